@@ -1,0 +1,89 @@
+// Package agentapi is the contract between hostd and the guest agent.
+//
+// An agent lives on in every capture made with it, so hostd must keep speaking each released
+// version of this contract. The agent is not trusted: hostd bounds every reply.
+package agentapi
+
+import (
+	"time"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// Version is the version of this contract. A capture records its agent's.
+const Version = 1
+
+// Every guest has the same network, in a namespace of its own, so a restore changes nothing.
+const (
+	GuestIP      = "169.254.77.2"
+	GuestMAC     = "02:77:00:00:00:02"
+	GatewayIP    = "169.254.77.1" // also the guest's DNS server
+	GatewayMAC   = "02:77:00:00:00:01"
+	PrefixLength = 30
+)
+
+// Port serves both this contract and E2B's envd protocol, so that the first command reuses the
+// connection that carried the identity. The agent accepts connections from GatewayIP alone.
+const Port = 49983
+
+// ControlHeader must be "1" on every call of this contract. hostd removes it from users' requests.
+const ControlHeader = "Warren-Control"
+
+// What the agent finds at boot, and what it prints on the console.
+const (
+	// ModulesDir, in the initramfs, holds uncompressed kernel modules, to be loaded in name order.
+	// The agent itself is /init.
+	ModulesDir = "/modules"
+	// RootParameter, on the kernel's command line, names the ext4 root drive: warren.root=/dev/vda.
+	RootParameter = "warren.root"
+	// ReadyLine is printed once the agent listens.
+	ReadyLine = "warren-guest: ready"
+	// FatalPrefix begins the last line of an agent that cannot go on.
+	FatalPrefix = "warren-guest: fatal: "
+)
+
+// The methods.
+const (
+	// SetIdentity is the first call after a boot or a restore. It sets the clock, adds the
+	// entropy and reseeds the kernel's generator, and resets every other connection to the agent,
+	// since their peers are gone.
+	SetIdentity rpc.Method[Identity, Hello] = "/warren/v1/identity"
+	// SetDefaults replaces the defaults of later commands.
+	SetDefaults rpc.Method[Defaults, rpc.Empty] = "/warren/v1/defaults"
+	// SetClock corrects the time after the vCPUs were stopped for a capture.
+	SetClock rpc.Method[Clock, rpc.Empty] = "/warren/v1/clock"
+	// Sync writes every file system's dirty data to its drive.
+	Sync rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/sync"
+)
+
+// DialPath, requested with GET, "?port=N" and "Upgrade: tcp", answers 101 and then joins the
+// connection to that port on the guest's loopback. It answers 502 if nothing listens there.
+const DialPath = "/warren/v1/dial"
+
+// Clock is the host's time.
+type Clock struct {
+	Now time.Time `json:"now"`
+}
+
+// Defaults apply to commands and file calls that do not choose for themselves.
+type Defaults struct {
+	User string `json:"user"`
+	// Workdir is the user's home if empty.
+	Workdir string `json:"workdir,omitempty"`
+	// Env is complete: hostd has merged the template's, the sandbox's and E2B_SANDBOX_ID.
+	Env map[string]string `json:"env,omitempty"`
+}
+
+// Identity makes a restored guest distinct from its siblings.
+type Identity struct {
+	Clock
+	Defaults
+	SandboxID string `json:"sandbox_id"`
+	Epoch     uint64 `json:"epoch"`
+	Entropy   []byte `json:"entropy"`
+}
+
+// Hello is the reply of SetIdentity.
+type Hello struct {
+	Version int `json:"version"`
+}

@@ -1,0 +1,46 @@
+package hostrpc
+
+import "time"
+
+// ReportInterval is the longest time between a healthy host's reports.
+const ReportInterval = time.Second
+
+// Report is all that a host has. It can be older than the control plane's last call, so a
+// difference from Raft is a reason to Inspect, never a verdict.
+type Report struct {
+	// Address is where the host serves this contract, as host:port.
+	Address  string `json:"address"`
+	Hostname string `json:"hostname"`
+	Class    Class  `json:"class"`
+	// Fault says why the host cannot start VMs now. While it is set, Captures can be incomplete.
+	Fault string `json:"fault,omitempty"`
+	// HasBaseImage says whether a Build with no From can run here.
+	HasBaseImage bool `json:"has_base_image"`
+
+	CPUs               int `json:"cpus"`
+	MemoryMiB          int `json:"memory_mib"`
+	MemoryAvailableMiB int `json:"memory_available_mib"`
+	MaxVMs             int `json:"max_vms"`
+
+	VMs      []VMStatus      `json:"vms"`
+	Captures []CaptureStatus `json:"captures"`
+}
+
+// Class is what two hosts must have in common for one to restore the other's memory.
+type Class struct {
+	VMM         string `json:"vmm"`         // "firecracker" or "qemu"
+	Version     string `json:"version"`     // the VMM's
+	Accelerator string `json:"accelerator"` // "kvm" or "tcg"
+	Arch        string `json:"arch"`
+	CPU         string `json:"cpu"`
+}
+
+func (c Class) String() string {
+	return c.VMM + " " + c.Version + " (" + c.Accelerator + ", " + c.Arch + ", " + c.CPU + ")"
+}
+
+// CaptureStatus describes a capture that a host holds.
+type CaptureStatus struct {
+	ID      string `json:"id"`
+	Durable bool   `json:"durable"`
+}

@@ -1,0 +1,67 @@
+package hostrpc
+
+// CaptureRef names a capture. IDs are 1 to 64 lower-case letters and digits.
+type CaptureRef struct {
+	Capture string `json:"capture"`
+}
+
+// CaptureList names several captures.
+type CaptureList struct {
+	Captures []string `json:"captures"`
+}
+
+// VerifyResult is the reply of Verify.
+type VerifyResult struct {
+	Layers   int       `json:"layers"`
+	Bytes    int64     `json:"bytes"`
+	Problems []Problem `json:"problems,omitempty"`
+}
+
+// Problem is one missing or damaged object.
+type Problem struct {
+	Capture string `json:"capture"`
+	Object  string `json:"object"`
+	Message string `json:"message"`
+}
+
+// Collection names one pass of garbage collection, which has four steps:
+//
+//  1. BeginCollection on every host. One of them, the sweeper, lists the store.
+//  2. Read the durable captures from Raft, linearizably.
+//  3. Pins on every host.
+//  4. Sweep on the sweeper.
+//
+// At the instant of step 2, whatever is in use is either recorded in Raft or held by a host, and
+// step 3 covers that instant. The rest can never come into use again: a command that refers to a
+// capture fails once the capture's record is gone, and names are never reused. If any host fails
+// a step, the pass is abandoned.
+type Collection struct {
+	ID string `json:"id"`
+}
+
+// BeginCollectionRequest is the argument of BeginCollection.
+type BeginCollectionRequest struct {
+	Collection
+	Sweeper bool `json:"sweeper,omitempty"`
+}
+
+// PinList names what must be kept on a host's account.
+type PinList struct {
+	Captures []string `json:"captures,omitempty"`
+	Layers   []string `json:"layers,omitempty"`
+}
+
+// SweepRequest is the argument of Sweep.
+type SweepRequest struct {
+	Collection
+	// Roots are the durable captures. Nothing is deleted if one's manifest cannot be read.
+	Roots []string `json:"roots"`
+	// Pins is the union of all hosts' pins.
+	Pins PinList `json:"pins"`
+}
+
+// SweepResult is the reply of Sweep.
+type SweepResult struct {
+	Objects int   `json:"objects"`
+	Bytes   int64 `json:"bytes"`
+}

@@ -1,0 +1,120 @@
+package hostrpc
+
+import "time"
+
+// VM names one run of a sandbox. Each start, resume and rollback has a new, higher epoch that is
+// never used again, even if the attempt fails. Two epochs of one sandbox can exist on a host for
+// a moment; traffic reaches only the one that it names.
+type VM struct {
+	Sandbox string `json:"sandbox"`
+	Epoch   uint64 `json:"epoch"`
+}
+
+// Machine is a guest's size. It is fixed in a capture.
+type Machine struct {
+	CPUs      int `json:"cpus"`
+	MemoryMiB int `json:"memory_mib"`
+	DiskMiB   int `json:"disk_mib"`
+}
+
+// Settings are what a sandbox has beyond its capture.
+type Settings struct {
+	TemplateID string            `json:"template_id"`
+	Env        map[string]string `json:"env,omitempty"`
+	Egress     Egress            `json:"egress,omitzero"`
+}
+
+// Egress narrows what a guest may reach. Entries are IPv4 addresses or CIDR ranges, and Allow
+// beats Deny. Neither opens the host, other sandboxes, or private and link-local ranges.
+type Egress struct {
+	Allow []string `json:"allow,omitempty"`
+	Deny  []string `json:"deny,omitempty"`
+}
+
+// StartRequest is the argument of Start.
+type StartRequest struct {
+	VM
+	Settings
+	// Capture is durable, or held by this host.
+	Capture string `json:"capture"`
+	// Boot ignores the capture's memory and boots from its disk. A disk-only capture always boots.
+	Boot bool `json:"boot,omitempty"`
+	// Shared says that more VMs will start from this capture, so the host keeps VMMs waiting for it.
+	Shared bool `json:"shared,omitempty"`
+}
+
+// UpdateRequest is the argument of Update.
+type UpdateRequest struct {
+	VM
+	Settings
+}
+
+// CaptureRequest is the argument of Capture.
+type CaptureRequest struct {
+	VM
+	Capture string `json:"capture"`
+	// DiskOnly flushes the guest's file systems and keeps no memory.
+	DiskOnly bool `json:"disk_only,omitempty"`
+	// Pause ends the VM at the captured instant, with the cause Paused.
+	Pause bool `json:"pause,omitempty"`
+}
+
+// VMStatus describes a VM that runs, or that has ended and was not yet stopped.
+type VMStatus struct {
+	VM
+	// IdleFor is the time since a request for the guest was last open. It is 0 while one is.
+	IdleFor time.Duration `json:"idle_for,omitempty"`
+	// End is nil while the VM runs. A host keeps it across its own restart, until Stop.
+	End *End `json:"end,omitempty"`
+}
+
+// Cause says why a VM ended.
+type Cause string
+
+// The causes.
+const (
+	Paused        Cause = "paused"   // by a Capture with Pause; the control plane must record it
+	WorkloadFault Cause = "workload" // the guest's kernel panicked, or the guest shut down
+	PlatformFault Cause = "platform" // the VMM, the volume server, the store or the host failed
+)
+
+// End is how a VM ended.
+type End struct {
+	Cause Cause `json:"cause"`
+	// Reason is for people, and at most 4 KiB. It can hold text from the guest's console.
+	Reason string `json:"reason,omitempty"`
+	// Capture and DiskOnly describe the capture of a paused VM.
+	Capture  string `json:"capture,omitempty"`
+	DiskOnly bool   `json:"disk_only,omitempty"`
+}
+
+// BuildRequest is the argument of Build.
+type BuildRequest struct {
+	// Capture is the ID to give the result.
+	Capture string `json:"capture"`
+	// From is the durable capture, of any class, whose disk the build starts with. Empty means the
+	// host's base image.
+	From string `json:"from,omitempty"`
+	// Machine.DiskMiB cannot be less than the size of the disk that the build starts with.
+	Machine Machine `json:"machine"`
+	// Env is added to From's variables. Steps and every later command see it.
+	Env map[string]string `json:"env,omitempty"`
+	// Run holds shell commands, run in order as the default user.
+	Run []string `json:"run,omitempty"`
+	// StartCommand is left running in the capture. From's start command does not run unless it is
+	// repeated here.
+	StartCommand string `json:"start_command,omitempty"`
+	// ReadyCommand is repeated until it succeeds, for up to ten minutes.
+	ReadyCommand string `json:"ready_command,omitempty"`
+}
+
+// BuildResult is the reply of Build.
+type BuildResult struct {
+	// Failure is empty on success. Otherwise it names the step and holds the end of its output.
+	Failure string `json:"failure,omitempty"`
+	// Log is the last 64 KiB of all steps' output.
+	Log string `json:"log,omitempty"`
+}
+
+// BaseDiskMiB is the size of the base image's disk.
+const BaseDiskMiB = 8192

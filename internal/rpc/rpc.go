@@ -1,0 +1,98 @@
+// Package rpc carries typed calls between Warren's own processes, as JSON over HTTP.
+//
+// A method's path holds its version. Within a version, fields are only added, and both sides
+// ignore fields that they do not know.
+package rpc
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+)
+
+// MaxMessageBytes bounds a request and a reply.
+const MaxMessageBytes = 256 << 20
+
+// Empty is the request or reply of a method that needs none.
+type Empty struct{}
+
+// Client reaches one server.
+type Client struct {
+	HTTP *http.Client
+	// Base is the scheme and address, such as "https://10.0.0.2:8002".
+	Base string
+	// MaxReplyBytes lowers MaxMessageBytes for a server that is not trusted.
+	MaxReplyBytes int64
+}
+
+// Method names one call and fixes its types. Its value is the URL path.
+type Method[Req, Resp any] string
+
+// Call invokes the method. An *Error is the server's answer. Any other error leaves it unknown
+// whether the call took effect.
+func (m Method[Req, Resp]) Call(ctx context.Context, c Client, req Req) (Resp, error) {
+	var resp Resp
+	body, err := json.Marshal(req)
+	if err != nil {
+		return resp, fmt.Errorf("encode %s: %w", m, err)
+	}
+	r, err := http.NewRequestWithContext(ctx, http.MethodPost, c.Base+string(m), bytes.NewReader(body))
+	if err != nil {
+		return resp, fmt.Errorf("call %s: %w", m, err)
+	}
+	r.Header.Set("Content-Type", "application/json")
+	res, err := c.HTTP.Do(r)
+	if err != nil {
+		return resp, err
+	}
+	defer res.Body.Close()
+
+	limit := c.MaxReplyBytes
+	if limit == 0 {
+		limit = MaxMessageBytes
+	}
+	body, err = io.ReadAll(io.LimitReader(res.Body, limit+1))
+	switch {
+	case err != nil:
+		return resp, fmt.Errorf("read the reply to %s: %w", m, err)
+	case int64(len(body)) > limit:
+		return resp, fmt.Errorf("the reply to %s exceeds %d bytes", m, limit)
+	case res.StatusCode != http.StatusOK:
+		return resp, decodeError(string(m), res.StatusCode, body)
+	}
+	if err := json.Unmarshal(body, &resp); err != nil {
+		return resp, fmt.Errorf("decode the reply to %s: %w", m, err)
+	}
+	return resp, nil
+}
+
+// Handle serves the method on mux with f.
+func (m Method[Req, Resp]) Handle(mux *http.ServeMux, f func(context.Context, Req) (Resp, error)) {
+	mux.HandleFunc("POST "+string(m), func(w http.ResponseWriter, r *http.Request) {
+		var req Req
+		// Reading to the end lets the server notice a caller that goes away.
+		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, MaxMessageBytes))
+		if err == nil {
+			err = json.Unmarshal(body, &req)
+		}
+		if err != nil {
+			WriteError(w, Errorf(Invalid, "decode %s: %v", m, err))
+			return
+		}
+		resp, err := f(r.Context(), req)
+		if err != nil {
+			WriteError(w, err)
+			return
+		}
+		write(w, http.StatusOK, resp)
+	})
+}
+
+func write(w http.ResponseWriter, status int, v any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(v) // fails only if the caller has gone
+}

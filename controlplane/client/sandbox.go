@@ -1,0 +1,216 @@
+package client
+
+import (
+	"context"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// SandboxState says whether a sandbox runs.
+type SandboxState string
+
+// The states of a sandbox.
+const (
+	SandboxRunning SandboxState = "running"
+	SandboxPaused  SandboxState = "paused"
+	// SandboxEnded is final. The record stays for a while, to say why.
+	SandboxEnded SandboxState = "ended"
+)
+
+// Sandbox is one microVM.
+type Sandbox struct {
+	ID           string       `json:"id"`
+	TemplateID   string       `json:"template_id"`
+	TemplateName string       `json:"template_name,omitempty"`
+	PoolID       string       `json:"pool_id,omitempty"`
+	State        SandboxState `json:"state"`
+	// Durable says that a paused sandbox's capture is in the store, and so survives its host.
+	Durable bool `json:"durable"`
+	// DiskOnly says that a paused sandbox's capture has no memory, so that it will boot.
+	DiskOnly bool `json:"disk_only,omitempty"`
+	// Host is the ID of the host that runs the sandbox, or last did.
+	Host string `json:"host,omitempty"`
+	// Epoch rises with each start, resume and rollback.
+	Epoch uint64 `json:"epoch"`
+	// AccessToken admits its holder to commands and files. Listings leave it out.
+	AccessToken string            `json:"access_token,omitempty"`
+	CPUCount    int               `json:"cpu_count"`
+	MemoryMB    int               `json:"memory_mb"`
+	DiskMB      int               `json:"disk_mb"`
+	Metadata    map[string]string `json:"metadata,omitempty"`
+	AutoPause   bool              `json:"auto_pause,omitempty"`
+	AutoResume  bool              `json:"auto_resume,omitempty"`
+	CreatedAt   time.Time         `json:"created_at"`
+	// Deadline is when a running sandbox is ended, or paused if AutoPause is set.
+	Deadline time.Time `json:"deadline,omitzero"`
+	// End is set in the state SandboxEnded.
+	End *SandboxEnd `json:"end,omitempty"`
+}
+
+// SandboxEnd says why a sandbox ended.
+type SandboxEnd struct {
+	// Cause is "workload" if the guest panicked or shut down, and "platform" if Warren or its host
+	// failed. Others may be added.
+	Cause string `json:"cause"`
+	// Reason is for people. It can hold text from the guest's console.
+	Reason string    `json:"reason,omitempty"`
+	At     time.Time `json:"at"`
+}
+
+// CreateSandboxRequest is the argument of [Client.CreateSandbox].
+type CreateSandboxRequest struct {
+	// Template is the ID or name of a template or a snapshot. Empty means "base".
+	Template string `json:"template,omitempty"`
+	// TimeoutSeconds is the time until the deadline. Zero means 300.
+	TimeoutSeconds int               `json:"timeout_seconds,omitempty"`
+	Env            map[string]string `json:"env,omitempty"`
+	Metadata       map[string]string `json:"metadata,omitempty"`
+	// AutoPause pauses the sandbox at its deadline instead of ending it.
+	AutoPause bool `json:"auto_pause,omitempty"`
+	// AutoResume lets traffic wake the sandbox when it is paused.
+	AutoResume bool `json:"auto_resume,omitempty"`
+}
+
+// CreateSandbox claims a warm sandbox or restores one, and returns once it takes commands.
+//
+// POST /warren/v1/sandboxes, 201.
+func (c *Client) CreateSandbox(ctx context.Context, req CreateSandboxRequest) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes"), req)
+}
+
+// Sandbox returns one sandbox, in any state. A deleted one is ErrNotFound.
+//
+// GET /warren/v1/sandboxes/{id}, 200.
+func (c *Client) Sandbox(ctx context.Context, id string) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodGet, at("sandboxes", id), nil)
+}
+
+// SandboxFilter selects a page of sandboxes.
+type SandboxFilter struct {
+	// States defaults to running and paused.
+	States []SandboxState
+	// Template is a template's ID or name.
+	Template string
+	// Limit is the size of the page. The default and the maximum are 100.
+	Limit int
+	// NextToken comes from the previous page.
+	NextToken string
+}
+
+// Sandboxes returns a page of sandboxes, newest first. Warm ones are not listed.
+//
+// GET /warren/v1/sandboxes?state=running,paused&template=&limit=&next_token=, 200.
+func (c *Client) Sandboxes(ctx context.Context, f SandboxFilter) (Page[Sandbox], error) {
+	states := make([]string, len(f.States))
+	for i, s := range f.States {
+		states[i] = string(s)
+	}
+	r := at("sandboxes").with("state", strings.Join(states, ",")).with("template", f.Template).paged(f.Limit, f.NextToken)
+	return call[Page[Sandbox]](ctx, c, http.MethodGet, r, nil)
+}
+
+// TimeoutRequest is the argument of [Client.SetTimeout].
+type TimeoutRequest struct {
+	// TimeoutSeconds is the time from now until the deadline.
+	TimeoutSeconds int `json:"timeout_seconds"`
+}
+
+// SetTimeout moves a running sandbox's deadline, in either direction.
+//
+// POST /warren/v1/sandboxes/{id}/timeout, 200.
+func (c *Client) SetTimeout(ctx context.Context, id string, req TimeoutRequest) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes", id, "timeout"), req)
+}
+
+// DeleteSandbox deletes a sandbox for good, whatever its state.
+//
+// DELETE /warren/v1/sandboxes/{id}, 204.
+func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
+	return c.do(ctx, http.MethodDelete, at("sandboxes", id), nil, nil)
+}
+
+// PauseRequest is the argument of [Client.Pause].
+type PauseRequest struct {
+	// DiskOnly keeps no memory, so that the sandbox boots when it is resumed.
+	DiskOnly bool `json:"disk_only,omitempty"`
+	// WaitDurable returns only once the capture is in the store.
+	WaitDurable bool `json:"wait_durable,omitempty"`
+}
+
+// Pause captures a running sandbox and gives back its CPU and memory. It returns once the capture
+// is on the host's disk. A sandbox that is not running is ErrConflict.
+//
+// POST /warren/v1/sandboxes/{id}/pause, 200.
+func (c *Client) Pause(ctx context.Context, id string, req PauseRequest) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes", id, "pause"), req)
+}
+
+// ResumeRequest is the argument of [Client.Resume].
+type ResumeRequest struct {
+	// TimeoutSeconds is the time until the deadline. Zero means 300.
+	TimeoutSeconds int `json:"timeout_seconds,omitempty"`
+	// DiskOnly drops the captured memory and boots from the disk.
+	DiskOnly bool `json:"disk_only,omitempty"`
+}
+
+// Resume restores a paused sandbox, and returns once it takes commands. For a running one it can
+// only extend the deadline.
+//
+// POST /warren/v1/sandboxes/{id}/resume, 200.
+func (c *Client) Resume(ctx context.Context, id string, req ResumeRequest) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes", id, "resume"), req)
+}
+
+// ForkRequest is the argument of [Client.Fork].
+type ForkRequest struct {
+	// Count is the number of children, at most 100. Zero means 1.
+	Count int `json:"count,omitempty"`
+	// TimeoutSeconds is the time until each child's deadline. Zero means 300.
+	TimeoutSeconds int `json:"timeout_seconds,omitempty"`
+}
+
+// ForkResult is the outcome for one child. Exactly one field is set.
+type ForkResult struct {
+	Sandbox *Sandbox `json:"sandbox,omitempty"`
+	Error   *Error   `json:"error,omitempty"`
+}
+
+// Fork captures a running sandbox once, leaves it running, and starts children from the capture.
+// Each child succeeds or fails by itself.
+//
+// POST /warren/v1/sandboxes/{id}/fork, 201 with a single [Page].
+func (c *Client) Fork(ctx context.Context, id string, req ForkRequest) ([]ForkResult, error) {
+	page, err := call[Page[ForkResult]](ctx, c, http.MethodPost, at("sandboxes", id, "fork"), req)
+	return page.Items, err
+}
+
+// RollbackRequest is the argument of [Client.Rollback].
+type RollbackRequest struct {
+	// Snapshot is a snapshot's ID or name.
+	Snapshot string `json:"snapshot"`
+}
+
+// Rollback replaces a sandbox's memory and disk with a snapshot's, and returns once it runs. The
+// ID, the access token and the settings stay.
+//
+// POST /warren/v1/sandboxes/{id}/rollback, 200.
+func (c *Client) Rollback(ctx context.Context, id string, req RollbackRequest) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes", id, "rollback"), req)
+}
+
+// AgentPort is the port on which every sandbox serves E2B's envd protocol.
+const AgentPort = 49983
+
+// Gateway returns the base URL and the headers with which an HTTP request reaches a port of the
+// sandbox. The access token is included for AgentPort alone, so that no workload sees it.
+func (c *Client) Gateway(sb Sandbox, port int) (baseURL string, header http.Header) {
+	header = http.Header{}
+	header.Set("E2b-Sandbox-Id", sb.ID)
+	header.Set("E2b-Sandbox-Port", strconv.Itoa(port))
+	if port == AgentPort {
+		header.Set("X-Access-Token", sb.AccessToken)
+	}
+	return c.cfg.Endpoint, header
+}

@@ -1,0 +1,143 @@
+package client
+
+import (
+	"context"
+	"net/http"
+	"time"
+)
+
+// TemplateSpec declares a template. A zero value inherits from the parent.
+type TemplateSpec struct {
+	Name string `json:"name"`
+	// FromTemplate is the parent's ID or name. Empty means "base".
+	FromTemplate string `json:"from_template,omitempty"`
+	CPUCount     int    `json:"cpu_count,omitempty"`
+	MemoryMB     int    `json:"memory_mb,omitempty"`
+	// DiskMB cannot be less than the parent's.
+	DiskMB int `json:"disk_mb,omitempty"`
+	// Env is added to the parent's variables.
+	Env map[string]string `json:"env,omitempty"`
+	// Run holds shell commands, run in order on the parent's disk.
+	Run []string `json:"run,omitempty"`
+	// StartCommand is left running in the capture, and so in every sandbox.
+	StartCommand string `json:"start_command,omitempty"`
+	// ReadyCommand is repeated until it succeeds, and then the capture is taken.
+	ReadyCommand string `json:"ready_command,omitempty"`
+}
+
+// TemplateSettings are a template's values after inheritance.
+type TemplateSettings struct {
+	CPUCount     int               `json:"cpu_count"`
+	MemoryMB     int               `json:"memory_mb"`
+	DiskMB       int               `json:"disk_mb"`
+	Env          map[string]string `json:"env,omitempty"`
+	StartCommand string            `json:"start_command,omitempty"`
+	ReadyCommand string            `json:"ready_command,omitempty"`
+}
+
+// Template is a machine that was booted once and captured.
+type Template struct {
+	ID string `json:"id"`
+	// Spec is the last one that the server accepted, exactly as given.
+	Spec TemplateSpec `json:"spec"`
+	// Effective is what Spec comes to.
+	Effective TemplateSettings `json:"effective"`
+	// Build is the build of Spec, without its log.
+	Build Build `json:"build"`
+	// ActiveBuildID is the last build that succeeded, which sandboxes start from, and CaptureID is
+	// its result. Both are empty until one has.
+	ActiveBuildID string    `json:"active_build_id,omitempty"`
+	CaptureID     string    `json:"capture_id,omitempty"`
+	CreatedAt     time.Time `json:"created_at"`
+	UpdatedAt     time.Time `json:"updated_at"`
+}
+
+// BuildStatus says how far a build is.
+type BuildStatus string
+
+// The statuses of a build.
+const (
+	BuildRunning BuildStatus = "building" // or waiting for a host or for its parent
+	BuildReady   BuildStatus = "ready"
+	BuildFailed  BuildStatus = "failed"
+)
+
+// Build is one attempt to make a template's capture.
+type Build struct {
+	ID         string      `json:"build_id"`
+	TemplateID string      `json:"template_id"`
+	Status     BuildStatus `json:"status"`
+	// Failure names the step that failed and holds the end of its output.
+	Failure string `json:"failure,omitempty"`
+	// Log is the end of all steps' output.
+	Log        string    `json:"log,omitempty"`
+	StartedAt  time.Time `json:"started_at"`
+	FinishedAt time.Time `json:"finished_at,omitzero"`
+}
+
+// CreateTemplate records a template and begins its build; see [Client.WaitBuild]. A name that is
+// taken is ErrConflict, and an unknown parent is ErrNotFound.
+//
+// POST /warren/v1/templates, 202.
+func (c *Client) CreateTemplate(ctx context.Context, spec TemplateSpec) (Template, error) {
+	return call[Template](ctx, c, http.MethodPost, at("templates"), spec)
+}
+
+// Template returns one template.
+//
+// GET /warren/v1/templates/{ref}, 200.
+func (c *Client) Template(ctx context.Context, ref string) (Template, error) {
+	return call[Template](ctx, c, http.MethodGet, at("templates", ref), nil)
+}
+
+// Templates returns all templates, by name.
+//
+// GET /warren/v1/templates, 200 with a [Page].
+func (c *Client) Templates(ctx context.Context) ([]Template, error) {
+	return list[Template](ctx, c, at("templates"))
+}
+
+// UpdateTemplate replaces the spec. It begins a build unless only the name has changed and the
+// last build did not fail. Sandboxes start from the active build until the new one is ready.
+//
+// PUT /warren/v1/templates/{ref}, 200.
+func (c *Client) UpdateTemplate(ctx context.Context, ref string, spec TemplateSpec) (Template, error) {
+	return call[Template](ctx, c, http.MethodPut, at("templates", ref), spec)
+}
+
+// DeleteTemplate deletes a template and abandons its build. Its sandboxes live on. Deleting "base",
+// or a template that a pool uses, is ErrConflict.
+//
+// DELETE /warren/v1/templates/{ref}, 204.
+func (c *Client) DeleteTemplate(ctx context.Context, ref string) error {
+	return c.do(ctx, http.MethodDelete, at("templates", ref), nil, nil)
+}
+
+// Build returns a template's latest or active build, with its log. Older ones may be ErrNotFound.
+//
+// GET /warren/v1/templates/{ref}/builds/{id}, 200.
+func (c *Client) Build(ctx context.Context, templateRef, buildID string) (Build, error) {
+	return call[Build](ctx, c, http.MethodGet, at("templates", templateRef, "builds", buildID), nil)
+}
+
+// WaitBuild returns the build once it has finished. A build that failed is not an error of the
+// call: check its Status.
+//
+// GET /warren/v1/templates/{ref}/builds/{id}?wait=30, 200. The server holds the request until the
+// build finishes or that many seconds have passed, and WaitBuild then asks again.
+func (c *Client) WaitBuild(ctx context.Context, templateRef, buildID string) (Build, error) {
+	r := at("templates", templateRef, "builds", buildID).with("wait", "30")
+	for {
+		// A server that is shutting down answers at once, and must not be asked in a tight loop.
+		earliest := time.After(250 * time.Millisecond)
+		b, err := call[Build](ctx, c, http.MethodGet, r, nil)
+		if err != nil || b.Status != BuildRunning {
+			return b, err
+		}
+		select {
+		case <-earliest:
+		case <-ctx.Done():
+			return b, ctx.Err()
+		}
+	}
+}

@@ -24,6 +24,9 @@ type Report struct {
 
 	VMs      []VMStatus      `json:"vms"`
 	Captures []CaptureStatus `json:"captures"`
+	// Waiting names the captures for which VMMs are kept waiting. The control plane calls Forget
+	// for those that Raft has no record of, which frees their layers.
+	Waiting []string `json:"waiting,omitempty"`
 }
 
 // Class is what two hosts must have in common for one to restore the other's memory.

@@ -80,7 +80,7 @@ func Open(parent string) (*Parent, error) {
 
 func (p *Parent) create() error {
 	for _, dir := range p.distinct() {
-		if err := os.MkdirAll(dir, 0o755); err != nil { //nolint:gosec // cgroups are public
+		if err := os.MkdirAll(dir, 0o755); err != nil {
 			return fmt.Errorf("create the parent cgroup: %w", err)
 		}
 	}

@@ -31,6 +31,7 @@ func (h *Host) table() string { return fmt.Sprintf("warren-%08x", h.group) }
 func (h *Host) installRules() error {
 	fromGuest := is(meta(expr.MetaKeyIIFGROUP), native(h.group))
 	toGuest := is(meta(expr.MetaKeyOIFGROUP), native(h.group))
+	fromAnyOwnersGuest := is(meta(expr.MetaKeyIIFNAME), []byte(vethPrefix))
 	toAnyOwnersGuest := is(meta(expr.MetaKeyOIFNAME), []byte(vethPrefix))
 	spoofed := is(terms{&expr.Fib{Register: 1, FlagSADDR: true, FlagIIF: true, ResultOIF: true}}, native(0))
 	toHost := isNot(terms{&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}}, native(unix.RTN_UNICAST))
@@ -52,6 +53,7 @@ func (h *Host) installRules() error {
 		rule(fromGuest, refuse()))
 	b.filter("forward", nftables.ChainHookForward, nftables.ChainPriorityFilter,
 		rule(fromGuest, toAnyOwnersGuest, refuse()),
+		rule(fromAnyOwnersGuest, toGuest, refuse()),
 		rule(fromGuest, inSet(destination(), privateSet), refuse()),
 		rule(fromGuest, state(expr.CtStateBitINVALID), drop()), // it would leave untranslated
 		rule(toGuest, state(replies), accept()),

@@ -1,0 +1,88 @@
+package harness
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"testing"
+)
+
+// Child names a process that `warren dev` runs, and restarts when it dies.
+type Child string
+
+// The children.
+const (
+	Server  Child = "server"
+	Hostd   Child = "hostd"
+	Volumes Child = "volumes"
+)
+
+func (d *Dev) pids() (map[Child]int, error) {
+	var pids map[Child]int
+	data, err := os.ReadFile(filepath.Join(d.DataDir, "pids.json"))
+	if err == nil {
+		err = json.Unmarshal(data, &pids)
+	}
+	return pids, err
+}
+
+// PID returns a child's current process ID.
+func (d *Dev) PID(t testing.TB, child Child) int {
+	t.Helper()
+	pids, err := d.pids()
+	if err != nil || pids[child] <= 0 {
+		t.Fatalf("no PID for %s in %v: %v", child, pids, err)
+	}
+	return pids[child]
+}
+
+// Kill sends SIGKILL to a child, and then calls AwaitRestart.
+func (d *Dev) Kill(t testing.TB, child Child) {
+	t.Helper()
+	pid := d.PID(t, child)
+	if err := syscall.Kill(pid, syscall.SIGKILL); err != nil {
+		t.Fatalf("kill %s: %v", child, err)
+	}
+	d.AwaitRestart(t, child, pid)
+}
+
+// AwaitRestart waits until another process has replaced a child, and the API reports health. The
+// control plane may not have heard from a new hostd by then.
+func (d *Dev) AwaitRestart(t testing.TB, child Child, oldPID int) {
+	t.Helper()
+	Eventually(t, func() error {
+		pids, err := d.pids()
+		if err == nil && (pids[child] <= 0 || pids[child] == oldPID) {
+			return fmt.Errorf("%s was not restarted", child)
+		}
+		return err
+	})
+	if err := d.awaitHealth(); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func (d *Dev) crashpoints() string { return filepath.Join(d.dir, "crashpoints") }
+
+// Arm makes the first process that reaches a crash point kill itself. The returned function waits
+// until one has. The programs must be built with the tag "crashpoints".
+func (d *Dev) Arm(t testing.TB, point string) (await func()) {
+	t.Helper()
+	path := filepath.Join(d.crashpoints(), point)
+	if err := os.WriteFile(path, nil, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = os.Remove(path) })
+	return func() {
+		t.Helper()
+		Eventually(t, func() error {
+			if _, err := os.Stat(path); !errors.Is(err, os.ErrNotExist) {
+				return fmt.Errorf("no process reached the crash point %s; are the programs built with -tags crashpoints?", point)
+			}
+			return nil
+		})
+	}
+}

@@ -1,3 +1,94 @@
-.PHONY: build
+# Each target installs what it needs and the machine lacks: see scripts/deps.sh.
+
+SHELL := bash
+.SHELLFLAGS := -euo pipefail -c
+.NOTPARALLEL:
+
+TOOLS := $(CURDIR)/.tools
+export PATH := $(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
+export CGO_ENABLED := 0
+export CHECKPOINT_DISABLE := 1
+
+VERSION ?= $(or $(patsubst v%,%,$(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null)),0.0.0-dev)
+LDFLAGS := -X github.com/warren-vm/warren/internal/version.Version=$(VERSION)
+GO_BUILD := go build -buildvcs=false -ldflags '$(LDFLAGS)'
+
+# More flags for go test, as in: sudo make test TESTFLAGS='-run Terraform -v'
+TESTFLAGS ?=
+TEST_TIMEOUT := 20m
+# `make lint` vets. Doing so here too would add minutes to a run from cold caches.
+GO_TEST = scripts/isolate.sh go test -count=1 -vet=off -timeout $(TEST_TIMEOUT)
+# The race detector needs every dependency compiled a second time. The provider starts no
+# goroutine, and the end-to-end tests exercise other processes.
+UNRACED := ./provider/... ./cmd/terraform-provider-warren ./e2e/...
+
+.PHONY: build deps demo lint test test-full test-lab test-bin docs docs-check dist clean root
+
 build:
-	CGO_ENABLED=0 go build -o bin/ ./cmd/...
+	@scripts/deps.sh build
+	$(GO_BUILD) -o bin/ ./cmd/...
+
+deps:
+	@scripts/deps.sh test lint
+	go mod download
+
+demo: root build
+	@scripts/deps.sh demo
+	bin/warren setup
+	@scripts/isolate.sh scripts/demo.sh
+
+# The tests' programs can be made to die at named points.
+test-bin: root build
+	@scripts/deps.sh test
+	$(GO_BUILD) -tags crashpoints -o '$(TOOLS)/testbin/' ./cmd/...
+	bin/warren setup
+	@go list -deps -test ./... >/dev/null # downloads modules while there is a network
+
+test test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
+
+test: test-bin
+	CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS)
+	$(GO_TEST) $(UNRACED) $(TESTFLAGS)
+
+test-full: export WARREN_TEST_FULL := 1
+test-full: TEST_TIMEOUT := 3h
+test-full: test
+	@if command -v firecracker jailer | awk 'END { exit NR != 2 }'; then \
+		$(MAKE) --no-print-directory test-lab; \
+	else \
+		echo "The lab did NOT run, so Firecracker is untested: firecracker and jailer are not on PATH."; \
+	fi
+
+test-lab: test-bin
+	scripts/isolate.sh go run ./e2e/lab
+
+lint:
+	@scripts/deps.sh lint
+	go vet -tags crashpoints ./...
+	golangci-lint run
+	GOOS=darwin GOARCH=arm64 go build ./cmd/terraform-provider-warren ./cmd/warren
+	GOOS=windows GOARCH=amd64 go build -o /dev/null ./cmd/terraform-provider-warren
+	terraform fmt -check -diff -recursive examples
+	'$(TOOLS)/venv/bin/ruff' check
+	'$(TOOLS)/venv/bin/ruff' format --check examples e2e
+	'$(TOOLS)/venv/bin/mypy'
+	node_modules/.bin/tsc
+	node_modules/.bin/eslint
+
+docs: build
+	@scripts/deps.sh docs
+	scripts/docs.sh
+
+docs-check: build
+	@scripts/deps.sh docs
+	scripts/docs.sh --check
+
+dist:
+	@scripts/deps.sh dist
+	scripts/dist.sh '$(VERSION)'
+
+clean:
+	rm -rf bin dist .tools node_modules
+
+root:
+	@[ "$$(id -u)" = 0 ] || { echo "This runs virtual machines and needs root: sudo make $(MAKECMDGOALS)" >&2; exit 1; }

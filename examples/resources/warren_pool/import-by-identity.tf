@@ -1,0 +1,4 @@
+import {
+  to       = warren_pool.worker
+  identity = { id = "<ID>" }
+}

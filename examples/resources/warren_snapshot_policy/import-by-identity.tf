@@ -1,0 +1,4 @@
+import {
+  to       = warren_snapshot_policy.rollouts
+  identity = { id = "<ID>" }
+}

@@ -1,0 +1,4 @@
+import {
+  to       = warren_template.web
+  identity = { id = "<ID>" }
+}

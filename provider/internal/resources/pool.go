@@ -1,0 +1,87 @@
+package resources
+
+import (
+	"context"
+
+	"github.com/hashicorp/terraform-plugin-framework-validators/int64validator"
+	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
+	"github.com/hashicorp/terraform-plugin-framework/path"
+	"github.com/hashicorp/terraform-plugin-framework/resource"
+	"github.com/hashicorp/terraform-plugin-framework/resource/schema"
+	"github.com/hashicorp/terraform-plugin-framework/resource/schema/int64default"
+	"github.com/hashicorp/terraform-plugin-framework/schema/validator"
+	"github.com/hashicorp/terraform-plugin-framework/types"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+type poolModel struct {
+	Common
+	TemplateID       types.String `tfsdk:"template_id"`
+	Warm             types.Int64  `tfsdk:"warm"`
+	MaxSandboxes     types.Int64  `tfsdk:"max_sandboxes"`
+	SnapshotPolicyID types.String `tfsdk:"snapshot_policy_id"`
+}
+
+// NewPool returns the resource warren_pool.
+func NewPool() resource.Resource {
+	return &managed[poolModel, client.Pool]{
+		kind: "pool",
+		description: "Keeps sandboxes of one template restored and waiting. Every sandbox that is created from the template " +
+			"belongs to the pool, so calling code names only the template. When no warm sandbox is left, one is restored on demand.\n\n" +
+			"The pool fills in the background, after the apply. Destroying it leaves the sandboxes in use running.",
+		attributes: map[string]schema.Attribute{
+			"template_id": schema.StringAttribute{
+				MarkdownDescription: "The template's ID. A template has at most one pool.",
+				Required:            true,
+				Validators:          []validator.String{stringvalidator.LengthAtLeast(1)},
+			},
+			"warm": schema.Int64Attribute{
+				MarkdownDescription: "How many sandboxes are kept waiting. Defaults to 0.",
+				Optional:            true,
+				Computed:            true,
+				Default:             int64default.StaticInt64(0),
+				Validators:          []validator.Int64{int64validator.AtLeast(0)},
+			},
+			"max_sandboxes": schema.Int64Attribute{
+				MarkdownDescription: "The most sandboxes that may run at once, no less than `warm`. A create beyond it gets status 429. " +
+					"By default there is no bound.",
+				Optional:   true,
+				Validators: []validator.Int64{int64validator.AtLeast(1), int64validator.AtLeastSumOf(path.MatchRoot("warm"))},
+			},
+			"snapshot_policy_id": schema.StringAttribute{
+				MarkdownDescription: "The ID of the snapshot policy that rules the pool's sandboxes.",
+				Optional:            true,
+			},
+		},
+		writeTimeout: defaultTimeout,
+		create: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
+			return c.CreatePool(ctx, m.spec())
+		},
+		update: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
+			return c.UpdatePool(ctx, m.ID.ValueString(), m.spec())
+		},
+		read:   (*client.Client).Pool,
+		delete: (*client.Client).DeletePool,
+	}
+}
+
+func (m poolModel) spec() client.PoolSpec {
+	return client.PoolSpec{
+		Name:             m.Name.ValueString(),
+		TemplateID:       m.TemplateID.ValueString(),
+		Warm:             int(m.Warm.ValueInt64()),
+		MaxSandboxes:     int(m.MaxSandboxes.ValueInt64()),
+		SnapshotPolicyID: m.SnapshotPolicyID.ValueString(),
+	}
+}
+
+func (m poolModel) from(p client.Pool) poolModel {
+	m.ID = types.StringValue(p.ID)
+	m.Name = types.StringValue(p.Spec.Name)
+	m.TemplateID = types.StringValue(p.Spec.TemplateID)
+	m.Warm = types.Int64Value(int64(p.Spec.Warm))
+	m.MaxSandboxes = optionalInt(m.MaxSandboxes, p.Spec.MaxSandboxes)
+	m.SnapshotPolicyID = optionalString(m.SnapshotPolicyID, p.Spec.SnapshotPolicyID)
+	return m
+}

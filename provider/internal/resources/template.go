@@ -1,0 +1,205 @@
+package resources
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/terraform-plugin-framework-validators/int64validator"
+	"github.com/hashicorp/terraform-plugin-framework-validators/listvalidator"
+	"github.com/hashicorp/terraform-plugin-framework-validators/mapvalidator"
+	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
+	"github.com/hashicorp/terraform-plugin-framework/path"
+	"github.com/hashicorp/terraform-plugin-framework/resource"
+	"github.com/hashicorp/terraform-plugin-framework/resource/schema"
+	"github.com/hashicorp/terraform-plugin-framework/schema/validator"
+	"github.com/hashicorp/terraform-plugin-framework/types"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+const (
+	buildTimeout = 30 * time.Minute
+	// undoTimeout bounds the removal of a template whose first build failed or was interrupted.
+	undoTimeout = 30 * time.Second
+)
+
+type templateModel struct {
+	Common
+	FromTemplate types.String `tfsdk:"from_template"`
+	CPUCount     types.Int64  `tfsdk:"cpu_count"`
+	MemoryMB     types.Int64  `tfsdk:"memory_mb"`
+	DiskMB       types.Int64  `tfsdk:"disk_mb"`
+	Env          types.Map    `tfsdk:"env"`
+	Run          types.List   `tfsdk:"run"`
+	StartCommand types.String `tfsdk:"start_command"`
+	ReadyCommand types.String `tfsdk:"ready_command"`
+	// BuildID is null if the other fields describe no build that succeeded.
+	BuildID types.String `tfsdk:"build_id"`
+}
+
+type template struct {
+	managed[templateModel, client.Template]
+}
+
+var _ resource.ResourceWithModifyPlan = (*template)(nil)
+
+// NewTemplate returns the resource warren_template.
+func NewTemplate() resource.Resource {
+	return &template{managed[templateModel, client.Template]{
+		kind: "template",
+		description: "A machine that is booted once, prepared and captured. Every sandbox of the template is a restore of that capture, " +
+			"with its files and running processes.\n\n" +
+			"A change to anything but `name` builds the template again under the same ID. Sandboxes start from the old build until " +
+			"the new one is ready. If a step fails, the apply fails with the step's output: a new template is removed, and an " +
+			"existing one keeps its old build.",
+		attributes:   templateAttributes(),
+		writeTimeout: buildTimeout,
+		create:       createTemplate,
+		update:       updateTemplate,
+		read:         (*client.Client).Template,
+		delete:       (*client.Client).DeleteTemplate,
+	}}
+}
+
+func templateAttributes() map[string]schema.Attribute {
+	size := func(description string, least int64) schema.Attribute {
+		return schema.Int64Attribute{
+			MarkdownDescription: description + " Defaults to the parent's.",
+			Optional:            true,
+			Validators:          []validator.Int64{int64validator.AtLeast(least)},
+		}
+	}
+	variableName := stringvalidator.RegexMatches(regexp.MustCompile(`^[^=\x00]+$`), `must not be empty or hold "="`)
+	return map[string]schema.Attribute{
+		"from_template": schema.StringAttribute{
+			MarkdownDescription: "The name or ID of the parent, whose disk the build starts with. Defaults to `base`. " +
+				"A new build of the parent does not reach this template; to follow it, put the parent's `build_id` in `env`.",
+			Optional: true,
+		},
+		"cpu_count": size("The number of virtual CPUs.", 1),
+		"memory_mb": size("The memory, in MiB.", 128),
+		"disk_mb":   size("The size of the disk in MiB, no less than the parent's.", 1),
+		"env": schema.MapAttribute{
+			MarkdownDescription: "Variables added to the parent's. The build's steps and every command in a sandbox see them.",
+			ElementType:         types.StringType,
+			Optional:            true,
+			Validators:          []validator.Map{mapvalidator.NoNullValues(), mapvalidator.KeysAre(variableName)},
+		},
+		"run": schema.ListAttribute{
+			MarkdownDescription: "Shell commands, run in order as the default user, who has passwordless `sudo` in `base`.",
+			ElementType:         types.StringType,
+			Optional:            true,
+			Validators:          []validator.List{listvalidator.NoNullValues(), listvalidator.ValueStringsAre(stringvalidator.LengthAtLeast(1))},
+		},
+		"start_command": schema.StringAttribute{
+			MarkdownDescription: "A shell command that is started after `run` and left running in the capture, and so in every sandbox.",
+			Optional:            true,
+		},
+		"ready_command": schema.StringAttribute{
+			MarkdownDescription: "A shell command that is repeated until it succeeds, for up to ten minutes. Then the capture is taken.",
+			Optional:            true,
+		},
+		"build_id": schema.StringAttribute{
+			MarkdownDescription: "The build that sandboxes start from.",
+			Computed:            true,
+		},
+	}
+}
+
+// ModifyPlan plans a build for a template that has none to match its state.
+func (*template) ModifyPlan(ctx context.Context, req resource.ModifyPlanRequest, resp *resource.ModifyPlanResponse) {
+	if req.State.Raw.IsNull() || req.Plan.Raw.IsNull() {
+		return
+	}
+	var build types.String
+	resp.Diagnostics.Append(req.State.GetAttribute(ctx, path.Root("build_id"), &build)...)
+	if build.IsNull() {
+		resp.Diagnostics.Append(resp.Plan.SetAttribute(ctx, path.Root("build_id"), types.StringUnknown())...)
+	}
+}
+
+func createTemplate(ctx context.Context, c *client.Client, m templateModel) (client.Template, error) {
+	t, err := c.CreateTemplate(ctx, m.spec())
+	if err != nil {
+		return t, err
+	}
+	if t, err = awaitBuild(ctx, c, t); err == nil {
+		return t, nil
+	}
+	undo, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	defer cancel()
+	if undoErr := c.DeleteTemplate(undo, t.ID); undoErr != nil && !errors.Is(undoErr, client.ErrNotFound) {
+		return t, leftBehind[client.Template]{fmt.Errorf("%w\n\nThe template could not be removed again: %s", err, undoErr.Error()), t}
+	}
+	return t, err
+}
+
+func updateTemplate(ctx context.Context, c *client.Client, m templateModel) (client.Template, error) {
+	t, err := c.UpdateTemplate(ctx, m.ID.ValueString(), m.spec())
+	if err != nil {
+		return t, err
+	}
+	return awaitBuild(ctx, c, t)
+}
+
+// awaitBuild returns t as it is once its build has succeeded, or unchanged with an error.
+func awaitBuild(ctx context.Context, c *client.Client, t client.Template) (client.Template, error) {
+	build, err := c.WaitBuild(ctx, t.ID, t.Build.ID)
+	if err != nil {
+		return t, fmt.Errorf("wait for the build: %w", err)
+	}
+	if build.Status != client.BuildReady {
+		// Terraform wraps a diagnostic's lines unless they are indented.
+		return t, fmt.Errorf("the build failed:\n\n  %s", strings.ReplaceAll(strings.TrimSpace(build.Failure), "\n", "\n  "))
+	}
+	t.Build, t.ActiveBuildID = build, build.ID
+	return t, nil
+}
+
+// spec expects what an apply's plan holds: no unknown or null element.
+func (m templateModel) spec() client.TemplateSpec {
+	spec := client.TemplateSpec{
+		Name:         m.Name.ValueString(),
+		FromTemplate: m.FromTemplate.ValueString(),
+		CPUCount:     int(m.CPUCount.ValueInt64()),
+		MemoryMB:     int(m.MemoryMB.ValueInt64()),
+		DiskMB:       int(m.DiskMB.ValueInt64()),
+		Env:          map[string]string{},
+		StartCommand: m.StartCommand.ValueString(),
+		ReadyCommand: m.ReadyCommand.ValueString(),
+	}
+	for name, value := range m.Env.Elements() {
+		spec.Env[name] = value.(types.String).ValueString()
+	}
+	for _, command := range m.Run.Elements() {
+		spec.Run = append(spec.Run, command.(types.String).ValueString())
+	}
+	return spec
+}
+
+func (m templateModel) from(t client.Template) templateModel {
+	m.ID = types.StringValue(t.ID)
+	m.Name = types.StringValue(t.Spec.Name)
+	switch {
+	case t.Build.Status == client.BuildReady:
+		m.BuildID = types.StringValue(t.Build.ID)
+	case m.BuildID.Equal(types.StringValue(t.ActiveBuildID)):
+		// The spec is of a build that has not succeeded. The state still says what sandboxes get.
+		return m
+	default:
+		m.BuildID = types.StringNull()
+	}
+	m.FromTemplate = optionalString(m.FromTemplate, t.Spec.FromTemplate)
+	m.CPUCount = optionalInt(m.CPUCount, t.Spec.CPUCount)
+	m.MemoryMB = optionalInt(m.MemoryMB, t.Spec.MemoryMB)
+	m.DiskMB = optionalInt(m.DiskMB, t.Spec.DiskMB)
+	m.Env = optionalMap(m.Env, t.Spec.Env)
+	m.Run = optionalList(m.Run, t.Spec.Run)
+	m.StartCommand = optionalString(m.StartCommand, t.Spec.StartCommand)
+	m.ReadyCommand = optionalString(m.ReadyCommand, t.Spec.ReadyCommand)
+	return m
+}

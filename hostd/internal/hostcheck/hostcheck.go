@@ -1,0 +1,112 @@
+// Package hostcheck says what a host can run, and how to mend what it cannot. It only reads.
+package hostcheck
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"strings"
+
+	"github.com/warren-vm/warren/hostd/internal/assets"
+)
+
+// Status is the outcome of a check.
+type Status string
+
+const (
+	// OK needs no action.
+	OK Status = "ok"
+	// Warn means that sandboxes run, with a drawback, or that the check could not be made.
+	Warn Status = "warn"
+	// Fail means that sandboxes cannot run.
+	Fail Status = "fail"
+)
+
+// Result is one line of `warren doctor`.
+type Result struct {
+	Name   string `json:"name"`
+	Status Status `json:"status"`
+	// Detail is what was found.
+	Detail string `json:"detail"`
+	// Fix is what to do about it. It is empty if the status is OK.
+	Fix string `json:"fix,omitempty"`
+}
+
+// Run makes every check, for the VMM that `--vmm auto` would choose.
+func Run(assetsDir, agentPath string) []Result {
+	assetsDir = cmp.Or(assetsDir, assets.DefaultDir)
+	state := KVM()
+	root := os.Geteuid() == 0
+	vmm := checkQEMU
+	if state.Kind == Usable {
+		vmm = func() Result { return checkFirecracker(assetsDir) }
+	}
+	assetsErr := assets.Check(assetsDir, agentPath)
+	return []Result{
+		checkRoot(root),
+		checkArchitecture(runtime.GOARCH),
+		checkKernel(kernelRelease()),
+		checkKVM(state, root),
+		vmm(),
+		checkDevice("fuse", "/dev/fuse"),
+		checkDevice("tun", "/dev/net/tun"),
+		checkNftables(),
+		checkForwarding(),
+		checkCgroups("/proc/self/mounts"),
+		checkAssets(assetsDir, assetsErr),
+		checkSetupTools(assets.MissingPackages(), errors.Is(assetsErr, assets.ErrNotSetUp)),
+		checkDiskSpace(assetsDir),
+	}
+}
+
+func checkRoot(root bool) Result {
+	if !root {
+		return Result{"root", Fail, "not running as root", "use sudo: hostd makes namespaces, mounts and cgroups"}
+	}
+	return Result{"root", OK, "running as root", ""}
+}
+
+func checkArchitecture(arch string) Result {
+	if arch != "amd64" {
+		return Result{"architecture", Fail, arch, "use an x86-64 host"}
+	}
+	return Result{"architecture", OK, "x86-64", ""}
+}
+
+func checkKVM(state KVMState, root bool) Result {
+	const emulated = "; sandboxes are emulated, which is slow and not a security boundary"
+	switch {
+	case state.Kind == Usable:
+		return Result{"kvm", OK, state.Reason, ""}
+	case state.Kind == PVM:
+		return Result{"kvm", Warn, state.Reason + emulated, "give a PVM guest kernel with --kernel, or use a host with KVM"}
+	case !root:
+		return Result{"kvm", Warn, state.Reason, "use sudo to see what hostd will find"}
+	}
+	return Result{"kvm", Warn, state.Reason + emulated,
+		"turn on virtualization in the firmware (in a VM, nested virtualization), then modprobe kvm_intel or kvm_amd"}
+}
+
+func checkAssets(dir string, err error) Result {
+	switch {
+	case err == nil:
+		return Result{"assets", OK, "the guest kernel and the base image are in " + dir, ""}
+	case errors.Is(err, assets.ErrNotSetUp):
+		return Result{"assets", Fail, fmt.Sprintf("%v in %s", assets.ErrNotSetUp, dir), "sudo warren setup"}
+	}
+	return Result{"assets", Fail, err.Error(), "install warren-guest beside warren-hostd"}
+}
+
+func checkSetupTools(missing []string, needed bool) Result {
+	if len(missing) == 0 {
+		return Result{"setup tools", OK, "mmdebstrap, mke2fs and Debian's keyring are installed", ""}
+	}
+	status := Warn
+	if needed {
+		status = Fail
+	}
+	names := strings.Join(missing, " ")
+	return Result{"setup tools", status, "`warren setup` needs " + names, "sudo apt-get install " + names}
+}

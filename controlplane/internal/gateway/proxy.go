@@ -8,7 +8,9 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
+	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -30,10 +32,11 @@ type exchange struct {
 // with http.ErrAbortHandler: SDKs take only that as a sign that the sandbox may have died.
 func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
 	if r.ContentLength != 0 {
-		// HTTP/2 is always full duplex.
-		_ = http.NewResponseController(w).EnableFullDuplex()
+		control := http.NewResponseController(w)
+		_ = control.EnableFullDuplex() // HTTP/2 always is
 		e.body = newReplayBody(r.Body)
-		defer e.body.abandon()
+		// The server reads on in an unfinished body before it closes the connection, even to abort.
+		defer e.body.abandon(func() { _ = control.SetReadDeadline(time.Now()) })
 		r = r.WithContext(r.Context())
 		// The proxy would close the real body, which waits for a client that is still sending.
 		r.Body = http.NoBody
@@ -70,7 +73,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
 func (e *exchange) rewrite(p *httputil.ProxyRequest) {
 	h := p.Out.Header
 	for name := range h {
-		if strings.HasPrefix(name, "Warren-") {
+		if strings.HasPrefix(name, "Warren-") && name != envd.HeaderOffset {
 			delete(h, name)
 		}
 	}

@@ -44,8 +44,14 @@ func (b *replayBody) open() (io.ReadCloser, error) {
 	return b.current, nil
 }
 
-// abandon keeps any new read from reaching the source.
-func (b *replayBody) abandon() {
+// abandon ends all reading of the source. If that is unfinished, it calls interrupt, which must
+// make a blocked read return.
+func (b *replayBody) abandon(interrupt func()) {
+	if !b.finished() {
+		interrupt()
+	}
+	b.reading.Lock()
+	defer b.reading.Unlock()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.current = nil

@@ -40,6 +40,8 @@ const (
 	ReadyLine = "warren-guest: ready"
 	// FatalPrefix begins the last line of an agent that cannot go on.
 	FatalPrefix = "warren-guest: fatal: "
+	// ShutdownLine is printed when a program in the guest has asked init to reboot or power off.
+	ShutdownLine = "warren-guest: shutdown requested"
 )
 
 // The methods.
@@ -54,6 +56,8 @@ const (
 	SetClock rpc.Method[Clock, rpc.Empty] = "/warren/v1/clock"
 	// Sync writes every file system's dirty data to its drive.
 	Sync rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/sync"
+	// GetMetrics samples the guest's use of its resources. The agent takes no samples of its own.
+	GetMetrics rpc.Method[rpc.Empty, Metrics] = "/warren/v1/metrics"
 )
 
 // DialPath, requested with GET, "?port=N" and "Upgrade: tcp", answers 101 and then joins the
@@ -86,4 +90,17 @@ type Identity struct {
 // Hello is the reply of SetIdentity.
 type Hello struct {
 	Version int `json:"version"`
+}
+
+// Metrics is the reply of GetMetrics.
+type Metrics struct {
+	CPUCount int `json:"cpu_count"`
+	// CPUUsedPercent, from 0 to 100 over all CPUs, covers the time since the previous call, or boot.
+	CPUUsedPercent   float64 `json:"cpu_used_percent"`
+	MemoryTotalBytes int64   `json:"memory_total_bytes"`
+	// MemoryUsedBytes leaves out what the kernel can reclaim.
+	MemoryUsedBytes  int64 `json:"memory_used_bytes"`
+	MemoryCacheBytes int64 `json:"memory_cache_bytes"`
+	DiskTotalBytes   int64 `json:"disk_total_bytes"`
+	DiskUsedBytes    int64 `json:"disk_used_bytes"`
 }

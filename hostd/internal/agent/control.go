@@ -1,0 +1,92 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// minEntropyBytes is what a kernel that has just booted needs before it can reseed.
+const minEntropyBytes = 32
+
+func (s *Server) registerControl() {
+	agentapi.SetIdentity.Handle(s.mux, s.setIdentity)
+	agentapi.SetDefaults.Handle(s.mux, func(_ context.Context, defaults agentapi.Defaults) (rpc.Empty, error) {
+		s.accounts.SetDefaults(defaults)
+		return rpc.Empty{}, nil
+	})
+	agentapi.SetClock.Handle(s.mux, func(_ context.Context, clock agentapi.Clock) (rpc.Empty, error) {
+		return rpc.Empty{}, s.setClock(clock)
+	})
+	agentapi.Sync.Handle(s.mux, func(context.Context, rpc.Empty) (rpc.Empty, error) {
+		s.config.Machine.Sync()
+		return rpc.Empty{}, nil
+	})
+	agentapi.GetMetrics.Handle(s.mux, func(context.Context, rpc.Empty) (agentapi.Metrics, error) {
+		return s.meter.sample()
+	})
+	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
+}
+
+func (s *Server) setClock(clock agentapi.Clock) error {
+	if clock.Now.IsZero() {
+		return rpc.Errorf(rpc.Invalid, "the call gives no time")
+	}
+	if err := s.config.Machine.SetClock(clock.Now); err != nil {
+		return fmt.Errorf("set the guest's clock: %w", err)
+	}
+	return nil
+}
+
+func (s *Server) setIdentity(ctx context.Context, identity agentapi.Identity) (agentapi.Hello, error) {
+	if len(identity.Entropy) < minEntropyBytes {
+		return agentapi.Hello{}, rpc.Errorf(rpc.Invalid, "an identity needs at least %d bytes of entropy", minEntropyBytes)
+	}
+	if err := s.setClock(identity.Clock); err != nil {
+		return agentapi.Hello{}, err
+	}
+	if err := s.config.Machine.Reseed(identity.Entropy); err != nil {
+		return agentapi.Hello{}, fmt.Errorf("reseed the guest's random generator: %w", err)
+	}
+	s.accounts.SetDefaults(identity.Defaults)
+	s.listener.resetAllBut(ctx.Value(connKey{}))
+
+	// Last, so that a program that sees the file change can already draw fresh random bytes. Only root
+	// in the guest can make this fail, and that must not make a paused sandbox impossible to resume.
+	path := filepath.Join(s.config.RunDir, "identity")
+	if err := publishIdentity(path, identity); err != nil {
+		_ = os.Remove(path) // better no identity than the parent's
+		s.config.Logger.Warn("cannot write the identity file", "path", path, "error", err)
+	}
+	return agentapi.Hello{Version: agentapi.Version}, nil
+}
+
+// publishIdentity replaces the file in one step. It is on the path of every start, so it makes the
+// four system calls itself.
+func publishIdentity(path string, identity agentapi.Identity) error {
+	text, err := json.Marshal(struct {
+		SandboxID string `json:"sandbox_id"`
+		Epoch     uint64 `json:"epoch"`
+	}{identity.SandboxID, identity.Epoch})
+	if err != nil {
+		return err
+	}
+	next := path + ".next"
+	fd, err := unix.Open(next, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC|unix.O_CLOEXEC|unix.O_NONBLOCK, 0o644)
+	if err != nil {
+		return err
+	}
+	_, err = unix.Write(fd, append(text, '\n')) // less than a page, so all or nothing
+	_ = unix.Close(fd)
+	if err != nil {
+		return err
+	}
+	return unix.Rename(next, path)
+}

@@ -1,0 +1,191 @@
+package process
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"strconv"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/warren-vm/warren/internal/envd"
+)
+
+// killGrace is how long a stream waits for a timed-out command to die and for its last output.
+const killGrace = 2 * time.Second
+
+// result is the part of a command that outlives it.
+type result struct {
+	pid    int
+	tag    string
+	output *output
+	// One of these is set before the output is closed.
+	exit    envd.Exit
+	failure error
+}
+
+// command is a process that the agent started, from then until its output ends.
+type command struct {
+	*result
+	service *Service
+	config  envd.ProcessConfig
+	stdio   *stdio
+	child   *child
+	cgroup  *cgroup
+	before  shortages
+	timer   *time.Timer
+
+	killOnce sync.Once
+	killed   chan struct{} // closed once the agent has sent SIGKILL
+	timedOut error         // guarded by the reaper's lock, and fixed once the child is reaped
+}
+
+// spawn starts the process. The caller must then run supervise.
+func (s *Service) spawn(user string, req envd.StartRequest) (*command, error) {
+	l, err := plan(s.accounts, user, req.Process)
+	if err != nil {
+		return nil, err
+	}
+	c := &command{service: s, config: req.Process, killed: make(chan struct{}), before: s.cgroups.shortages()}
+	if c.stdio, err = openStdio(req, l.user, s.null); err != nil {
+		return nil, err
+	}
+	defer c.stdio.closeChildSide()
+	if c.cgroup, err = s.cgroups.take(); err != nil {
+		c.stdio.close()
+		return nil, err
+	}
+	sys := &syscall.SysProcAttr{
+		Setsid:     true,
+		Setctty:    c.stdio.pty,
+		Credential: &syscall.Credential{Uid: l.user.UID, Gid: l.user.GID, Groups: l.groups, NoSetGroups: !privileged},
+	}
+	if c.cgroup != nil {
+		sys.UseCgroupFD, sys.CgroupFD = true, c.cgroup.fd
+	}
+	c.child, err = s.reaper.start(l.path, l.argv, &syscall.ProcAttr{Dir: l.dir, Env: l.env, Files: c.stdio.childFDs, Sys: sys})
+	if err != nil {
+		c.stdio.close()
+		s.cgroups.release(c.cgroup, false)
+		return nil, l.explain(err)
+	}
+	c.result = &result{pid: c.child.pid, tag: req.Tag, output: newOutput()}
+	return c, nil
+}
+
+var privileged = os.Geteuid() == 0
+
+// supervise copies the output and publishes the result. A command ends when its process has exited
+// and its output is closed. A terminal, or a command that was killed, does not wait for other
+// processes that hold the output open.
+func (c *command) supervise() {
+	pumped := make(chan struct{}, len(c.stdio.sources))
+	for _, src := range c.stdio.sources {
+		go func() {
+			src.pump(c.output)
+			pumped <- struct{}{}
+		}()
+	}
+	<-c.child.reaped
+	if c.stdio.pty {
+		c.stdio.cutOff()
+	}
+	killed := c.killed
+	for open := len(c.stdio.sources); open > 0; {
+		select {
+		case <-pumped:
+			open--
+		case <-killed:
+			killed = nil
+			c.stdio.cutOff()
+		}
+	}
+	if c.timer != nil {
+		c.timer.Stop()
+	}
+	c.exit, c.failure = c.describeExit(), c.timedOut
+	c.service.retire(c)
+	c.output.close()
+
+	// On some kernels, a cgroup that was once killed also kills what is later started in it.
+	c.service.cgroups.release(c.cgroup, c.timedOut == nil)
+	if c.wasKilled() && !c.stdio.pty {
+		c.stdio.closeInput()
+		var survivors sync.WaitGroup
+		for _, src := range c.stdio.sources {
+			survivors.Go(src.discard)
+		}
+		survivors.Wait()
+	}
+	c.stdio.close()
+}
+
+func (c *command) wasKilled() bool {
+	select {
+	case <-c.killed:
+		return true
+	default:
+		return false
+	}
+}
+
+func (c *command) markKilled() { c.killOnce.Do(func() { close(c.killed) }) }
+
+func (c *command) describeExit() envd.Exit {
+	status := c.child.status
+	exit := envd.Exit{Code: status.ExitStatus(), Exited: status.Exited(), Status: "exit status " + strconv.Itoa(status.ExitStatus())}
+	if status.Signaled() {
+		exit.Status = "signal: " + status.Signal().String()
+	}
+	if exit.Code == 0 {
+		return exit
+	}
+	exit.Error = exit.Status
+	after := c.service.cgroups.shortages()
+	if kills := after.memoryKills - c.before.memoryKills; kills > 0 && !c.wasKilled() {
+		exit.Error += fmt.Sprintf("; the sandbox ran out of memory while the command ran (processes killed: %d)", kills)
+	}
+	if refused := after.refusedForks - c.before.refusedForks; refused > 0 {
+		exit.Error += fmt.Sprintf("; the sandbox ran out of PIDs while the command ran (forks refused: %d)", refused)
+	}
+	return exit
+}
+
+// expire kills the whole process tree, unless the command's own process has exited: what that left
+// running is meant to stay. Either way endStream, which ends the stream that set the timeout, is called.
+func (c *command) expire(timeout time.Duration, endStream context.CancelCauseFunc) {
+	c.service.reaper.inspect(c.child, func(running bool) {
+		if !running {
+			err := envd.Errorf(envd.DeadlineExceeded, "the command exited, but its output was still open at its timeout of %s; "+
+				"what it left in the background keeps running, and should have its output redirected", timeout)
+			endStream(err)
+			return
+		}
+		err := envd.Errorf(envd.DeadlineExceeded, "the command was killed at its timeout of %s", timeout)
+		c.timedOut = err
+		c.markKilled()
+		c.cgroup.kill()
+		_ = syscall.Kill(-c.pid, syscall.SIGKILL) // it may have moved itself to another cgroup
+		time.AfterFunc(killGrace, func() { endStream(err) })
+	})
+}
+
+// signal signals the process. SIGKILL, which the process cannot pass on, goes to its process group,
+// as does any signal once the process has exited.
+func (c *command) signal(signal syscall.Signal) (err error) {
+	c.service.reaper.inspect(c.child, func(running bool) {
+		if signal == syscall.SIGKILL {
+			c.markKilled()
+		}
+		switch {
+		case running && signal != syscall.SIGKILL:
+			err = syscall.Kill(c.pid, signal)
+		case running:
+			err = syscall.Kill(-c.pid, signal)
+		case syscall.Kill(c.pid, 0) != nil: // no new process has the PID, so a group of that number is still the command's
+			_ = syscall.Kill(-c.pid, signal) // the group may be empty
+		}
+	})
+	return err
+}

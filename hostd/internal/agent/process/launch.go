@@ -1,0 +1,151 @@
+package process
+
+import (
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/agent/account"
+	"github.com/warren-vm/warren/internal/envd"
+)
+
+const (
+	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+	bash        = "/bin/bash"
+	sh          = "/bin/sh"
+
+	pathVariable = "WARREN_LOGIN_PATH"
+)
+
+// ProfileScript belongs in /etc/profile.d. SDKs run commands in a login shell, and most images'
+// /etc/profile would replace the PATH that the image or the caller chose.
+const ProfileScript = `# Written by Warren at boot: restores the PATH that /etc/profile has just replaced.
+if [ -n "${` + pathVariable + `-}" ]; then PATH=$` + pathVariable + `; fi
+unset ` + pathVariable + "\n"
+
+// launch is everything that exec needs.
+type launch struct {
+	user   account.User
+	groups []uint32
+	path   string
+	argv   []string
+	env    []string
+	dir    string
+}
+
+func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfig) (l launch, err error) {
+	l.argv = append([]string{config.Cmd}, config.Args...)
+	if config.Cmd == "" {
+		return l, envd.Errorf(envd.InvalidArgument, "the command is empty")
+	}
+	if slices.ContainsFunc(l.argv, hasNUL) {
+		return l, envd.Errorf(envd.InvalidArgument, "the command contains a NUL byte")
+	}
+	if l.user, err = accounts.Lookup(userSpec); err != nil {
+		return l, err
+	}
+	if l.groups, err = accounts.Groups(l.user); err != nil {
+		return l, err
+	}
+	if l.dir, err = workdir(accounts, l.user, config.Cwd); err != nil {
+		return l, err
+	}
+
+	env := map[string]string{"HOME": l.user.Home, "USER": l.user.Name, "LOGNAME": l.user.Name}
+	maps.Copy(env, accounts.Defaults().Env)
+	maps.Copy(env, config.Envs)
+	if path, chosen := env["PATH"]; !chosen {
+		env["PATH"] = defaultPath
+	} else if (config.Cmd == bash || config.Cmd == sh) && slices.Contains(config.Args, "-l") {
+		env[pathVariable] = path
+	}
+	for name, value := range env {
+		if name == "" || strings.Contains(name, "=") || hasNUL(name) || hasNUL(value) {
+			return l, envd.Errorf(envd.InvalidArgument, "the variable %q has an empty name, '=' in its name, or a NUL byte", name)
+		}
+		l.env = append(l.env, name+"="+value)
+	}
+	slices.Sort(l.env)
+
+	if l.path, err = findProgram(config.Cmd, env["PATH"], l.dir); err != nil {
+		return l, err
+	}
+	if config.Cmd == bash {
+		l.argv[0] = l.path
+	}
+	return l, nil
+}
+
+func hasNUL(s string) bool { return strings.IndexByte(s, 0) >= 0 }
+
+// workdir refuses a missing directory only if the caller named it.
+func workdir(accounts *account.Directory, user account.User, cwd string) (string, error) {
+	dir, err := accounts.Resolve(user, cwd)
+	if err != nil {
+		return "", err
+	}
+	info, err := os.Stat(dir)
+	switch {
+	case err == nil && info.IsDir():
+		return dir, nil
+	case cwd == "" && accounts.Defaults().Workdir == "":
+		return "/", nil // a user without a home
+	case cwd == "" && errors.Is(err, fs.ErrNotExist):
+		return dir, user.MakeDirs(dir) // as a container runtime does for WORKDIR
+	case err == nil:
+		return "", envd.Errorf(envd.InvalidArgument, "cwd '%s' is not a directory", dir)
+	case errors.Is(err, fs.ErrNotExist):
+		return "", envd.Errorf(envd.InvalidArgument, "cwd '%s' does not exist", dir)
+	default:
+		return "", envd.Errorf(envd.InvalidArgument, "cwd: %v", err)
+	}
+}
+
+// findProgram searches the command's own PATH. SDKs always ask for /bin/bash, so any shell stands in for it.
+func findProgram(name, searchPath, dir string) (string, error) {
+	if name == bash {
+		for _, shell := range []string{bash, "/usr/bin/bash", "/usr/local/bin/bash", sh} {
+			if isProgram(shell) {
+				return shell, nil
+			}
+		}
+		return "", envd.Errorf(envd.InvalidArgument, "cannot run a shell command: the image has neither %s nor %s", bash, sh)
+	}
+	if strings.Contains(name, "/") {
+		return name, nil
+	}
+	for entry := range strings.SplitSeq(searchPath, ":") {
+		if !filepath.IsAbs(entry) {
+			entry = filepath.Join(dir, entry)
+		}
+		if path := filepath.Join(entry, name); isProgram(path) {
+			return path, nil
+		}
+	}
+	return "", envd.Errorf(envd.InvalidArgument, "cannot run '%s': not found in PATH (%s)", name, searchPath)
+}
+
+func isProgram(path string) bool {
+	var stat unix.Stat_t
+	return unix.Stat(path, &stat) == nil && stat.Mode&unix.S_IFMT == unix.S_IFREG && stat.Mode&0o111 != 0
+}
+
+// explain names the cause of a failed fork or exec.
+func (l launch) explain(err error) error {
+	switch {
+	case errors.Is(err, unix.EAGAIN):
+		return envd.Errorf(envd.ResourceExhausted, "cannot run '%s': the sandbox is out of PIDs", l.path)
+	case errors.Is(err, unix.ENOMEM):
+		return envd.Errorf(envd.ResourceExhausted, "cannot run '%s': the sandbox is out of memory", l.path)
+	case errors.Is(err, unix.E2BIG):
+		return envd.Errorf(envd.InvalidArgument, "cannot run '%s': %v (Linux allows 128 KiB for each argument or variable)", l.path, err)
+	default:
+		return envd.Errorf(envd.InvalidArgument, "cannot run '%s' as %s in '%s': %v", l.path, l.user.Name, l.dir, err)
+	}
+}

@@ -36,7 +36,7 @@ func TestGuestReachesTheInternetAsTheHost(t *testing.T) {
 func TestPrivateRangesAreClosedAtBothLevels(t *testing.T) {
 	for name, breakOther := range map[string]func(*Host, *guest) error{
 		"host": func(_ *Host, g *guest) error {
-			return g.sandbox.inside(func() error { return replaceNamespaceSet(privateSet, nil) })
+			return g.sandbox.inside(func() error { return g.sandbox.replaceSet(privateSet, nil) })
 		},
 		"namespace": func(h *Host, _ *guest) error { return h.removeRules() },
 	} {

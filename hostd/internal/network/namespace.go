@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"runtime"
 	"slices"
@@ -104,7 +105,7 @@ func (h *Host) Adopt(index, pid int) (*Namespace, error) {
 			return errors.Join(err, file.Close())
 		}
 		n.file = file
-		if err := replaceNamespaceSet(privateSet, h.private); err != nil {
+		if err := n.replaceSet(privateSet, h.private); err != nil {
 			return err
 		}
 		return n.serve()
@@ -185,10 +186,13 @@ func (n *Namespace) SetEgress(e hostrpc.Egress) error {
 	}
 	n.egressMu.Lock()
 	defer n.egressMu.Unlock()
+	if n.ctx.Err() != nil {
+		return net.ErrClosed
+	}
 	if n.deniedKnown && slices.Equal(denied, n.denied) {
 		return nil
 	}
-	err = n.inside(func() error { return replaceNamespaceSet(deniedSet, denied) })
+	err = n.inside(func() error { return n.replaceSet(deniedSet, denied) })
 	n.denied, n.deniedKnown = denied, err == nil
 	return err
 }
@@ -198,7 +202,9 @@ func (n *Namespace) SetEgress(e hostrpc.Egress) error {
 // once the VMM has exited.
 func (n *Namespace) Close() (err error) {
 	n.closing.Do(func() {
+		n.egressMu.Lock() // so that SetEgress starts no worker after this
 		n.cancel()
+		n.egressMu.Unlock()
 		n.resetConns()
 		n.workers.Wait()
 		if n.file != nil {

@@ -222,9 +222,16 @@ func BenchmarkDial(b *testing.B) {
 	}
 }
 
-func BenchmarkSetEgress(b *testing.B) {
-	g := startGuest(b, openHost(b, Config{}))
-	for i := 0; b.Loop(); i++ {
-		must(b, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.PrivateIPs[i%2]}}))
+func BenchmarkFirstSetEgress(b *testing.B) {
+	h := openHost(b, Config{})
+	for b.Loop() {
+		b.StopTimer()
+		n, err := h.Add(nextIndex(), tapUID)
+		must(b, err)
+		b.StartTimer()
+		must(b, n.SetEgress(hostrpc.Egress{Deny: []string{"0.0.0.0/0"}}))
+		b.StopTimer()
+		must(b, n.Close())
+		b.StartTimer()
 	}
 }

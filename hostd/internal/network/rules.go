@@ -122,11 +122,19 @@ func installNamespaceRules(private spans) error {
 	return nil
 }
 
-// replaceNamespaceSet changes a set of the calling thread's namespace atomically.
-func replaceNamespaceSet(name string, members spans) error {
-	b := newBatch(namespaceTable)
-	b.replaceSet(name, members)
-	if err := b.commit(); err != nil {
+// replaceSet changes one of the namespace's sets atomically. The calling thread is in it.
+func (n *Namespace) replaceSet(name string, members spans) error {
+	conn, err := nftables.New(nftables.AsLasting())
+	if err == nil {
+		b := newBatch(namespaceTable)
+		b.conn = conn
+		b.replaceSet(name, members)
+		err = b.commit()
+		// The change is in force. Closing the socket waits until the kernel has freed the old
+		// members, which takes a hundred times as long.
+		n.workers.Go(func() { _ = conn.CloseLasting() })
+	}
+	if err != nil {
 		return fmt.Errorf("replace the %s addresses: %w", name, err)
 	}
 	return nil

@@ -1,0 +1,94 @@
+package dev
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/warren-vm/warren/internal/atomicfile"
+)
+
+// DefaultDataDir is the data directory of `warren dev` and `warren env`.
+const DefaultDataDir = "/var/lib/warren/dev"
+
+const pidsFile = "pids.json"
+
+// HostDir returns the data directory of hostd and the volume server.
+func HostDir(dataDir string) string { return filepath.Join(dataDir, "host") }
+
+// StoreDir returns the default store.
+func StoreDir(dataDir string) string { return filepath.Join(dataDir, "store") }
+
+func serverDir(dataDir string) string { return filepath.Join(dataDir, "server") }
+
+// lockDir makes the data directory and takes it, until the file is closed or this process dies.
+func lockDir(dir string) (*os.File, error) {
+	var lock *os.File
+	err := os.MkdirAll(dir, 0o755) // VMMs run under other users; each part guards its own directory
+	if err == nil {
+		lock, err = os.OpenFile(filepath.Join(dir, "dev.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	}
+	if errors.Is(err, os.ErrPermission) {
+		return nil, fmt.Errorf("%w; run it as root, with sudo", err)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("open the data directory: %w", err)
+	}
+	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
+		_ = lock.Close()
+		if errors.Is(err, syscall.EWOULDBLOCK) {
+			return nil, fmt.Errorf("another `warren dev` is using %s; stop it, or choose another --data-dir", dir)
+		}
+		return nil, fmt.Errorf("lock %s: %w", dir, err)
+	}
+	return lock, nil
+}
+
+func (c *Cluster) recordPID(name string, pid int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pids[name] = pid
+	data, err := json.Marshal(c.pids)
+	if err == nil {
+		err = atomicfile.Write(filepath.Join(c.cfg.DataDir, pidsFile), append(data, '\n'), 0o644)
+	}
+	if err != nil {
+		c.log.Warn("cannot record the children's process IDs", "error", err)
+	}
+}
+
+// awaitOrphans waits for the children of a supervisor that was killed. They are on their way out,
+// but still hold ports, locks and the mount.
+func awaitOrphans(ctx context.Context, dir string) error {
+	var pids map[string]int
+	if data, err := os.ReadFile(filepath.Join(dir, pidsFile)); err == nil {
+		_ = json.Unmarshal(data, &pids) // the file is only a hint
+	}
+	timeout := time.After(stopTimeout)
+	for name, pid := range pids {
+		for servesDir(pid, dir) {
+			select {
+			case <-time.After(startPoll):
+			case <-ctx.Done():
+				return context.Cause(ctx)
+			case <-timeout:
+				return fmt.Errorf("%s (process %d) of an earlier `warren dev` still uses %s; end it and try again", name, pid, dir)
+			}
+		}
+	}
+	return nil
+}
+
+// servesDir tells a child from a process that has since been given the same ID.
+func servesDir(pid int, dir string) bool {
+	cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)) // empty once it has exited
+	args := strings.Split(string(cmdline), "\x00")
+	return slices.Contains(args, serverDir(dir)) || slices.Contains(args, HostDir(dir))
+}

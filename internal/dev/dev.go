@@ -1,0 +1,281 @@
+// Package dev runs a whole Warren on one machine: the control plane, hostd and the volume server,
+// as child processes that it restarts when they die.
+//
+// The data directory holds server/, host/, store/, logs/, a lock, and pids.json, which names the
+// children.
+package dev
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/flagenv"
+)
+
+// startPoll is how often start-up looks at what the children have achieved.
+const startPoll = 20 * time.Millisecond
+
+// Config describes the cluster.
+type Config struct {
+	DataDir string
+	// Listen is the API's address. Port 0 picks a free one.
+	Listen string
+	// Store defaults to a directory inside DataDir.
+	Store string
+	// HostFlags are further flags of hostd, by name.
+	HostFlags map[string]string
+	// Warren and Hostd are the programs to run. They default to this one and to FindHostd's.
+	Warren, Hostd string
+	// Log receives the supervisor's messages and a copy of the children's. Nil discards them.
+	Log io.Writer
+}
+
+// Cluster is a running Warren. Call Close.
+type Cluster struct {
+	// Access is how to reach it. Client does so for the API, and HTTP for the gateway.
+	Access Access
+	Client *client.Client
+	HTTP   *http.Client
+
+	cfg  Config
+	log  *slog.Logger
+	lock *os.File
+
+	server, volumes, hostd *child
+	// failed receives the error of each child that gave up.
+	failed chan error
+
+	mu    sync.Mutex
+	ready bool
+	pids  map[string]int
+}
+
+// Start launches the children, and returns once the API listens. WaitReady waits for the rest.
+func Start(ctx context.Context, cfg Config) (*Cluster, error) {
+	if err := cfg.complete(); err != nil {
+		return nil, err
+	}
+	lock, err := lockDir(cfg.DataDir)
+	if err != nil {
+		return nil, err
+	}
+	c := &Cluster{cfg: cfg, lock: lock, failed: make(chan error, 3), pids: map[string]int{}}
+	c.log = slog.New(slog.NewTextHandler(prefixed{cfg.Log, "dev"}, nil))
+	if err := awaitOrphans(ctx, cfg.DataDir); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	if err := c.launch(ctx); err != nil {
+		return nil, errors.Join(err, c.Close())
+	}
+	return c, nil
+}
+
+func (cfg *Config) complete() (err error) {
+	if err := supported(); err != nil {
+		return err
+	}
+	if cfg.DataDir == "" {
+		return errors.New("the data directory has no name")
+	}
+	if _, _, err := net.SplitHostPort(cfg.Listen); err != nil {
+		return fmt.Errorf("listen on %q: want an address such as 127.0.0.1:8000", cfg.Listen)
+	}
+	if cfg.DataDir, err = filepath.Abs(cfg.DataDir); err != nil {
+		return err
+	}
+	if cfg.Log == nil {
+		cfg.Log = io.Discard
+	}
+	cfg.Log = &lockedWriter{w: cfg.Log}
+	if cfg.Warren == "" {
+		if cfg.Warren, err = os.Executable(); err != nil {
+			return err
+		}
+	}
+	if cfg.Hostd == "" {
+		cfg.Hostd, err = FindHostd()
+	}
+	return err
+}
+
+func (c *Cluster) launch(ctx context.Context) error {
+	serverDir, hostDir := serverDir(c.cfg.DataDir), HostDir(c.cfg.DataDir)
+	store := c.cfg.Store
+	if store == "" {
+		store = StoreDir(c.cfg.DataDir)
+		if err := os.MkdirAll(store, 0o700); err != nil {
+			return err
+		}
+	}
+	if err := os.Remove(filepath.Join(serverDir, addressesFile)); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+
+	serverArgs := func(api, cluster string) []string {
+		return []string{c.cfg.Warren, "server", "--data-dir", serverDir, "--listen", api, "--cluster-listen", cluster}
+	}
+	c.server = c.supervise("server", syscall.SIGTERM, serverArgs(c.cfg.Listen, "127.0.0.1:0"))
+	var addrs addresses
+	if err := c.await(ctx, func() (done bool, err error) {
+		addrs, err = readAddresses(serverDir)
+		if errors.Is(err, os.ErrNotExist) {
+			return false, nil
+		}
+		return true, err
+	}); err != nil {
+		return err
+	}
+	var err error
+	if c.Access, err = ReadAccess(serverDir); err != nil {
+		return err
+	}
+	// A restarted server must be where its clients and hostd last found it.
+	host, _, _ := net.SplitHostPort(c.cfg.Listen)
+	c.server.setArgs(serverArgs(net.JoinHostPort(host, c.Access.Endpoint.Port()), addrs.Cluster))
+
+	c.HTTP = ownServerClient()
+	c.Client, err = client.New(client.Config{Endpoint: c.Access.Endpoint.String(), APIKey: c.Access.APIKey, HTTPClient: c.HTTP})
+	if err != nil {
+		return err
+	}
+
+	hostdArgs := []string{
+		c.cfg.Hostd, "--data-dir", hostDir, "--server", addrs.Cluster, "--listen", "127.0.0.1:0",
+		"--join-token-file", filepath.Join(serverDir, "join.token"), "--store", store,
+	}
+	c.volumes = c.supervise("volumes", syscall.SIGTERM, []string{c.cfg.Hostd, "volumes", "--data-dir", hostDir})
+	c.hostd = c.supervise("hostd", teardown, append(hostdArgs, FlagArgs(c.cfg.HostFlags)...))
+	return nil
+}
+
+// FlagArgs spells flags as a command line.
+func FlagArgs(flags map[string]string) []string {
+	var args []string
+	for _, name := range slices.Sorted(maps.Keys(flags)) {
+		args = append(args, "--"+name+"="+flags[name])
+	}
+	return args
+}
+
+// childEnv is the environment without the variables of the flags that wire the children together.
+func childEnv() []string {
+	wiring := []string{"data-dir", "listen", "cluster-listen", "advertise", "server", "join-token-file", "endpoint", "api-key"}
+	return slices.DeleteFunc(os.Environ(), func(entry string) bool {
+		name, _, _ := strings.Cut(entry, "=")
+		return slices.ContainsFunc(wiring, func(flag string) bool { return flagenv.Name(flag) == name })
+	})
+}
+
+// WaitReady returns once the template "base" can start. Until then, a child that exits is an error.
+func (c *Cluster) WaitReady(ctx context.Context) error {
+	var reason string
+	err := c.await(ctx, func() (bool, error) {
+		probe, cancel := context.WithTimeout(ctx, 2*time.Second)
+		defer cancel()
+		err := c.Client.Health(probe)
+		if errors.Is(err, client.ErrUnavailable) && err.Error() != reason {
+			reason = err.Error()
+			c.log.Info("not ready yet", "reason", reason)
+		}
+		return err == nil, nil
+	})
+	if err != nil {
+		if ctx.Err() != nil && reason != "" {
+			return fmt.Errorf("%w: %s", err, reason)
+		}
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	select {
+	case err := <-c.failed:
+		return err
+	default:
+		c.ready = true
+		return nil
+	}
+}
+
+// await repeats check until it is done, a child gives up, or ctx ends.
+func (c *Cluster) await(ctx context.Context, check func() (done bool, err error)) error {
+	tick := time.NewTicker(startPoll)
+	defer tick.Stop()
+	for {
+		if done, err := check(); done {
+			return err
+		}
+		select {
+		case err := <-c.failed:
+			return err
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-tick.C:
+		}
+	}
+}
+
+// giveUp reports a child's failure to the start-up, and returns false if that is already over.
+func (c *Cluster) giveUp(err error) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.ready {
+		c.failed <- err
+	}
+	return !c.ready
+}
+
+// PauseAll pauses the running sandboxes, so that Close does not end them.
+func (c *Cluster) PauseAll(ctx context.Context) error {
+	const attempts = 10 // enough for a child that has just died to come back
+	for attempt := 1; ; attempt++ {
+		result, err := c.Client.PauseAll(ctx, client.PauseAllRequest{})
+		if result.Paused > 0 {
+			c.log.Info("paused the running sandboxes", "count", result.Paused)
+		}
+		for _, id := range slices.Sorted(maps.Keys(result.Failed)) {
+			err = errors.Join(err, fmt.Errorf("sandbox %s: %s", id, result.Failed[id]))
+		}
+		if err == nil {
+			return nil
+		}
+		if attempt < attempts {
+			select {
+			case <-time.After(time.Second):
+				continue
+			case <-ctx.Done():
+			}
+		}
+		return fmt.Errorf("pause the running sandboxes: %w", err)
+	}
+}
+
+// Close ends every VM and every child, and unlocks the data directory.
+func (c *Cluster) Close() error {
+	if c.HTTP != nil {
+		c.HTTP.CloseIdleConnections()
+	}
+	// hostd needs the other two while it cleans up.
+	errs := []error{c.hostd.stop(), c.volumes.stop()}
+	if c.volumes != nil {
+		errs = append(errs, unmount(filepath.Join(HostDir(c.cfg.DataDir), "mnt")))
+	}
+	errs = append(errs, c.server.stop())
+	if err := os.Remove(filepath.Join(c.cfg.DataDir, pidsFile)); !errors.Is(err, os.ErrNotExist) {
+		errs = append(errs, err)
+	}
+	return errors.Join(append(errs, c.lock.Close())...)
+}

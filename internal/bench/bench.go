@@ -1,0 +1,177 @@
+// Package bench measures Warren, through its public API, against a floor: the bare VMM on plain,
+// warm files.
+//
+// Both sides start from the same capture, get the same warm-up, and take turns in one run. Every
+// timed step begins on a quiet machine, so that neither side pays for the other's background work.
+// No sample is dropped, and a step that fails ends the run.
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/dev"
+)
+
+// Benchmark is one measurement.
+type Benchmark struct {
+	Name    string
+	Summary string
+	// Samples is the default number of samples.
+	Samples int
+
+	needsFloor bool
+	measure    func(context.Context, *run) error
+}
+
+// All returns the benchmarks.
+func All() []Benchmark {
+	return []Benchmark{
+		{"start", "Create until the first command's output, with and without a pool", 100, true, measureStart},
+		{"pause", "Pause, checkpoint and resume with 64 MiB of changed memory", 20, true, measurePause},
+		{"fork", "Fork 16 children until each has answered", 20, true, measureFork},
+		{"chain", "The last captures of a long chain against the first", 20, false, measureChain},
+	}
+}
+
+// Config describes one run.
+type Config struct {
+	Samples int
+	// HostFlags are given to both hostd and the floor, by name.
+	HostFlags map[string]string
+	// Progress receives a line for each round.
+	Progress io.Writer
+}
+
+const (
+	readyTimeout = 10 * time.Minute
+	// stepTimeout bounds a trial, or a wait between trials.
+	stepTimeout = 20 * time.Minute
+	// lifetimeSeconds keeps deadlines out of the way.
+	lifetimeSeconds = 3600
+)
+
+// run is the state of one benchmark.
+type run struct {
+	Config
+	name     string
+	dataDir  string
+	cluster  *dev.Cluster
+	api      *client.Client
+	template client.Template
+	floor    *floor
+	report   Report
+}
+
+// Run starts a Warren in a temporary directory, measures it, and removes it again. The process
+// should be in namespaces of its own; see Isolate.
+func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
+	if cfg.Samples < 1 || cfg.Samples > 100_000 {
+		return nil, errors.New("the number of samples must be from 1 to 100000")
+	}
+	dir, err := os.MkdirTemp("", "warren-bench-")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
+	if err := os.Chmod(dir, 0o711); err != nil { // VMMs run under other users
+		return nil, err
+	}
+
+	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples}}
+	r.say("starting Warren in %s", dir)
+	var log tail
+	r.cluster, err = dev.Start(ctx, dev.Config{DataDir: dir, Listen: "127.0.0.1:0", HostFlags: cfg.HostFlags, Log: &log})
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, r.cluster.Close()) }()
+	if err := r.prepare(ctx); err != nil {
+		return nil, err
+	}
+	if b.needsFloor {
+		r.say("starting the floor")
+		if r.floor, err = startFloor(ctx, r, filepath.Join(dir, "floor.sock")); err != nil {
+			return nil, err
+		}
+		defer func() { err = errors.Join(err, r.floor.close()) }()
+	}
+	if err := b.measure(ctx, r); err != nil {
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		return nil, fmt.Errorf("%w\nThe end of Warren's log:\n%s", err, log.String())
+	}
+	if n := r.report.Environment.BusyStarts; n > 0 {
+		r.say("the machine was not quiet before %d timed steps, so other work is in these figures", n)
+	}
+	return &r.report, nil
+}
+
+// prepare waits for the cluster, and notes what it runs on.
+func (r *run) prepare(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, readyTimeout)
+	defer cancel()
+	if err := r.cluster.WaitReady(ctx); err != nil {
+		return err
+	}
+	r.api = r.cluster.Client
+	if r.template, err = r.api.Template(ctx, "base"); err != nil {
+		return err
+	}
+	hosts, err := r.api.Hosts(ctx)
+	if err != nil {
+		return err
+	}
+	if len(hosts) != 1 {
+		return fmt.Errorf("the cluster has %d hosts, not one", len(hosts))
+	}
+	r.report.Environment = describe(hosts[0], r.template)
+	return nil
+}
+
+func (r *run) say(format string, args ...any) {
+	_, _ = fmt.Fprintf(r.Progress, "%s: %s\n", r.name, fmt.Sprintf(format, args...))
+}
+
+// record takes one value of a series.
+type record func(series string, elapsed time.Duration)
+
+// trial takes one sample, and leaves nothing running.
+type trial func(context.Context, record) error
+
+// alternate runs each trial once to warm up, and then once per sample. The order rotates, so that
+// no trial is always first.
+func (r *run) alternate(ctx context.Context, phase string, trials ...trial) error {
+	for round := range r.Samples + 1 {
+		progress := fmt.Sprintf("%s %d/%d", phase, round, r.Samples)
+		if round == 0 {
+			progress = phase + " warm-up"
+		}
+		var values string
+		keep := func(series string, elapsed time.Duration) {
+			values += fmt.Sprintf("  %s %.1f ms", series, milliseconds(elapsed))
+			if round > 0 {
+				r.report.add(series, unitMilliseconds, milliseconds(elapsed))
+			}
+		}
+		for i := range trials {
+			step, cancel := context.WithTimeout(ctx, stepTimeout)
+			err := trials[(i+round)%len(trials)](step, keep)
+			cancel()
+			if err != nil {
+				return fmt.Errorf("%s: %w", progress, err)
+			}
+		}
+		r.say("%s%s", progress, values)
+	}
+	return nil
+}
+
+func milliseconds(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }

@@ -1,0 +1,130 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/dev"
+)
+
+// changeRound adds 1 MiB of new random data, half in memory and half on the disk, since each has a
+// chain of its own.
+const changeRound = `head -c 512K /dev/urandom >>/dev/shm/chain &&
+	dd if=/dev/urandom of=$HOME/chain bs=512K count=1 iflag=fullblock oflag=direct,append conv=notrunc status=none &&
+	echo done`
+
+// measureChain runs ten rounds per sample. With 20 samples it compares rounds 181 to 200 with
+// rounds 2 to 21.
+func measureChain(ctx context.Context, r *run) error {
+	// A checkpoint returns once it is in the store, so a pause is asked to do the same.
+	if err := r.chain(ctx, "checkpoint", func(ctx context.Context, id string) error {
+		_, err := r.api.CreateSnapshot(ctx, id, client.CreateSnapshotRequest{})
+		return err
+	}); err != nil {
+		return err
+	}
+	if err := r.chain(ctx, "restore", func(ctx context.Context, id string) error {
+		if _, err := r.api.Pause(ctx, id, client.PauseRequest{WaitDurable: true}); err != nil {
+			return err
+		}
+		_, err := r.api.Resume(ctx, id, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds})
+		return err
+	}); err != nil {
+		return err
+	}
+	worst := slices.MaxFunc(r.report.Figures, func(a, b Figure) int { return cmp.Compare(a.Value, b.Value) })
+	worst.Key = "ratio"
+	r.report.Figures = slices.Insert(r.report.Figures, 0, worst)
+	return nil
+}
+
+func (r *run) chain(ctx context.Context, name string, capture func(ctx context.Context, id string) error) error {
+	rounds := 10 * r.Samples
+	store := growth{dir: dev.StoreDir(r.dataDir), seen: map[string]int64{}}
+	err := r.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
+		if _, err := store.added(); err != nil {
+			return err
+		}
+		for round := 1; round <= rounds; round++ {
+			elapsed, err := r.chainRound(ctx, sb, capture)
+			if err != nil {
+				return fmt.Errorf("%s, round %d: %w", name, round, err)
+			}
+			r.settle(ctx) // so that what compaction writes counts towards this round
+			stored, err := store.added()
+			if err != nil {
+				return err
+			}
+			r.say("%s %d/%d  %.1f ms  %.2f MiB", name, round, rounds, milliseconds(elapsed), stored)
+			note := func(window string) {
+				r.report.add(name+"_time_"+window, unitMilliseconds, milliseconds(elapsed))
+				r.report.add(name+"_stored_"+window, unitMiB, stored)
+			}
+			if round == 1 {
+				continue
+			}
+			note("all")
+			if round <= r.Samples+1 {
+				note("early")
+			}
+			if round > rounds-r.Samples {
+				note("late")
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	r.report.compare(name+"_time_ratio", medianRatio, name+"_time_late", name+"_time_early")
+	// A median would hide compaction, which writes much in few rounds.
+	r.report.compare(name+"_stored_ratio", meanRatio, name+"_stored_late", name+"_stored_early")
+	return nil
+}
+
+func (r *run) chainRound(ctx context.Context, sb client.Sandbox, capture func(context.Context, string) error) (time.Duration, error) {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	if _, err := r.api.SetTimeout(ctx, sb.ID, client.TimeoutRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
+		return 0, err
+	}
+	if _, err := r.command(ctx, sb, changeRound); err != nil {
+		return 0, err
+	}
+	began := r.settle(ctx)
+	err := capture(ctx, sb.ID)
+	return time.Since(began), err
+}
+
+// growth counts what is written to a directory store. Deletions do not offset it.
+type growth struct {
+	dir  string
+	seen map[string]int64
+}
+
+// added returns the MiB of objects that are new since the last call.
+func (g *growth) added() (float64, error) {
+	var bytes int64
+	err := filepath.WalkDir(g.dir, func(path string, entry fs.DirEntry, err error) error {
+		var info fs.FileInfo
+		if err == nil {
+			info, err = entry.Info()
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil // collected meanwhile
+		}
+		if err == nil && info.Mode().IsRegular() {
+			bytes += max(0, info.Size()-g.seen[path])
+			g.seen[path] = info.Size()
+		}
+		return err
+	})
+	return float64(bytes) / (1 << 20), err
+}

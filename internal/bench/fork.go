@@ -1,0 +1,67 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/floorrpc"
+)
+
+const forkChildren = 16
+
+func measureFork(ctx context.Context, r *run) error {
+	if err := r.alternate(ctx, "round", r.timeFork, r.timeFloorFork); err != nil {
+		return err
+	}
+	r.report.compare("ratio", medianRatio, "fork", "floor_fork")
+	return nil
+}
+
+func (r *run) timeFork(ctx context.Context, keep record) error {
+	return r.withSandbox(ctx, firstCommand, func(parent client.Sandbox) error {
+		began := r.settle(ctx)
+		children, err := r.api.Fork(ctx, parent.ID, client.ForkRequest{Count: forkChildren, TimeoutSeconds: lifetimeSeconds})
+		if err != nil {
+			return err
+		}
+		keep("fork_call", time.Since(began))
+		if len(children) != forkChildren {
+			return fmt.Errorf("the fork gave %d children, not %d", len(children), forkChildren)
+		}
+		for _, child := range children {
+			if child.Error != nil {
+				return fmt.Errorf("start a child: %w", child.Error)
+			}
+		}
+
+		answered, errs := make([]time.Time, len(children)), make([]error, len(children))
+		var wg sync.WaitGroup
+		for i, child := range children {
+			wg.Go(func() { answered[i], errs[i] = r.command(ctx, *child.Sandbox, firstCommand) })
+		}
+		wg.Wait()
+		keep("fork", slices.MaxFunc(answered, time.Time.Compare).Sub(began))
+		for _, child := range children {
+			errs = append(errs, r.api.DeleteSandbox(ctx, child.Sandbox.ID))
+		}
+		return errors.Join(errs...)
+	})
+}
+
+// timeFloorFork restores in VMMs that already wait. Starting them is reported, but is not part of
+// the floor.
+func (r *run) timeFloorFork(ctx context.Context, keep record) error {
+	snapshot, err := r.floorSnapshot(ctx, firstCommand)
+	if err != nil {
+		return err
+	}
+	launch, restore, err := r.floorRestore(ctx, floorrpc.LaunchRequest{Count: forkChildren, FromSnapshot: true})
+	keep("floor_fork", snapshot.Elapsed+restore)
+	keep("floor_launch", launch)
+	return err
+}

@@ -1,0 +1,65 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// outerNamespace holds, in the inner process, the network namespace of the outer one.
+const outerNamespace = "WARREN_BENCH_OUTER_NETNS"
+
+// Isolate keeps a benchmark off the machine's network and mounts. At first it runs this program
+// again, with the same arguments and streams, in new namespaces, and returns that process's exit
+// code once it has ended. In that process it brings up loopback and returns inside.
+func Isolate(ctx context.Context) (inside bool, exitCode int, err error) {
+	if os.Geteuid() != 0 {
+		return false, 0, errors.New("a benchmark starts VMs, and needs root; run it with sudo")
+	}
+	current, err := os.Readlink("/proc/self/ns/net")
+	if err != nil {
+		return false, 0, err
+	}
+	if outer := os.Getenv(outerNamespace); outer != "" && outer != current {
+		return true, 0, loopbackUp()
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return false, 0, err
+	}
+
+	runtime.LockOSThread() // for Pdeathsig
+	defer runtime.UnlockOSThread()
+	cmd := exec.CommandContext(ctx, self, os.Args[1:]...)
+	cmd.Env = append(os.Environ(), outerNamespace+"="+current)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNET | syscall.CLONE_NEWNS, Pdeathsig: syscall.SIGTERM}
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	if err := cmd.Run(); cmd.ProcessState == nil || !cmd.ProcessState.Exited() {
+		return false, 0, fmt.Errorf("run the benchmark in namespaces of its own: %w", err)
+	}
+	return false, cmd.ProcessState.ExitCode(), nil
+}
+
+func loopbackUp() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("bring up loopback: %w", err)
+	}
+	defer unix.Close(fd) // nothing was written
+	req, err := unix.NewIfreq("lo")
+	if err == nil {
+		req.SetUint16(unix.IFF_UP)
+		err = unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, req)
+	}
+	if err != nil {
+		return fmt.Errorf("bring up loopback: %w", err)
+	}
+	return nil
+}

@@ -1,0 +1,89 @@
+package bench
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/version"
+)
+
+// Environment says what a benchmark ran on.
+type Environment struct {
+	Warren        string `json:"warren"`
+	VMM           string `json:"vmm"`
+	VMMVersion    string `json:"vmm_version"`
+	Accelerator   string `json:"accelerator"`
+	Arch          string `json:"arch"`
+	CPU           string `json:"cpu"`
+	CPUCount      int    `json:"cpu_count"`
+	MemoryMB      int    `json:"memory_mb"`
+	Kernel        string `json:"kernel"`
+	GuestCPUCount int    `json:"guest_cpu_count"`
+	GuestMemoryMB int    `json:"guest_memory_mb"`
+	// BusyStarts counts the times that the machine did not become quiet before a step.
+	BusyStarts int `json:"busy_starts"`
+
+	class client.HostClass
+}
+
+func describe(host client.Host, template client.Template) Environment {
+	kernel, _ := os.ReadFile("/proc/sys/kernel/osrelease") // a description can do without
+	env := Environment{
+		Warren: version.String(), VMM: host.Class.VMM, VMMVersion: host.Class.Version, Accelerator: host.Class.Accelerator,
+		Arch: host.Class.Arch, CPU: host.Class.CPU, CPUCount: host.CPUCount, MemoryMB: host.MemoryMB,
+		Kernel:        strings.TrimSpace(string(kernel)),
+		GuestCPUCount: template.Effective.CPUCount, GuestMemoryMB: template.Effective.MemoryMB,
+		class: host.Class,
+	}
+	// Under emulation the class names the emulated processor, not the machine's.
+	cpuinfo, _ := os.ReadFile("/proc/cpuinfo")
+	for line := range strings.Lines(string(cpuinfo)) {
+		if name, model, _ := strings.Cut(line, ":"); strings.TrimSpace(name) == "model name" {
+			env.CPU = strings.TrimSpace(model)
+			break
+		}
+	}
+	return env
+}
+
+const (
+	quietWindow   = 100 * time.Millisecond
+	settleTimeout = 3 * time.Second
+	// tick is the unit of /proc/stat.
+	tick = 10 * time.Millisecond
+)
+
+// settle waits until the machine has been quiet for a moment, and returns the time. Quiet means a
+// fifth of one core in use, or a fiftieth of all cores if that is more.
+func (r *run) settle(ctx context.Context) time.Time {
+	allowed := max(quietWindow/5, quietWindow*time.Duration(runtime.NumCPU())/50)
+	for began := time.Now(); time.Since(began) < settleTimeout; {
+		before, known := busyTime()
+		select {
+		case <-time.After(quietWindow):
+		case <-ctx.Done():
+			return time.Now()
+		}
+		if after, _ := busyTime(); known && after-before <= allowed {
+			return time.Now()
+		}
+	}
+	r.report.Environment.BusyStarts++
+	return time.Now()
+}
+
+// busyTime returns how long all cores together have worked or waited for a disk.
+func busyTime() (_ time.Duration, known bool) {
+	stat, err := os.ReadFile("/proc/stat")
+	if err != nil {
+		return 0, false
+	}
+	var user, nice, system, idle, iowait, irq, softirq int64
+	_, err = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &iowait, &irq, &softirq)
+	return time.Duration(user+nice+system+iowait+irq+softirq) * tick, err == nil
+}

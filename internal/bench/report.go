@@ -1,0 +1,88 @@
+package bench
+
+import (
+	"encoding/json"
+	"math"
+	"slices"
+)
+
+const (
+	unitMilliseconds = "ms"
+	unitMiB          = "MiB"
+)
+
+// Report is the outcome of a benchmark.
+type Report struct {
+	Benchmark   string
+	Samples     int
+	Figures     []Figure
+	Series      []*Series
+	Environment Environment
+}
+
+// Figure is a difference or a ratio, with its 95% confidence interval.
+type Figure struct {
+	Key              string
+	Value, Low, High float64
+}
+
+// Series holds the samples of one quantity, in the order in which they were taken.
+type Series struct {
+	Name   string
+	Unit   string
+	Values []float64
+}
+
+// Summary describes a Series.
+type Summary struct {
+	Unit    string    `json:"unit"`
+	P50     float64   `json:"p50"`
+	P99     float64   `json:"p99"`
+	Mean    float64   `json:"mean"`
+	Samples int       `json:"samples"`
+	Values  []float64 `json:"values"`
+}
+
+// Summary rounds to three decimals.
+func (s *Series) Summary() Summary {
+	values := make([]float64, len(s.Values))
+	for i, v := range s.Values {
+		values[i] = round(v)
+	}
+	return Summary{s.Unit, round(median(s.Values)), round(quantile(s.Values, 0.99)), round(mean(s.Values)), len(values), values}
+}
+
+func round(v float64) float64 { return math.Round(v*1000) / 1000 }
+
+func (r *Report) series(name string) *Series {
+	i := slices.IndexFunc(r.Series, func(s *Series) bool { return s.Name == name })
+	if i < 0 {
+		i, r.Series = len(r.Series), append(r.Series, &Series{Name: name})
+	}
+	return r.Series[i]
+}
+
+func (r *Report) add(name, unit string, value float64) {
+	s := r.series(name)
+	s.Unit, s.Values = unit, append(s.Values, value)
+}
+
+// compare adds the figure that stat gives for two series.
+func (r *Report) compare(key string, stat statistic, series, baseline string) {
+	a, b := r.series(series).Values, r.series(baseline).Values
+	low, high := interval(stat, a, b)
+	r.Figures = append(r.Figures, Figure{key, round(stat(a, b)), round(low), round(high)})
+}
+
+// MarshalJSON gives one object, in which each figure's key and "<key>_ci95" are at the top level.
+func (r *Report) MarshalJSON() ([]byte, error) {
+	series := map[string]Summary{}
+	for _, s := range r.Series {
+		series[s.Name] = s.Summary()
+	}
+	object := map[string]any{"benchmark": r.Benchmark, "samples": r.Samples, "series": series, "environment": r.Environment}
+	for _, f := range r.Figures {
+		object[f.Key], object[f.Key+"_ci95"] = f.Value, [2]float64{f.Low, f.High}
+	}
+	return json.Marshal(object)
+}

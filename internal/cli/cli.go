@@ -1,0 +1,189 @@
+// Package cli is the warren command.
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/flagenv"
+	"github.com/warren-vm/warren/internal/version"
+)
+
+const defaultListen = "127.0.0.1:8000"
+
+// Exit codes, other than a command's own in exec.
+const (
+	exitFailure = 1
+	exitUsage   = 2
+	// exitExecFailure sets Warren's failures apart from the codes that commands commonly use.
+	exitExecFailure = 125
+)
+
+// app is the state of one invocation.
+type app struct {
+	stdin          io.Reader
+	stdout, stderr io.Writer
+
+	endpoint, apiKey string
+	output           format
+	// api is set before a command of the remote kind runs.
+	api *client.Client
+	// parsed says that the command line was accepted, so that an error is not one of usage.
+	parsed bool
+}
+
+// exitCode ends the program with that code, and no message.
+type exitCode int
+
+func (c exitCode) Error() string { return fmt.Sprintf("exit status %d", int(c)) }
+
+// Run carries out a command line, and returns the exit code.
+func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	a := &app{stdin: stdin, stdout: stdout, stderr: stderr, output: formatTable}
+	root := a.root()
+	root.SetArgs(append([]string{}, args...)) // given nil, cobra would read os.Args
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	if code, ok := errors.AsType[exitCode](err); ok {
+		return int(code)
+	}
+	a.say("warren: %v", err)
+	code := exitFailure
+	if !a.parsed {
+		code = exitUsage
+		a.say("Usage: %s\nRun `%s --help` for more.", cmd.UseLine(), cmd.CommandPath())
+	} else if advice := a.advice(err); advice != "" {
+		a.say("%s", advice)
+	}
+	if cmd.Name() == "exec" {
+		return exitExecFailure
+	}
+	return code
+}
+
+func (a *app) root() *cobra.Command {
+	root := &cobra.Command{
+		Use:              "warren",
+		Short:            "Linux machines for agents that start, pause and fork in milliseconds",
+		Version:          version.String(),
+		SilenceErrors:    true,
+		SilenceUsage:     true,
+		PersistentPreRun: func(*cobra.Command, []string) { a.parsed = true },
+	}
+	root.SetIn(a.stdin)
+	root.SetOut(a.stdout)
+	root.SetErr(a.stderr)
+	root.SetVersionTemplate("warren {{.Version}}\n")
+	flags := root.PersistentFlags()
+	flags.StringVar(&a.endpoint, "endpoint", "", "the API's `URL` (default $WARREN_ENDPOINT, or http://"+defaultListen+")")
+	flags.StringVar(&a.apiKey, "api-key", "", "the API `key` (default $WARREN_API_KEY)")
+	flags.VarP(&a.output, "output", "o", "table or json")
+
+	section := func(title string, commands ...*cobra.Command) {
+		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
+		for _, cmd := range commands {
+			cmd.GroupID = title
+			root.AddCommand(cmd)
+		}
+	}
+	section("Sandboxes", a.start(), a.exec(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete())
+	section("Inspection and operations", a.template(), a.pool(), a.policy(), a.host(), a.cluster())
+	section("This machine", a.setup(), a.doctor(), a.dev(), a.env(), a.server(), a.bench())
+	root.AddCommand(&cobra.Command{
+		Use:   "version",
+		Short: "Print the version",
+		Args:  cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return a.result(map[string]string{"version": version.String()}, "warren "+version.String())
+		},
+	})
+	return root
+}
+
+// remote makes a command that calls the API. The number of its arguments is read from use, where
+// "[X]" is optional and "X..." repeats.
+func (a *app) remote(use, short string, run func(ctx context.Context, args []string) error) *cobra.Command {
+	return &cobra.Command{
+		Use:   use,
+		Short: short,
+		Args:  arguments(use),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := a.connect(); err != nil {
+				return err
+			}
+			return run(cmd.Context(), args)
+		},
+	}
+}
+
+func arguments(use string) cobra.PositionalArgs {
+	names := strings.Fields(use)[1:]
+	return func(_ *cobra.Command, args []string) error {
+		if len(args) < len(names) && !strings.HasPrefix(names[len(args)], "[") {
+			return fmt.Errorf("%s is missing", strings.TrimSuffix(names[len(args)], "..."))
+		}
+		if len(args) > len(names) && !strings.Contains(use, "...") {
+			return fmt.Errorf("unexpected argument %q", args[len(names)])
+		}
+		return nil
+	}
+}
+
+// group makes a command that only holds others.
+func group(name, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   name + " COMMAND",
+		Short: short,
+		// Without these two, cobra answers a mistyped subcommand with help and success.
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+func (a *app) connect() (err error) {
+	a.endpoint = cmp.Or(a.endpoint, flagenv.Lookup("endpoint"), "http://"+defaultListen)
+	key := cmp.Or(a.apiKey, flagenv.Lookup("api-key"))
+	if key == "" {
+		return errors.New("no API key\n" + keyAdvice)
+	}
+	a.api, err = client.New(client.Config{Endpoint: a.endpoint, APIKey: key, UserAgent: "warren/" + version.String()})
+	return err
+}
+
+const keyAdvice = "Set WARREN_API_KEY. For a `warren dev` on this machine, run: eval \"$(sudo warren env)\""
+
+// advice says what to do about the errors that any command can meet.
+func (a *app) advice(err error) string {
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" && a.api != nil {
+		return "Nothing answers at " + a.endpoint + ". Start `sudo warren dev`, or set WARREN_ENDPOINT to your cluster."
+	}
+	switch {
+	case errors.Is(err, client.ErrUnauthorized):
+		return keyAdvice
+	case errors.Is(err, client.ErrBusy):
+		return "Try again later, or make room: `warren pool list` and `warren host list` show what is full."
+	case errors.Is(err, client.ErrUnavailable):
+		return "`warren host list` shows the state of the hosts."
+	}
+	return ""
+}
+
+// orList adds to a not-found error the command that shows what exists.
+func orList(err error, command string) error {
+	if errors.Is(err, client.ErrNotFound) {
+		return fmt.Errorf("%w\n`warren %s` shows what exists", err, command)
+	}
+	return err
+}

@@ -1,0 +1,61 @@
+package cli
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// seconds is a flag's duration, written as "90s", "5m" or a bare number of seconds.
+type seconds int
+
+func (s *seconds) Type() string { return "duration" }
+
+func (s *seconds) String() string {
+	if *s == 0 {
+		return "0"
+	}
+	return s.duration().String()
+}
+
+func (s *seconds) Set(text string) error {
+	if _, err := strconv.Atoi(text); err == nil {
+		text += "s"
+	}
+	d, err := time.ParseDuration(text)
+	if err != nil || d < time.Second {
+		return errors.New("want a duration of a second or more, such as 90s, 5m or 2h")
+	}
+	*s = seconds(d / time.Second)
+	return nil
+}
+
+func (s *seconds) duration() time.Duration { return time.Duration(*s) * time.Second }
+
+// defaultTimeout is the time until a sandbox's deadline.
+const defaultTimeout seconds = 300
+
+// pairs is a repeatable KEY=VALUE flag. Commas and quotes in a value are ordinary text.
+type pairs map[string]string
+
+func (p pairs) Type() string { return "KEY=VALUE" }
+
+func (p pairs) String() string {
+	var list []string
+	for _, key := range slices.Sorted(maps.Keys(p)) {
+		list = append(list, key+"="+p[key])
+	}
+	return strings.Join(list, " ")
+}
+
+func (p pairs) Set(text string) error {
+	key, value, ok := strings.Cut(text, "=")
+	if !ok || key == "" {
+		return errors.New("want KEY=VALUE")
+	}
+	p[key] = value
+	return nil
+}

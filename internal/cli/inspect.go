@@ -1,0 +1,157 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+func listCommand[T any](a *app, plural string, columns []column[T], list func(*client.Client, context.Context) ([]T, error)) *cobra.Command {
+	cmd := a.remote("list", "List "+plural, func(ctx context.Context, _ []string) error {
+		items, err := list(a.api, ctx)
+		if err != nil {
+			return err
+		}
+		return printTable(a, items, columns)
+	})
+	cmd.Aliases = []string{"ls"}
+	return cmd
+}
+
+func getCommand[T any](a *app, noun string, columns []column[T], get func(*client.Client, context.Context, string) (T, error)) *cobra.Command {
+	return a.remote("get "+strings.ToUpper(noun), "Show one "+noun+", by ID or name", func(ctx context.Context, args []string) error {
+		item, err := get(a.api, ctx, args[0])
+		if err != nil {
+			return orList(err, noun+" list")
+		}
+		return printItem(a, item, columns)
+	})
+}
+
+func (a *app) template() *cobra.Command {
+	type T = client.Template
+	columns := []column[T]{
+		{"ID", func(t T) any { return t.ID }},
+		{"Name", func(t T) any { return t.Spec.Name }},
+		{"From", func(t T) any { return t.Spec.FromTemplate }},
+		{"CPUs", func(t T) any { return t.Effective.CPUCount }},
+		{"Memory", func(t T) any { return fmt.Sprintf("%dMiB", t.Effective.MemoryMB) }},
+		{"Disk", func(t T) any { return fmt.Sprintf("%dMiB", t.Effective.DiskMB) }},
+		{"Build", func(t T) any { return t.Build.Status }},
+		{"Updated", func(t T) any { return t.UpdatedAt }},
+	}
+	details := slices.Concat(columns, []column[T]{
+		{"Variables", func(t T) any { return pairs(t.Effective.Env) }},
+		{"Run", func(t T) any { return strings.Join(t.Spec.Run, "; ") }},
+		{"Start command", func(t T) any { return t.Effective.StartCommand }},
+		{"Ready command", func(t T) any { return t.Effective.ReadyCommand }},
+		{"Failure", func(t T) any { return t.Build.Failure }},
+	})
+	logs := a.remote("logs TEMPLATE", "Print the output of a template's latest build", func(ctx context.Context, args []string) error {
+		t, err := a.api.Template(ctx, args[0])
+		if err != nil {
+			return orList(err, "template list")
+		}
+		build, err := a.api.Build(ctx, t.ID, t.Build.ID)
+		if err != nil {
+			return err
+		}
+		if build.Status != client.BuildReady {
+			defer a.say("%s", strings.TrimSpace(fmt.Sprintf("Build status: %s\n%s", build.Status, build.Failure)))
+		}
+		return a.result(build, strings.TrimSuffix(build.Log, "\n"))
+	})
+	return group("template", "Inspect templates",
+		listCommand(a, "templates", columns, (*client.Client).Templates),
+		getCommand(a, "template", details, (*client.Client).Template), logs)
+}
+
+func (a *app) pool() *cobra.Command {
+	type T = client.Pool
+	columns := []column[T]{
+		{"ID", func(p T) any { return p.ID }},
+		{"Name", func(p T) any { return p.Spec.Name }},
+		{"Template", func(p T) any { return p.Spec.TemplateID }},
+		{"Warm", func(p T) any { return fmt.Sprintf("%d/%d", p.Status.Ready, p.Spec.Warm) }},
+		{"In-use", func(p T) any { return p.Status.InUse }},
+		{"Max", func(p T) any { return bound(p.Spec.MaxSandboxes) }},
+		{"Policy", func(p T) any { return p.Spec.SnapshotPolicyID }},
+	}
+	return group("pool", "Inspect pools",
+		listCommand(a, "pools", columns, (*client.Client).Pools),
+		getCommand(a, "pool", columns, (*client.Client).Pool))
+}
+
+func (a *app) policy() *cobra.Command {
+	type T = client.SnapshotPolicy
+	columns := []column[T]{
+		{"ID", func(p T) any { return p.ID }},
+		{"Name", func(p T) any { return p.Spec.Name }},
+		{"Interval", func(p T) any { return p.Spec.Interval }},
+		{"Keep-last", func(p T) any { return bound(p.Spec.KeepLast) }},
+		{"Max-age", func(p T) any { return p.Spec.MaxAge }},
+		{"Pause-after-idle", func(p T) any { return p.Spec.PauseAfterIdle }},
+		{"Wait-durable", func(p T) any { return p.Spec.WaitDurable }},
+		{"On-host-loss", func(p T) any { return p.Spec.OnHostLoss }},
+	}
+	return group("policy", "Inspect snapshot policies",
+		listCommand(a, "snapshot policies", columns, (*client.Client).SnapshotPolicies),
+		getCommand(a, "policy", columns, (*client.Client).SnapshotPolicy))
+}
+
+// bound shows a limit, where zero means none.
+func bound(n int) any {
+	if n == 0 {
+		return ""
+	}
+	return n
+}
+
+func (a *app) host() *cobra.Command {
+	type T = client.Host
+	columns := []column[T]{
+		{"ID", func(h T) any { return h.ID }},
+		{"Hostname", func(h T) any { return h.Hostname }},
+		{"VMM", func(h T) any { return h.Class.VMM + "/" + h.Class.Version + "/" + h.Class.Accelerator }},
+		{"CPUs", func(h T) any { return h.CPUCount }},
+		{"Free-memory", func(h T) any { return fmt.Sprintf("%d/%dMiB", h.MemoryAvailableMB, h.MemoryMB) }},
+		{"Sandboxes", func(h T) any { return fmt.Sprintf("%d/%d", h.Sandboxes, h.MaxSandboxes) }},
+		{"Ready", func(h T) any { return h.Ready }},
+		{"Fault", func(h T) any { return h.Fault }},
+	}
+	return group("host", "Inspect hosts", listCommand(a, "hosts", columns, (*client.Client).Hosts))
+}
+
+func (a *app) cluster() *cobra.Command {
+	verify := a.remote("verify", "Check that everything referred to is in the store, whole", func(ctx context.Context, _ []string) error {
+		r, err := a.api.Verify(ctx)
+		if err != nil {
+			return err
+		}
+		read := fmt.Sprintf("Read %d captures, %d layers, %s", r.Captures, r.Layers, mib(r.Bytes))
+		if len(r.Problems) == 0 {
+			return a.result(r, read+": all whole.")
+		}
+		rows := [][]any{{"CAPTURE", "USED-BY", "OBJECT", "PROBLEM"}}
+		for _, p := range r.Problems {
+			rows = append(rows, []any{p.CaptureID, strings.Join(p.UsedBy, ", "), p.Object, p.Message})
+		}
+		if err := a.result(r, read+".", align(rows)); err != nil {
+			return err
+		}
+		return fmt.Errorf("missing or damaged objects: %d\nPut them back from a backup of the store, or delete what uses them", len(r.Problems))
+	})
+	collect := a.remote("collect", "Delete from the store what nothing refers to", func(ctx context.Context, _ []string) error {
+		r, err := a.api.Collect(ctx)
+		if err != nil {
+			return err
+		}
+		return a.result(r, fmt.Sprintf("Deleted %d objects, %s.", r.Objects, mib(r.Bytes)))
+	})
+	return group("cluster", "Check and clean the store", verify, collect)
+}

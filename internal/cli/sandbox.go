@@ -1,0 +1,230 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+var sandboxColumns = []column[client.Sandbox]{
+	{"ID", func(s client.Sandbox) any { return s.ID }},
+	{"Template", func(s client.Sandbox) any { return cmp.Or(s.TemplateName, s.TemplateID) }},
+	{"State", func(s client.Sandbox) any { return s.State }},
+	{"CPUs", func(s client.Sandbox) any { return s.CPUCount }},
+	{"Memory", func(s client.Sandbox) any { return fmt.Sprintf("%dMiB", s.MemoryMB) }},
+	{"Created", func(s client.Sandbox) any { return s.CreatedAt }},
+	{"Note", func(s client.Sandbox) any { return brief(note(s)) }},
+}
+
+// note says what matters most in the sandbox's state.
+func note(s client.Sandbox) string {
+	left := max(time.Until(s.Deadline), 0).Round(time.Second)
+	switch {
+	case s.End != nil:
+		return s.End.Cause + ": " + s.End.Reason
+	case s.State == client.SandboxPaused && s.Durable:
+		return "durable"
+	case s.State == client.SandboxPaused:
+		return "not yet durable"
+	case s.Deadline.IsZero():
+		return ""
+	case s.AutoPause:
+		return "pauses in " + left.String()
+	default:
+		return "ends in " + left.String()
+	}
+}
+
+func (a *app) start() *cobra.Command {
+	var (
+		req     = client.CreateSandboxRequest{Env: pairs{}, Metadata: pairs{}}
+		timeout = defaultTimeout
+		detach  bool
+	)
+	cmd := a.remote("start [TEMPLATE]", "Start a sandbox from a template or a snapshot", func(ctx context.Context, args []string) error {
+		req.Template, req.TimeoutSeconds = "base", int(timeout)
+		if len(args) > 0 {
+			req.Template = args[0]
+		}
+		if req.Template == "" {
+			return errors.New("the template's name is empty")
+		}
+		sb, err := a.api.CreateSandbox(ctx, req)
+		if err != nil {
+			return orList(err, "template list")
+		}
+		// A program that captures the ID wants no shell, even if it has inherited a terminal.
+		if detach || a.output == formatJSON || terminal(a.stdin) == nil || terminal(a.stdout) == nil {
+			return a.result(sb, sb.ID)
+		}
+		return a.shell(ctx, sb, timeout)
+	})
+	cmd.Long = cmd.Short + `.
+
+On a terminal this opens a shell in the sandbox, and puts off the deadline until the shell ends.
+Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to base.`
+	flags := cmd.Flags()
+	flags.BoolVarP(&detach, "detach", "d", false, "print the ID instead of opening a shell")
+	flags.Var(&timeout, "timeout", "time until the sandbox's deadline")
+	flags.VarP(pairs(req.Env), "env", "e", "set a variable for every command (repeatable)")
+	flags.Var(pairs(req.Metadata), "metadata", "attach a label (repeatable)")
+	flags.BoolVar(&req.AutoPause, "auto-pause", false, "pause at the deadline instead of ending")
+	flags.BoolVar(&req.AutoResume, "auto-resume", false, "let traffic wake the sandbox when it is paused")
+	return cmd
+}
+
+func (a *app) ls() *cobra.Command {
+	var (
+		filter     client.SandboxFilter
+		states     []string
+		all, quiet bool
+	)
+	cmd := a.remote("ls", "List sandboxes", func(ctx context.Context, _ []string) error {
+		if all {
+			states = append(states, string(client.SandboxRunning), string(client.SandboxPaused), string(client.SandboxEnded))
+		}
+		for _, s := range states {
+			filter.States = append(filter.States, client.SandboxState(s))
+		}
+		sandboxes, err := allPages(func(token string) (client.Page[client.Sandbox], error) {
+			filter.NextToken = token
+			return a.api.Sandboxes(ctx, filter)
+		})
+		if err != nil {
+			return err
+		}
+		if !quiet {
+			return printTable(a, sandboxes, sandboxColumns)
+		}
+		ids := []string{}
+		for _, sb := range sandboxes {
+			ids = append(ids, sb.ID)
+		}
+		return a.result(ids, ids...)
+	})
+	cmd.Aliases = []string{"list"}
+	flags := cmd.Flags()
+	flags.StringSliceVar(&states, "state", nil, "only these `states`: running, paused, ended (default running,paused)")
+	flags.StringVar(&filter.Template, "template", "", "only sandboxes of this `template`")
+	flags.BoolVarP(&all, "all", "a", false, "include sandboxes that have ended, with the reason")
+	flags.BoolVarP(&quiet, "quiet", "q", false, "print only IDs")
+	return cmd
+}
+
+func allPages[T any](get func(token string) (client.Page[T], error)) ([]T, error) {
+	var items []T
+	for token := ""; ; {
+		page, err := get(token)
+		if err != nil {
+			return nil, err
+		}
+		items = append(items, page.Items...)
+		if token = page.NextToken; token == "" {
+			return items, nil
+		}
+	}
+}
+
+// changed reports the outcome of a call that changes one sandbox.
+func (a *app) changed(sb client.Sandbox, err error) error {
+	if err != nil {
+		return orList(err, "ls")
+	}
+	line := fmt.Sprintf("%s is %s", sb.ID, sb.State)
+	if n := note(sb); n != "" {
+		line += " (" + n + ")"
+	}
+	return a.result(sb, line)
+}
+
+func (a *app) timeout() *cobra.Command {
+	var timeout seconds
+	cmd := a.remote("timeout SANDBOX DURATION", "Set a sandbox's deadline to DURATION from now", func(ctx context.Context, args []string) error {
+		return a.changed(a.api.SetTimeout(ctx, args[0], client.TimeoutRequest{TimeoutSeconds: int(timeout)}))
+	})
+	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, args []string) error { return timeout.Set(args[1]) })
+	return cmd
+}
+
+func (a *app) pause() *cobra.Command {
+	var req client.PauseRequest
+	cmd := a.remote("pause SANDBOX", "Capture a sandbox and give back its CPU and memory", func(ctx context.Context, args []string) error {
+		return a.changed(a.api.Pause(ctx, args[0], req))
+	})
+	cmd.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "keep no memory, so that the sandbox boots when resumed")
+	cmd.Flags().BoolVar(&req.WaitDurable, "wait-durable", false, "return only once the capture is in the store")
+	return cmd
+}
+
+func (a *app) resume() *cobra.Command {
+	var req client.ResumeRequest
+	timeout := defaultTimeout
+	cmd := a.remote("resume SANDBOX", "Restore a paused sandbox", func(ctx context.Context, args []string) error {
+		req.TimeoutSeconds = int(timeout)
+		return a.changed(a.api.Resume(ctx, args[0], req))
+	})
+	cmd.Flags().Var(&timeout, "timeout", "time until the sandbox's deadline")
+	cmd.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "drop the captured memory and boot from the disk")
+	return cmd
+}
+
+func (a *app) fork() *cobra.Command {
+	var count int
+	timeout := defaultTimeout
+	cmd := a.remote("fork SANDBOX", "Start copies of a running sandbox, and print their IDs", func(ctx context.Context, args []string) error {
+		if count < 1 {
+			return errors.New("--count must be at least 1")
+		}
+		results, err := a.api.Fork(ctx, args[0], client.ForkRequest{Count: count, TimeoutSeconds: int(timeout)})
+		if err != nil {
+			return orList(err, "ls")
+		}
+		var ids []string
+		var errs []error
+		for i, r := range results {
+			if r.Error != nil {
+				errs = append(errs, fmt.Errorf("child %d of %d: %w", i+1, len(results), r.Error))
+			} else if r.Sandbox != nil {
+				ids = append(ids, r.Sandbox.ID)
+			}
+		}
+		return errors.Join(append(errs, a.result(results, ids...))...)
+	})
+	cmd.Flags().IntVarP(&count, "count", "n", 1, "number of children, at most 100")
+	cmd.Flags().Var(&timeout, "timeout", "time until each child's deadline")
+	return cmd
+}
+
+func (a *app) rollback() *cobra.Command {
+	return a.remote("rollback SANDBOX SNAPSHOT", "Put a sandbox back to a snapshot, keeping its ID", func(ctx context.Context, args []string) error {
+		return a.changed(a.api.Rollback(ctx, args[0], client.RollbackRequest{Snapshot: args[1]}))
+	})
+}
+
+func (a *app) delete() *cobra.Command {
+	cmd := a.remote("delete SANDBOX...", "Delete sandboxes for good", func(ctx context.Context, args []string) error {
+		return orList(a.deleteEach(ctx, args, a.api.DeleteSandbox), "ls")
+	})
+	cmd.Aliases = []string{"rm"}
+	return cmd
+}
+
+// deleteEach goes on past a failure, and prints what it did delete.
+func (a *app) deleteEach(ctx context.Context, refs []string, remove func(context.Context, string) error) error {
+	deleted := []string{}
+	var errs []error
+	for _, ref := range refs {
+		if err := remove(ctx, ref); err != nil {
+			errs = append(errs, fmt.Errorf("delete %s: %w", ref, err))
+		} else {
+			deleted = append(deleted, ref)
+		}
+	}
+	return errors.Join(append(errs, a.result(deleted, deleted...))...)
+}

@@ -1,0 +1,57 @@
+package cli
+
+import (
+	"context"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+var snapshotColumns = []column[client.Snapshot]{
+	{"ID", func(s client.Snapshot) any { return s.ID }},
+	{"Name", func(s client.Snapshot) any { return s.Name }},
+	{"Sandbox", func(s client.Snapshot) any { return s.SandboxID }},
+	{"Parent", func(s client.Snapshot) any { return s.ParentID }},
+	{"Memory", func(s client.Snapshot) any { return !s.DiskOnly }},
+	{"Policy", func(s client.Snapshot) any { return s.PolicyID }},
+	{"Created", func(s client.Snapshot) any { return s.CreatedAt }},
+}
+
+func (a *app) snapshot() *cobra.Command {
+	var req client.CreateSnapshotRequest
+	create := a.remote("create SANDBOX", "Capture a running sandbox, and print the snapshot's ID", func(ctx context.Context, args []string) error {
+		snapshot, err := a.api.CreateSnapshot(ctx, args[0], req)
+		if err != nil {
+			return orList(err, "ls")
+		}
+		return a.result(snapshot, snapshot.ID)
+	})
+	create.Flags().StringVar(&req.Name, "name", "", "a `name` that start and rollback accept")
+	create.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "keep no memory, so that sandboxes boot from the snapshot")
+
+	var filter client.SnapshotFilter
+	list := listCommand(a, "snapshots", snapshotColumns, func(api *client.Client, ctx context.Context) ([]client.Snapshot, error) {
+		return allPages(func(token string) (client.Page[client.Snapshot], error) {
+			filter.NextToken = token
+			return api.Snapshots(ctx, filter)
+		})
+	})
+	list.Flags().StringVar(&filter.SandboxID, "sandbox", "", "only snapshots of the sandbox with this `ID`")
+
+	ancestry := a.remote("ancestry SNAPSHOT", "List a snapshot and its ancestors, nearest first", func(ctx context.Context, args []string) error {
+		snapshots, err := a.api.Ancestry(ctx, args[0])
+		if err != nil {
+			return orList(err, "snapshot list")
+		}
+		return printTable(a, snapshots, snapshotColumns)
+	})
+
+	remove := a.remote("delete SNAPSHOT...", "Delete snapshots; what descends from them is unharmed", func(ctx context.Context, args []string) error {
+		return orList(a.deleteEach(ctx, args, a.api.DeleteSnapshot), "snapshot list")
+	})
+	remove.Aliases = []string{"rm"}
+
+	return group("snapshot", "Take, list and delete snapshots",
+		create, list, getCommand(a, "snapshot", snapshotColumns, (*client.Client).Snapshot), ancestry, remove)
+}

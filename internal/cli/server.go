@@ -19,7 +19,7 @@ func (a *app) server() *cobra.Command {
 		return controlplane.Run(ctx, cfg)
 	})
 	flags := cmd.Flags()
-	flags.StringVar(&cfg.DataDir, "data-dir", "/var/lib/warren/server", "the `directory` of the Raft log, admin.key and join.token")
+	flags.StringVar(&cfg.DataDir, "data-dir", "/var/lib/warren-server", "the `directory` of the Raft log, admin.key and join.token")
 	flags.StringVar(&cfg.Listen, "listen", defaultListen, "the `address` of the API and the gateway")
 	flags.StringVar(&cfg.ClusterListen, "cluster-listen", "127.0.0.1:8001", "the `address` that hosts connect to")
 	flags.StringVar(&cfg.TLSCertFile, "tls-cert", "", "a PEM `file` with the API's certificate chain")

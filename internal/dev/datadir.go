@@ -16,7 +16,7 @@ import (
 )
 
 // DefaultDataDir is the data directory of `warren dev` and `warren env`.
-const DefaultDataDir = "/var/lib/warren/dev"
+const DefaultDataDir = "/var/lib/warren-dev"
 
 const pidsFile = "pids.json"
 

@@ -80,6 +80,7 @@ func runOutside() (int, error) {
 	}
 	defer func() {
 		removeCgroups(filepath.Base(dir))
+		releaseSlots(dir)
 		_ = os.RemoveAll(dir)
 	}()
 	if err := os.Chmod(dir, 0o755); err != nil {
@@ -197,5 +198,16 @@ func Cgroups(name string) []string {
 func removeCgroups(name string) {
 	for _, dir := range slices.Backward(Cgroups(name)) {
 		_ = unix.Rmdir(dir)
+	}
+}
+
+// releaseSlots removes the claims of hostds that were killed. All hostds of a machine share these,
+// so that test binaries that run side by side get different uids.
+func releaseSlots(dir string) {
+	claims, _ := filepath.Glob("/run/warren/slots/*")
+	for _, claim := range claims {
+		if target, err := os.Readlink(claim); err == nil && strings.HasPrefix(target, dir+"/") {
+			_ = os.Remove(claim)
+		}
 	}
 }

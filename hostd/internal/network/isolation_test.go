@@ -230,31 +230,25 @@ func TestIPv6IsOff(t *testing.T) {
 }
 
 func TestFlowsOfOneGuestAreBounded(t *testing.T) {
-	g := startGuest(t, openHost(t, Config{}))
-	silent := mailbox(t, testnet.Internet(), at(testnet.WebIP, 9003)).LocalAddr().String()
-	// Each source port is a flow of its own. The echo paces them, so that no queue overflows.
-	for port := 1; port <= maxFlows+1000; port += 100 {
-		must(t, g.Do(func() error {
-			for p := port; p < port+100; p++ {
-				conn, err := net.ListenPacket("udp4", at("", p))
-				if err != nil {
-					return err
-				}
-				_, err = conn.WriteTo(nil, net.UDPAddrFromAddrPort(netip.MustParseAddrPort(silent)))
-				if err = errors.Join(err, conn.Close()); err != nil {
-					return err
-				}
-			}
-			return nil
-		}))
-		if err := dialer(g.dial).echoes("udp", webEcho); errors.Is(err, unix.ECONNREFUSED) && port > maxFlows/2 {
-			conn, err := g.sandbox.Dial(t.Context(), guestEcho)
-			must(t, err)
-			must(t, roundTrip(conn)) // hostd still reaches the agent
-			return
-		} else if err != nil {
-			t.Fatalf("after %d flows: %v", port, err)
-		}
+	h := openHost(t, Config{})
+	h.flows = 20
+	g := startGuest(t, h)
+	for range h.flows {
+		conn, err := g.dial(t.Context(), "tcp", webEcho)
+		must(t, err)
+		defer conn.Close()
 	}
-	t.Errorf("the guest opened more than %d flows", maxFlows)
+	g.wantRefused(t, "tcp", webEcho)
+	conn, err := g.sandbox.Dial(t.Context(), guestEcho)
+	must(t, err)
+	must(t, roundTrip(conn)) // hostd still reaches the agent
+}
+
+func TestClosedFlowsDoNotCountTowardsTheBound(t *testing.T) {
+	h := openHost(t, Config{})
+	h.flows = 50
+	g := startGuest(t, h)
+	for range 4 * h.flows {
+		g.wantOpen(t, "tcp", webEcho)
+	}
 }

@@ -65,7 +65,7 @@ func (h *Host) Add(index, uid int) (*Namespace, error) {
 		if err := errors.Join(disableIPv6("default"), sysctl("ipv4/ip_forward", "1"), sysctl("ipv4/icmp_ratemask", "0")); err != nil {
 			return err
 		}
-		if err := installNamespaceRules(h.private); err != nil {
+		if err := h.installNamespaceRules(); err != nil {
 			return err
 		}
 		if err := addTap(uid); err != nil {

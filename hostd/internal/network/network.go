@@ -59,6 +59,7 @@ type Host struct {
 	ns      *os.File
 	group   uint32 // the device group of this owner's veths, which its rules match
 	private spans
+	flows   uint32 // maxFlows, except in a test
 }
 
 // Open turns on IPv4 forwarding and installs the owner's rules, replacing earlier ones atomically.
@@ -76,8 +77,9 @@ func Open(cfg Config) (*Host, error) {
 	hash := fnv.New32a()
 	_, _ = hash.Write([]byte(cfg.Owner))
 	h := &Host{
-		cfg: cfg,
-		ns:  ns,
+		cfg:   cfg,
+		flows: maxFlows,
+		ns:    ns,
 		// Never a small number that an administrator would choose, and never negative.
 		group:   hash.Sum32()>>2 | 1<<30,
 		private: spansOf(privateRanges...).minus(spansOf(cfg.AllowPrivate...)).plus(spansOf(cfg.Range)),

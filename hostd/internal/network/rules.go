@@ -76,13 +76,13 @@ func (h *Host) removeRules() error {
 
 // installNamespaceRules makes the table of the calling thread's namespace. It repeats the host's
 // check of private ranges, so that they stay closed if someone flushes the host's rules.
-func installNamespaceRules(private spans) error {
-	tooMany := terms{&expr.Connlimit{Count: maxFlows, Flags: expr.NFT_CONNLIMIT_F_INV}}
+func (h *Host) installNamespaceRules() error {
+	tooMany := terms{&expr.Connlimit{Count: h.flows, Flags: expr.NFT_CONNLIMIT_F_INV}}
 	slowly := terms{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxDNSRate, Unit: expr.LimitTimeSecond, Burst: maxDNSRate}}
 
 	b := newBatch(namespaceTable)
 	b.conn.AddTable(b.table)
-	b.addSet(privateSet, private)
+	b.addSet(privateSet, h.private)
 	b.addSet(deniedSet, nil)
 	b.refuseChain()
 	// Traffic between hostd and the guest is not tracked. A restored guest remembers connections

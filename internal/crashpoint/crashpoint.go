@@ -2,7 +2,8 @@
 //
 // In a program built with the tag "crashpoints", Reach(name) kills the process with SIGKILL if a
 // file called name exists in the directory that $WARREN_CRASHPOINTS names. It removes the file
-// first, so the restarted process passes the same point. In any other build Reach does nothing.
+// first, so the restarted process passes the same point. If the file holds a process ID, that
+// process is killed instead. In any other build Reach does nothing.
 package crashpoint
 
 // Variable is the environment variable that names the directory of armed points.

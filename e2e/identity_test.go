@@ -34,8 +34,11 @@ func TestSandboxesShareTheStartCommandAndNothingTheyWrite(t *testing.T) {
 }
 
 func TestFirstCommandSeesTheHostsTime(t *testing.T) {
-	d := harness.Shared(t)
-	sb := createServed(t, d)
+	wantHostTime(t, createServed(t, harness.Shared(t)))
+}
+
+func wantHostTime(t *testing.T, sb *harness.Sandbox) {
+	t.Helper()
 	before := time.Now()
 	nanos, err := strconv.ParseInt(sb.Sh(t, "date +%s%N"), 10, 64)
 	must(t, err)
@@ -45,31 +48,39 @@ func TestFirstCommandSeesTheHostsTime(t *testing.T) {
 	}
 }
 
+// randomDraws says which sandbox drew each random value.
+type randomDraws map[string]string
+
+// add fails if the sandbox draws a value that another has drawn.
+//
 // Comparing the first bytes alone would pass without a reseed. Each read takes one step along a
 // chain of keys, and so does each new process and connection, so siblings that share a chain are
 // seldom at the same step. But a long run of reads by one then overlaps a run by another.
 //
 // The kernel also reseeds on a timer, and only then mixes in interrupts and the CPU's generator.
-// So the reads are each sandbox's first command, and two unrelated captures are tried.
-func TestSiblingsShareNoRandomBytes(t *testing.T) {
+// So this must be the sandbox's first command.
+func (draws randomDraws) add(t *testing.T, sb *harness.Sandbox) {
+	t.Helper()
 	const readSize, reads = 16, 1000
-	d := harness.Shared(t)
-	drawnBy := map[string]string{}
-	draw := func(t *testing.T, sb *harness.Sandbox) {
-		out := sb.Run(t, envd.Command{Cmd: "/bin/dd", Args: []string{"if=/dev/urandom", fmt.Sprint("bs=", readSize), fmt.Sprint("count=", reads)}})
-		if len(out.Stdout) != readSize*reads {
-			t.Fatalf("read %d random bytes: %s", len(out.Stdout), out.Stderr)
-		}
-		for value := range slices.Chunk([]byte(out.Stdout), readSize) {
-			if other, ok := drawnBy[string(value)]; ok {
-				t.Fatalf("%s and %s both drew %x", other, sb.ID, value)
-			}
-			drawnBy[string(value)] = sb.ID
-		}
+	out := sb.Run(t, envd.Command{Cmd: "/bin/dd", Args: []string{"if=/dev/urandom", fmt.Sprint("bs=", readSize), fmt.Sprint("count=", reads)}})
+	if len(out.Stdout) != readSize*reads {
+		t.Fatalf("read %d random bytes: %s", len(out.Stdout), out.Stderr)
 	}
+	for value := range slices.Chunk([]byte(out.Stdout), readSize) {
+		if other, ok := draws[string(value)]; ok {
+			t.Fatalf("%s and %s both drew %x", other, sb.ID, value)
+		}
+		draws[string(value)] = sb.ID
+	}
+}
+
+// Two captures are tried, since one may have been taken just before the kernel's own reseed.
+func TestSiblingsShareNoRandomBytes(t *testing.T) {
+	d := harness.Shared(t)
+	draws := randomDraws{}
 	t.Run("of a template", func(t *testing.T) {
 		for range harness.Size(3, 16) {
-			draw(t, createServed(t, d))
+			draws.add(t, createServed(t, d))
 		}
 	})
 	t.Run("of a snapshot", func(t *testing.T) {
@@ -77,7 +88,7 @@ func TestSiblingsShareNoRandomBytes(t *testing.T) {
 		must(t, err)
 		defer func() { must(t, d.Client.DeleteSnapshot(harness.Context(t), snapshot.ID)) }()
 		for range harness.Size(3, 16) {
-			draw(t, d.Create(t, client.CreateSandboxRequest{Template: snapshot.ID}))
+			draws.add(t, d.Create(t, client.CreateSandboxRequest{Template: snapshot.ID}))
 		}
 	})
 }

@@ -58,21 +58,26 @@ END`},
 	ReadyCommand: "curl -fs localhost:8080",
 }
 
-// servedTemplate builds served on first use. It stays for later tests, since a build costs a boot.
-func servedTemplate(t *testing.T, d *harness.Dev) client.Template {
+// lastingTemplate builds a template on first use. It stays for later tests, since a build costs a boot.
+func lastingTemplate(t *testing.T, d *harness.Dev, spec client.TemplateSpec) client.Template {
 	t.Helper()
-	tpl, err := d.Client.Template(harness.Context(t), served.Name)
+	tpl, err := d.Client.Template(harness.Context(t), spec.Name)
 	if errors.Is(err, client.ErrNotFound) {
-		tpl, err = d.Client.CreateTemplate(harness.Context(t), served)
+		tpl, err = d.Client.CreateTemplate(harness.Context(t), spec)
 	}
 	must(t, err)
 	build, err := d.Client.WaitBuild(harness.Context(t), tpl.ID, tpl.Build.ID)
 	if err != nil || build.Status != client.BuildReady {
-		t.Fatalf("build %s: %v %s\n%s", served.Name, err, build.Failure, build.Log)
+		t.Fatalf("build %s: %v %s\n%s", spec.Name, err, build.Failure, build.Log)
 	}
 	tpl, err = d.Client.Template(harness.Context(t), tpl.ID)
 	must(t, err)
 	return tpl
+}
+
+func servedTemplate(t *testing.T, d *harness.Dev) client.Template {
+	t.Helper()
+	return lastingTemplate(t, d, served)
 }
 
 func createServed(t *testing.T, d *harness.Dev) *harness.Sandbox {

@@ -1,0 +1,80 @@
+package controlplane
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/pki"
+)
+
+// bootstrap makes the cluster if there is none, and gives this node its identity and its files.
+// Each step can be repeated after a crash.
+func (n *node) bootstrap() (err error) {
+	if _, ok := n.store.View().Cluster(); !ok {
+		if err := n.initCluster(); err != nil {
+			return fmt.Errorf("make the cluster: %w", err)
+		}
+	}
+	cluster, _ := n.store.View().Cluster()
+	if n.authority, err = pki.ParseAuthority(cluster.AuthorityCert, cluster.AuthorityKey); err != nil {
+		return err
+	}
+	if n.identity, err = n.authority.Issue(pki.Node, n.raft.ID); err != nil {
+		return err
+	}
+	n.stream.SetIdentity(n.identity)
+
+	err = n.ensureSecret("admin.key", ids.NewAPIKey, func(hash string) bool {
+		_, ok := n.store.View().KeyByHash(hash)
+		return ok
+	}, func(hash string) state.Command {
+		return state.AddKey{Key: state.Key{ID: ids.New(ids.Key), Team: state.DefaultTeam, Role: state.RoleAdmin, Hash: hash, CreatedAt: time.Now().UTC()}}
+	})
+	if err != nil {
+		return err
+	}
+	return n.ensureSecret("join.token", n.authority.NewToken,
+		func(hash string) bool { return slices.Contains(cluster.JoinTokenHashes, hash) },
+		func(hash string) state.Command { return state.AddJoinToken{Hash: hash} })
+}
+
+func (n *node) initCluster() error {
+	authority, err := pki.NewAuthority(ids.New(ids.Cluster))
+	if err != nil {
+		return err
+	}
+	cluster := state.Cluster{ID: authority.ClusterID(), Team: state.SystemTeam, CreatedAt: time.Now().UTC()}
+	if cluster.AuthorityCert, cluster.AuthorityKey, err = authority.Marshal(); err != nil {
+		return err
+	}
+	return n.raft.Apply(state.InitCluster{Cluster: cluster, Base: leader.NewBase()})
+}
+
+// ensureSecret leaves a secret that the cluster accepts in the named file. Raft keeps only hashes,
+// so a lost file is replaced by a new secret. The old one stays valid.
+func (n *node) ensureSecret(name string, generate func() string, accepted func(hash string) bool, record func(hash string) state.Command) error {
+	path := filepath.Join(n.cfg.DataDir, name)
+	data, err := os.ReadFile(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if accepted(ids.Hash(strings.TrimSpace(string(data)))) {
+		return nil
+	}
+	secret := generate()
+	if err := n.raft.Apply(record(ids.Hash(secret))); err != nil {
+		return fmt.Errorf("record %s: %w", name, err)
+	}
+	n.cfg.Logger.Info("made a new secret", "file", path)
+	return atomicfile.Write(path, []byte(secret+"\n"), 0o600)
+}

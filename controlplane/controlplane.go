@@ -1,0 +1,168 @@
+// Package controlplane runs one node of Warren's control plane: its API, the gateway to sandboxes,
+// the replicated state, and the leader's duties.
+package controlplane
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/controlplane/internal/api"
+	"github.com/warren-vm/warren/controlplane/internal/consensus"
+	"github.com/warren-vm/warren/controlplane/internal/gateway"
+	"github.com/warren-vm/warren/internal/atomicfile"
+)
+
+// Config says where a node keeps its state and where it listens.
+type Config struct {
+	// DataDir holds the Raft log. The first start writes admin.key and join.token to it, and every
+	// start writes addresses.json once the node serves.
+	DataDir string
+	// Listen is the address of the API and the gateway. The default is 127.0.0.1:8000.
+	Listen string
+	// ClusterListen is the address for hosts and other nodes. The default is 127.0.0.1:8001.
+	ClusterListen string
+	// TLSCertFile and TLSKeyFile, if set, make Listen serve TLS.
+	TLSCertFile string
+	TLSKeyFile  string
+	// Domain is the one under which a sandbox's port is reached, as PORT-ID.Domain. It may have a port.
+	Domain string
+	// Logger defaults to slog.Default().
+	Logger *slog.Logger
+}
+
+const (
+	// drainTimeout is how long a shutdown waits for requests. Streams to sandboxes never end by themselves.
+	drainTimeout  = 3 * time.Second
+	headerTimeout = 30 * time.Second
+	// idleTimeout is longer than any for which an E2B client keeps a connection.
+	idleTimeout = 640 * time.Second
+)
+
+// Run serves until ctx ends, and then returns nil. Sandboxes keep running without it.
+func Run(ctx context.Context, cfg Config) (err error) {
+	if cfg.DataDir == "" {
+		return errors.New("no data directory was given")
+	}
+	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
+	apiTLS, err := loadAPITLS(cfg)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(cfg.DataDir, 0o700); err != nil {
+		return err
+	}
+	var lc net.ListenConfig
+	apiListener, err := lc.Listen(ctx, "tcp", cmp.Or(cfg.Listen, "127.0.0.1:8000"))
+	if err != nil {
+		return fmt.Errorf("listen for the API: %w", err)
+	}
+	defer apiListener.Close()
+	clusterListener, err := lc.Listen(ctx, "tcp", cmp.Or(cfg.ClusterListen, "127.0.0.1:8001"))
+	if err != nil {
+		return fmt.Errorf("listen for the cluster: %w", err)
+	}
+	defer clusterListener.Close()
+
+	n, err := openNode(cfg, clusterListener.Addr())
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, n.close()) }()
+
+	// The leader outlasts ctx, so that operations in flight can finish while the API drains.
+	leading, stopLeading := context.WithCancel(context.WithoutCancel(ctx))
+	g, ctx := errgroup.WithContext(ctx)
+	g.Go(func() error { return n.raft.Lead(leading, n.lead) })
+	g.Go(func() error {
+		defer stopLeading()
+		select {
+		case <-n.ready:
+			return n.serve(ctx, apiListener, apiTLS, clusterListener)
+		case <-ctx.Done():
+			return nil
+		}
+	})
+	return g.Wait()
+}
+
+// loadAPITLS returns nil if the API is to be plain HTTP.
+func loadAPITLS(cfg Config) (*tls.Config, error) {
+	if (cfg.TLSCertFile == "") != (cfg.TLSKeyFile == "") {
+		return nil, errors.New("TLS needs both a certificate and a key")
+	}
+	if cfg.TLSCertFile == "" {
+		return nil, nil
+	}
+	cert, err := tls.LoadX509KeyPair(cfg.TLSCertFile, cfg.TLSKeyFile)
+	if err != nil {
+		return nil, fmt.Errorf("load the API's certificate: %w", err)
+	}
+	return &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12}, nil
+}
+
+func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.Config, clusterListener net.Listener) error {
+	g, ctx := errgroup.WithContext(ctx)
+	apiConfig := api.Config{Store: n.store, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	gatewayConfig := gateway.Config{Directory: api.NewDirectory(apiConfig), Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	apiServer := n.newServer(gateway.New(gatewayConfig, api.New(apiConfig)), apiTLS)
+
+	clusterTLS := n.identity.ClusterTLS()
+	clusterTLS.NextProtos = []string{consensus.Protocol, "http/1.1"}
+	clusterServer := n.newServer(n.clusterHandler(), clusterTLS)
+	clusterServer.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){consensus.Protocol: n.stream.ServeConn}
+
+	endpoint := "http://" + apiListener.Addr().String()
+	if apiTLS != nil {
+		endpoint = "https://" + apiListener.Addr().String()
+	}
+	g.Go(func() error { return serveOn(apiServer, apiListener) })
+	g.Go(func() error { return serveOn(clusterServer, clusterListener) })
+	g.Go(func() error {
+		<-ctx.Done()
+		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
+		defer cancel()
+		_ = apiServer.Shutdown(drain) // Close ends what is left
+		return errors.Join(apiServer.Close(), clusterServer.Close())
+	})
+	g.Go(func() error {
+		addresses, err := json.Marshal(map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String()})
+		if err != nil {
+			return err
+		}
+		n.cfg.Logger.Info("serving", "api", endpoint, "cluster", clusterListener.Addr().String(), "node", n.raft.ID)
+		return atomicfile.Write(filepath.Join(n.cfg.DataDir, "addresses.json"), append(addresses, '\n'), 0o644)
+	})
+	return g.Wait()
+}
+
+// newServer sets no timeout on reading or writing, which would cut streams to sandboxes.
+func (n *node) newServer(h http.Handler, config *tls.Config) *http.Server {
+	return &http.Server{
+		Handler: h, TLSConfig: config, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
+		ErrorLog: slog.NewLogLogger(n.cfg.Logger.Handler(), slog.LevelWarn),
+	}
+}
+
+func serveOn(s *http.Server, l net.Listener) (err error) {
+	if s.TLSConfig != nil {
+		err = s.ServeTLS(l, "", "")
+	} else {
+		err = s.Serve(l)
+	}
+	if errors.Is(err, http.ErrServerClosed) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,221 @@
+package api
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"net/http"
+	"strings"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// Default timeouts of E2B's routes, in seconds.
+const (
+	legacyTimeout = 15
+	v2Timeout     = 300
+)
+
+func (a *api) e2bRoutes() []route {
+	return []route{
+		{http.MethodPost, "/sandboxes", a.e2bCreate(legacyTimeout)},
+		{http.MethodPost, "/v2/sandboxes", a.e2bCreate(v2Timeout)},
+		{http.MethodGet, "/sandboxes", a.e2bListRunning},
+		{http.MethodGet, "/v2/sandboxes", a.e2bList},
+		{http.MethodGet, "/sandboxes/{id}", a.e2bGet},
+		{http.MethodDelete, "/sandboxes/{id}", a.deleteSandbox},
+		{http.MethodPost, "/sandboxes/{id}/connect", a.e2bConnect},
+		{http.MethodPost, "/v2/sandboxes/{id}/connect", a.e2bConnect},
+		{http.MethodPost, "/sandboxes/{id}/timeout", a.e2bSetTimeout},
+		{http.MethodPost, "/sandboxes/{id}/pause", a.e2bPause},
+		{http.MethodPost, "/sandboxes/{id}/resume", a.e2bResume},
+		{http.MethodPost, "/sandboxes/{id}/fork", a.e2bFork},
+		{http.MethodPut, "/sandboxes/{id}/network", a.e2bSetNetwork},
+		{http.MethodPost, "/sandboxes/{id}/snapshots", a.e2bSnapshot},
+		{http.MethodGet, "/snapshots", a.e2bListSnapshots},
+		{http.MethodDelete, "/templates/{ref}", a.e2bDeleteTemplate},
+	}
+}
+
+// plainRef removes what E2B's clients may put around a name: the caller's team and the implied tag.
+func plainRef(team, ref string) string {
+	return cmp.Or(strings.TrimSuffix(strings.TrimPrefix(ref, team+"/"), ":default"), ref)
+}
+
+// egressFields are the outbound options, which create and PUT .../network share.
+func egressFields(e *state.Egress) fields {
+	return fields{
+		"allowOut":    &e.Allow,
+		"denyOut":     &e.Deny,
+		"dnsServers":  unsupported("rules on domains"),
+		"rules":       unsupported("rewriting of outbound requests"),
+		"egressProxy": unsupported("outbound proxy"),
+	}
+}
+
+func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
+	return func(r request) (reply, error) {
+		var s state.Settings
+		var template string
+		var mcp json.RawMessage
+		timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
+		network := egressFields(&s.Egress)
+		network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
+		network["httpsPorts"] = unsupported("TLS to a sandbox's ports")
+		err := r.decodeFields(fields{
+			"templateID": &template, "timeout": &timeout, "metadata": &s.Metadata, "envVars": &s.Env,
+			"secure":                new(bool), // every sandbox is
+			"allow_internet_access": &internet, "network": network,
+			"autoPause": &s.AutoPause, "autoPauseMemory": &keepMemory, "autoResume": fields{"enabled": &s.AutoResume},
+			"volumeMounts": unsupported("persistent volumes"), "iam": unsupported("identity tokens"), "mcp": &mcp,
+		})
+		if err != nil {
+			return reply{}, err
+		}
+		s.Egress.NoInternet, s.PrivateTraffic, s.AutoPauseDiskOnly = !internet, !public, !keepMemory
+		switch {
+		case mcp != nil:
+			return reply{}, invalidf(`the option "mcp" is not supported: Warren has no MCP gateway`)
+		case !loopback:
+			return reply{}, invalidf(`the option "network.exposeLocalhostPorts" cannot be false: the gateway reaches every port of a sandbox`)
+		case s.AutoPauseDiskOnly && (s.AutoResume || !s.AutoPause):
+			return reply{}, invalidf("autoPauseMemory can be false only with autoPause, and without autoResume")
+		case s.MaskHost != "" && !maskHostPattern.MatchString(s.MaskHost):
+			return reply{}, invalidf("network.maskRequestHost is %.100q, and must be a host name with an optional port", s.MaskHost)
+		}
+		s.Timeout, err = seconds("timeout", timeout)
+		if err = cmp.Or(err, checkEnv("envVars", s.Env), checkEgress(s.Egress)); err != nil {
+			return reply{}, err
+		}
+		sb, err := create(r, plainRef(r.team, template), s)
+		return reply{http.StatusCreated, a.e2bSandbox(sb)}, err
+	}
+}
+
+func (a *api) e2bGet(r request) (reply, error) {
+	view := a.Store.View()
+	sb, err := view.Sandbox(r.team, r.param("id"))
+	return ok(a.e2bDetail(view, sb)), err
+}
+
+func (a *api) e2bConnect(r request) (reply, error) {
+	n, memory := v2Timeout, true
+	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory}); err != nil {
+		return reply{}, err
+	}
+	return a.connect(r, n, memory)
+}
+
+func (a *api) connect(r request, timeoutSeconds int, memory bool) (reply, error) {
+	timeout, err := seconds("timeout", timeoutSeconds)
+	if err != nil {
+		return reply{}, err
+	}
+	sb, resumed, err := r.leader.Connect(r.Context(), r.team, r.param("id"), timeout, !memory)
+	if resumed {
+		return reply{http.StatusCreated, a.e2bSandbox(sb)}, err
+	}
+	return ok(a.e2bSandbox(sb)), err
+}
+
+// e2bResume is the route that clients used before connect. It refuses a sandbox that runs.
+func (a *api) e2bResume(r request) (reply, error) {
+	n, memory := legacyTimeout, true
+	var autoPause *bool
+	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory, "autoPause": &autoPause}); err != nil {
+		return reply{}, err
+	}
+	switch sb, err := a.Store.View().Sandbox(r.team, r.param("id")); {
+	case err != nil:
+		return reply{}, err
+	case sb.Phase == state.Running:
+		return reply{}, rpc.Errorf(rpc.Conflict, "sandbox %q is already running", sb.ID)
+	case autoPause != nil && *autoPause != sb.AutoPause:
+		return reply{}, invalidf("autoPause is set when a sandbox is created, and cannot be changed")
+	}
+	answer, err := a.connect(r, n, memory)
+	answer.status = http.StatusCreated
+	return answer, err
+}
+
+func (a *api) e2bSetTimeout(r request) (reply, error) {
+	var n *int
+	if err := r.decodeFields(fields{"timeout": &n}); err != nil {
+		return reply{}, err
+	}
+	_, err := setTimeout(r, "timeout", n)
+	if errors.Is(err, rpc.Conflict) {
+		err = rpc.Errorf(rpc.NotFound, "%v", err) // the only failure that clients expect here
+	}
+	return noContent, err
+}
+
+func (a *api) e2bPause(r request) (reply, error) {
+	memory := true
+	if err := r.decodeFields(fields{"memory": &memory}); err != nil {
+		return reply{}, err
+	}
+	_, err := r.leader.Pause(r.Context(), r.team, r.param("id"), !memory, false)
+	return noContent, err
+}
+
+func (a *api) e2bFork(r request) (reply, error) {
+	// Current clients leave the timeout out, and expect the default of a create.
+	count, n := 1, v2Timeout
+	if err := r.decodeFields(fields{"count": &count, "timeout": &n}); err != nil {
+		return reply{}, err
+	}
+	timeout, err := seconds("timeout", n)
+	if err = cmp.Or(err, checkRange("count", count, 1, leader.MaxForks)); err != nil {
+		return reply{}, err
+	}
+	children, err := r.leader.Fork(r.Context(), r.team, r.param("id"), count, timeout)
+	results := make([]struct {
+		Sandbox *e2bSandbox   `json:"sandbox,omitempty"`
+		Error   *client.Error `json:"error,omitempty"`
+	}, len(children))
+	for i, c := range children {
+		if c.Err != nil {
+			results[i].Error = wireError(c.Err)
+		} else {
+			results[i].Sandbox = new(a.e2bSandbox(c.Sandbox))
+		}
+	}
+	return reply{http.StatusCreated, results}, err
+}
+
+func (a *api) e2bSetNetwork(r request) (reply, error) {
+	var egress state.Egress
+	internet := true
+	f := egressFields(&egress)
+	f["allow_internet_access"] = &internet
+	if err := r.decodeFields(f); err != nil {
+		return reply{}, err
+	}
+	if err := checkEgress(egress); err != nil {
+		return reply{}, err
+	}
+	egress.NoInternet = !internet
+	return noContent, r.leader.SetEgress(r.Context(), r.team, r.param("id"), egress)
+}
+
+func (a *api) e2bSnapshot(r request) (reply, error) {
+	name, memory := "", true
+	if err := r.decodeFields(fields{"name": &name, "memory": &memory}); err != nil {
+		return reply{}, err
+	}
+	s, err := takeSnapshot(r, plainRef(r.team, name), !memory)
+	return reply{http.StatusCreated, e2bSnapshotOf(s)}, err
+}
+
+func (a *api) e2bDeleteTemplate(r request) (reply, error) {
+	ref := plainRef(r.team, r.param("ref"))
+	err := r.leader.DeleteSnapshot(r.team, ref)
+	if errors.Is(err, rpc.NotFound) {
+		err = r.leader.DeleteTemplate(r.team, ref)
+	}
+	return noContent, err
+}

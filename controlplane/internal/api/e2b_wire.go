@@ -1,0 +1,107 @@
+package api
+
+import (
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/envd"
+)
+
+// E2B's Python client fails on a reply that lacks any field without omitempty here.
+
+type e2bIdentity struct {
+	SandboxID   string `json:"sandboxID"`
+	TemplateID  string `json:"templateID"`
+	ClientID    string `json:"clientID"`
+	EnvdVersion string `json:"envdVersion"`
+	Alias       string `json:"alias,omitempty"`
+	CPUCount    int    `json:"cpuCount"`
+	MemoryMB    int    `json:"memoryMB"`
+}
+
+type e2bSandbox struct {
+	e2bIdentity
+	EnvdAccessToken    string `json:"envdAccessToken"`
+	TrafficAccessToken string `json:"trafficAccessToken,omitempty"`
+	Domain             string `json:"domain,omitempty"`
+}
+
+type e2bListed struct {
+	e2bIdentity
+	StartedAt  time.Time         `json:"startedAt"`
+	EndAt      time.Time         `json:"endAt"`
+	DiskSizeMB int               `json:"diskSizeMB"`
+	State      state.Phase       `json:"state"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
+}
+
+type e2bDetail struct {
+	e2bListed
+	EnvdAccessToken     string `json:"envdAccessToken"`
+	Domain              string `json:"domain,omitempty"`
+	AllowInternetAccess bool   `json:"allowInternetAccess"`
+	Network             struct {
+		AllowPublicTraffic bool     `json:"allowPublicTraffic"`
+		AllowOut           []string `json:"allowOut,omitempty"`
+		DenyOut            []string `json:"denyOut,omitempty"`
+		MaskRequestHost    string   `json:"maskRequestHost,omitempty"`
+	} `json:"network"`
+	Lifecycle struct {
+		OnTimeout  string `json:"onTimeout"`
+		AutoResume bool   `json:"autoResume"`
+	} `json:"lifecycle"`
+	PauseMode string `json:"pauseMode,omitempty"`
+}
+
+type e2bSnapshot struct {
+	SnapshotID string   `json:"snapshotID"`
+	Names      []string `json:"names"`
+}
+
+func e2bIdentityOf(sb state.Sandbox) e2bIdentity {
+	return e2bIdentity{
+		SandboxID: sb.ID, TemplateID: sb.TemplateID, ClientID: "warren", EnvdVersion: envd.Version, Alias: sb.TemplateName,
+		CPUCount: sb.Machine.CPUs, MemoryMB: sb.Machine.MemoryMiB,
+	}
+}
+
+func (a *api) e2bSandbox(sb state.Sandbox) e2bSandbox {
+	return e2bSandbox{e2bIdentityOf(sb), sb.AccessToken, sb.TrafficToken, a.Domain}
+}
+
+func e2bListedOf(sb state.Sandbox) e2bListed {
+	// Clients keep milliseconds, and send a start time back in the startedAfter filter.
+	w := e2bListed{
+		e2bIdentity: e2bIdentityOf(sb), StartedAt: sb.CreatedAt.Truncate(time.Millisecond), EndAt: sb.Deadline,
+		DiskSizeMB: sb.Machine.DiskMiB, State: sb.Phase, Metadata: sb.Metadata,
+	}
+	if !sb.Awake() {
+		w.EndAt = sb.PausedAt
+	}
+	w.EndAt = w.EndAt.Truncate(time.Millisecond)
+	return w
+}
+
+func (a *api) e2bDetail(view state.View, sb state.Sandbox) e2bDetail {
+	w := e2bDetail{e2bListed: e2bListedOf(sb), EnvdAccessToken: sb.AccessToken, Domain: a.Domain, AllowInternetAccess: !sb.Egress.NoInternet}
+	w.Network.AllowPublicTraffic, w.Network.MaskRequestHost = !sb.PrivateTraffic, sb.MaskHost
+	w.Network.AllowOut, w.Network.DenyOut = sb.Egress.Allow, sb.Egress.Deny
+	if w.Lifecycle.OnTimeout, w.Lifecycle.AutoResume = "kill", sb.AutoResume; sb.AutoPause {
+		w.Lifecycle.OnTimeout = "pause"
+	}
+	if sb.Phase == state.Paused {
+		w.PauseMode = "full"
+		if c, _ := view.Capture(sb.Capture); c.DiskOnly {
+			w.PauseMode = "filesystem"
+		}
+	}
+	return w
+}
+
+func e2bSnapshotOf(s state.Snapshot) e2bSnapshot {
+	w := e2bSnapshot{SnapshotID: s.ID, Names: []string{}}
+	if s.Name != "" {
+		w.Names = append(w.Names, s.Name)
+	}
+	return w
+}

@@ -1,0 +1,56 @@
+package api
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+func statusErrorf(status int, errorCode, format string, args ...any) error {
+	return &client.Error{Code: status, ErrorCode: errorCode, Message: fmt.Sprintf(format, args...)}
+}
+
+func invalidf(format string, args ...any) error { return rpc.Errorf(rpc.Invalid, format, args...) }
+
+// wireError is the one place where an error gets its status.
+func wireError(err error) *client.Error {
+	var e *client.Error
+	if errors.As(err, &e) {
+		return e
+	}
+	e = &client.Error{Code: http.StatusInternalServerError, Message: err.Error()}
+	switch {
+	case errors.Is(err, leader.ErrKeyMismatch):
+		e.Code, e.ErrorCode = http.StatusConflict, "idempotency_request_mismatch"
+	case errors.Is(err, rpc.Invalid):
+		e.Code = http.StatusBadRequest
+	case errors.Is(err, rpc.NotFound):
+		e.Code = http.StatusNotFound
+	case errors.Is(err, rpc.Conflict):
+		e.Code = http.StatusConflict
+	case errors.Is(err, rpc.Busy):
+		e.Code = http.StatusTooManyRequests
+	case errors.Is(err, rpc.Unavailable):
+		e.Code = http.StatusServiceUnavailable
+	}
+	return e
+}
+
+func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
+	e := wireError(err)
+	switch e.Code {
+	case http.StatusTooManyRequests:
+		w.Header().Set("Retry-After", "1")
+	case http.StatusInternalServerError:
+		// The call may have taken effect.
+		w.Header().Set("Should-Retry", "false")
+		if r.Context().Err() == nil {
+			a.Logger.Error("request failed", "method", r.Method, "path", r.URL.Path, "error", err)
+		}
+	}
+	writeJSON(w, e.Code, e)
+}

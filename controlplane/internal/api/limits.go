@@ -1,0 +1,161 @@
+package api
+
+import (
+	"cmp"
+	"net/netip"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+)
+
+// Limits on what a request may ask for. docs/api.md lists them.
+const (
+	maxTimeoutSeconds = 365 * 24 * 60 * 60
+	// maxEnvBytes is below Linux's limit on one variable of a program.
+	maxEnvBytes       = 120 << 10
+	maxMetadataBytes  = 16 << 10
+	maxEgressEntries  = 256
+	maxCommandBytes   = 120 << 10
+	maxRunSteps       = 256
+	maxCPUs           = 32
+	minMemoryMiB      = 128
+	maxMemoryMiB      = 1 << 20
+	maxDiskMiB        = 4 << 20
+	maxWarm           = 10000
+	minPolicyDuration = time.Second
+	maxPolicyDuration = 100 * 365 * 24 * time.Hour
+)
+
+var (
+	namePattern           = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,62}$`)
+	idempotencyKeyPattern = regexp.MustCompile(`^[!-~]{1,255}$`)
+	maskHostPattern       = regexp.MustCompile(`^([A-Za-z0-9._:\[\]-]|\$\{PORT\}){1,255}$`)
+)
+
+func checkName(name string) error {
+	if !namePattern.MatchString(name) {
+		return invalidf(`the name %.100q must be 1 to 63 lower-case letters, digits, "-" and "_", and begin with a letter or a digit`, name)
+	}
+	return nil
+}
+
+func checkRange(field string, value, least, most int) error {
+	if value < least || value > most {
+		return invalidf("%s is %d, and must be from %d to %d", field, value, least, most)
+	}
+	return nil
+}
+
+func seconds(field string, n int) (time.Duration, error) {
+	return time.Duration(n) * time.Second, checkRange(field, n, 0, maxTimeoutSeconds)
+}
+
+// secondsOrDefault reads a timeout of Warren's API, where 0 selects the default.
+func secondsOrDefault(n int) (time.Duration, error) {
+	d, err := seconds("timeout_seconds", n)
+	return cmp.Or(d, leader.DefaultTimeout), err
+}
+
+func checkSize(field string, m map[string]string, limit int) error {
+	size := 0
+	for k, v := range m {
+		size += len(k) + len(v) + 2
+	}
+	if size > limit {
+		return invalidf("%s takes %d bytes, and the limit is %d", field, size, limit)
+	}
+	return nil
+}
+
+func checkEnv(field string, env map[string]string) error {
+	for k, v := range env {
+		if k == "" || strings.ContainsAny(k, "=\x00") {
+			return invalidf(`%s: the name %.100q is empty, or holds "=" or a NUL`, field, k)
+		}
+		if strings.Contains(v, "\x00") {
+			return invalidf("%s: the value of %.100q holds a NUL", field, k)
+		}
+	}
+	return checkSize(field, env, maxEnvBytes)
+}
+
+func checkCommand(field, command string) error {
+	if len(command) > maxCommandBytes || strings.Contains(command, "\x00") {
+		return invalidf("%s holds a NUL or is longer than %d bytes", field, maxCommandBytes)
+	}
+	return nil
+}
+
+func checkAddresses(field string, entries []string) error {
+	if len(entries) > maxEgressEntries {
+		return invalidf("%s has %d entries, and the limit is %d", field, len(entries), maxEgressEntries)
+	}
+	for _, entry := range entries {
+		addr, err := netip.ParseAddr(entry)
+		if prefix, notPrefix := netip.ParsePrefix(entry); notPrefix == nil {
+			addr, err = prefix.Addr(), nil
+		}
+		if err != nil || !addr.Is4() {
+			return invalidf("%s: %.100q is not an IPv4 address or range; rules on domains and IPv6 are not supported", field, entry)
+		}
+	}
+	return nil
+}
+
+func checkEgress(e state.Egress) error {
+	return cmp.Or(checkAddresses("allowOut", e.Allow), checkAddresses("denyOut", e.Deny))
+}
+
+func checkTemplate(s client.TemplateSpec) error {
+	err := cmp.Or(
+		checkName(s.Name),
+		checkRange("cpu_count", cmp.Or(s.CPUCount, 1), 1, maxCPUs),
+		checkRange("memory_mb", cmp.Or(s.MemoryMB, minMemoryMiB), minMemoryMiB, maxMemoryMiB),
+		checkRange("disk_mb", s.DiskMB, 0, maxDiskMiB),
+		checkRange("the number of run steps", len(s.Run), 0, maxRunSteps),
+		checkEnv("env", s.Env),
+		checkCommand("start_command", s.StartCommand),
+		checkCommand("ready_command", s.ReadyCommand),
+	)
+	for _, step := range s.Run {
+		err = cmp.Or(err, checkCommand("a run step", step))
+	}
+	return err
+}
+
+func checkPool(s client.PoolSpec) error {
+	switch {
+	case s.TemplateID == "":
+		return invalidf("template_id is missing")
+	case s.MaxSandboxes < 0:
+		return invalidf("max_sandboxes is negative")
+	case s.MaxSandboxes > 0 && s.Warm > s.MaxSandboxes:
+		return invalidf("warm is %d, which is more than max_sandboxes", s.Warm)
+	}
+	return cmp.Or(checkName(s.Name), checkRange("warm", s.Warm, 0, maxWarm))
+}
+
+func checkDuration(field, text string) error {
+	d, err := time.ParseDuration(cmp.Or(text, "0"))
+	if err != nil || len(text) > 64 || d != 0 && (d < minPolicyDuration || d > maxPolicyDuration) {
+		return invalidf(`%s is %.100q, and must be a duration such as "5m", from 1s to 100 years`, field, text)
+	}
+	return nil
+}
+
+func checkPolicy(s client.SnapshotPolicySpec) error {
+	switch {
+	case s.KeepLast < 0:
+		return invalidf("keep_last is negative")
+	case s.OnHostLoss == "restore":
+		return invalidf(`on_host_loss = "restore" is not supported: this release does not move sandboxes off a lost host`)
+	case s.OnHostLoss != "" && s.OnHostLoss != "end":
+		return invalidf(`on_host_loss is %.100q, and must be "end"`, s.OnHostLoss)
+	}
+	return cmp.Or(checkName(s.Name), checkDuration("interval", s.Interval), checkDuration("max_age", s.MaxAge),
+		checkDuration("pause_after_idle", s.PauseAfterIdle))
+}

@@ -1,0 +1,52 @@
+package api
+
+import (
+	"cmp"
+	"encoding/json"
+
+	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+)
+
+// This file holds the steps that both APIs share once they have decoded a request.
+
+func create(r request, source string, settings state.Settings) (state.Sandbox, error) {
+	if err := checkSize("metadata", settings.Metadata, maxMetadataBytes); err != nil {
+		return state.Sandbox{}, err
+	}
+	req := leader.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings}
+	if key := r.Header.Get("Idempotency-Key"); key != "" {
+		if !idempotencyKeyPattern.MatchString(key) {
+			return state.Sandbox{}, invalidf("Idempotency-Key must be 1 to 255 printable ASCII characters, without spaces")
+		}
+		// The meaning is hashed, not the bytes, so that a retry may order its keys differently.
+		meaning, err := json.Marshal([]any{req.Source, settings})
+		if err != nil {
+			return state.Sandbox{}, err
+		}
+		req.IdempotencyKey, req.RequestHash = key, ids.Hash(string(meaning))
+	}
+	return r.leader.Create(r.Context(), req)
+}
+
+// setTimeout takes a pointer because a missing timeout must not be read as "end it now".
+func setTimeout(r request, field string, n *int) (state.Sandbox, error) {
+	if n == nil {
+		return state.Sandbox{}, invalidf("%s is missing", field)
+	}
+	timeout, err := seconds(field, *n)
+	if err != nil {
+		return state.Sandbox{}, err
+	}
+	return r.leader.SetTimeout(r.Context(), r.team, r.param("id"), timeout)
+}
+
+func takeSnapshot(r request, name string, diskOnly bool) (state.Snapshot, error) {
+	if name != "" {
+		if err := checkName(name); err != nil {
+			return state.Snapshot{}, err
+		}
+	}
+	return r.leader.Snapshot(r.Context(), r.team, r.param("id"), name, diskOnly)
+}

@@ -1,0 +1,202 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// This file serves what users declare: templates, pools and snapshot policies.
+
+const maxWaitSeconds = 300
+
+// putStatus is the status of a POST that created something, or of a PUT.
+func putStatus(r request, created int) int {
+	if r.Method == http.MethodPost {
+		return created
+	}
+	return http.StatusOK
+}
+
+func wireBuild(t state.Template, b state.Build) client.Build {
+	w := client.Build{ID: b.ID, TemplateID: t.ID, Status: client.BuildReady, Failure: b.Failure, Log: b.Log, StartedAt: b.StartedAt, FinishedAt: b.FinishedAt}
+	if b.FinishedAt.IsZero() {
+		w.Status = client.BuildRunning
+	} else if b.Failure != "" {
+		w.Status = client.BuildFailed
+	}
+	return w
+}
+
+func wireTemplate(t state.Template) client.Template {
+	r, traits := t.InForce().Recipe, t.InForce().Traits
+	w := client.Template{
+		ID: t.ID,
+		Spec: client.TemplateSpec{
+			Name: t.Name, FromTemplate: r.From, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
+			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand,
+		},
+		Effective: client.TemplateSettings{
+			CPUCount: traits.Machine.CPUs, MemoryMB: traits.Machine.MemoryMiB, DiskMB: traits.Machine.DiskMiB,
+			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand,
+		},
+		Build: wireBuild(t, t.Latest()), ActiveBuildID: t.Active.ID, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
+	}
+	if w.Build.Log = ""; len(t.Active.Captures) > 0 {
+		w.CaptureID = t.Active.Captures[0]
+	}
+	return w
+}
+
+func (a *api) putTemplate(r request) (_ reply, err error) {
+	var s client.TemplateSpec
+	if err := r.decode(&s); err != nil {
+		return reply{}, err
+	}
+	if err := checkTemplate(s); err != nil {
+		return reply{}, err
+	}
+	recipe := state.Recipe{
+		From: s.FromTemplate, Machine: hostrpc.Machine{CPUs: s.CPUCount, MemoryMiB: s.MemoryMB, DiskMiB: s.DiskMB},
+		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand,
+	}
+	var t state.Template
+	if r.Method == http.MethodPost {
+		t, err = r.leader.CreateTemplate(r.team, s.Name, recipe)
+	} else {
+		t, err = r.leader.UpdateTemplate(r.team, r.param("ref"), s.Name, recipe)
+	}
+	return reply{putStatus(r, http.StatusAccepted), wireTemplate(t)}, err
+}
+
+func (a *api) listTemplates(r request) (reply, error) {
+	view := a.Store.View()
+	all := slices.AppendSeq(slices.Collect(view.Templates(state.SystemTeam)), view.Templates(r.team))
+	slices.SortFunc(all, func(a, b state.Template) int { return cmp.Compare(a.Name, b.Name) })
+	return ok(whole(slices.Values(all), wireTemplate)), nil
+}
+
+func (a *api) getTemplate(r request) (reply, error) {
+	t, err := a.Store.View().Template(r.team, r.param("ref"))
+	return ok(wireTemplate(t)), err
+}
+
+func (a *api) deleteTemplate(r request) (reply, error) {
+	return noContent, r.leader.DeleteTemplate(r.team, r.param("ref"))
+}
+
+func (a *api) getBuild(r request) (reply, error) {
+	id := r.param("id")
+	t, err := a.Store.View().Template(r.team, r.param("ref"))
+	if err != nil {
+		return reply{}, err
+	}
+	if text := r.URL.Query().Get("wait"); text != "" {
+		wait, err := strconv.Atoi(text)
+		if err != nil || wait < 0 || wait > maxWaitSeconds {
+			return reply{}, invalidf("wait is %.100q, and must be from 0 to %d seconds", text, maxWaitSeconds)
+		}
+		l, err := a.Leader(r.Context())
+		if err != nil {
+			return reply{}, err
+		}
+		ctx, cancel := context.WithTimeout(r.Context(), time.Duration(wait)*time.Second)
+		defer cancel()
+		defer context.AfterFunc(a.Stopping, cancel)()
+		l.AwaitBuild(ctx, r.team, t.ID, id)
+		if t, err = a.Store.View().Template(r.team, t.ID); err != nil {
+			return reply{}, err
+		}
+	}
+	for _, b := range []state.Build{t.Attempt, t.Active} {
+		if b.ID == id {
+			return ok(wireBuild(t, b)), nil
+		}
+	}
+	return reply{}, rpc.Errorf(rpc.NotFound, "build %.100q of template %q was not found; a later one may have replaced it", id, t.Name)
+}
+
+func (a *api) wirePool(p state.Pool) client.Pool {
+	view := a.Store.View()
+	w := client.Pool{
+		ID:     p.ID,
+		Spec:   client.PoolSpec{Name: p.Name, TemplateID: p.TemplateID, Warm: p.Warm, MaxSandboxes: p.MaxSandboxes, SnapshotPolicyID: p.PolicyID},
+		Status: client.PoolStatus{InUse: view.Count(p, state.Running)}, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt,
+	}
+	for sb := range view.SandboxesOf(p, state.Warm) {
+		if a.Fleet.Status(sb.Host).Ready() {
+			w.Status.Ready++
+		}
+	}
+	return w
+}
+
+func (a *api) putPool(r request) (reply, error) {
+	var s client.PoolSpec
+	if err := r.decode(&s); err != nil {
+		return reply{}, err
+	}
+	if err := checkPool(s); err != nil {
+		return reply{}, err
+	}
+	p, err := r.leader.PutPool(r.param("ref"), state.Pool{
+		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
+	})
+	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err
+}
+
+func (a *api) listPools(r request) (reply, error) {
+	return ok(whole(a.Store.View().Pools(r.team), a.wirePool)), nil
+}
+
+func (a *api) getPool(r request) (reply, error) {
+	p, err := a.Store.View().Pool(r.team, r.param("ref"))
+	return ok(a.wirePool(p)), err
+}
+
+func (a *api) deletePool(r request) (reply, error) {
+	return noContent, r.leader.DeletePool(r.team, r.param("ref"))
+}
+
+func wirePolicy(p state.Policy) client.SnapshotPolicy {
+	return client.SnapshotPolicy{ID: p.ID, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt, Spec: client.SnapshotPolicySpec{
+		Name: p.Name, Interval: string(p.Interval), KeepLast: p.KeepLast, MaxAge: string(p.MaxAge),
+		PauseAfterIdle: string(p.PauseAfterIdle), WaitDurable: p.WaitDurable, OnHostLoss: p.OnHostLoss,
+	}}
+}
+
+func (a *api) putPolicy(r request) (reply, error) {
+	var s client.SnapshotPolicySpec
+	if err := r.decode(&s); err != nil {
+		return reply{}, err
+	}
+	if err := checkPolicy(s); err != nil {
+		return reply{}, err
+	}
+	p, err := r.leader.PutPolicy(r.param("ref"), state.Policy{
+		Team: r.team, Name: s.Name, Interval: state.Duration(s.Interval), KeepLast: s.KeepLast, MaxAge: state.Duration(s.MaxAge),
+		PauseAfterIdle: state.Duration(s.PauseAfterIdle), WaitDurable: s.WaitDurable, OnHostLoss: s.OnHostLoss,
+	})
+	return reply{putStatus(r, http.StatusCreated), wirePolicy(p)}, err
+}
+
+func (a *api) listPolicies(r request) (reply, error) {
+	return ok(whole(a.Store.View().Policies(r.team), wirePolicy)), nil
+}
+
+func (a *api) getPolicy(r request) (reply, error) {
+	p, err := a.Store.View().Policy(r.team, r.param("ref"))
+	return ok(wirePolicy(p)), err
+}
+
+func (a *api) deletePolicy(r request) (reply, error) {
+	return noContent, r.leader.DeletePolicy(r.team, r.param("ref"))
+}

@@ -1,0 +1,192 @@
+package api
+
+import (
+	"cmp"
+	"net/http"
+	"slices"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+)
+
+// listedSandbox leaves out the access token.
+func listedSandbox(view state.View, sb state.Sandbox) client.Sandbox {
+	pool, _ := view.PoolOf(sb.Team, sb.TemplateID)
+	w := client.Sandbox{
+		ID: sb.ID, TemplateID: sb.TemplateID, TemplateName: sb.TemplateName, PoolID: pool.ID, State: client.SandboxState(sb.Phase),
+		Host: sb.Host, Epoch: sb.Epoch, CPUCount: sb.Machine.CPUs, MemoryMB: sb.Machine.MemoryMiB, DiskMB: sb.Machine.DiskMiB,
+		Metadata: sb.Metadata, AutoPause: sb.AutoPause, AutoResume: sb.AutoResume, CreatedAt: sb.CreatedAt,
+	}
+	if sb.Awake() {
+		w.Deadline = sb.Deadline
+	}
+	if c, ok := view.Capture(sb.Capture); ok && sb.Phase == state.Paused {
+		w.Durable, w.DiskOnly = c.Durable(), c.DiskOnly
+	}
+	if sb.Phase == state.Ended {
+		w.End = &client.SandboxEnd{Cause: string(sb.End.Cause), Reason: sb.End.Reason, At: sb.End.At}
+	}
+	return w
+}
+
+func (a *api) wireSandbox(sb state.Sandbox) client.Sandbox {
+	w := listedSandbox(a.Store.View(), sb)
+	w.AccessToken = sb.AccessToken
+	return w
+}
+
+func (a *api) createSandbox(r request) (reply, error) {
+	var req client.CreateSandboxRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	timeout, err := secondsOrDefault(req.TimeoutSeconds)
+	if err = cmp.Or(err, checkEnv("env", req.Env)); err != nil {
+		return reply{}, err
+	}
+	sb, err := create(r, req.Template, state.Settings{
+		Env: req.Env, Metadata: req.Metadata, AutoPause: req.AutoPause, AutoResume: req.AutoResume, Timeout: timeout,
+	})
+	return reply{http.StatusCreated, a.wireSandbox(sb)}, err
+}
+
+func (a *api) listSandboxes(r request) (reply, error) {
+	query, view := r.URL.Query(), a.Store.View()
+	var filter sandboxFilter
+	filter.setTemplate(view, r.team, query.Get("template"))
+	p, err := parsePaging(query.Get("limit"), query.Get("next_token"))
+	if err = cmp.Or(err, filter.setPhases(query["state"], state.Running, state.Paused, state.Ended)); err != nil {
+		return reply{}, err
+	}
+	items, token := page(view.Sandboxes(r.team, p.after, false), p.limit, filter.match, sandboxPosition,
+		func(sb state.Sandbox) client.Sandbox { return listedSandbox(view, sb) })
+	return ok(client.Page[client.Sandbox]{Items: items, NextToken: token}), nil
+}
+
+func (a *api) getSandbox(r request) (reply, error) {
+	view := a.Store.View()
+	if sb, _ := view.SandboxByID(r.param("id")); sb.Team == r.team && isRemembered(sb) {
+		return ok(a.wireSandbox(sb)), nil
+	}
+	_, err := view.Sandbox(r.team, r.param("id"))
+	return reply{}, err
+}
+
+func (a *api) deleteSandbox(r request) (reply, error) {
+	return noContent, r.leader.Delete(r.team, r.param("id"))
+}
+
+func (a *api) setTimeout(r request) (reply, error) {
+	var req struct {
+		TimeoutSeconds *int `json:"timeout_seconds"`
+	}
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	sb, err := setTimeout(r, "timeout_seconds", req.TimeoutSeconds)
+	return ok(a.wireSandbox(sb)), err
+}
+
+func (a *api) pause(r request) (reply, error) {
+	var req client.PauseRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	sb, err := r.leader.Pause(r.Context(), r.team, r.param("id"), req.DiskOnly, req.WaitDurable)
+	return ok(a.wireSandbox(sb)), err
+}
+
+func (a *api) resume(r request) (reply, error) {
+	var req client.ResumeRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	timeout, err := secondsOrDefault(req.TimeoutSeconds)
+	if err != nil {
+		return reply{}, err
+	}
+	sb, _, err := r.leader.Connect(r.Context(), r.team, r.param("id"), timeout, req.DiskOnly)
+	return ok(a.wireSandbox(sb)), err
+}
+
+func (a *api) fork(r request) (reply, error) {
+	var req client.ForkRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	count := cmp.Or(req.Count, 1)
+	timeout, err := secondsOrDefault(req.TimeoutSeconds)
+	if err = cmp.Or(err, checkRange("count", count, 1, leader.MaxForks)); err != nil {
+		return reply{}, err
+	}
+	children, err := r.leader.Fork(r.Context(), r.team, r.param("id"), count, timeout)
+	return reply{http.StatusCreated, whole(slices.Values(children), func(c leader.Child) client.ForkResult {
+		if c.Err != nil {
+			return client.ForkResult{Error: wireError(c.Err)}
+		}
+		return client.ForkResult{Sandbox: new(a.wireSandbox(c.Sandbox))}
+	})}, err
+}
+
+func (a *api) rollback(r request) (reply, error) {
+	var req client.RollbackRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	if req.Snapshot == "" {
+		return reply{}, invalidf("snapshot is missing")
+	}
+	sb, err := r.leader.Rollback(r.Context(), r.team, r.param("id"), req.Snapshot)
+	return ok(a.wireSandbox(sb)), err
+}
+
+func (a *api) wireSnapshot(s state.Snapshot) client.Snapshot {
+	view := a.Store.View()
+	c, _ := view.Capture(s.Capture)
+	w := client.Snapshot{
+		ID: s.ID, Name: s.Name, SandboxID: s.SandboxID, TemplateID: s.RootTemplateID, PolicyID: s.PolicyID,
+		CaptureID: s.Capture, DiskOnly: c.DiskOnly, CreatedAt: s.CreatedAt,
+	}
+	for parent := range view.Ancestors(s) {
+		w.ParentID = parent.ID
+		break
+	}
+	return w
+}
+
+func (a *api) createSnapshot(r request) (reply, error) {
+	var req client.CreateSnapshotRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	s, err := takeSnapshot(r, req.Name, req.DiskOnly)
+	return reply{http.StatusCreated, a.wireSnapshot(s)}, err
+}
+
+func (a *api) listSnapshots(r request) (reply, error) {
+	query := r.URL.Query()
+	p, err := parsePaging(query.Get("limit"), query.Get("next_token"))
+	if err != nil {
+		return reply{}, err
+	}
+	sandbox := query.Get("sandbox_id")
+	match := func(s state.Snapshot) bool { return sandbox == "" || sandbox == s.SandboxID }
+	items, token := page(a.Store.View().Snapshots(r.team, p.after), p.limit, match, snapshotPosition, a.wireSnapshot)
+	return ok(client.Page[client.Snapshot]{Items: items, NextToken: token}), nil
+}
+
+func (a *api) getSnapshot(r request) (reply, error) {
+	s, err := a.Store.View().Snapshot(r.team, r.param("ref"))
+	return ok(a.wireSnapshot(s)), err
+}
+
+func (a *api) deleteSnapshot(r request) (reply, error) {
+	return noContent, r.leader.DeleteSnapshot(r.team, r.param("ref"))
+}
+
+func (a *api) getAncestry(r request) (reply, error) {
+	view := a.Store.View()
+	s, err := view.Snapshot(r.team, r.param("ref"))
+	return ok(whole(slices.Values(slices.AppendSeq([]state.Snapshot{s}, view.Ancestors(s))), a.wireSnapshot)), err
+}

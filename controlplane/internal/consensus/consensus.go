@@ -1,0 +1,224 @@
+// Package consensus replicates the state with hashicorp/raft, on a durable log.
+package consensus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/hashicorp/raft"
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
+	"go.etcd.io/bbolt"
+
+	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	heartbeatTimeout = time.Second
+	enqueueTimeout   = 30 * time.Second
+	transportTimeout = 10 * time.Second
+	keptSnapshots    = 2
+	cachedEntries    = 1024
+	nodeIDKey        = "WarrenNodeID"
+)
+
+var (
+	// ErrNotLeader means that a command was not applied, and that asking again may help.
+	ErrNotLeader = rpc.Errorf(rpc.Unavailable, "the control plane has no leader now")
+	// ErrUnknownOutcome means that a command may or may not take effect.
+	ErrUnknownOutcome = errors.New("the control plane could not confirm the change, which may yet take effect")
+)
+
+// Node is one member of the Raft cluster.
+type Node struct {
+	// ID is made on the node's first start.
+	ID string
+
+	raft      *raft.Raft
+	fsm       *fsm
+	log       *raftboltdb.BoltStore
+	transport *raft.NetworkTransport
+}
+
+// Open starts a node whose log is in dir and whose replica is store. A node with no log becomes a
+// cluster of one. The node owns the stream.
+func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{})}}
+	n.log, err = raftboltdb.New(raftboltdb.Options{
+		Path:        filepath.Join(dir, "log.db"),
+		BoltOptions: &bbolt.Options{Timeout: time.Second, NoFreelistSync: true, FreelistType: bbolt.FreelistMapType},
+	})
+	if errors.Is(err, bbolt.ErrTimeout) {
+		return nil, fmt.Errorf("%s is in use by another server", dir)
+	} else if err != nil {
+		return nil, fmt.Errorf("open the Raft log in %s: %w", dir, err)
+	}
+	config := raft.DefaultConfig()
+	config.Logger = newRaftLogger(logger)
+	n.transport = raft.NewNetworkTransportWithLogger(stream, 3, transportTimeout, config.Logger)
+	if err := n.start(dir, config); err != nil {
+		return nil, errors.Join(fmt.Errorf("start Raft in %s: %w", dir, err), n.Close())
+	}
+	return n, nil
+}
+
+func (n *Node) start(dir string, config *raft.Config) error {
+	id, err := n.log.Get([]byte(nodeIDKey))
+	if errors.Is(err, raftboltdb.ErrKeyNotFound) {
+		id = []byte(ids.New(ids.Node))
+		err = n.log.Set([]byte(nodeIDKey), id)
+	}
+	if err != nil {
+		return err
+	}
+	n.ID = string(id)
+	config.LocalID = raft.ServerID(id)
+	config.BatchApplyCh = true
+	config.NoLegacyTelemetry = true
+	// Lowering the timeout to its real value, below, makes Raft look at its timer at once.
+	config.HeartbeatTimeout = heartbeatTimeout + time.Millisecond
+	config.ElectionTimeout = config.HeartbeatTimeout
+
+	snapshots, err := raft.NewFileSnapshotStoreWithLogger(dir, keptSnapshots, config.Logger)
+	if err != nil {
+		return err
+	}
+	if err := n.bootstrap(config, snapshots); err != nil {
+		return err
+	}
+	cache, err := raft.NewLogCache(cachedEntries, n.log)
+	if err != nil {
+		return err
+	}
+	if n.raft, err = raft.NewRaft(config, n.fsm, cache, n.log, snapshots, n.transport); err != nil {
+		return errors.Join(err, n.fsm.failure())
+	}
+	if len(n.raft.GetConfiguration().Configuration().Servers) > 1 {
+		return nil
+	}
+	// A node that is alone has no leader to wait for.
+	reload := n.raft.ReloadableConfig()
+	reload.HeartbeatTimeout = heartbeatTimeout
+	return n.raft.ReloadConfig(reload)
+}
+
+// bootstrap writes the first configuration into an empty log. raft.BootstrapCluster would do, but a
+// crash between its two writes leaves a node that has a term and can never be elected.
+func (n *Node) bootstrap(config *raft.Config, snapshots raft.SnapshotStore) error {
+	last, err := n.log.LastIndex()
+	if err != nil || last > 0 {
+		return err
+	}
+	if saved, err := snapshots.List(); err != nil || len(saved) > 0 {
+		return err
+	}
+	if err := n.log.SetUint64([]byte("CurrentTerm"), 1); err != nil {
+		return err
+	}
+	alone := raft.Configuration{Servers: []raft.Server{{ID: config.LocalID, Address: n.transport.LocalAddr()}}}
+	return n.log.StoreLog(&raft.Log{Index: 1, Term: 1, Type: raft.LogConfiguration, Data: raft.EncodeConfiguration(alone)})
+}
+
+// Close stops the node.
+func (n *Node) Close() error {
+	var err error
+	if n.raft != nil {
+		err = n.raft.Shutdown().Error()
+	}
+	return errors.Join(err, n.transport.Close(), n.log.Close())
+}
+
+// Apply commits a command and returns its refusal, if any. Once it returns, the local replica
+// shows the result. Commands from concurrent callers share their write to disk.
+func (n *Node) Apply(c state.Command) error {
+	data, err := state.Encode(c)
+	if err != nil {
+		return err
+	}
+	future := n.raft.Apply(data, enqueueTimeout)
+	switch err := future.Error(); {
+	case errors.Is(err, raft.ErrNotLeader), errors.Is(err, raft.ErrEnqueueTimeout):
+		return ErrNotLeader
+	case err != nil:
+		return fmt.Errorf("%w: %w", ErrUnknownOutcome, err)
+	}
+	refusal, _ := future.Response().(error)
+	return refusal
+}
+
+// Barrier commits an empty entry. When it returns, this node was the leader at some instant during
+// the call, and its replica holds every command that was committed before that.
+func (n *Node) Barrier() error {
+	if err := n.raft.Barrier(enqueueTimeout).Error(); err != nil {
+		return fmt.Errorf("%w: %w", ErrNotLeader, err)
+	}
+	return n.fsm.failure()
+}
+
+// Snapshot saves the state and lets the log be shortened. Raft also does so by itself.
+func (n *Node) Snapshot() error { return n.raft.Snapshot().Error() }
+
+// Lead calls lead each time that this node becomes the leader, once its replica has caught up.
+// lead's context ends with the leadership. Lead returns when ctx ends, when lead fails, or when
+// the log holds something that this release cannot read.
+func (n *Node) Lead(ctx context.Context, lead func(ctx context.Context, term uint64) error) error {
+	failed := make(chan error, 1)
+	stepDown := func() {}
+	defer func() { stepDown() }()
+	for {
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-n.fsm.broken:
+			return n.fsm.failure()
+		case err := <-failed:
+			return err
+		case leading := <-n.raft.LeaderCh():
+			// Two gains in a row mean that a loss between them was missed.
+			stepDown()
+			if !leading {
+				continue
+			}
+			termCtx, cancel := context.WithCancel(ctx)
+			done := make(chan struct{})
+			stepDown = func() { cancel(); <-done }
+			go func() {
+				defer close(done)
+				if err := n.serveTerm(termCtx, lead); err != nil && !errors.Is(err, ErrNotLeader) && !errors.Is(err, ErrUnknownOutcome) {
+					select {
+					case failed <- err:
+					default:
+					}
+				}
+			}()
+		}
+	}
+}
+
+func (n *Node) serveTerm(ctx context.Context, lead func(context.Context, uint64) error) error {
+	term := n.raft.CurrentTerm()
+	if err := n.Barrier(); err != nil {
+		return err
+	}
+	// Epochs are made from the term, so it must be one in which this node was the leader.
+	if n.raft.CurrentTerm() != term {
+		return ErrNotLeader
+	}
+	for _, s := range n.raft.GetConfiguration().Configuration().Servers {
+		if address := n.transport.LocalAddr(); string(s.ID) == n.ID && s.Address != address {
+			if err := n.raft.AddVoter(s.ID, address, 0, enqueueTimeout).Error(); err != nil {
+				return fmt.Errorf("%w: record this node's new address: %w", ErrNotLeader, err)
+			}
+		}
+	}
+	return lead(ctx, term)
+}

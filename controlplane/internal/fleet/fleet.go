@@ -1,0 +1,154 @@
+// Package fleet knows the hosts from their reports, reaches them, and chooses among them. Nothing
+// here is stored: a new leader learns it all again within one report interval.
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+const (
+	// upFor is how long a report counts as a sign of life.
+	upFor = 10 * hostrpc.ReportInterval
+	// patience is how long a call waits for a host that is restarting or has a fault.
+	patience = 15 * time.Second
+	// goneAfter is the silence after which nothing waits for a host any more.
+	goneAfter = time.Minute
+)
+
+// Status is what is known of one host.
+type Status struct {
+	ID string
+	// Report is the latest. It is zero, as is SeenAt, if none has come since this process started.
+	hostrpc.Report
+	SeenAt time.Time
+	// Silence is the time since the last report, or since one was first expected.
+	Silence time.Duration
+}
+
+// Up reports whether the host reports on time.
+func (s Status) Up() bool { return !s.SeenAt.IsZero() && s.Silence < upFor }
+
+// Ready reports whether the host can start VMs.
+func (s Status) Ready() bool { return s.Up() && s.Fault == "" }
+
+// Gone reports whether the host has been silent for longer than a restart takes.
+func (s Status) Gone() bool { return s.Silence > goneAfter }
+
+// Fleet is safe for concurrent use.
+type Fleet struct {
+	tlsFor func(host string) *tls.Config
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	mu      sync.Mutex
+	hosts   map[string]*host
+	changed chan struct{}
+}
+
+type host struct {
+	id        string
+	transport *http.Transport
+	report    hostrpc.Report
+	seenAt    time.Time
+	since     time.Time
+	// reported is closed by the next report.
+	reported chan struct{}
+
+	// slots bounds concurrent starts. It is made on the first report, which gives the host's size.
+	slots     *semaphore.Weighted
+	slotCount int
+	// starting counts the starts that run or wait for a slot.
+	starting int
+	// placedMiB is the memory of VMs placed here since the last report.
+	placedMiB int
+	// recent lists captures whose data the host probably has, newest last.
+	recent []string
+}
+
+// New returns a fleet with no hosts. tlsFor gives the client configuration for one host.
+func New(tlsFor func(host string) *tls.Config) *Fleet {
+	f := &Fleet{tlsFor: tlsFor, hosts: map[string]*host{}, changed: make(chan struct{})}
+	f.ctx, f.cancel = context.WithCancel(context.Background())
+	return f
+}
+
+// Close ends all waiting for hosts, and closes idle connections.
+func (f *Fleet) Close() {
+	f.cancel()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, h := range f.hosts {
+		h.transport.CloseIdleConnections()
+	}
+}
+
+// host needs f.mu.
+func (f *Fleet) host(id string) *host {
+	h, ok := f.hosts[id]
+	if !ok {
+		h = &host{id: id, since: time.Now(), reported: make(chan struct{}), transport: f.newTransport(id)}
+		f.hosts[id] = h
+	}
+	return h
+}
+
+func (h *host) status() Status {
+	return Status{ID: h.id, Report: h.report, SeenAt: h.seenAt, Silence: time.Since(h.since)}
+}
+
+// Observe takes in a host's report.
+func (f *Fleet) Observe(id string, r hostrpc.Report) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	h := f.host(id)
+	before := h.status()
+	h.report, h.seenAt, h.since, h.placedMiB = r, time.Now(), time.Now(), 0
+	if h.slots == nil {
+		h.slotCount = max(minStartSlots, startSlotsPerCPU*r.CPUs)
+		h.slots = semaphore.NewWeighted(int64(h.slotCount))
+	}
+	close(h.reported)
+	h.reported = make(chan struct{})
+	if !before.Up() || before.Fault != r.Fault || before.Class != r.Class || before.HasBaseImage != r.HasBaseImage {
+		close(f.changed)
+		f.changed = make(chan struct{})
+	}
+}
+
+// Changed returns a channel that is closed when a host next comes up or changes what it can run.
+func (f *Fleet) Changed() <-chan struct{} {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.changed
+}
+
+// Status returns what is known of a host, and expects reports from it from now on.
+func (f *Fleet) Status(id string) Status {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.host(id).status()
+}
+
+// Ready returns the hosts that can start VMs, by ID.
+func (f *Fleet) Ready() []Status {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var ready []Status
+	for _, h := range f.hosts {
+		if s := h.status(); s.Ready() {
+			ready = append(ready, s)
+		}
+	}
+	slices.SortFunc(ready, func(a, b Status) int { return cmp.Compare(a.ID, b.ID) })
+	return ready
+}

@@ -1,0 +1,222 @@
+package leader
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	// collectDelay gathers a burst of deletes into one pass, and lets hosts release their holds.
+	collectDelay    = 2 * time.Second
+	collectInterval = 10 * time.Minute
+	// collectRest is how many times its own length a pass is followed by rest, so that a cluster that
+	// deletes all the time does not list its store all the time.
+	collectRest = 20
+	// parallelHostCalls bounds the calls of one step.
+	parallelHostCalls = 64
+	// forgetTimeout is how long a requested pass waits for hosts to release what was just deleted.
+	forgetTimeout = 5 * time.Second
+)
+
+func (l *Leader) noteGarbage() {
+	select {
+	case l.garbage <- struct{}{}:
+	default:
+	}
+}
+
+// collectRegularly is the duty that collects after deletes, at the start of a term, and on a timer.
+func (l *Leader) collectRegularly() {
+	for delay, retry := collectDelay, collectDelay; ; {
+		if sleep(l.ctx, delay); l.ctx.Err() != nil {
+			return
+		}
+		// This pass covers all that was released before it.
+		for _, signal := range []<-chan struct{}{l.store.Released(), l.garbage} {
+			select {
+			case <-signal:
+			default:
+			}
+		}
+		began := time.Now()
+		result, err := l.collect(l.ctx)
+		rested := time.Now().Add(min(collectRest*time.Since(began), collectInterval))
+		if err != nil {
+			// The first tries of a term often find no host yet.
+			if retry = min(2*retry, collectInterval); retry > 8*collectDelay && l.ctx.Err() == nil {
+				l.logger.Warn("cannot collect garbage", "error", err)
+			}
+			select {
+			case <-l.fleet.Changed():
+			case <-time.After(retry - collectDelay):
+			case <-l.ctx.Done():
+			}
+			delay = collectDelay
+			continue
+		}
+		l.logger.Debug("collected garbage", "objects", result.Objects, "bytes", result.Bytes)
+		select {
+		case <-l.store.Released():
+		case <-l.garbage:
+		case <-time.After(collectInterval):
+		case <-l.ctx.Done():
+		}
+		delay, retry = max(collectDelay, time.Until(rested)), collectDelay
+	}
+}
+
+// Collect deletes from the store what nothing refers to, now.
+func (l *Leader) Collect(ctx context.Context) (hostrpc.SweepResult, error) {
+	var forgetting []*job
+	view := l.store.View()
+	for _, h := range l.fleet.Ready() {
+		for _, id := range unrecorded(view, h.Report) {
+			forgetting = append(forgetting, l.forgetLater(h.ID, id))
+		}
+	}
+	patient, cancel := context.WithTimeout(ctx, forgetTimeout)
+	defer cancel()
+	for _, j := range forgetting {
+		select {
+		case <-j.done:
+		case <-patient.Done():
+		}
+	}
+	return l.collect(ctx)
+}
+
+// collect makes one pass, in the four steps of hostrpc.Collection.
+func (l *Leader) collect(ctx context.Context) (result hostrpc.SweepResult, err error) {
+	release, err := l.acquire(ctx, l.collecting)
+	if err != nil {
+		return result, err
+	}
+	defer release()
+	sweeper, err := l.anyHost(ctx)
+	if err != nil {
+		return result, err
+	}
+	var hosts []string
+	for h := range l.store.View().Hosts() {
+		if l.fleet.Status(h.ID).Up() {
+			hosts = append(hosts, h.ID)
+		}
+	}
+	if err := l.checkAbsentHosts(l.store.View(), hosts); err != nil {
+		return result, err
+	}
+	pass := hostrpc.Collection{ID: ids.NewToken()}
+	if err := eachHost(hosts, "begin the collection", func(host string) error {
+		_, err := callOnce(l, host, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: pass, Sweeper: host == sweeper})
+		return err
+	}); err != nil {
+		return result, err
+	}
+	crashpoint.Reach("collect-begun")
+
+	if err := l.log.Barrier(); err != nil {
+		return result, err
+	}
+	view := l.store.View()
+	if err := l.checkAbsentHosts(view, hosts); err != nil {
+		return result, err
+	}
+	sweep := hostrpc.SweepRequest{Collection: pass, Roots: durableCaptures(view)}
+	crashpoint.Reach("collect-marked")
+
+	var mu sync.Mutex
+	if err := eachHost(hosts, "list what is in use", func(host string) error {
+		pins, err := callOnce(l, host, hostrpc.Pins, pass)
+		mu.Lock()
+		defer mu.Unlock()
+		sweep.Pins.Captures = append(sweep.Pins.Captures, pins.Captures...)
+		sweep.Pins.Layers = append(sweep.Pins.Layers, pins.Layers...)
+		return err
+	}); err != nil {
+		return result, err
+	}
+	crashpoint.Reach("collect-pinned")
+
+	if result, err = callOnce(l, sweeper, hostrpc.Sweep, sweep); err != nil {
+		return result, hostError("sweep the store", sweeper, err)
+	}
+	return result, nil
+}
+
+// checkAbsentHosts lets a pass go on without a host only if that is silent and has nothing that
+// Raft could ever want.
+func (l *Leader) checkAbsentHosts(view state.View, present []string) error {
+	l.mu.Lock()
+	building := slices.Collect(maps.Values(l.building))
+	l.mu.Unlock()
+	for h := range view.Hosts() {
+		if !slices.Contains(present, h.ID) && (l.fleet.Status(h.ID).Up() || view.HostInUse(h.ID) || slices.Contains(building, h.ID)) {
+			return rpc.Errorf(rpc.Unavailable, "host %s (%s) may be using stored data, and was not there to say which", h.ID, h.Hostname)
+		}
+	}
+	return nil
+}
+
+func eachHost(hosts []string, action string, f func(host string) error) error {
+	var g errgroup.Group
+	g.SetLimit(parallelHostCalls)
+	for _, host := range hosts {
+		g.Go(func() error {
+			if err := f(host); err != nil {
+				return hostError(action, host, err)
+			}
+			return nil
+		})
+	}
+	return g.Wait()
+}
+
+func (l *Leader) anyHost(ctx context.Context) (string, error) {
+	hosts, err := l.fleet.Candidates(ctx, fleet.Need{CaptureFor: func(fleet.Status) (string, bool) { return "", true }})
+	if err != nil {
+		return "", err
+	}
+	return hosts[0].ID, nil
+}
+
+func durableCaptures(view state.View) []string {
+	all := []string{}
+	for c := range view.Captures() {
+		if c.Durable() {
+			all = append(all, c.ID)
+		}
+	}
+	return all
+}
+
+// Verify has a host read every durable capture from the store. It also returns their number.
+func (l *Leader) Verify(ctx context.Context) (hostrpc.VerifyResult, int, error) {
+	host, err := l.anyHost(ctx)
+	if err != nil {
+		return hostrpc.VerifyResult{}, 0, err
+	}
+	captures := durableCaptures(l.store.View())
+	result, err := fleet.Repeat(ctx, l.fleet, host, hostrpc.Verify, hostrpc.CaptureList{Captures: captures})
+	if err != nil {
+		return result, 0, hostError("verify the store", host, err)
+	}
+	// What was deleted meanwhile may be missing with good reason.
+	view := l.store.View()
+	result.Problems = slices.DeleteFunc(result.Problems, func(p hostrpc.Problem) bool {
+		_, recorded := view.Capture(p.Capture)
+		return !recorded
+	})
+	return result, len(captures), nil
+}

@@ -1,0 +1,295 @@
+package leader
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// DefaultTimeout is the time until the deadline when a caller names none.
+const DefaultTimeout = 300 * time.Second
+
+func errPaused(sb state.Sandbox) error {
+	return rpc.Errorf(rpc.Conflict, "sandbox %q is paused", sb.ID)
+}
+
+// Delete ends a sandbox for good, whatever is in flight and whether or not its host is up.
+func (l *Leader) Delete(team, id string) error {
+	if err := l.store.View().CheckDelete(team, id); err != nil {
+		return err
+	}
+	if err := l.log.Apply(state.DeleteSandbox{Team: team, ID: id, At: now()}); err != nil {
+		return err
+	}
+	crashpoint.Reach("delete-recorded")
+	if sb, ok := l.store.View().SandboxByID(id); ok && sb.PausedAt.IsZero() {
+		l.stop(sb)
+	}
+	return nil
+}
+
+// SetTimeout moves a sandbox's deadline, in either direction.
+func (l *Leader) SetTimeout(ctx context.Context, team, id string, timeout time.Duration) (state.Sandbox, error) {
+	return l.operate(ctx, team, id, func(sb state.Sandbox) error {
+		if !sb.Awake() {
+			return errPaused(sb)
+		}
+		return l.log.Apply(state.SetDeadline{VM: sb.VM(), Deadline: now().Add(timeout)})
+	})
+}
+
+// SetEgress replaces a sandbox's outbound rules. A paused sandbox gets them when it resumes.
+func (l *Leader) SetEgress(ctx context.Context, team, id string, egress state.Egress) error {
+	_, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
+		if sb.Egress = egress; sb.HasVM() {
+			defer func() { l.setUnsynced(id, err != nil) }()
+			if _, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: settingsOf(sb)}); err != nil {
+				return hostError("change the sandbox's network", sb.Host, err)
+			}
+		}
+		return l.log.Apply(state.SetEgress{VM: sb.VM(), Egress: egress})
+	})
+	return err
+}
+
+func (l *Leader) setUnsynced(id string, unsynced bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if unsynced {
+		l.unsynced[id] = true
+	} else {
+		delete(l.unsynced, id)
+	}
+}
+
+// Pause captures a running sandbox and ends its VM. It is rpc.Conflict if the sandbox is paused.
+func (l *Leader) Pause(ctx context.Context, team, id string, diskOnly, waitDurable bool) (state.Sandbox, error) {
+	sb, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
+		if !sb.Awake() {
+			return errPaused(sb)
+		}
+		if c, _ := l.store.View().Capture(sb.Capture); diskOnly && !c.DiskOnly {
+			// Only a running guest can flush its file systems.
+			if sb, err = l.wake(ctx, sb); err != nil {
+				return err
+			}
+		}
+		return l.pause(sb, diskOnly, false)
+	})
+	if err != nil || !waitDurable && !l.store.View().PolicyOf(team, sb.TemplateID).WaitDurable {
+		return sb, err
+	}
+	if err := l.waitDurable(ctx, sb.Capture); err != nil {
+		return sb, err
+	}
+	return l.store.View().Sandbox(team, id)
+}
+
+// pause is the one path of every pause: by hand, by deadline, by policy and before a shutdown.
+// The sandbox is locked and awake.
+func (l *Leader) pause(sb state.Sandbox, diskOnly, dozing bool) error {
+	if sb.Phase == state.Paused {
+		return l.log.Apply(state.KeepPaused{VM: sb.VM()})
+	}
+	release, _ := l.traffic.hold(sb.ID)
+	defer release()
+	c, err := l.capture(sb, diskOnly, true)
+	if err != nil {
+		return err
+	}
+	crashpoint.Reach("pause-captured")
+	return l.recordPause(sb, c, dozing)
+}
+
+func (l *Leader) recordPause(sb state.Sandbox, c state.Capture, dozing bool) error {
+	if err := l.log.Apply(state.PauseSandbox{VM: sb.VM(), Capture: c, Dozing: dozing}); err != nil {
+		return err
+	}
+	crashpoint.Reach("pause-recorded")
+	l.stopLater(sb.Host, sb.VM())
+	return nil
+}
+
+// PauseAll pauses every running sandbox of every team, as before a shutdown. It returns the
+// number that it paused, and the errors of the others by ID.
+func (l *Leader) PauseAll(ctx context.Context, waitDurable bool) (paused int, failed map[string]error) {
+	failed = map[string]error{}
+	var mu sync.Mutex
+	var g errgroup.Group
+	g.SetLimit(maxBackgroundCaptures)
+	view := l.store.View()
+	// Dozing sandboxes are included, or their deadlines would end them while the cluster is down.
+	for sb := range view.SandboxesByDeadline() {
+		g.Go(func() error {
+			after, err := l.Pause(ctx, sb.Team, sb.ID, false, waitDurable)
+			mu.Lock()
+			defer mu.Unlock()
+			if err == nil {
+				paused++
+			} else if !errors.Is(err, rpc.NotFound) && (!errors.Is(err, rpc.Conflict) || after.Phase != state.Paused) {
+				failed[sb.ID] = err
+			}
+			return nil
+		})
+	}
+	_ = g.Wait() // no goroutine returns an error
+	return paused, failed
+}
+
+// Connect returns a sandbox that takes commands, and whether it had to be resumed. The deadline is
+// at least timeout away. With boot, a paused sandbox starts from its disk alone.
+func (l *Leader) Connect(ctx context.Context, team, id string, timeout time.Duration, boot bool) (_ state.Sandbox, resumed bool, _ error) {
+	sb, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
+		if sb, err = l.settle(sb); err != nil {
+			return err
+		}
+		if resumed = sb.Phase == state.Paused; resumed {
+			// To its owner a dozing sandbox runs, and a running one keeps its memory.
+			return l.resume(ctx, sb, timeout, boot && !sb.Dozing)
+		}
+		if deadline := now().Add(timeout); deadline.After(sb.Deadline) {
+			return l.log.Apply(state.SetDeadline{VM: sb.VM(), Deadline: deadline})
+		}
+		return nil
+	})
+	return sb, resumed, err
+}
+
+// wake resumes a locked sandbox if it is dozing, and returns it.
+func (l *Leader) wake(ctx context.Context, sb state.Sandbox) (state.Sandbox, error) {
+	if sb.Phase != state.Paused {
+		return sb, nil
+	}
+	if !sb.Dozing {
+		return sb, errPaused(sb)
+	}
+	if err := l.resume(ctx, sb, 0, false); err != nil {
+		return sb, err
+	}
+	return l.store.View().Sandbox(sb.Team, sb.ID)
+}
+
+func (l *Leader) resume(ctx context.Context, sb state.Sandbox, timeout time.Duration, boot bool) error {
+	c, ok := l.store.View().Capture(sb.Capture)
+	if !ok {
+		return state.ErrStale
+	}
+	err := l.rerun(ctx, sb, launch{captures: []state.Capture{c}, boot: boot}, "", timeout)
+	if errors.Is(err, rpc.Damaged) {
+		return errors.Join(err, l.end(sb, state.PlatformFault, "its only copy is lost or damaged: "+err.Error()))
+	}
+	return err
+}
+
+// rerun gives a locked sandbox a new VM, and then stops the one that it had.
+func (l *Leader) rerun(ctx context.Context, old state.Sandbox, la launch, snapshot string, timeout time.Duration) error {
+	if old.Phase == state.Paused {
+		unreserve, err := l.reserve(old)
+		if err != nil {
+			return err
+		}
+		defer unreserve()
+	}
+	queue, cancel := context.WithTimeout(ctx, queueTimeout)
+	defer cancel()
+	sb := old
+	if err := l.start(queue, &sb, la); err != nil {
+		return err
+	}
+	crashpoint.Reach("resume-started")
+	at := now()
+	deadline := at.Add(timeout)
+	if old.Awake() {
+		deadline = latest(deadline, old.Deadline)
+	}
+	if err := l.commitStarted(state.RunSandbox{VM: old.VM(), Run: sb.Run, Snapshot: snapshot, Deadline: deadline, At: at}, sb); err != nil {
+		return err
+	}
+	crashpoint.Reach("resume-recorded")
+	if old.HasVM() {
+		l.stop(old)
+	}
+	return nil
+}
+
+// wakeTimeout is the time that a paused sandbox gets when it is resumed without one being named.
+func wakeTimeout(sb state.Sandbox) time.Duration {
+	if sb.Awake() {
+		return 0 // it keeps its deadline
+	}
+	return max(DefaultTimeout, sb.Timeout)
+}
+
+// Rollback replaces a sandbox's memory and disk with a snapshot's. Its ID, tokens and settings
+// stay. If the rollback fails, the sandbox is as it was.
+func (l *Leader) Rollback(ctx context.Context, team, id, snapshot string) (state.Sandbox, error) {
+	return l.operate(ctx, team, id, func(sb state.Sandbox) error {
+		view := l.store.View()
+		s, err := view.Snapshot(team, snapshot)
+		if err != nil {
+			return err
+		}
+		c, _ := view.Capture(s.Capture)
+		return l.rerun(ctx, sb, launch{captures: []state.Capture{c}}, s.ID, wakeTimeout(sb))
+	})
+}
+
+// Route returns a sandbox for guest traffic, once no operation is moving it. With wake, it resumes
+// one that dozes or has auto-resume. If refused is its epoch, it first asks the host what became
+// of that VM. The result can be in any phase, and is zero for an unknown sandbox.
+func (l *Leader) Route(ctx context.Context, id string, wake bool, refused uint64) (state.Sandbox, error) {
+	pausing := l.traffic.route(id)
+	sb, _ := l.store.View().SandboxByID(id)
+	if sb.Phase != state.Paused && (sb.Phase != state.Running || !pausing && sb.Epoch != refused) {
+		return sb, nil
+	}
+	_, err := l.operate(ctx, sb.Team, id, func(sb state.Sandbox) (err error) {
+		if sb.Epoch == refused {
+			if sb, err = l.settle(sb); err != nil {
+				return err
+			}
+		}
+		if sb.Phase == state.Paused && wake && (sb.Dozing || sb.AutoResume) {
+			return l.resume(ctx, sb, wakeTimeout(sb), false)
+		}
+		return nil
+	})
+	l.traffic.route(id)
+	if sb, _ = l.store.View().SandboxByID(id); errors.Is(err, rpc.NotFound) {
+		err = nil
+	}
+	return sb, err
+}
+
+// expireSandboxes is the duty that acts on deadlines.
+func (l *Leader) expireSandboxes(view state.View, at time.Time) time.Time {
+	for sb := range view.SandboxesByDeadline() {
+		switch {
+		case sb.Deadline.After(at):
+			return sb.Deadline
+		case sb.AutoPause:
+			l.tendCapture("expire", sb.ID, l.expire)
+		default:
+			l.tend("expire", sb.ID, l.expire)
+		}
+	}
+	return time.Time{}
+}
+
+func (l *Leader) expire(sb state.Sandbox) error {
+	switch {
+	case !sb.Awake() || sb.Deadline.After(now()):
+		return nil
+	case sb.AutoPause:
+		return l.pause(sb, sb.AutoPauseDiskOnly, false)
+	}
+	return l.end(sb, state.TimedOut, "it reached its deadline")
+}

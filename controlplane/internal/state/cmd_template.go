@@ -1,0 +1,174 @@
+package state
+
+import (
+	"slices"
+	"time"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// ErrBuildGone refuses a command about a build that was replaced, or whose template was deleted.
+var ErrBuildGone = rpc.Errorf(rpc.Conflict, "the build was replaced or its template was deleted")
+
+// CheckTemplateName says whether the team may give the name to the template with that ID.
+// Templates and snapshots share their names, since a sandbox can be created from either.
+func (v View) CheckTemplateName(team, name, id string) error {
+	if t, err := v.Template(team, name); err == nil && t.ID != id {
+		return rpc.Errorf(rpc.Conflict, "the name %q is taken by a template", name)
+	}
+	if _, err := v.Snapshot(team, name); err == nil {
+		return rpc.Errorf(rpc.Conflict, "the name %q is taken by a snapshot", name)
+	}
+	return nil
+}
+
+// AddTemplate records a template with its first build as the attempt.
+type AddTemplate struct {
+	Template Template `json:"template"`
+}
+
+func (c AddTemplate) apply(tx *tx) error {
+	if err := tx.CheckTemplateName(c.Template.Team, c.Template.Name, ""); err != nil {
+		return err
+	}
+	tx.putTemplate(c.Template)
+	return nil
+}
+
+// UpdateTemplate renames a template and, if Build has an ID, replaces its attempt.
+type UpdateTemplate struct {
+	Team  string    `json:"team"`
+	ID    string    `json:"id"`
+	Name  string    `json:"name"`
+	Build Build     `json:"build,omitzero"`
+	At    time.Time `json:"at"`
+}
+
+func (c UpdateTemplate) apply(tx *tx) error {
+	t, err := tx.ownTemplate(c.Team, c.ID)
+	if err != nil {
+		return err
+	}
+	if err := tx.CheckTemplateName(c.Team, c.Name, t.ID); err != nil {
+		return err
+	}
+	t.Name, t.UpdatedAt = c.Name, c.At
+	if c.Build.ID != "" {
+		// A build waits for its parent's, so a circle of them would wait for ever.
+		seen := map[string]bool{"": true}
+		for id := c.Build.Parent; !seen[id]; {
+			if seen[id] = true; id == t.ID {
+				return rpc.Errorf(rpc.Invalid, "template %q cannot be built from itself or from one of its descendants", t.Name)
+			}
+			parent, _ := templates.first(tx.txn, byID, id)
+			id = parent.InForce().Parent
+		}
+		t.Attempt = c.Build
+	}
+	tx.putTemplate(t)
+	return nil
+}
+
+func (tx *tx) ownTemplate(team, id string) (Template, error) {
+	t, err := tx.Template(team, id)
+	if err == nil && t.Team != team {
+		err = rpc.Errorf(rpc.Conflict, "template %q is built in, and cannot be changed or deleted", t.Name)
+	}
+	return t, err
+}
+
+// DeleteTemplate deletes a template that no pool uses.
+type DeleteTemplate struct {
+	Team string `json:"team"`
+	ID   string `json:"id"`
+}
+
+func (c DeleteTemplate) apply(tx *tx) error {
+	t, err := tx.ownTemplate(c.Team, c.ID)
+	if err != nil {
+		return err
+	}
+	if p, ok := tx.PoolOf(t.Team, t.ID); ok {
+		return rpc.Errorf(rpc.Conflict, "template %q is used by pool %q", t.Name, p.Name)
+	}
+	tx.dropped = append(tx.dropped, t.captures()...)
+	templates.delete(tx.txn, t)
+	return nil
+}
+
+func (tx *tx) building(templateID, buildID string) (Template, error) {
+	t, _ := templates.first(tx.txn, byID, templateID)
+	if !t.Building() || t.Attempt.ID != buildID {
+		return t, ErrBuildGone
+	}
+	return t, nil
+}
+
+// TryBuild precedes each try of a build. It holds on to the capture that the build starts from.
+type TryBuild struct {
+	TemplateID string `json:"template_id"`
+	BuildID    string `json:"build_id"`
+	From       string `json:"from,omitempty"`
+	Traits     Traits `json:"traits"`
+}
+
+func (c TryBuild) apply(tx *tx) error {
+	t, err := tx.building(c.TemplateID, c.BuildID)
+	if err == nil && c.From != "" {
+		err = tx.needCapture(c.From)
+	}
+	if err != nil {
+		return err
+	}
+	t.Attempt.From, t.Attempt.Traits = c.From, c.Traits
+	t.Attempt.Tries++
+	tx.putTemplate(t)
+	return nil
+}
+
+// FinishBuild records a failure, or else makes the build the active one and drops the warm
+// sandboxes of the build before it.
+type FinishBuild struct {
+	TemplateID string    `json:"template_id"`
+	BuildID    string    `json:"build_id"`
+	Capture    Capture   `json:"capture,omitzero"`
+	Failure    string    `json:"failure,omitempty"`
+	Log        string    `json:"log,omitempty"`
+	At         time.Time `json:"at"`
+}
+
+func (c FinishBuild) apply(tx *tx) error {
+	t, err := tx.building(c.TemplateID, c.BuildID)
+	if err != nil {
+		return err
+	}
+	t.Attempt.From, t.Attempt.Failure, t.Attempt.Log, t.Attempt.FinishedAt = "", c.Failure, c.Log, c.At
+	if c.Failure == "" {
+		tx.addCapture(c.Capture)
+		t.Attempt.Captures = []string{c.Capture.ID}
+		t.Active, t.Attempt = t.Attempt, Build{}
+		for p := range pools.under(tx.txn, byTemplate, t.ID+"/") {
+			tx.dropWarm(p)
+		}
+	}
+	tx.putTemplate(t)
+	return nil
+}
+
+// AddClassCapture gives the active build a capture for one more class of host.
+type AddClassCapture struct {
+	TemplateID string  `json:"template_id"`
+	BuildID    string  `json:"build_id"`
+	Capture    Capture `json:"capture"`
+}
+
+func (c AddClassCapture) apply(tx *tx) error {
+	t, ok := templates.first(tx.txn, byID, c.TemplateID)
+	if !ok || t.Active.ID != c.BuildID {
+		return ErrBuildGone
+	}
+	tx.addCapture(c.Capture)
+	t.Active.Captures = append(slices.Clone(t.Active.Captures), c.Capture.ID)
+	tx.putTemplate(t)
+	return nil
+}

@@ -1,0 +1,165 @@
+package state
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"reflect"
+	"slices"
+)
+
+// FormatVersion is written in every log entry and snapshot. A release reads its own version and
+// all earlier ones. Raise it when an older release would misread what this one writes.
+const FormatVersion = 1
+
+// Command is one change to the state.
+type Command interface {
+	apply(tx *tx) error
+}
+
+// commandTypes gives each command its name in the log. Names are never changed or reused.
+var commandTypes = map[string]reflect.Type{
+	"init_cluster":      reflect.TypeFor[InitCluster](),
+	"add_key":           reflect.TypeFor[AddKey](),
+	"add_join_token":    reflect.TypeFor[AddJoinToken](),
+	"add_host":          reflect.TypeFor[AddHost](),
+	"add_template":      reflect.TypeFor[AddTemplate](),
+	"update_template":   reflect.TypeFor[UpdateTemplate](),
+	"delete_template":   reflect.TypeFor[DeleteTemplate](),
+	"try_build":         reflect.TypeFor[TryBuild](),
+	"finish_build":      reflect.TypeFor[FinishBuild](),
+	"add_class_capture": reflect.TypeFor[AddClassCapture](),
+	"put_pool":          reflect.TypeFor[PutPool](),
+	"delete_pool":       reflect.TypeFor[DeletePool](),
+	"put_policy":        reflect.TypeFor[PutPolicy](),
+	"delete_policy":     reflect.TypeFor[DeletePolicy](),
+	"add_sandboxes":     reflect.TypeFor[AddSandboxes](),
+	"claim_sandbox":     reflect.TypeFor[ClaimSandbox](),
+	"set_deadline":      reflect.TypeFor[SetDeadline](),
+	"set_egress":        reflect.TypeFor[SetEgress](),
+	"pause_sandbox":     reflect.TypeFor[PauseSandbox](),
+	"keep_paused":       reflect.TypeFor[KeepPaused](),
+	"run_sandbox":       reflect.TypeFor[RunSandbox](),
+	"end_sandbox":       reflect.TypeFor[EndSandbox](),
+	"delete_sandbox":    reflect.TypeFor[DeleteSandbox](),
+	"record_capture":    reflect.TypeFor[RecordCapture](),
+	"mark_durable":      reflect.TypeFor[MarkDurable](),
+	"lose_capture":      reflect.TypeFor[LoseCapture](),
+	"publish_snapshot":  reflect.TypeFor[PublishSnapshot](),
+	"delete_snapshots":  reflect.TypeFor[DeleteSnapshots](),
+}
+
+var commandNames = func() map[reflect.Type]string {
+	names := make(map[reflect.Type]string, len(commandTypes))
+	for name, t := range commandTypes {
+		names[t] = name
+	}
+	return names
+}()
+
+type entry[Body any] struct {
+	Version int    `json:"version"`
+	Type    string `json:"type"`
+	Body    Body   `json:"body"`
+}
+
+// Encode returns the command's log entry.
+func Encode(c Command) ([]byte, error) {
+	name, ok := commandNames[reflect.TypeOf(c)]
+	if !ok {
+		return nil, fmt.Errorf("%T has no name in the log", c)
+	}
+	return json.Marshal(entry[Command]{FormatVersion, name, c})
+}
+
+// Decode reads a log entry. A replica that cannot must stop, or it would differ from the others.
+func Decode(data []byte) (Command, error) {
+	var e entry[json.RawMessage]
+	if err := json.Unmarshal(data, &e); err != nil {
+		return nil, fmt.Errorf("decode a log entry: %w", err)
+	}
+	if err := checkVersion(e.Version); err != nil {
+		return nil, fmt.Errorf("decode a log entry: %w", err)
+	}
+	t, ok := commandTypes[e.Type]
+	if !ok {
+		return nil, fmt.Errorf("the log holds the command %q, which needs a newer release", e.Type)
+	}
+	body := reflect.New(t)
+	if err := json.Unmarshal(e.Body, body.Interface()); err != nil {
+		return nil, fmt.Errorf("decode the command %q: %w", e.Type, err)
+	}
+	c, _ := body.Elem().Interface().(Command)
+	return c, nil
+}
+
+func checkVersion(v int) error {
+	if v < 1 || v > FormatVersion {
+		return fmt.Errorf("it has format version %d, and this release reads up to %d", v, FormatVersion)
+	}
+	return nil
+}
+
+// line is one line of a snapshot: first the version, then each record, and last the end mark.
+type line[Record any] struct {
+	Version int    `json:"version,omitempty"`
+	Table   string `json:"table,omitempty"`
+	Record  Record `json:"record,omitempty"`
+	End     bool   `json:"end,omitempty"`
+}
+
+// Save writes the view as a snapshot. Equal states give equal bytes.
+func (v View) Save(w io.Writer) error {
+	buffered := bufio.NewWriterSize(w, 256<<10)
+	enc := json.NewEncoder(buffered)
+	if err := enc.Encode(line[any]{Version: FormatVersion}); err != nil {
+		return err
+	}
+	for _, t := range storedTables {
+		for record := range t.dump(v.txn) {
+			if err := enc.Encode(line[any]{Table: t.tableName(), Record: record}); err != nil {
+				return err
+			}
+		}
+	}
+	return errors.Join(enc.Encode(line[any]{End: true}), buffered.Flush())
+}
+
+// Restore replaces the state with a snapshot's. After an error the state is unchanged.
+func (s *Store) Restore(r io.Reader) error {
+	dec := json.NewDecoder(r)
+	var header line[json.RawMessage]
+	if err := dec.Decode(&header); err != nil {
+		return fmt.Errorf("read the snapshot's header: %w", err)
+	}
+	if err := checkVersion(header.Version); err != nil {
+		return fmt.Errorf("read the snapshot: %w", err)
+	}
+	db := newDB()
+	tx := &tx{View: View{db.Txn(true)}}
+	for {
+		var l line[json.RawMessage]
+		if err := dec.Decode(&l); err != nil {
+			return fmt.Errorf("read the snapshot: %w", err)
+		}
+		if l.End {
+			break
+		}
+		i := slices.IndexFunc(storedTables, func(t anyTable) bool { return t.tableName() == l.Table })
+		if i < 0 {
+			return fmt.Errorf("the snapshot holds the table %q, which needs a newer release", l.Table)
+		}
+		if err := storedTables[i].load(tx.txn, l.Record); err != nil {
+			return fmt.Errorf("read a %s from the snapshot: %w", l.Table, err)
+		}
+	}
+	for sb := range sandboxes.under(tx.txn, byID, "") {
+		tx.count(sb.counterKey(), 1)
+	}
+	tx.txn.Commit()
+	s.db.Store(db)
+	s.notify()
+	return nil
+}

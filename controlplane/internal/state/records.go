@@ -1,0 +1,312 @@
+package state
+
+import (
+	"time"
+
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+// The JSON of every record is a stored format. Fields are only added, never renamed or reused.
+
+// Teams that every cluster has.
+const (
+	// SystemTeam owns the cluster, its hosts, and the templates that every team may use.
+	SystemTeam = "warren"
+	// DefaultTeam owns the first key.
+	DefaultTeam = "default"
+)
+
+// BaseTemplate is the name of the built-in template.
+const BaseTemplate = "base"
+
+// Cluster is the one record about the cluster itself.
+type Cluster struct {
+	ID              string    `json:"id"`
+	Team            string    `json:"team"`
+	AuthorityCert   []byte    `json:"authority_cert"`
+	AuthorityKey    []byte    `json:"authority_key"`
+	JoinTokenHashes []string  `json:"join_token_hashes,omitempty"`
+	CreatedAt       time.Time `json:"created_at"`
+}
+
+// RoleAdmin is the role of a key that may do everything.
+const RoleAdmin = "admin"
+
+// Key is an API key, known only by its hash.
+type Key struct {
+	ID        string    `json:"id"`
+	Team      string    `json:"team"`
+	Role      string    `json:"role"`
+	Hash      string    `json:"hash"`
+	CreatedAt time.Time `json:"created_at"`
+}
+
+// Host is a host that has reported at least once. What it reports stays out of Raft.
+type Host struct {
+	ID       string    `json:"id"`
+	Team     string    `json:"team"`
+	Hostname string    `json:"hostname"`
+	JoinedAt time.Time `json:"joined_at"`
+}
+
+// Capture exists for as long as a template, a snapshot or a sandbox refers to it. Once the record
+// is gone, nothing can refer to it again, and collection may delete its data.
+type Capture struct {
+	ID      string          `json:"id"`
+	Team    string          `json:"team"`
+	Class   hostrpc.Class   `json:"class"`
+	Machine hostrpc.Machine `json:"machine"`
+	// Holder is the host with the only copy. It is empty once the capture is in the store.
+	Holder string `json:"holder,omitempty"`
+	// Lost says that the only copy is gone. Only running sandboxes still refer to such a capture.
+	Lost     bool `json:"lost,omitempty"`
+	DiskOnly bool `json:"disk_only,omitempty"`
+	// Parent is the capture that this one follows. Its record may be gone.
+	Parent    string    `json:"parent,omitempty"`
+	CreatedAt time.Time `json:"created_at"`
+}
+
+// Durable reports whether the capture is in the store.
+func (c Capture) Durable() bool { return c.Holder == "" }
+
+// Template is a name for a build.
+type Template struct {
+	ID   string `json:"id"`
+	Team string `json:"team"`
+	Name string `json:"name"`
+	// Active is the last build that succeeded, which sandboxes start from. Its ID is empty until one has.
+	Active Build `json:"active,omitzero"`
+	// Attempt is a later build that runs or has failed. Its ID is empty if there is none.
+	Attempt   Build     `json:"attempt,omitzero"`
+	CreatedAt time.Time `json:"created_at"`
+	UpdatedAt time.Time `json:"updated_at"`
+}
+
+// Building reports whether a build runs or waits to.
+func (t Template) Building() bool { return t.Attempt.ID != "" && t.Attempt.FinishedAt.IsZero() }
+
+// Latest returns the last build that was asked for.
+func (t Template) Latest() Build {
+	if t.Attempt.ID != "" {
+		return t.Attempt
+	}
+	return t.Active
+}
+
+// InForce returns the build whose recipe describes the template. A failed update changes nothing.
+func (t Template) InForce() Build {
+	if t.Building() || t.Active.ID == "" {
+		return t.Attempt
+	}
+	return t.Active
+}
+
+// Recipe is what a user asked a build to do. A zero value inherits from the parent.
+type Recipe struct {
+	// From is the parent's ID or name, as given.
+	From         string            `json:"from,omitempty"`
+	Machine      hostrpc.Machine   `json:"machine"`
+	Env          map[string]string `json:"env,omitempty"`
+	Run          []string          `json:"run,omitempty"`
+	StartCommand string            `json:"start_command,omitempty"`
+	ReadyCommand string            `json:"ready_command,omitempty"`
+}
+
+// Traits are a template's values after inheritance, which it passes on to its children.
+type Traits struct {
+	Machine      hostrpc.Machine   `json:"machine"`
+	Env          map[string]string `json:"env,omitempty"`
+	StartCommand string            `json:"start_command,omitempty"`
+	ReadyCommand string            `json:"ready_command,omitempty"`
+}
+
+// Build is one making of a template.
+type Build struct {
+	ID     string `json:"id"`
+	Recipe Recipe `json:"recipe"`
+	Traits Traits `json:"traits"`
+	// Parent is the ID of a template or a snapshot. It is empty for the base image.
+	Parent string `json:"parent,omitempty"`
+	// From is the parent's capture, held from the first try until the build finishes.
+	From  string `json:"from,omitempty"`
+	Tries int    `json:"tries,omitempty"`
+	// Captures holds one capture for each class of host. The first is the build's own result.
+	Captures   []string  `json:"captures,omitempty"`
+	Failure    string    `json:"failure,omitempty"`
+	Log        string    `json:"log,omitempty"`
+	StartedAt  time.Time `json:"started_at"`
+	FinishedAt time.Time `json:"finished_at,omitzero"`
+}
+
+// Pool keeps sandboxes of one template warm, and sets rules for all of that template's sandboxes.
+type Pool struct {
+	ID         string `json:"id"`
+	Team       string `json:"team"`
+	Name       string `json:"name"`
+	TemplateID string `json:"template_id"`
+	Warm       int    `json:"warm"`
+	// MaxSandboxes bounds the running sandboxes, unless it is 0.
+	MaxSandboxes int       `json:"max_sandboxes,omitempty"`
+	PolicyID     string    `json:"policy_id,omitempty"`
+	CreatedAt    time.Time `json:"created_at"`
+	UpdatedAt    time.Time `json:"updated_at"`
+}
+
+// Duration keeps the spelling that a user gave, so that it reads back unchanged. Empty is zero.
+type Duration string
+
+// Value returns the length of a duration that was validated.
+func (d Duration) Value() time.Duration {
+	v, _ := time.ParseDuration(string(d))
+	return v
+}
+
+// Policy rules the captures of a pool's sandboxes. A zero value turns its rule off.
+type Policy struct {
+	ID             string    `json:"id"`
+	Team           string    `json:"team"`
+	Name           string    `json:"name"`
+	Interval       Duration  `json:"interval,omitempty"`
+	KeepLast       int       `json:"keep_last,omitempty"`
+	MaxAge         Duration  `json:"max_age,omitempty"`
+	PauseAfterIdle Duration  `json:"pause_after_idle,omitempty"`
+	WaitDurable    bool      `json:"wait_durable,omitempty"`
+	OnHostLoss     string    `json:"on_host_loss,omitempty"`
+	CreatedAt      time.Time `json:"created_at"`
+	UpdatedAt      time.Time `json:"updated_at"`
+}
+
+// Phase is where a sandbox is in its life.
+type Phase string
+
+// The phases.
+const (
+	Warm    Phase = "warm" // running in a pool, and invisible to users
+	Running Phase = "running"
+	Paused  Phase = "paused"
+	Ended   Phase = "ended" // final; the record stays for a while, to say why
+)
+
+// Sandbox is one microVM, through all its runs.
+type Sandbox struct {
+	ID    string `json:"id"`
+	Team  string `json:"team"`
+	Phase Phase  `json:"phase"`
+	// Run is the present run, or the last.
+	Run
+	Origin
+	Settings
+	// Capture is the one that the sandbox last started from or made.
+	Capture string `json:"capture,omitempty"`
+	// Snapshot is the nearest snapshot that the sandbox descends from.
+	Snapshot     string `json:"snapshot,omitempty"`
+	AccessToken  string `json:"access_token"`
+	TrafficToken string `json:"traffic_token,omitempty"`
+	// IdempotencyKey and RequestHash identify the create call, if it gave a key.
+	IdempotencyKey string `json:"idempotency_key,omitempty"`
+	RequestHash    string `json:"request_hash,omitempty"`
+
+	CreatedAt    time.Time `json:"created_at"`
+	Deadline     time.Time `json:"deadline,omitzero"`
+	RunningSince time.Time `json:"running_since,omitzero"`
+	PausedAt     time.Time `json:"paused_at,omitzero"`
+	// CheckpointedAt is what a policy's interval counts from. Time spent paused moves it on.
+	CheckpointedAt time.Time `json:"checkpointed_at,omitzero"`
+	// Dozing marks a pause that the owner did not ask for, or was never told of. The sandbox keeps
+	// its deadline and wakes on its next request.
+	Dozing bool `json:"dozing,omitempty"`
+	End    End  `json:"end,omitzero"`
+}
+
+// VM names the sandbox's present or last run.
+func (s Sandbox) VM() hostrpc.VM { return hostrpc.VM{Sandbox: s.ID, Epoch: s.Epoch} }
+
+// HasVM reports whether a host should be running the sandbox.
+func (s Sandbox) HasVM() bool { return s.Phase == Running || s.Phase == Warm }
+
+// Awake reports whether the sandbox runs, as far as its owner is concerned.
+func (s Sandbox) Awake() bool { return s.Phase == Running || s.Phase == Paused && s.Dozing }
+
+// Run is one VM of a sandbox.
+type Run struct {
+	Host    string          `json:"host"`
+	Epoch   uint64          `json:"epoch"`
+	Class   hostrpc.Class   `json:"class"`
+	Machine hostrpc.Machine `json:"machine"`
+}
+
+// Origin is what a sandbox was created from. A fork has its source's.
+type Origin struct {
+	// TemplateID and TemplateName are those of a template or a snapshot.
+	TemplateID   string `json:"template_id"`
+	TemplateName string `json:"template_name,omitempty"`
+	// RootTemplateID and BuildID name the template's build at the root of the ancestry.
+	RootTemplateID string `json:"root_template_id"`
+	BuildID        string `json:"build_id"`
+}
+
+// Settings are what the owner chose. They last through pause, resume and rollback.
+type Settings struct {
+	Env      map[string]string `json:"env,omitempty"`
+	Metadata map[string]string `json:"metadata,omitempty"`
+	Egress   Egress            `json:"egress,omitzero"`
+	// PrivateTraffic puts the guest's ports behind a traffic token.
+	PrivateTraffic bool   `json:"private_traffic,omitempty"`
+	MaskHost       string `json:"mask_host,omitempty"`
+	// AutoPause pauses the sandbox at its deadline instead of ending it.
+	AutoPause         bool `json:"auto_pause,omitempty"`
+	AutoPauseDiskOnly bool `json:"auto_pause_disk_only,omitempty"`
+	AutoResume        bool `json:"auto_resume,omitempty"`
+	// Timeout is the one that the sandbox was created with.
+	Timeout time.Duration `json:"timeout,omitempty"`
+}
+
+// Egress holds a sandbox's outbound rules as they were given. Entries are IPv4 addresses or ranges.
+type Egress struct {
+	NoInternet bool     `json:"no_internet,omitempty"`
+	Allow      []string `json:"allow,omitempty"`
+	Deny       []string `json:"deny,omitempty"`
+}
+
+// IsZero reports whether there are no rules.
+func (e Egress) IsZero() bool { return !e.NoInternet && len(e.Allow)+len(e.Deny) == 0 }
+
+// Cause says why a sandbox ended.
+type Cause string
+
+// The causes.
+const (
+	WorkloadFault Cause = "workload"
+	PlatformFault Cause = "platform"
+	TimedOut      Cause = "timeout"
+	Deleted       Cause = "deleted"
+)
+
+// End is how a sandbox ended.
+type End struct {
+	Cause  Cause     `json:"cause"`
+	Reason string    `json:"reason,omitempty"`
+	At     time.Time `json:"at"`
+	// Acknowledged says that the owner deleted the sandbox after a fault had ended it.
+	Acknowledged bool `json:"acknowledged,omitempty"`
+}
+
+// Snapshot is a capture that sandboxes can start from or roll back to.
+type Snapshot struct {
+	ID        string `json:"id"`
+	Team      string `json:"team"`
+	Name      string `json:"name,omitempty"`
+	SandboxID string `json:"sandbox_id"`
+	Capture   string `json:"capture"`
+	// Parent is the nearest ancestor that still exists.
+	Parent         string `json:"parent,omitempty"`
+	RootTemplateID string `json:"root_template_id"`
+	BuildID        string `json:"build_id"`
+	// Env holds the sandbox's own variables, which its processes in the capture have seen.
+	Env map[string]string `json:"env,omitempty"`
+	// PolicyID marks a checkpoint: a policy took it and may prune it, and it ends with its sandbox.
+	PolicyID string `json:"policy_id,omitempty"`
+	// Pending hides a snapshot until its capture is durable.
+	Pending   bool      `json:"pending,omitempty"`
+	CreatedAt time.Time `json:"created_at"`
+}

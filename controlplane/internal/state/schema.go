@@ -1,0 +1,113 @@
+package state
+
+import (
+	"slices"
+
+	"github.com/hashicorp/go-memdb"
+)
+
+// Names of indexes.
+const (
+	byBuilding    = "building"
+	byCapture     = "capture"
+	byCheckpoint  = "checkpoint"
+	byCreation    = "creation"
+	byDeadline    = "deadline"
+	byEnd         = "end"
+	byHash        = "hash"
+	byHost        = "host"
+	byIdempotency = "idempotency"
+	byName        = "name"
+	byParent      = "parent"
+	byPending     = "pending"
+	byPhase       = "phase"
+	byPolicy      = "policy"
+	byTemplate    = "template"
+)
+
+// The names of tables are part of the snapshot format. Indexes are not.
+var (
+	clusters = table[Cluster]{name: "cluster", id: func(c *Cluster) string { return c.ID }}
+	hosts    = table[Host]{name: "host", id: func(h *Host) string { return h.ID }}
+
+	keys = table[Key]{name: "key", id: func(k *Key) string { return k.ID }, indexes: map[string]func(*Key) []string{
+		byHash: func(k *Key) []string { return []string{k.Hash} },
+	}}
+
+	captures = table[Capture]{name: "capture", id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
+		byHost: func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
+	}}
+
+	templates = table[Template]{name: "template", id: func(t *Template) string { return t.ID }, indexes: map[string]func(*Template) []string{
+		byName:     func(t *Template) []string { return keyIf(true, t.Team, t.Name) },
+		byCapture:  func(t *Template) []string { return t.captures() },
+		byBuilding: func(t *Template) []string { return keyIf(t.Building(), t.ID) },
+	}}
+
+	pools = table[Pool]{name: "pool", id: func(p *Pool) string { return p.ID }, indexes: map[string]func(*Pool) []string{
+		byName:     func(p *Pool) []string { return keyIf(true, p.Team, p.Name) },
+		byTemplate: func(p *Pool) []string { return keyIf(true, p.TemplateID, p.Team) },
+		byPolicy:   func(p *Pool) []string { return []string{p.PolicyID} },
+	}}
+
+	policies = table[Policy]{name: "policy", id: func(p *Policy) string { return p.ID }, indexes: map[string]func(*Policy) []string{
+		byName: func(p *Policy) []string { return keyIf(true, p.Team, p.Name) },
+	}}
+
+	sandboxes = table[Sandbox]{name: "sandbox", id: func(s *Sandbox) string { return s.ID }, indexes: map[string]func(*Sandbox) []string{
+		byCapture:     func(s *Sandbox) []string { return []string{s.Capture} },
+		byParent:      func(s *Sandbox) []string { return []string{s.Snapshot} },
+		byHost:        func(s *Sandbox) []string { return keyIf(s.HasVM(), s.Host) },
+		byPhase:       func(s *Sandbox) []string { return keyIf(s.Phase != Ended, string(s.Phase), s.Team, s.TemplateID) },
+		byCreation:    func(s *Sandbox) []string { return keyIf(s.Phase != Warm, s.Team, timeKey(s.CreatedAt), s.ID) },
+		byDeadline:    func(s *Sandbox) []string { return keyIf(s.Awake(), timeKey(s.Deadline)) },
+		byEnd:         func(s *Sandbox) []string { return keyIf(s.Phase == Ended, timeKey(s.End.At)) },
+		byIdempotency: func(s *Sandbox) []string { return keyIf(s.IdempotencyKey != "", s.Team, s.IdempotencyKey) },
+	}}
+
+	snapshots = table[Snapshot]{name: "snapshot", id: func(s *Snapshot) string { return s.ID }, indexes: map[string]func(*Snapshot) []string{
+		byCapture:    func(s *Snapshot) []string { return []string{s.Capture} },
+		byParent:     func(s *Snapshot) []string { return []string{s.Parent} },
+		byName:       func(s *Snapshot) []string { return keyIf(s.Name != "" && !s.Pending, s.Team, s.Name) },
+		byCreation:   func(s *Snapshot) []string { return keyIf(!s.Pending, s.Team, timeKey(s.CreatedAt), s.ID) },
+		byCheckpoint: func(s *Snapshot) []string { return keyIf(s.PolicyID != "", s.SandboxID, timeKey(s.CreatedAt)) },
+		byPending:    func(s *Snapshot) []string { return keyIf(s.Pending, s.ID) },
+	}}
+
+	// counters follow from the sandboxes, and are not stored.
+	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
+
+	storedTables = []anyTable{clusters, hosts, keys, captures, templates, pools, policies, sandboxes, snapshots}
+)
+
+type counter struct {
+	key string
+	n   int
+}
+
+const endedCounter = "ended"
+
+// counterKey names the counter that the sandbox is counted in.
+func (s Sandbox) counterKey() string {
+	if s.Phase == Ended {
+		return endedCounter
+	}
+	return key(string(s.Phase), s.Team, s.TemplateID)
+}
+
+// captures lists the captures that the template refers to.
+func (t Template) captures() []string {
+	ids := slices.Clone(t.Active.Captures)
+	if t.Attempt.From != "" && !slices.Contains(ids, t.Attempt.From) {
+		ids = append(ids, t.Attempt.From)
+	}
+	return ids
+}
+
+func newDB() *memdb.MemDB {
+	schema := &memdb.DBSchema{Tables: map[string]*memdb.TableSchema{counters.name: counters.schema()}}
+	for _, t := range storedTables {
+		schema.Tables[t.tableName()] = t.schema()
+	}
+	return must(memdb.NewMemDB(schema))
+}

@@ -1,0 +1,69 @@
+// Package state is the control plane's replicated state machine: its records, the commands that
+// change them, and the stored form of both.
+//
+// Commands are deterministic. They read no clock, randomness or map order: the leader puts IDs and
+// times in them. Each is applied in one transaction, entirely or not at all. A refusal is an
+// *rpc.Error whose message is fit for the user.
+package state
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/hashicorp/go-memdb"
+)
+
+// Store holds one replica of the state.
+type Store struct {
+	db       atomic.Pointer[memdb.MemDB]
+	released chan struct{}
+
+	mu      sync.Mutex
+	changed chan struct{}
+}
+
+// NewStore returns an empty store.
+func NewStore() *Store {
+	s := &Store{released: make(chan struct{}, 1), changed: make(chan struct{})}
+	s.db.Store(newDB())
+	return s
+}
+
+// View returns the state as it is now. Later commands do not change the view.
+func (s *Store) View() View { return View{s.db.Load().Txn(false)} }
+
+// Changed returns a channel that the next change closes. Call it before View.
+func (s *Store) Changed() <-chan struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.changed
+}
+
+// Released receives after the records of captures were removed. It is for one listener.
+func (s *Store) Released() <-chan struct{} { return s.released }
+
+// Apply runs one command. Only Raft calls it, in the order of the log.
+func (s *Store) Apply(c Command) error {
+	tx := &tx{View: View{s.db.Load().Txn(true)}}
+	defer tx.txn.Abort()
+	if err := c.apply(tx); err != nil {
+		return err
+	}
+	released := tx.releaseCaptures()
+	tx.txn.Commit()
+	if released {
+		select {
+		case s.released <- struct{}{}:
+		default:
+		}
+	}
+	s.notify()
+	return nil
+}
+
+func (s *Store) notify() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	close(s.changed)
+	s.changed = make(chan struct{})
+}

@@ -1,0 +1,125 @@
+package state
+
+import (
+	"slices"
+	"time"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// Bounds on the records of ended sandboxes. Changing one changes what a stored log means.
+const (
+	MaxEnded     = 10000
+	EndedKeptFor = 24 * time.Hour
+)
+
+// ErrCaptureGone refuses a command that refers to a capture whose record has been removed.
+var ErrCaptureGone = rpc.Errorf(rpc.NotFound, "the template or snapshot was deleted or replaced during the call")
+
+// tx is a command's transaction. Its methods keep the invariants that span tables.
+type tx struct {
+	View
+	// dropped lists captures that have lost a reference, or have just been added.
+	dropped []string
+}
+
+// releaseCaptures removes the records that nothing refers to any more.
+func (tx *tx) releaseCaptures() (released bool) {
+	for _, id := range tx.dropped {
+		c, ok := tx.Capture(id)
+		if ok && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
+			captures.delete(tx.txn, c)
+			released = true
+		}
+	}
+	return released
+}
+
+// needCapture is the check that every new reference to an existing capture must pass.
+func (tx *tx) needCapture(id string) error {
+	if c, ok := tx.Capture(id); !ok || c.Lost {
+		return ErrCaptureGone
+	}
+	return nil
+}
+
+func (tx *tx) addCapture(c Capture) {
+	captures.put(tx.txn, c)
+	tx.dropped = append(tx.dropped, c.ID)
+}
+
+func (tx *tx) count(key string, delta int) {
+	c, _ := counters.first(tx.txn, byID, key)
+	if c = (counter{key, c.n + delta}); c.n == 0 {
+		counters.delete(tx.txn, c)
+	} else {
+		counters.put(tx.txn, c)
+	}
+}
+
+func (tx *tx) putSandbox(sb Sandbox) {
+	if old, ok := tx.SandboxByID(sb.ID); ok {
+		tx.count(old.counterKey(), -1)
+		tx.dropped = append(tx.dropped, old.Capture)
+	}
+	tx.count(sb.counterKey(), 1)
+	sandboxes.put(tx.txn, sb)
+}
+
+func (tx *tx) deleteSandbox(sb Sandbox) {
+	tx.count(sb.counterKey(), -1)
+	tx.dropped = append(tx.dropped, sb.Capture)
+	sandboxes.delete(tx.txn, sb)
+}
+
+// endSandbox leaves only what is needed to say why the sandbox ended.
+func (tx *tx) endSandbox(sb Sandbox, end End) {
+	if sb.Phase == Warm {
+		tx.deleteSandbox(sb)
+		return
+	}
+	sb.Phase, sb.End = Ended, end
+	sb.Capture, sb.Snapshot, sb.Env, sb.Egress, sb.Dozing = "", "", nil, Egress{}, false
+	tx.putSandbox(sb)
+	for _, s := range slices.Collect(tx.Checkpoints(sb.ID)) {
+		tx.deleteSnapshot(s.ID)
+	}
+	for {
+		oldest, _ := sandboxes.first(tx.txn, byEnd+"_prefix", "")
+		if c, _ := counters.first(tx.txn, byID, endedCounter); c.n <= MaxEnded && end.At.Sub(oldest.End.At) <= EndedKeptFor {
+			return
+		}
+		tx.deleteSandbox(oldest)
+	}
+}
+
+// deleteSnapshot hands the snapshot's descendants to its parent.
+func (tx *tx) deleteSnapshot(id string) {
+	s, ok := snapshots.first(tx.txn, byID, id)
+	if !ok {
+		return
+	}
+	for _, child := range slices.Collect(snapshots.where(tx.txn, byParent, id)) {
+		child.Parent = s.Parent
+		snapshots.put(tx.txn, child)
+	}
+	for _, sb := range slices.Collect(sandboxes.where(tx.txn, byParent, id)) {
+		sb.Snapshot = s.Parent
+		tx.putSandbox(sb)
+	}
+	tx.dropped = append(tx.dropped, s.Capture)
+	snapshots.delete(tx.txn, s)
+}
+
+func (tx *tx) putTemplate(t Template) {
+	if old, ok := templates.first(tx.txn, byID, t.ID); ok {
+		tx.dropped = append(tx.dropped, old.captures()...)
+	}
+	templates.put(tx.txn, t)
+}
+
+func (tx *tx) dropWarm(p Pool) {
+	for _, sb := range slices.Collect(tx.SandboxesOf(p, Warm)) {
+		tx.deleteSandbox(sb)
+	}
+}

@@ -1,0 +1,235 @@
+package state
+
+import (
+	"iter"
+	"time"
+
+	"github.com/hashicorp/go-memdb"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// View is the state at one instant. Methods that take a team are for users' requests: they see only
+// that team's records, and their error is rpc.NotFound. A ref is an ID or a name.
+type View struct {
+	txn *memdb.Txn
+}
+
+func notFound(kind, ref string) error {
+	return rpc.Errorf(rpc.NotFound, "%s %.200q was not found", kind, ref)
+}
+
+// Cluster returns the cluster's record, once there is one.
+func (v View) Cluster() (Cluster, bool) { return clusters.first(v.txn, byID+"_prefix", "") }
+
+// KeyByHash returns the API key with that hash.
+func (v View) KeyByHash(hash string) (Key, bool) { return keys.first(v.txn, byHash, hash) }
+
+// Host returns one host.
+func (v View) Host(id string) (Host, bool) { return hosts.first(v.txn, byID, id) }
+
+// Hosts yields all hosts.
+func (v View) Hosts() iter.Seq[Host] { return hosts.under(v.txn, byID, "") }
+
+// HostInUse reports whether the host should have a VM, or the only copy of a capture.
+func (v View) HostInUse(id string) bool {
+	return sandboxes.has(v.txn, byHost, id) || captures.has(v.txn, byHost, id)
+}
+
+// Capture returns one capture.
+func (v View) Capture(id string) (Capture, bool) { return captures.first(v.txn, byID, id) }
+
+// Captures yields all captures.
+func (v View) Captures() iter.Seq[Capture] { return captures.under(v.txn, byID, "") }
+
+// CapturesHeldBy yields the captures whose only copy is on the host.
+func (v View) CapturesHeldBy(host string) iter.Seq[Capture] {
+	return captures.where(v.txn, byHost, host)
+}
+
+// CaptureUsers names, for people, the records that refer to the capture.
+func (v View) CaptureUsers(id string) []string {
+	var users []string
+	for t := range templates.where(v.txn, byCapture, id) {
+		users = append(users, "template "+t.Name)
+	}
+	for s := range snapshots.where(v.txn, byCapture, id) {
+		users = append(users, "snapshot "+s.ID)
+	}
+	for s := range sandboxes.where(v.txn, byCapture, id) {
+		users = append(users, "sandbox "+s.ID)
+	}
+	return users
+}
+
+// Template returns one of the team's templates, or a built-in one.
+func (v View) Template(team, ref string) (Template, error) {
+	if t, ok := templates.first(v.txn, byID, ref); ok && (t.Team == team || t.Team == SystemTeam) {
+		return t, nil
+	}
+	for _, owner := range []string{team, SystemTeam} {
+		if t, ok := templates.first(v.txn, byName, key(owner, ref)); ok {
+			return t, nil
+		}
+	}
+	return Template{}, notFound("template", ref)
+}
+
+// Templates yields the templates that the team owns, by name.
+func (v View) Templates(team string) iter.Seq[Template] {
+	return templates.under(v.txn, byName, team+"/")
+}
+
+// TemplatesBuilding yields the templates that have a build to run.
+func (v View) TemplatesBuilding() iter.Seq[Template] { return templates.under(v.txn, byBuilding, "") }
+
+// Pool returns one pool.
+func (v View) Pool(team, ref string) (Pool, error) {
+	if p, ok := pools.first(v.txn, byID, ref); ok && p.Team == team {
+		return p, nil
+	}
+	if p, ok := pools.first(v.txn, byName, key(team, ref)); ok {
+		return p, nil
+	}
+	return Pool{}, notFound("pool", ref)
+}
+
+// Pools yields the team's pools, by name.
+func (v View) Pools(team string) iter.Seq[Pool] { return pools.under(v.txn, byName, team+"/") }
+
+// AllPools yields every team's pools.
+func (v View) AllPools() iter.Seq[Pool] { return pools.under(v.txn, byID, "") }
+
+// PoolOf returns the pool that the team's sandboxes of the template belong to.
+func (v View) PoolOf(team, templateID string) (Pool, bool) {
+	return pools.first(v.txn, byTemplate, key(templateID, team))
+}
+
+// Policy returns one snapshot policy.
+func (v View) Policy(team, ref string) (Policy, error) {
+	if p, ok := policies.first(v.txn, byID, ref); ok && p.Team == team {
+		return p, nil
+	}
+	if p, ok := policies.first(v.txn, byName, key(team, ref)); ok {
+		return p, nil
+	}
+	return Policy{}, notFound("snapshot policy", ref)
+}
+
+// Policies yields the team's snapshot policies, by name.
+func (v View) Policies(team string) iter.Seq[Policy] { return policies.under(v.txn, byName, team+"/") }
+
+// PolicyOf returns the policy that rules the team's sandboxes of the template. If there is none,
+// the result is the zero policy, whose rules are all off.
+func (v View) PolicyOf(team, templateID string) Policy {
+	pool, _ := v.PoolOf(team, templateID)
+	policy, _ := policies.first(v.txn, byID, pool.PolicyID)
+	return policy
+}
+
+// SandboxByID returns a sandbox of any team, in any phase.
+func (v View) SandboxByID(id string) (Sandbox, bool) { return sandboxes.first(v.txn, byID, id) }
+
+// Sandbox returns a running or paused sandbox. If it has ended, the error says why.
+func (v View) Sandbox(team, id string) (Sandbox, error) {
+	sb, ok := v.SandboxByID(id)
+	switch {
+	case !ok || sb.Team != team || sb.Phase == Warm:
+		return Sandbox{}, notFound("sandbox", id)
+	case sb.Phase == Ended:
+		return Sandbox{}, endedError(sb)
+	}
+	return sb, nil
+}
+
+func endedError(sb Sandbox) error {
+	return rpc.Errorf(rpc.NotFound, "sandbox %q was not found: it has ended (%s): %s", sb.ID, sb.End.Cause, sb.End.Reason)
+}
+
+// SandboxByIdempotencyKey returns the sandbox that a create with the key made. It may have ended.
+func (v View) SandboxByIdempotencyKey(team, idempotencyKey string) (Sandbox, bool) {
+	return sandboxes.first(v.txn, byIdempotency, key(team, idempotencyKey))
+}
+
+// SandboxesOn yields the sandboxes that the host should be running, warm ones included.
+func (v View) SandboxesOn(host string) iter.Seq[Sandbox] { return sandboxes.where(v.txn, byHost, host) }
+
+// SandboxesIn yields every team's sandboxes in a phase other than Ended.
+func (v View) SandboxesIn(phase Phase) iter.Seq[Sandbox] {
+	return sandboxes.under(v.txn, byPhase, string(phase)+"/")
+}
+
+// SandboxesOf yields the pool's sandboxes in a phase other than Ended.
+func (v View) SandboxesOf(p Pool, phase Phase) iter.Seq[Sandbox] {
+	return sandboxes.where(v.txn, byPhase, key(string(phase), p.Team, p.TemplateID))
+}
+
+// Count says how many sandboxes SandboxesOf would yield.
+func (v View) Count(p Pool, phase Phase) int {
+	c, _ := counters.first(v.txn, byID, key(string(phase), p.Team, p.TemplateID))
+	return c.n
+}
+
+// SandboxesByDeadline yields the sandboxes whose deadline applies, soonest first.
+func (v View) SandboxesByDeadline() iter.Seq[Sandbox] { return sandboxes.under(v.txn, byDeadline, "") }
+
+// Position is a place in a listing. It stays valid when the record there is deleted.
+type Position struct {
+	CreatedAt time.Time
+	ID        string
+}
+
+// Sandboxes yields the team's sandboxes by creation time, ended ones included. It starts after
+// the position, unless that is zero.
+func (v View) Sandboxes(team string, after Position, ascending bool) iter.Seq[Sandbox] {
+	return listing(v, sandboxes, team, after, ascending, func(s Sandbox) (string, string) { return s.Team, s.ID })
+}
+
+// Snapshots yields the team's snapshots, newest first, as Sandboxes does.
+func (v View) Snapshots(team string, after Position) iter.Seq[Snapshot] {
+	return listing(v, snapshots, team, after, false, func(s Snapshot) (string, string) { return s.Team, s.ID })
+}
+
+func listing[T any](v View, t table[T], team string, after Position, ascending bool, owner func(T) (team, id string)) iter.Seq[T] {
+	start := key(team, timeKey(after.CreatedAt), after.ID)
+	if after.ID == "" && !ascending {
+		start = key(team, "~")
+	}
+	return func(yield func(T) bool) {
+		for record := range t.from(v.txn, byCreation, start, ascending) {
+			if recordTeam, id := owner(record); recordTeam != team || id != after.ID && !yield(record) {
+				return
+			}
+		}
+	}
+}
+
+// Snapshot returns one snapshot.
+func (v View) Snapshot(team, ref string) (Snapshot, error) {
+	if s, ok := snapshots.first(v.txn, byID, ref); ok && s.Team == team && !s.Pending {
+		return s, nil
+	}
+	if s, ok := snapshots.first(v.txn, byName, key(team, ref)); ok {
+		return s, nil
+	}
+	return Snapshot{}, notFound("snapshot", ref)
+}
+
+// Ancestors yields the snapshots that s descends from, nearest first.
+func (v View) Ancestors(s Snapshot) iter.Seq[Snapshot] {
+	return func(yield func(Snapshot) bool) {
+		for a, ok := snapshots.first(v.txn, byID, s.Parent); ok; a, ok = snapshots.first(v.txn, byID, a.Parent) {
+			if !a.Pending && !yield(a) {
+				return
+			}
+		}
+	}
+}
+
+// Checkpoints yields the snapshots that policies took of the sandbox, oldest first.
+func (v View) Checkpoints(sandboxID string) iter.Seq[Snapshot] {
+	return snapshots.under(v.txn, byCheckpoint, sandboxID+"/")
+}
+
+// PendingSnapshots yields the snapshots that wait to be durable.
+func (v View) PendingSnapshots() iter.Seq[Snapshot] { return snapshots.under(v.txn, byPending, "") }

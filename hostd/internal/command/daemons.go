@@ -1,0 +1,116 @@
+package command
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/hostd/internal/daemon"
+	"github.com/warren-vm/warren/hostd/internal/network"
+	"github.com/warren-vm/warren/hostd/internal/volumed"
+)
+
+func newDaemonCommand() *cobra.Command {
+	var (
+		cfg                   daemon.Config
+		cacheSize, sandboxNet string
+		dns, allowPrivate     []string
+	)
+	cmd := &cobra.Command{
+		Use:   "warren-hostd",
+		Short: "Run this host's sandboxes",
+		Long: `Run this host's sandboxes. It needs root, and "warren-hostd volumes" on the same data directory.
+
+SIGTERM leaves the sandboxes running, and the next start adopts them.
+SIGUSR1 ends them, and removes the network rules and cgroups.
+
+Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if cfg.CacheBytes, err = parseSize(cacheSize); err != nil {
+				return fmt.Errorf("--cache-size: %w", err)
+			}
+			if cfg.SandboxNet, err = netip.ParsePrefix(sandboxNet); err != nil {
+				return fmt.Errorf("--sandbox-net: %w", err)
+			}
+			if cfg.DNS, err = parseAll(dns, parseResolver); err != nil {
+				return fmt.Errorf("--dns: %w", err)
+			}
+			if cfg.AllowPrivate, err = parseAll(allowPrivate, netip.ParsePrefix); err != nil {
+				return fmt.Errorf("--allow-private: %w", err)
+			}
+			cfg.Logger = newLogger()
+			return daemon.Run(cmd.Context(), cfg)
+		},
+	}
+	f := cmd.Flags()
+	dataDirFlag(f, &cfg.DataDir)
+	platformFlags(f, &cfg.Options)
+	f.StringVar(&cfg.Server, "server", daemon.DefaultServer, "the control plane's cluster address")
+	f.StringVar(&cfg.JoinTokenFile, "join-token-file", "", "file with the token that admits this host, needed on its first start")
+	f.StringVar(&cfg.Listen, "listen", daemon.DefaultListen, "address on which to serve the control plane")
+	f.StringVar(&cfg.Advertise, "advertise", "", "host:port at which the control plane reaches this host, if not --listen")
+	f.StringVar(&cfg.Store, "store", "", "a directory that all hosts share, or s3://bucket/prefix")
+	f.StringVar(&cacheSize, "cache-size", humanize.IBytes(daemon.DefaultCacheBytes), "most disk space for data that is also in the store")
+	f.StringVar(&cfg.CgroupParent, "cgroup-parent", "", `cgroup that holds the sandboxes' cgroups (default "warren")`)
+	f.StringVar(&sandboxNet, "sandbox-net", network.DefaultRange.String(), "unused IPv4 range for the links to sandboxes")
+	f.StringSliceVar(&dns, "dns", nil, "resolvers for guests, as IP or IP:port (default: the host's)")
+	f.StringSliceVar(&allowPrivate, "allow-private", nil, "private ranges that guests may reach")
+	f.IntVar(&cfg.SpareSlots, "spare-slots", daemon.DefaultSpareSlots, "empty slots to keep ready")
+	f.IntVar(&cfg.MaxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "most sandboxes to run at once")
+	return cmd
+}
+
+func newVolumesCommand() *cobra.Command {
+	var cfg volumed.Config
+	cmd := &cobra.Command{
+		Use:   "volumes",
+		Short: "Serve sandboxes' disks and memory",
+		Long: `Serve sandboxes' disks and memory. hostd tells it which store to use; the AWS_* variables
+for an S3 store belong in this process's environment. Stopping it ends the host's running sandboxes.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			cfg.Logger = newLogger()
+			return volumed.Run(cmd.Context(), cfg)
+		},
+	}
+	dataDirFlag(cmd.Flags(), &cfg.DataDir)
+	cmd.Flags().DurationVar(&cfg.OutageLimit, "store-outage-limit", time.Minute, "how long a read waits for the store before its sandbox is ended")
+	return cmd
+}
+
+func parseSize(s string) (int64, error) {
+	n, err := humanize.ParseBytes(s)
+	if err != nil || n == 0 || n > math.MaxInt64 {
+		return 0, fmt.Errorf("%q is not a size such as 512MiB or 20GiB", s)
+	}
+	return int64(n), nil
+}
+
+func parseResolver(s string) (netip.AddrPort, error) {
+	if addr, err := netip.ParseAddr(s); err == nil {
+		return netip.AddrPortFrom(addr, 53), nil
+	}
+	resolver, err := netip.ParseAddrPort(s)
+	if err != nil {
+		return resolver, fmt.Errorf("%q is neither an IP address nor IP:port", s)
+	}
+	return resolver, nil
+}
+
+func parseAll[T any](texts []string, parse func(string) (T, error)) ([]T, error) {
+	var all []T
+	for _, text := range texts {
+		v, err := parse(strings.TrimSpace(text))
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, v)
+	}
+	return all, nil
+}

@@ -1,0 +1,67 @@
+package daemon
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/netip"
+	"path/filepath"
+	"strings"
+
+	"github.com/warren-vm/warren/hostd/internal/network"
+	"github.com/warren-vm/warren/hostd/internal/platform"
+)
+
+// Defaults of Config's fields.
+const (
+	DefaultDataDir      = "/var/lib/warren/host"
+	DefaultServer       = "127.0.0.1:8001"
+	DefaultListen       = "127.0.0.1:8002"
+	DefaultCacheBytes   = 20 << 30
+	DefaultSpareSlots   = 4
+	DefaultMaxSandboxes = 1024
+)
+
+// Config is all that hostd's flags can say. A zero field has its default, except SpareSlots.
+type Config struct {
+	platform.Options
+	DataDir       string
+	Server        string
+	JoinTokenFile string
+	Listen        string
+	Advertise     string
+	Store         string
+	CacheBytes    int64
+	CgroupParent  string
+	SandboxNet    netip.Prefix
+	DNS           []netip.AddrPort
+	AllowPrivate  []netip.Prefix
+	SpareSlots    int
+	MaxSandboxes  int
+	Logger        *slog.Logger
+}
+
+func (c *Config) complete() (err error) {
+	c.Server = cmp.Or(c.Server, DefaultServer)
+	c.Listen = cmp.Or(c.Listen, DefaultListen)
+	c.CacheBytes = cmp.Or(c.CacheBytes, DefaultCacheBytes)
+	c.MaxSandboxes = cmp.Or(c.MaxSandboxes, DefaultMaxSandboxes)
+	c.SandboxNet = cmp.Or(c.SandboxNet, network.DefaultRange)
+	c.Logger = cmp.Or(c.Logger, slog.Default())
+	switch {
+	case c.Store == "":
+		return errors.New("--store is required: a directory that all hosts share, or s3://bucket/prefix")
+	case c.SpareSlots < 0 || c.SpareSlots > 1024:
+		return fmt.Errorf("--spare-slots is %d, and must be from 0 to 1024", c.SpareSlots)
+	case c.MaxSandboxes < 0:
+		return fmt.Errorf("--max-sandboxes is %d, and must be positive", c.MaxSandboxes)
+	}
+	if !strings.Contains(c.Store, "://") {
+		if c.Store, err = filepath.Abs(c.Store); err != nil {
+			return err
+		}
+	}
+	c.DataDir, err = filepath.Abs(cmp.Or(c.DataDir, DefaultDataDir))
+	return err
+}

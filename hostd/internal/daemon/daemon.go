@@ -1,0 +1,242 @@
+// Package daemon is hostd's process: it puts the parts together, serves the control plane and
+// reports to it.
+package daemon
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/build"
+	"github.com/warren-vm/warren/hostd/internal/cgroup"
+	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/network"
+	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/sandbox"
+	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/pki"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// ErrStopVMs, as the cause of the end of Run's context, makes it end every VM and undo its changes
+// to the host. Otherwise the VMs run on, for the next Run.
+var ErrStopVMs = errors.New("stop every VM")
+
+type daemon struct {
+	cfg      Config
+	platform platform.Platform
+	identity *pki.Identity
+	address  string
+
+	volumes   *volumeLink
+	maker     *slot.Maker
+	slots     *slot.Pool
+	host      *microvm.Host
+	builder   *build.Builder
+	sandboxes *sandbox.Manager
+
+	changed chan struct{} // asks for a report now
+	calls   sync.RWMutex  // read-locked through each call of the control plane
+}
+
+// Run serves until ctx ends.
+func Run(ctx context.Context, cfg Config) error {
+	if err := cfg.complete(); err != nil {
+		return err
+	}
+	d := &daemon{cfg: cfg, changed: make(chan struct{}, 1)}
+	var err error
+	if d.platform, err = platform.Load(ctx, cfg.Options); err != nil {
+		return err
+	}
+	lock, err := d.lockDataDir()
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	listener, err := net.Listen("tcp", cfg.Listen)
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+
+	if err := d.open(ctx, listener.Addr().(*net.TCPAddr)); err != nil {
+		if ctx.Err() != nil {
+			return nil
+		}
+		return err
+	}
+	class := d.platform.Driver.Class()
+	if class.Accelerator != "kvm" {
+		cfg.Logger.Warn("guests run under software emulation, which is slow and is not a security boundary")
+	}
+	cfg.Logger.Info("hostd is ready", "host", d.identity.Name, "address", d.address, "class", class.String())
+	return d.serve(ctx, listener)
+}
+
+func (d *daemon) lockDataDir() (*os.File, error) {
+	if err := os.MkdirAll(d.cfg.DataDir, 0o700); err != nil {
+		return nil, err
+	}
+	// Slots and network rules are told apart by this path, so it must have one spelling.
+	dir, err := filepath.EvalSymlinks(d.cfg.DataDir)
+	if err != nil {
+		return nil, err
+	}
+	d.cfg.DataDir = dir
+	f, err := os.OpenFile(filepath.Join(dir, "hostd.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		f.Close()
+		return nil, fmt.Errorf("another hostd is using %s: %w", dir, err)
+	}
+	return f, nil
+}
+
+func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
+	cfg := d.cfg
+	if err := d.enroll(ctx); err != nil {
+		return fmt.Errorf("join the cluster at %s: %w", cfg.Server, err)
+	}
+	if d.address, err = advertised(cfg, listening); err != nil {
+		return err
+	}
+	d.volumes = &volumeLink{
+		client: volumeapi.NewClient(cfg.DataDir), logger: cfg.Logger,
+		config: volumeapi.Config{ClusterID: d.identity.ClusterID, Store: cfg.Store, CacheBytes: cfg.CacheBytes},
+	}
+	served, err := d.volumes.connect(ctx, isFinal)
+	if err != nil {
+		return fmt.Errorf("configure the volume server: %w", err)
+	}
+
+	d.maker = &slot.Maker{
+		Dir: cfg.DataDir, Driver: d.platform.Driver, Logger: cfg.Logger,
+		Volumes: slot.Served{Dir: cfg.DataDir, Client: d.volumes.client},
+	}
+	if d.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {
+		return err
+	}
+	d.maker.Network, err = network.Open(network.Config{
+		Range: cfg.SandboxNet, DNS: cfg.DNS, AllowPrivate: cfg.AllowPrivate, Owner: cfg.DataDir, Logger: cfg.Logger,
+	})
+	if err != nil {
+		return err
+	}
+	d.slots = slot.NewPool(d.maker, cfg.SpareSlots)
+	d.host = &microvm.Host{
+		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Volumes: d.volumes.client, Logger: cfg.Logger,
+	}
+	d.builder = build.New(d.host, d.platform.BaseImage, max(2, runtime.NumCPU()/2))
+	d.builder.Tidy(ctx, served.Captures)
+	d.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
+		Dir: filepath.Join(cfg.DataDir, "vms"), Host: d.host, MaxVMs: cfg.MaxSandboxes, Changed: d.reportSoon, Logger: cfg.Logger,
+	}, d.maker, served.Slots)
+	return err
+}
+
+func (d *daemon) enroll(ctx context.Context) error {
+	return retry(ctx, d.cfg.Logger, "the control plane", isFinal, func() (err error) {
+		// The file is not needed after the first start, and is not there before the server's.
+		var token []byte
+		if d.cfg.JoinTokenFile != "" {
+			token, err = os.ReadFile(d.cfg.JoinTokenFile)
+		}
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return rpc.Errorf(rpc.Invalid, "read the join token: %v", err)
+		}
+		missing := err
+		text := strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff"))
+		d.identity, err = pki.Enroll(ctx, filepath.Join(d.cfg.DataDir, "identity"), d.cfg.Server, text)
+		if err != nil && missing != nil {
+			return missing
+		}
+		return err
+	})
+}
+
+// advertised returns the address at which the control plane can reach this host.
+func advertised(cfg Config, listening *net.TCPAddr) (string, error) {
+	if cfg.Advertise != "" {
+		if _, _, err := net.SplitHostPort(cfg.Advertise); err != nil {
+			return "", fmt.Errorf("--advertise: %w", err)
+		}
+		return cfg.Advertise, nil
+	}
+	if !listening.IP.IsUnspecified() {
+		return listening.String(), nil
+	}
+	route, err := net.Dial("udp", cfg.Server) // sends nothing
+	if err != nil {
+		return "", fmt.Errorf("find this host's address, which --advertise can give: %w", err)
+	}
+	defer route.Close()
+	return (&net.TCPAddr{IP: route.LocalAddr().(*net.UDPAddr).IP, Port: listening.Port}).String(), nil
+}
+
+func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
+	running, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	server := &http.Server{
+		Handler:           d.routes(),
+		ReadHeaderTimeout: 30 * time.Second,
+		ErrorLog:          slog.NewLogLogger(d.cfg.Logger.Handler(), slog.LevelDebug),
+	}
+	var tasks sync.WaitGroup
+	var serveErr error
+	tasks.Go(func() {
+		if err := server.Serve(tls.NewListener(listener, d.identity.ServerTLS())); !errors.Is(err, http.ErrServerClosed) {
+			serveErr = err
+			stop(err)
+		}
+	})
+	tasks.Go(func() { d.slots.Run(running) })
+	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
+	tasks.Go(func() { d.report(running) })
+	<-running.Done()
+
+	stopVMs := errors.Is(context.Cause(ctx), ErrStopVMs)
+	d.sandboxes.Close(stopVMs)
+	_ = server.Close() // cancels the builds
+	tasks.Wait()
+	d.calls.Lock()
+	defer d.calls.Unlock()
+	d.slots.Close()
+	if stopVMs {
+		return errors.Join(serveErr, d.maker.Network.Teardown(), d.maker.Cgroups.Remove())
+	}
+	return serveErr
+}
+
+func (d *daemon) volumesChanged(status volumeapi.Status) {
+	faults := map[string]string{}
+	for _, s := range status.Slots {
+		if s.Fault != "" {
+			faults[s.Name] = s.Fault
+		}
+	}
+	d.host.SetFaults(faults)
+	d.reportSoon()
+}
+
+func (d *daemon) volumesLost() {
+	d.host.VolumesLost()
+	d.slots.Flush()
+	d.reportSoon()
+}

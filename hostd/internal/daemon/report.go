@@ -1,0 +1,83 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"os"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/build"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	reportTimeout = 10 * time.Second
+	// reportGap keeps a stream of changes from becoming a stream of reports.
+	reportGap = 20 * time.Millisecond
+)
+
+func (d *daemon) reportSoon() {
+	select {
+	case d.changed <- struct{}{}:
+	default:
+	}
+}
+
+// report tells the control plane what the host has, until ctx ends.
+func (d *daemon) report(ctx context.Context) {
+	transport := &http.Transport{TLSClientConfig: d.identity.ClientTLS()}
+	defer transport.CloseIdleConnections()
+	client := rpc.Client{HTTP: &http.Client{Transport: transport, Timeout: reportTimeout}, Base: "https://" + d.cfg.Server}
+	for ctx.Err() == nil {
+		_ = retry(ctx, d.cfg.Logger, "the control plane", func(error) bool { return false }, func() error {
+			_, err := hostrpc.SendReport.Call(ctx, client, d.snapshot())
+			return err
+		})
+		gap := time.After(reportGap)
+		select {
+		case <-d.changed:
+			<-gap
+		case <-time.After(hostrpc.ReportInterval):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (d *daemon) snapshot() hostrpc.Report {
+	r := hostrpc.Report{
+		Address: d.address, Class: d.host.Class, HasBaseImage: true,
+		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
+		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(),
+	}
+	r.Hostname, _ = os.Hostname()
+	r.MemoryMiB, r.MemoryAvailableMiB = memory()
+	status := d.volumes.status.Load()
+	if status == nil {
+		r.Fault = errNoVolumes.Error()
+		return r
+	}
+	for _, c := range status.Captures {
+		if !build.Private(c.ID) {
+			r.Captures = append(r.Captures, c)
+		}
+	}
+	return r
+}
+
+// memory returns the machine's memory and what is available of it, or zeros.
+func memory() (totalMiB, availableMiB int) {
+	info, _ := os.ReadFile("/proc/meminfo")
+	for line := range strings.Lines(string(info)) {
+		var kib int
+		if _, err := fmt.Sscanf(line, "MemTotal: %d", &kib); err == nil {
+			totalMiB = kib >> 10
+		} else if _, err := fmt.Sscanf(line, "MemAvailable: %d", &kib); err == nil {
+			return totalMiB, kib >> 10
+		}
+	}
+	return totalMiB, 0
+}

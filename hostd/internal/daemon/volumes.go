@@ -1,0 +1,57 @@
+package daemon
+
+import (
+	"context"
+	"log/slog"
+	"sync/atomic"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// volumeLink follows the volume server, which is a process of its own and can be restarted.
+type volumeLink struct {
+	client rpc.Client
+	config volumeapi.Config
+	logger *slog.Logger
+
+	status atomic.Pointer[volumeapi.Status] // nil while the server is down
+}
+
+// connect waits for the server and configures it.
+func (l *volumeLink) connect(ctx context.Context, final func(error) bool) (status volumeapi.Status, err error) {
+	err = retry(ctx, l.logger, "the volume server", final, func() error {
+		if _, err := volumeapi.Configure.Call(ctx, l.client, l.config); err != nil {
+			return err
+		}
+		status, err = volumeapi.Watch.Call(ctx, l.client, volumeapi.WatchRequest{})
+		return err
+	})
+	if err == nil {
+		l.status.Store(&status)
+	}
+	return status, err
+}
+
+// watch calls changed with each new status, lost when the server dies and back when it has
+// returned. It follows a successful connect, and returns when ctx ends.
+func (l *volumeLink) watch(ctx context.Context, changed func(volumeapi.Status), lost, back func()) {
+	for status := *l.status.Load(); ; {
+		changed(status)
+		next, err := volumeapi.Watch.Call(ctx, l.client, volumeapi.WatchRequest{Version: status.Version})
+		if ctx.Err() != nil {
+			return
+		}
+		if err != nil {
+			l.status.Store(nil)
+			lost()
+			l.logger.Error("lost the volume server, and with it every VM", "error", err)
+			if next, err = l.connect(ctx, func(error) bool { return false }); err != nil {
+				return
+			}
+			back()
+		}
+		status = next
+		l.status.Store(&next)
+	}
+}

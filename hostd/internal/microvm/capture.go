@@ -1,0 +1,95 @@
+package microvm
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/crashpoint"
+)
+
+// captureTimeout bounds a capture, which can have to read the whole memory from the store.
+const captureTimeout = 15 * time.Minute
+
+// CaptureOptions says how to capture a VM.
+type CaptureOptions struct {
+	// DiskOnly flushes the guest's file systems and keeps no memory.
+	DiskOnly bool
+	// Final, if set, leaves the vCPUs stopped, and is called once the capture is committed. If it
+	// fails, so does the capture.
+	Final func() error
+}
+
+// Capture commits the VM's memory and drives, as of one instant, under the given ID. After an
+// error the VM runs on or has ended.
+func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
+	if o.DiskOnly {
+		if err := v.Sync(ctx); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, captureTimeout)
+	defer cancel()
+	return v.during(ctx, func(ctx context.Context) error {
+		slot := volumeapi.Slot{Name: v.slot.Name}
+		begun, err := volumeapi.BeginCapture.Call(ctx, v.host.Volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly})
+		if err != nil {
+			return fmt.Errorf("begin a capture: %w", err)
+		}
+		crashpoint.Reach("capture-begun")
+
+		err = v.stopAndSeal(ctx, o.DiskOnly, begun.Full)
+		stopped := err == nil && o.Final != nil
+		if !stopped {
+			v.Resume(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		crashpoint.Reach("capture-sealed")
+
+		_, err = volumeapi.Commit.Call(ctx, v.host.Volumes, volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode()})
+		if err == nil && stopped {
+			crashpoint.Reach("capture-committed")
+			err = o.Final()
+		}
+		if err != nil {
+			if stopped {
+				v.Resume(ctx)
+			}
+			return fmt.Errorf("commit the capture: %w", err)
+		}
+		return nil
+	})
+}
+
+func (v *VM) stopAndSeal(ctx context.Context, diskOnly, full bool) error {
+	if err := v.slot.VM.Pause(ctx); err != nil {
+		return err
+	}
+	crashpoint.Reach("capture-stopped")
+	if !diskOnly {
+		if err := v.slot.VM.Capture(ctx, full); err != nil {
+			return err
+		}
+	}
+	crashpoint.Reach("capture-written")
+	if _, err := volumeapi.Seal.Call(ctx, v.host.Volumes, volumeapi.Slot{Name: v.slot.Name}); err != nil {
+		return fmt.Errorf("seal the volumes: %w", err)
+	}
+	return nil
+}
+
+// Resume restarts the vCPUs and the clock, even if ctx has ended. A VM that cannot run again is
+// ended, so that it is not taken for a running one.
+func (v *VM) Resume(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), agentTimeout)
+	defer cancel()
+	defer context.AfterFunc(v.life, cancel)()
+	if err := v.slot.VM.Resume(ctx); err != nil {
+		v.process.Fail("the VM could not run again after a capture: " + err.Error())
+	} else if err := v.setClock(ctx); err != nil && v.life.Err() == nil {
+		v.host.Logger.Warn("a guest's clock may be behind after a capture", "slot", v.slot.Name, "error", err)
+	}
+}

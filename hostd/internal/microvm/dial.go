@@ -1,0 +1,62 @@
+package microvm
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"syscall"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+)
+
+// ErrPortClosed says that nothing in the guest listens on a port.
+var ErrPortClosed = errors.New("the port is not open")
+
+// dial connects to a guest's port, and asks the agent for those that are open on loopback alone.
+func (v *VM) dial(ctx context.Context, port int) (net.Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
+	defer cancel()
+	defer context.AfterFunc(v.life, cancel)()
+	conn, err := v.slot.Net.Dial(ctx, port)
+	if !errors.Is(err, syscall.ECONNREFUSED) || port == agentapi.Port {
+		return conn, err
+	}
+	if conn, err = v.slot.Net.Dial(ctx, agentapi.Port); err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	err = upgrade(conn, port)
+	if !stop() {
+		err = ctx.Err()
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func upgrade(conn net.Conn, port int) error {
+	_, err := fmt.Fprintf(conn, "GET %s?port=%d HTTP/1.1\r\nHost: guest\r\n%s: 1\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n",
+		agentapi.DialPath, port, agentapi.ControlHeader)
+	if err != nil {
+		return err
+	}
+	// One byte at a time, since what follows the header belongs to the caller.
+	var header []byte
+	for b := [1]byte{}; !bytes.HasSuffix(header, []byte("\r\n\r\n")); header = append(header, b[0]) {
+		if len(header) > 1024 {
+			return errors.New("the agent's reply is too long")
+		}
+		if _, err := io.ReadFull(conn, b[:]); err != nil {
+			return err
+		}
+	}
+	if !bytes.HasPrefix(header, []byte("HTTP/1.1 101")) {
+		return ErrPortClosed
+	}
+	return nil
+}

@@ -1,0 +1,146 @@
+// Package microvm runs one guest from start to end, for a sandbox or for a build: it joins a slot,
+// its volumes and the guest's agent.
+package microvm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/vmm"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// startTimeout bounds a start. It allows for a cold cache and for nested emulation.
+const startTimeout = 5 * time.Minute
+
+// Host starts VMs, and ends them when their volumes fail.
+type Host struct {
+	Slots   *slot.Pool
+	Class   hostrpc.Class
+	Kernel  vmm.Kernel
+	Volumes rpc.Client
+	Logger  *slog.Logger
+
+	mu      sync.Mutex
+	running map[string]*VM    // by slot
+	faults  map[string]string // by slot
+}
+
+// Spec says what to start.
+type Spec struct {
+	Source
+	// Boot starts from the disk alone. Only then may Meta.Machine differ from the capture's.
+	Boot bool
+	// Shared is hostrpc.StartRequest's field of that name.
+	Shared bool
+	Guest  Guest
+	Egress hostrpc.Egress
+}
+
+// Guest is who a VM is.
+type Guest struct {
+	hostrpc.VM
+	// Env is added to the template's variables.
+	Env map[string]string
+}
+
+// Start returns a VM whose agent has taken its identity.
+func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
+	boot := spec.Boot || !spec.HasMemory
+	if !boot && spec.Meta.Class != h.Class {
+		return nil, rpc.Errorf(rpc.Invalid, "its memory was captured on %s and this host is %s; it can start here from its disk alone",
+			spec.Meta.Class, h.Class)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("the guest did not start within %s", startTimeout))
+	defer cancel()
+	s, err := h.Slots.Take(ctx, slot.Load{Capture: spec.Capture, Machine: spec.Meta.Machine, Boot: boot}, spec.Shared)
+	if err != nil {
+		return nil, err
+	}
+	err = s.Net.SetEgress(spec.Egress)
+	if err == nil && boot {
+		err = s.VM.Boot(ctx, spec.Meta.Machine, h.Kernel)
+	}
+	if err != nil {
+		h.Slots.Release(s)
+		return nil, err
+	}
+	spec.Meta.Class = h.Class
+	v := h.track(s, spec.Meta)
+	err = v.during(ctx, func(ctx context.Context) error {
+		if boot {
+			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
+		} else {
+			err = s.VM.Restore(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		return v.identify(ctx, spec.Guest)
+	})
+	if err != nil {
+		v.Destroy()
+		return nil, err
+	}
+	return v, nil
+}
+
+// Adopt takes over the VM in a recovered slot. Call Resume next, since an earlier hostd can have
+// left it stopped for a capture.
+func (h *Host) Adopt(s *slot.Slot, meta Meta) *VM { return h.track(s, meta) }
+
+// SetFaults ends the VMs of the given slots, now or as soon as they start, each for its reason.
+func (h *Host) SetFaults(bySlot map[string]string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.faults = bySlot
+	for name, reason := range bySlot {
+		if v := h.running[name]; v != nil {
+			v.process.Fail(reason)
+		}
+	}
+}
+
+// VolumesLost ends every VM, because the volume server has died.
+func (h *Host) VolumesLost() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, v := range h.running {
+		v.process.Fail(ReasonVolumesLost)
+	}
+}
+
+func (h *Host) track(s *slot.Slot, meta Meta) *VM {
+	v := newVM(h, s, meta)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.running == nil {
+		h.running = map[string]*VM{}
+	}
+	h.running[s.Name] = v
+	if reason, ok := h.faults[s.Name]; ok {
+		v.process.Fail(reason)
+	}
+	return v
+}
+
+func (h *Host) untrack(v *VM) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.running, v.slot.Name)
+}
+
+// EndedError is the error of a call on a VM that has ended by itself.
+type EndedError struct{ End hostrpc.End }
+
+func (e *EndedError) Error() string { return e.End.Reason }
+
+// ErrDestroyed is the error of a call on a VM that was destroyed or abandoned.
+var ErrDestroyed = errors.New("the VM was stopped")

@@ -1,0 +1,114 @@
+package sandbox
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+// instance is one epoch of a sandbox: starting, running or ended.
+type instance struct {
+	id          hostrpc.VM
+	cancelStart context.CancelCauseFunc
+
+	// op is held through each operation, and to change vm or end.
+	op  sync.Mutex
+	env map[string]string // what the guest was last given; nil if unknown
+
+	mu       sync.Mutex
+	vm       *microvm.VM
+	end      *hostrpc.End
+	held     chan struct{} // closed when traffic may pass again; nil if it may now
+	requests int
+	lastUsed time.Time
+}
+
+func newInstance(id hostrpc.VM, cancelStart context.CancelCauseFunc) *instance {
+	return &instance{id: id, cancelStart: cancelStart}
+}
+
+func (in *instance) setRunning(vm *microvm.VM) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.vm, in.lastUsed = vm, time.Now()
+}
+
+func (in *instance) setEnded(end hostrpc.End) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.vm, in.end = nil, &end
+}
+
+func (in *instance) running() *microvm.VM {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	return in.vm
+}
+
+// interrupt kills the VM, which makes any operation on it return soon.
+func (in *instance) interrupt() {
+	in.cancelStart(microvm.ErrDestroyed)
+	if vm := in.running(); vm != nil {
+		vm.Destroy()
+	}
+}
+
+func (in *instance) status() (status hostrpc.VMStatus, started bool) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	status = hostrpc.VMStatus{VM: in.id, End: in.end}
+	if in.vm != nil && in.requests == 0 {
+		status.IdleFor = time.Since(in.lastUsed)
+	}
+	return status, in.vm != nil || in.end != nil
+}
+
+func (in *instance) touch() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.lastUsed = time.Now()
+}
+
+// holdTraffic makes new requests wait until release is called. The caller holds op.
+func (in *instance) holdTraffic() (release func()) {
+	held := make(chan struct{})
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.held = held
+	return func() {
+		in.mu.Lock()
+		defer in.mu.Unlock()
+		in.held = nil
+		close(held)
+	}
+}
+
+// enter counts a request in, and returns the VM to send it to, or nil. Call leave in both cases.
+func (in *instance) enter(ctx context.Context) *microvm.VM {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.requests++
+	for in.held != nil && ctx.Err() == nil {
+		held := in.held
+		in.mu.Unlock()
+		select {
+		case <-held:
+		case <-ctx.Done():
+		}
+		in.mu.Lock()
+	}
+	if ctx.Err() != nil || in.vm == nil || in.vm.Life().Err() != nil {
+		return nil
+	}
+	return in.vm
+}
+
+func (in *instance) leave() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.requests--
+	in.lastUsed = time.Now()
+}

@@ -1,0 +1,275 @@
+// Package sandbox does what the control plane asks of a host's VMs, remembers them across a
+// restart of hostd, and passes traffic to them.
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// tombstoneLifetime is how long a Stop is remembered, in case it has overtaken its Start.
+const tombstoneLifetime = time.Minute
+
+// Config is what a Manager works with.
+type Config struct {
+	// Dir holds the VMs' records.
+	Dir    string
+	Host   *microvm.Host
+	MaxVMs int
+	// Changed is called when a VM has ended.
+	Changed func()
+	Logger  *slog.Logger
+}
+
+// Manager implements hostrpc's methods for VMs. It is safe for concurrent use.
+type Manager struct {
+	cfg      Config
+	records  records
+	watchers sync.WaitGroup
+
+	mu         sync.Mutex
+	instances  map[hostrpc.VM]*instance
+	tombstones map[hostrpc.VM]time.Time
+	closed     bool
+}
+
+var errClosed = rpc.Errorf(rpc.Unavailable, "hostd is shutting down")
+
+// Start implements hostrpc.Start.
+func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
+	if err := checkID(req.Sandbox); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer cancel(nil)
+	in := newInstance(req.VM, cancel)
+	in.op.Lock()
+	defer in.op.Unlock()
+	if repeated, err := m.admit(in); err != nil {
+		return err
+	} else if repeated {
+		return m.withRunning(req.VM, func(*instance, *microvm.VM) error { return nil })
+	}
+
+	vm, err := m.launch(ctx, req)
+	if err != nil {
+		m.mu.Lock()
+		delete(m.instances, req.VM)
+		m.mu.Unlock()
+		return fmt.Errorf("start sandbox %s: %w", req.Sandbox, err)
+	}
+	in.env = guestEnv(req.VM, req.Settings)
+	m.run(in, vm)
+	return nil
+}
+
+// admit enters a new instance, unless its VM is already known.
+func (m *Manager) admit(in *instance) (repeated bool, err error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	_, stopped := m.tombstones[in.id]
+	switch {
+	case m.closed:
+		return false, errClosed
+	case stopped:
+		return false, rpc.Errorf(rpc.Conflict, "sandbox %s was stopped before it started", in.id.Sandbox)
+	case m.instances[in.id] != nil:
+		return true, nil
+	case len(m.instances) >= m.cfg.MaxVMs && m.countLive() >= m.cfg.MaxVMs:
+		return false, rpc.Errorf(rpc.Busy, "the host already runs its limit of %d sandboxes", m.cfg.MaxVMs)
+	}
+	m.instances[in.id] = in
+	return false, nil
+}
+
+func (m *Manager) countLive() (n int) {
+	for _, in := range m.instances {
+		if status, _ := in.status(); status.End == nil {
+			n++
+		}
+	}
+	return n
+}
+
+func (m *Manager) launch(ctx context.Context, req hostrpc.StartRequest) (*microvm.VM, error) {
+	source, err := microvm.Describe(ctx, m.cfg.Host.Volumes, req.Capture)
+	if err != nil {
+		return nil, err
+	}
+	source.Meta.FreshFrom = ""
+	vm, err := m.cfg.Host.Start(ctx, microvm.Spec{
+		Source: source, Boot: req.Boot, Shared: req.Shared, Egress: req.Egress,
+		Guest: microvm.Guest{VM: req.VM, Env: guestEnv(req.VM, req.Settings)},
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err := m.records.put(record{VM: req.VM, Slot: vm.Slot(), Meta: vm.Meta}); err != nil {
+		vm.Destroy()
+		return nil, err
+	}
+	return vm, nil
+}
+
+func guestEnv(vm hostrpc.VM, s hostrpc.Settings) map[string]string {
+	env := map[string]string{}
+	maps.Copy(env, s.Env)
+	env["E2B_SANDBOX"] = "true"
+	env["E2B_SANDBOX_ID"] = vm.Sandbox
+	env["E2B_TEMPLATE_ID"] = s.TemplateID
+	return env
+}
+
+// run opens an instance to traffic, and records its end when that comes by itself.
+func (m *Manager) run(in *instance, vm *microvm.VM) {
+	in.setRunning(vm)
+	m.watchers.Go(func() {
+		<-vm.Life().Done()
+		ended, ok := errors.AsType[*microvm.EndedError](context.Cause(vm.Life()))
+		if !ok {
+			return
+		}
+		in.op.Lock()
+		defer in.op.Unlock()
+		if in.running() == nil {
+			return // paused or stopped meanwhile
+		}
+		m.cfg.Logger.Warn("sandbox ended", "sandbox", in.id.Sandbox, "cause", ended.End.Cause, "reason", ended.End.Reason)
+		if err := m.records.put(record{VM: in.id, End: &ended.End}); err != nil {
+			m.cfg.Logger.Error("cannot record a sandbox's end", "sandbox", in.id.Sandbox, "error", err)
+		}
+		in.setEnded(ended.End)
+		vm.Destroy()
+		m.cfg.Changed()
+	})
+}
+
+func (m *Manager) find(id hostrpc.VM) *instance {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.instances[id]
+}
+
+func notRunning(id hostrpc.VM) error {
+	return rpc.Errorf(rpc.NotFound, "sandbox %s does not run on this host", id.Sandbox)
+}
+
+// withRunning calls f once the VM's earlier operations are over, if it still runs.
+func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) error) error {
+	in := m.find(id)
+	if in == nil {
+		return notRunning(id)
+	}
+	in.op.Lock()
+	defer in.op.Unlock()
+	vm := in.running()
+	if vm == nil {
+		return notRunning(id)
+	}
+	if errors.Is(context.Cause(vm.Life()), microvm.ErrDestroyed) {
+		return errClosed
+	}
+	return f(in, vm)
+}
+
+// Update implements hostrpc.Update.
+func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
+	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
+		if err := vm.SetEgress(req.Egress); err != nil {
+			return err
+		}
+		in.touch()
+		env := guestEnv(req.VM, req.Settings)
+		if maps.Equal(env, in.env) {
+			return nil
+		}
+		in.env = nil // unknown if the call fails
+		if err := vm.Configure(context.WithoutCancel(ctx), env); err != nil {
+			return err
+		}
+		in.env = env
+		return nil
+	})
+}
+
+// Capture implements hostrpc.Capture.
+func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error {
+	ctx = context.WithoutCancel(ctx)
+	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
+		// A request must reach neither a guest whose clock is behind, nor one that will never answer.
+		defer in.holdTraffic()()
+		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly}
+		if req.Pause {
+			o.Final = func() error {
+				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly}
+				if err := m.records.put(record{VM: req.VM, End: &end}); err != nil {
+					return err
+				}
+				crashpoint.Reach("capture-recorded")
+				in.setEnded(end)
+				vm.Destroy()
+				return nil
+			}
+		}
+		if err := vm.Capture(ctx, req.Capture, o); err != nil {
+			return fmt.Errorf("capture sandbox %s: %w", req.Sandbox, err)
+		}
+		return nil
+	})
+}
+
+// Stop implements hostrpc.Stop.
+func (m *Manager) Stop(_ context.Context, id hostrpc.VM) error {
+	m.mu.Lock()
+	in := m.instances[id]
+	m.tombstones[id] = time.Now()
+	m.mu.Unlock()
+	if in == nil {
+		return nil
+	}
+	in.interrupt()
+	in.op.Lock()
+	defer in.op.Unlock()
+	in.interrupt() // a start can have finished meanwhile
+	in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: microvm.ErrDestroyed.Error()})
+	m.mu.Lock()
+	delete(m.instances, id)
+	m.mu.Unlock()
+	return m.records.remove(id)
+}
+
+// Inspect implements hostrpc.Inspect.
+func (m *Manager) Inspect(_ context.Context, id hostrpc.VM) (hostrpc.VMStatus, error) {
+	if in := m.find(id); in != nil {
+		in.op.Lock()
+		defer in.op.Unlock()
+		if status, started := in.status(); started && m.find(id) == in {
+			return status, nil
+		}
+	}
+	return hostrpc.VMStatus{}, notRunning(id)
+}
+
+// Statuses describes every VM that has started. It is called often, so it also tidies up.
+func (m *Manager) Statuses() []hostrpc.VMStatus {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	maps.DeleteFunc(m.tombstones, func(_ hostrpc.VM, at time.Time) bool { return time.Since(at) > tombstoneLifetime })
+	all := make([]hostrpc.VMStatus, 0, len(m.instances))
+	for _, in := range m.instances {
+		if status, started := in.status(); started {
+			all = append(all, status)
+		}
+	}
+	return all
+}

@@ -1,0 +1,106 @@
+package sandbox
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+// Open adopts the VMs that an earlier hostd left running, and clears away whatever else it left.
+// served lists the volume server's slots.
+func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi.SlotStatus) (*Manager, error) {
+	m := &Manager{
+		cfg: cfg, records: records(cfg.Dir),
+		instances: map[hostrpc.VM]*instance{}, tombstones: map[hostrpc.VM]time.Time{},
+	}
+	all, err := m.records.load()
+	if err != nil {
+		return nil, err
+	}
+	faults := map[string]string{}
+	for _, s := range served {
+		faults[s.Name] = s.Fault
+	}
+	wanted := map[string]bool{}
+	for _, r := range all {
+		fault, isServed := faults[r.Slot]
+		wanted[r.Slot] = r.End == nil && isServed && fault == ""
+	}
+	slots, err := maker.Recover(ctx, func(name string) bool { return wanted[name] })
+	if err != nil {
+		return nil, err
+	}
+
+	for id, r := range all {
+		in := newInstance(id, func(error) {})
+		m.instances[id] = in
+		switch fault, isServed := faults[r.Slot]; {
+		case r.End != nil:
+			in.setEnded(*r.End)
+		case slots[r.Slot] != nil:
+			m.adopt(ctx, in, slots[r.Slot], r.Meta)
+		case !isServed:
+			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: microvm.ReasonVolumesLost + ", or the host restarted"})
+		case fault != "":
+			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: fault})
+		default:
+			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: "the VM ended while hostd was not running"})
+		}
+	}
+	return m, nil
+}
+
+// adopt resumes a VM in the background, so that one slow guest does not hold up the host.
+func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta microvm.Meta) {
+	vm := m.cfg.Host.Adopt(s, meta)
+	in.op.Lock()
+	release := in.holdTraffic()
+	m.run(in, vm)
+	m.watchers.Go(func() {
+		defer in.op.Unlock()
+		defer release()
+		vm.Resume(ctx)
+	})
+}
+
+// Close waits for the operations in flight. It then leaves the VMs running for the next hostd or,
+// with stop, ends them.
+func (m *Manager) Close(stop bool) {
+	m.mu.Lock()
+	m.closed = true
+	all := slices.Collect(maps.Values(m.instances))
+	m.mu.Unlock()
+
+	var g errgroup.Group
+	g.SetLimit(64)
+	for _, in := range all {
+		g.Go(func() error {
+			in.cancelStart(errClosed)
+			in.op.Lock()
+			defer in.op.Unlock()
+			switch vm := in.running(); {
+			case vm == nil:
+			case stop:
+				end := hostrpc.End{Cause: hostrpc.PlatformFault, Reason: "the host was shut down"}
+				in.setEnded(end)
+				vm.Destroy()
+				return m.records.put(record{VM: in.id, End: &end})
+			default:
+				vm.Abandon()
+			}
+			return nil
+		})
+	}
+	if err := g.Wait(); err != nil {
+		m.cfg.Logger.Error("cannot record a sandbox's end", "error", err)
+	}
+	m.watchers.Wait()
+}

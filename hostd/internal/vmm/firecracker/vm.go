@@ -1,0 +1,148 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"path"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/vmm"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+// Where a jail has its kernel, until the guest has booted.
+const (
+	kernelPath    = "/vmlinux"
+	initramfsPath = "/initramfs"
+)
+
+type vm struct {
+	root       string // the jail, as the host sees it
+	tap        string
+	kernelArgs string
+	process    *vmm.Process
+	api        *api
+}
+
+func volume(name string) string { return path.Join(volumesDir, name) }
+
+func (v *vm) Boot(ctx context.Context, m hostrpc.Machine, k vmm.Kernel) error {
+	for from, to := range map[string]string{k.Image: kernelPath, k.Initramfs: initramfsPath} {
+		if err := copyFile(from, v.root+to); err != nil {
+			return err
+		}
+		defer os.Remove(v.root + to)
+	}
+	if err := v.configure(ctx, m); err != nil {
+		return v.failed(ctx, "configure the machine", err)
+	}
+	_, err := v.api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).
+		WithInfo(&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))
+	return v.failed(ctx, "boot", err)
+}
+
+// configure describes the machine. Its devices and their order are frozen into every capture.
+func (v *vm) configure(ctx context.Context, m hostrpc.Machine) error {
+	_, err := v.api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
+		WithBody(&models.MachineConfiguration{VcpuCount: new(int64(m.CPUs)), MemSizeMib: new(int64(m.MemoryMiB)), TrackDirtyPages: true}))
+	if err != nil {
+		return err
+	}
+	_, err = v.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).
+		WithBody(&models.BootSource{KernelImagePath: new(kernelPath), InitrdPath: initramfsPath, BootArgs: v.kernelArgs}))
+	if err != nil {
+		return err
+	}
+	for i := range volumeapi.Drives {
+		id := volumeapi.DriveFile(i)
+		_, err = v.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).
+			WithBody(&models.Drive{DriveID: &id, PathOnHost: new(volume(id)), IsReadOnly: new(false), IsRootDevice: new(false)}))
+		if err != nil {
+			return err
+		}
+	}
+	const iface = "eth0"
+	_, err = v.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(iface).
+		WithBody(&models.NetworkInterface{IfaceID: new(iface), HostDevName: &v.tap, GuestMac: agentapi.GuestMAC}))
+	if err != nil {
+		return err
+	}
+	return v.api.put(ctx, "/balloon", balloon{DeflateOnOOM: true, FreePageReporting: true})
+}
+
+// Prepare has nothing to do: Firecracker learns its machine from the capture.
+func (v *vm) Prepare(context.Context, hostrpc.Machine) error { return nil }
+
+func (v *vm) Restore(ctx context.Context) error {
+	return v.failed(ctx, "restore", v.api.put(ctx, "/snapshot/load", snapshotLoad{
+		SnapshotPath:    volume(volumeapi.StateFile),
+		MemBackend:      memoryBackend{Type: "File", Path: volume(volumeapi.MemoryFile)},
+		TrackDirtyPages: true, // it is not kept in a snapshot
+		ResumeVM:        true,
+	}))
+}
+
+func (v *vm) Pause(ctx context.Context) error { return v.setState(ctx, models.VMStatePaused) }
+
+func (v *vm) Resume(ctx context.Context) error { return v.setState(ctx, models.VMStateResumed) }
+
+func (v *vm) setState(ctx context.Context, state string) error {
+	_, err := v.api.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
+	return v.failed(ctx, "set the state to "+state, err)
+}
+
+func (v *vm) Capture(ctx context.Context, full bool) error {
+	kind := models.SnapshotCreateParamsSnapshotTypeDiff
+	if full {
+		kind = models.SnapshotCreateParamsSnapshotTypeFull
+	}
+	return v.failed(ctx, "take a snapshot", v.api.put(ctx, "/snapshot/create", models.SnapshotCreateParams{
+		SnapshotType: kind,
+		SnapshotPath: new(volume(volumeapi.StateOutFile)),
+		MemFilePath:  new(volume(volumeapi.MemoryOutFile)),
+	}))
+}
+
+// failed describes an API call's error, if it had one.
+func (v *vm) failed(ctx context.Context, action string, err error) error {
+	if err == nil {
+		return nil
+	}
+	_, unanswered := errors.AsType[*url.Error](err)
+	err = fmt.Errorf("tell Firecracker to %s: %w", action, err)
+	if unanswered {
+		return v.process.Explain(ctx, err)
+	}
+	return err
+}
+
+func (v *vm) Process() *vmm.Process { return v.process }
+
+func (v *vm) Close() {
+	v.api.connections.CloseIdleConnections()
+	v.process.Close()
+}
+
+// copyFile makes a file that any user can read. A copy, unlike a link, gives the jail no hold on
+// the original.
+func copyFile(from, to string) error {
+	src, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer src.Close()
+	dst, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(dst, src)
+	return errors.Join(err, dst.Chmod(0o444), dst.Close())
+}

@@ -1,0 +1,243 @@
+package vmm
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/nsexec"
+)
+
+// Files in a jail's directory through which a restarted hostd finds the VMM.
+const (
+	pidFile     = "pid"
+	consoleFile = "console"
+)
+
+// exitGrace is how long a VMM that has closed its sockets may take to finish exiting.
+const exitGrace = time.Second
+
+// Process is a VMM's process. It is held by a pidfd, so a reused PID is never signalled.
+type Process struct {
+	PID     int
+	Console *Console
+
+	pidfd, fifo *os.File
+	done        chan struct{}
+	status      string // valid after done
+	fault       atomic.Pointer[string]
+}
+
+// Command says how to launch a VMM.
+type Command struct {
+	Path string
+	Args []string
+	// Files become descriptors 3 and up.
+	Files []*os.File
+	// Before runs on the thread that forks, which is thrown away afterwards.
+	Before func() error
+}
+
+// Launch starts a VMM in the jail's network namespace and cgroup, and in a PID namespace and
+// session of its own, so that it outlives hostd.
+func Launch(jail Jail, c Command) (*Process, error) {
+	// The VMM holds both ends of its console, so it gets no SIGPIPE while hostd is away.
+	path := filepath.Join(jail.Dir, consoleFile)
+	if err := unix.Mkfifo(path, 0o600); err != nil {
+		return nil, fmt.Errorf("make the console: %w", err)
+	}
+	out, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer out.Close()
+	in, err := os.Open(os.DevNull)
+	if err != nil {
+		return nil, err
+	}
+	defer in.Close()
+
+	var child *os.Process
+	err = nsexec.Do(func() (err error) {
+		if err := jail.Enter(); err != nil {
+			return err
+		}
+		if c.Before != nil {
+			if err := c.Before(); err != nil {
+				return err
+			}
+		}
+		child, err = os.StartProcess(c.Path, append([]string{c.Path}, c.Args...), &os.ProcAttr{
+			Dir:   "/",
+			Env:   []string{},
+			Files: append([]*os.File{in, out, out}, c.Files...),
+			Sys:   &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID},
+		})
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("start %s: %w", c.Path, err)
+	}
+	p, err := track(jail, child.Pid)
+	if err != nil {
+		_ = child.Kill()
+		_, _ = child.Wait()
+		return nil, fmt.Errorf("start %s: %w", c.Path, err)
+	}
+	_ = child.Release() // p reaps it
+	return p, nil
+}
+
+func track(jail Jail, pid int) (*Process, error) {
+	id, err := identify(pid)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.WriteFile(filepath.Join(jail.Dir, pidFile), []byte(id), 0o600); err != nil {
+		return nil, err
+	}
+	// A VMM that has already exited cannot be confined, and its console says why.
+	if err := jail.Confine(pid); err != nil && !errors.Is(err, unix.ESRCH) {
+		return nil, err
+	}
+	return FindProcess(jail.Dir)
+}
+
+// identify returns a text that no other process has had since the host booted, or will have after
+// it boots again.
+func identify(pid int) (string, error) {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	if err != nil {
+		return "", err
+	}
+	boot, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return "", err
+	}
+	const startTime = 19 // counted from the field after the command's name
+	fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:])
+	if len(fields) <= startTime {
+		return "", fmt.Errorf("read the start time of process %d", pid)
+	}
+	return fmt.Sprintf("%d %s %s", pid, fields[startTime], boot), nil
+}
+
+// FindProcess returns the VMM that was launched with dir as its Jail.Dir, or ErrGone.
+func FindProcess(dir string) (*Process, error) {
+	want, err := os.ReadFile(filepath.Join(dir, pidFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrGone
+	} else if err != nil {
+		return nil, err
+	}
+	first, _, _ := strings.Cut(string(want), " ")
+	pid, err := strconv.Atoi(first)
+	if err != nil {
+		return nil, ErrGone
+	}
+	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
+	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
+		return nil, ErrGone
+	} else if err != nil {
+		return nil, fmt.Errorf("open process %d: %w", pid, err)
+	}
+	pidfd := os.NewFile(uintptr(fd), "pidfd")
+	if got, _ := identify(pid); got != string(want) {
+		pidfd.Close()
+		return nil, ErrGone
+	}
+	fifo, err := os.OpenFile(filepath.Join(dir, consoleFile), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		pidfd.Close()
+		return nil, err
+	}
+	p := &Process{PID: pid, Console: newConsole(), pidfd: pidfd, fifo: fifo, done: make(chan struct{})}
+	go p.watch()
+	return p, nil
+}
+
+// watch collects the console and the exit. Both wait in the runtime's poller and hold no thread.
+func (p *Process) watch() {
+	p.Console.drain(p.fifo)
+	raw, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return
+	}
+	err = raw.Read(func(fd uintptr) bool {
+		for {
+			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			if !errors.Is(err, unix.EINTR) {
+				return n > 0
+			}
+		}
+	})
+	if err != nil {
+		return // closed while it still runs
+	}
+	var ws unix.WaitStatus
+	switch pid, _ := unix.Wait4(p.PID, &ws, unix.WNOHANG, nil); {
+	case pid != p.PID:
+		p.status = "exited" // an adopted process is not our child
+	case ws.Signaled():
+		p.status = "was killed by " + unix.SignalName(ws.Signal())
+	default:
+		p.status = fmt.Sprintf("exited with status %d", ws.ExitStatus())
+	}
+	close(p.done)
+}
+
+// Done is closed once the process has exited and its console is complete.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Status says how the process ended, as a predicate: "was killed by SIGKILL". Call it after Done.
+func (p *Process) Status() string { return p.status }
+
+// Kill sends SIGKILL and does not wait.
+func (p *Process) Kill() {
+	if raw, err := p.pidfd.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
+	}
+}
+
+// Fail kills a VMM that must not go on. The first reason is kept for Fault.
+func (p *Process) Fail(reason string) {
+	p.fault.CompareAndSwap(nil, &reason)
+	p.Kill()
+}
+
+// Fault returns the reason given to Fail, if any.
+func (p *Process) Fault() string {
+	if reason := p.fault.Load(); reason != nil {
+		return *reason
+	}
+	return ""
+}
+
+// Explain adds the VMM's last words to the error of a call that it may have died under.
+func (p *Process) Explain(ctx context.Context, err error) error {
+	ctx, cancel := context.WithTimeout(ctx, exitGrace)
+	defer cancel()
+	select {
+	case <-p.done:
+		return fmt.Errorf("%w: the VMM %s: %s", err, p.status, p.Console.Last(5))
+	case <-ctx.Done():
+		return err
+	}
+}
+
+// Close lets go of the process and leaves it as it is.
+func (p *Process) Close() {
+	p.fifo.Close()
+	p.pidfd.Close()
+}

@@ -47,6 +47,8 @@ const (
 	Configure rpc.Method[Config, rpc.Empty] = "/volumes/v1/configure"
 	// Watch returns the status as soon as its Version differs from the one given.
 	Watch rpc.Method[WatchRequest, Status] = "/volumes/v1/watch"
+	// ReadStats returns the counters alone. It is cheap.
+	ReadStats rpc.Method[rpc.Empty, Stats] = "/volumes/v1/stats"
 
 	// AddSlot makes an empty directory that only the uid and root can enter.
 	AddSlot rpc.Method[AddSlotRequest, rpc.Empty] = "/volumes/v1/add-slot"
@@ -91,6 +93,23 @@ type Status struct {
 	Version  uint64                  `json:"version"`
 	Slots    []SlotStatus            `json:"slots"`
 	Captures []hostrpc.CaptureStatus `json:"captures"`
+	// Stats is as of the reply. A change in it does not change Version.
+	Stats Stats `json:"stats"`
+}
+
+// Stats is the server's counters.
+type Stats struct {
+	// FetchedBytes and UploadedBytes count all traffic with the store since the server started.
+	FetchedBytes  int64 `json:"fetched_bytes"`
+	UploadedBytes int64 `json:"uploaded_bytes"`
+	// CacheBytes is the size of the cached chunks.
+	CacheBytes int64 `json:"cache_bytes"`
+	// PendingBytes is the size, before compression, of committed and compacted data that is only
+	// on this host. Compacted data stays there until a capture uses it.
+	PendingBytes int64 `json:"pending_bytes"`
+	// RunningMerges counts compactions in progress, and Merges those that chains have taken.
+	RunningMerges int64 `json:"running_merges"`
+	Merges        int64 `json:"merges"`
 }
 
 // SlotStatus describes one slot.
@@ -156,6 +175,9 @@ type CommitRequest struct {
 	Capture string `json:"capture"`
 	// Meta is hostd's part of the manifest, at most 1 MiB.
 	Meta json.RawMessage `json:"meta"`
+	// Shared says that many lineages will start from this capture, as from a template. None of
+	// them then compacts its layers away. An import is always shared.
+	Shared bool `json:"shared,omitempty"`
 }
 
 // ImportRequest is the argument of Import.

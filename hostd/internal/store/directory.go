@@ -1,0 +1,174 @@
+package store
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+
+	"github.com/warren-vm/warren/internal/crashpoint"
+)
+
+// partialSuffix ends the name of a file that is being written. The name starts with its final one.
+const partialSuffix = ".tmp"
+
+// directory is a store in a directory, which hosts may share.
+type directory string
+
+func (d directory) path(key string) string { return filepath.Join(string(d), key) }
+
+// present tells a store that lacks an object from one that is itself gone, as when a share is not
+// mounted. The second is an outage.
+func (d directory) present() error {
+	if _, err := os.Stat(d.path(OwnerKey)); err != nil {
+		return fmt.Errorf("look for the store's owner record: %w", err)
+	}
+	return nil
+}
+
+func (d directory) put(ctx context.Context, key string, data []byte) error {
+	if err := errors.Join(ctx.Err(), d.present()); err != nil {
+		return err
+	}
+	name := d.path(key)
+	switch err := os.Mkdir(filepath.Dir(name), 0o700); {
+	case err == nil:
+		if err := Sync(string(d)); err != nil {
+			return err
+		}
+	case !errors.Is(err, fs.ErrExist):
+		return err
+	}
+	return publish(name, data, os.Rename)
+}
+
+func (d directory) create(_ context.Context, data []byte) error {
+	if err := os.MkdirAll(string(d), 0o700); err != nil {
+		return err
+	}
+	if err := publish(d.path(OwnerKey), data, os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return nil
+}
+
+// publish writes and syncs a partial file, and then gives it its name.
+func publish(name string, data []byte, rename func(from, to string) error) error {
+	partial := name + "." + rand.Text() + partialSuffix
+	f, err := os.OpenFile(partial, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	defer os.Remove(partial)
+	if _, err = f.Write(data); err == nil {
+		err = f.Sync()
+	}
+	if err := errors.Join(err, f.Close()); err != nil {
+		return err
+	}
+	if filepath.Base(name) != OwnerKey {
+		crashpoint.Reach("volumes-upload-partial")
+	}
+	if err := rename(partial, name); err != nil {
+		return err
+	}
+	return Sync(filepath.Dir(name))
+}
+
+// Sync makes a file's data, or a directory's entries, survive a power loss.
+func Sync(name string) error {
+	f, err := os.Open(name)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.Sync(), f.Close())
+}
+
+func (d directory) open(key string) (*os.File, error) {
+	f, err := os.Open(d.path(key))
+	if !errors.Is(err, fs.ErrNotExist) {
+		return f, err
+	}
+	if key != OwnerKey {
+		if err := d.present(); err != nil {
+			return nil, err
+		}
+	}
+	return nil, ErrNotFound
+}
+
+func (d directory) get(_ context.Context, key string, maxBytes int64) ([]byte, error) {
+	f, err := d.open(key)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return nil, err
+	}
+	return readWhole(f, info.Size(), maxBytes)
+}
+
+func readWhole(r io.Reader, size, maxBytes int64) ([]byte, error) {
+	if size > maxBytes {
+		return nil, errLength
+	}
+	data := make([]byte, size)
+	if _, err := io.ReadFull(r, data); err != nil {
+		return nil, fmt.Errorf("the reply was cut short: %w", err)
+	}
+	return data, nil
+}
+
+func (d directory) readAt(_ context.Context, key string, p []byte, off int64) error {
+	f, err := d.open(key)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if _, err = f.ReadAt(p, off); errors.Is(err, io.EOF) {
+		return errLength
+	}
+	return err
+}
+
+func (d directory) list(_ context.Context, prefix string) ([]Object, error) {
+	folder, start := path.Split(prefix)
+	entries, err := os.ReadDir(d.path(folder))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, d.present()
+	} else if err != nil {
+		return nil, err
+	}
+	var objects []Object
+	for _, e := range entries {
+		if e.IsDir() || !strings.HasPrefix(e.Name(), start) {
+			continue
+		}
+		switch info, err := e.Info(); {
+		case err == nil:
+			objects = append(objects, Object{Key: folder + e.Name(), Bytes: info.Size()})
+		case !errors.Is(err, fs.ErrNotExist):
+			return nil, err
+		}
+	}
+	return objects, nil
+}
+
+func (d directory) remove(ctx context.Context, key string) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	err := os.Remove(d.path(key))
+	if errors.Is(err, fs.ErrNotExist) {
+		return d.present()
+	}
+	return err
+}

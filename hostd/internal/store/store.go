@@ -1,0 +1,147 @@
+// Package store keeps named, immutable objects in S3 or in a shared directory.
+//
+// Every error wraps rpc.Damaged, if the store answered and the object is missing or of the wrong
+// length, or rpc.Unavailable, if the store did not answer.
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// ErrNotFound means that the store answered, and has no such object.
+var ErrNotFound = rpc.Errorf(rpc.Damaged, "the object is missing from the store")
+
+var errLength = rpc.Errorf(rpc.Damaged, "the object in the store has the wrong length")
+
+const (
+	// transferTimeout bounds one request for a whole object or for a page of a listing.
+	transferTimeout = 2 * time.Minute
+	parallelDeletes = 16
+)
+
+// Object is an entry of a listing.
+type Object struct {
+	Key   string
+	Bytes int64
+}
+
+// Partial reports whether the object is a write that has not finished, and may never.
+func (o Object) Partial() bool { return strings.HasSuffix(o.Key, partialSuffix) }
+
+// backend is one kind of store. A key is a name, or a folder, a slash and a name.
+type backend interface {
+	put(ctx context.Context, key string, data []byte) error
+	// create stores the owner record, unless there is one.
+	create(ctx context.Context, data []byte) error
+	get(ctx context.Context, key string, maxBytes int64) ([]byte, error)
+	readAt(ctx context.Context, key string, p []byte, off int64) error
+	list(ctx context.Context, prefix string) ([]Object, error)
+	remove(ctx context.Context, key string) error
+}
+
+// Store is an open store. Each method makes one attempt; see Retry.
+type Store struct {
+	backend           backend
+	url               string
+	outageLimit       time.Duration
+	fetched, uploaded atomic.Int64
+}
+
+// Open prepares the store at an absolute directory or at s3://bucket/prefix, without reaching it.
+// Retry gives up on an outage after outageLimit.
+func Open(ctx context.Context, url string, outageLimit time.Duration) (*Store, error) {
+	s := &Store{url: url, outageLimit: outageLimit}
+	switch location, isS3 := strings.CutPrefix(url, "s3://"); {
+	case isS3:
+		b, err := openBucket(ctx, location)
+		if err != nil {
+			return nil, rpc.Errorf(rpc.Invalid, "store %q: %v", url, err)
+		}
+		s.backend = b
+	case filepath.IsAbs(url):
+		s.backend = directory(filepath.Clean(url))
+	default:
+		return nil, rpc.Errorf(rpc.Invalid, "store %q is neither an absolute directory nor s3://bucket/prefix", url)
+	}
+	return s, nil
+}
+
+// Put stores an object whole or not at all. Once it returns, the object survives a power loss.
+func (s *Store) Put(ctx context.Context, key string, data []byte) error {
+	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+	defer cancel()
+	if err := s.backend.put(ctx, key, data); err != nil {
+		return s.wrap("write", key, err)
+	}
+	s.uploaded.Add(int64(len(data)))
+	return nil
+}
+
+// Get reads a whole object of at most maxBytes.
+func (s *Store) Get(ctx context.Context, key string, maxBytes int64) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+	defer cancel()
+	data, err := s.backend.get(ctx, key, maxBytes)
+	s.fetched.Add(int64(len(data)))
+	return data, s.wrap("read", key, err)
+}
+
+// ReadAt fills p from an object.
+func (s *Store) ReadAt(ctx context.Context, key string, p []byte, off int64) error {
+	ctx, cancel := context.WithTimeout(ctx, s.attemptTimeout())
+	defer cancel()
+	if err := s.backend.readAt(ctx, key, p, off); err != nil {
+		return s.wrap("read", key, err)
+	}
+	s.fetched.Add(int64(len(p)))
+	return nil
+}
+
+// List returns the objects of one folder whose keys start with prefix, partial ones included.
+func (s *Store) List(ctx context.Context, prefix string) ([]Object, error) {
+	objects, err := s.backend.list(ctx, prefix)
+	return objects, s.wrap("list", prefix, err)
+}
+
+// Delete removes objects, in any order. Missing ones are ignored.
+func (s *Store) Delete(ctx context.Context, objects []Object) error {
+	g, ctx := errgroup.WithContext(ctx)
+	g.SetLimit(parallelDeletes)
+	for _, o := range objects {
+		g.Go(func() error {
+			return s.Retry(ctx, func(ctx context.Context) error {
+				return s.wrap("delete", o.Key, s.backend.remove(ctx, o.Key))
+			})
+		})
+	}
+	return g.Wait()
+}
+
+// FetchedBytes counts the bytes read since Open.
+func (s *Store) FetchedBytes() int64 { return s.fetched.Load() }
+
+// UploadedBytes counts the bytes written since Open.
+func (s *Store) UploadedBytes() int64 { return s.uploaded.Load() }
+
+// OutageLimit is how long Retry waits out an outage.
+func (s *Store) OutageLimit() time.Duration { return s.outageLimit }
+
+func (s *Store) wrap(action, key string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, rpc.Damaged):
+		return fmt.Errorf("%s %s: %w", action, key, err)
+	}
+	return rpc.Errorf(rpc.Unavailable, "%s %s in the store %s: %v", action, key, s.url, err)
+}

@@ -1,0 +1,71 @@
+package volumed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/capture"
+	"github.com/warren-vm/warren/hostd/internal/volume"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+func importImage(ctx context.Context, st *storage, req volumeapi.ImportRequest) error {
+	if err := errors.Join(capture.CheckID(req.Capture), capture.CheckMeta(req.Meta)); err != nil {
+		return err
+	}
+	info, err := os.Stat(req.Path)
+	if err != nil {
+		return rpc.Errorf(rpc.Invalid, "import an image: %v", err)
+	}
+	if !filepath.IsAbs(req.Path) || !info.Mode().IsRegular() {
+		return rpc.Errorf(rpc.Invalid, "the image %q is not the absolute path of a regular file", req.Path)
+	}
+	if err := volume.CheckSize(fmt.Sprintf("the image %q", req.Path), info.Size()); err != nil {
+		return err
+	}
+	image, err := os.Open(req.Path)
+	if err != nil {
+		return err
+	}
+	defer image.Close()
+	stack, err := newStack(st.Pool(), info.Size(), func(v *volume.Volume) error { return copySparse(ctx, v, image) })
+	if err != nil {
+		return fmt.Errorf("import %s: %w", req.Path, err)
+	}
+	defer stack.Release()
+	return st.Commit(req.Capture, &capture.Capture{Drives: []capture.Part{{Stack: stack, Bytes: info.Size()}}}, req.Meta, nil)
+}
+
+// copySparse copies an image without reading its holes.
+func copySparse(ctx context.Context, v *volume.Volume, image *os.File) error {
+	buf := make([]byte, 1<<20)
+	for off := int64(0); off < v.Size(); {
+		start, err := image.Seek(off, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) { // only a hole is left
+			return nil
+		} else if err != nil {
+			return err
+		}
+		end, err := image.Seek(start, unix.SEEK_HOLE)
+		if err != nil {
+			return err
+		}
+		for off = start; off < end; {
+			p := buf[:min(int64(len(buf)), end-off)]
+			if _, err := image.ReadAt(p, off); err != nil {
+				return err
+			}
+			if err := errors.Join(ctx.Err(), v.WriteAt(ctx, p, off)); err != nil {
+				return err
+			}
+			off += int64(len(p))
+		}
+	}
+	return nil
+}

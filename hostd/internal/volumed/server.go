@@ -1,0 +1,233 @@
+package volumed
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/cache"
+	"github.com/warren-vm/warren/hostd/internal/capture"
+	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/hostd/internal/store"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/volumefs"
+	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+type server struct {
+	cfg   Config
+	dir   string
+	fs    *volumefs.FS
+	pacer layer.Pacer
+
+	calls       sync.RWMutex // shared by calls, so that close waits for them
+	closed      bool
+	configuring sync.Mutex
+	storage     atomic.Pointer[storage] // nil until Configure
+
+	mu      sync.Mutex
+	slots   map[string]*slot
+	version uint64
+	changes chan struct{} // closed and replaced with each version
+}
+
+// storage is what Configure opens.
+type storage struct {
+	cfg   volumeapi.Config
+	store *store.Store
+	cache *cache.Cache
+	*capture.Keeper
+}
+
+func newServer(cfg Config) *server {
+	return &server{
+		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{},
+		// A watcher must not mistake a new process for the old one.
+		version: uint64(time.Now().UnixMicro()), changes: make(chan struct{}),
+	}
+}
+
+func (s *server) close() error {
+	s.calls.Lock()
+	defer s.calls.Unlock()
+	s.closed = true
+	err := s.fs.Close()
+	for _, slot := range s.slots {
+		slot.close()
+	}
+	if st := s.storage.Load(); st != nil {
+		st.Close()
+		err = errors.Join(err, st.cache.Close())
+	}
+	return err
+}
+
+func (s *server) configure(ctx context.Context, cfg volumeapi.Config) error {
+	s.configuring.Lock()
+	defer s.configuring.Unlock()
+	cfg.Store = strings.TrimRight(cfg.Store, "/")
+	if st := s.storage.Load(); st != nil {
+		if st.cfg.Store != cfg.Store || st.cfg.ClusterID != cfg.ClusterID {
+			return rpc.Errorf(rpc.Conflict, "the volume server has the store %s of cluster %q; restart it to change either", st.cfg.Store, st.cfg.ClusterID)
+		}
+		if st.cfg.CacheBytes != cfg.CacheBytes {
+			s.cfg.Logger.Warn("The cache keeps its size until the volume server restarts", "bytes", st.cfg.CacheBytes)
+		}
+		return nil
+	}
+	if cfg.ClusterID == "" || len(cfg.ClusterID) > 256 {
+		return rpc.Errorf(rpc.Invalid, "the cluster's ID must be 1 to 256 bytes")
+	}
+	if cfg.CacheBytes < cache.MinBytes {
+		return rpc.Errorf(rpc.Invalid, "the cache's size is %d bytes, and must be at least 1 MiB", cfg.CacheBytes)
+	}
+	bootID, err := os.ReadFile(bootIDFile)
+	if err != nil {
+		return fmt.Errorf("identify this boot: %w", err)
+	}
+	st := &storage{cfg: cfg}
+	if st.store, err = store.Open(ctx, cfg.Store, s.cfg.OutageLimit); err != nil {
+		return err
+	}
+	if err := s.claim(ctx, st); err != nil {
+		return err
+	}
+	if st.cache, err = cache.Open(filepath.Join(s.dir, "cache"), cfg.CacheBytes); err != nil {
+		return err
+	}
+	st.Keeper, err = capture.Open(capture.Config{
+		Dir: s.dir, Store: st.store, Cluster: cfg.ClusterID, Cache: st.cache,
+		BootID: strings.TrimSpace(string(bootID)), Pacer: &s.pacer, Logger: s.cfg.Logger, Changed: s.changed,
+	})
+	if err != nil {
+		return errors.Join(err, st.cache.Close())
+	}
+	s.storage.Store(st)
+	return nil
+}
+
+// claimRecord says which store this host has used.
+type claimRecord struct {
+	Version int    `json:"version"`
+	Cluster string `json:"cluster"`
+	Store   string `json:"store"`
+}
+
+// claim takes the store for the cluster. A store that this host has used and that is now empty is
+// taken for an outage, such as a share that is not mounted, or else all in it would count as lost.
+func (s *server) claim(ctx context.Context, st *storage) error {
+	name := filepath.Join(s.dir, "store.json")
+	want := claimRecord{Version: 1, Cluster: st.cfg.ClusterID, Store: st.cfg.Store}
+	var have claimRecord
+	if data, err := os.ReadFile(name); err == nil && json.Unmarshal(data, &have) == nil && have == want {
+		err := st.store.CheckOwner(ctx, want.Cluster)
+		if errors.Is(err, store.ErrNotFound) {
+			return rpc.Errorf(rpc.Unavailable, "the store %s has lost its %s: bring it back, or delete %s to start an empty store there", want.Store, store.OwnerKey, name)
+		}
+		return err
+	}
+	if err := st.store.Claim(ctx, want.Cluster); err != nil {
+		return err
+	}
+	data, err := json.Marshal(want)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Write(name, data, 0o600)
+}
+
+func (s *server) changed() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.version++
+	close(s.changes)
+	s.changes = make(chan struct{})
+}
+
+func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequest) (volumeapi.Status, error) {
+	s.mu.Lock()
+	version, changes := s.version, s.changes
+	s.mu.Unlock()
+	if version == req.Version {
+		select {
+		case <-changes:
+		case <-ctx.Done():
+			return volumeapi.Status{}, ctx.Err()
+		}
+	}
+	s.mu.Lock()
+	status := volumeapi.Status{Version: s.version, Slots: make([]volumeapi.SlotStatus, 0, len(s.slots))}
+	for name, slot := range s.slots {
+		entry := volumeapi.SlotStatus{Slot: volumeapi.Slot{Name: name}}
+		if err := slot.dir.Fault(); err != nil {
+			entry.Fault = err.Error()
+		}
+		status.Slots = append(status.Slots, entry)
+	}
+	s.mu.Unlock()
+	slices.SortFunc(status.Slots, func(a, b volumeapi.SlotStatus) int { return strings.Compare(a.Name, b.Name) })
+	status.Captures, status.Stats = st.Held(), st.stats()
+	return status, nil
+}
+
+func (st *storage) stats() volumeapi.Stats {
+	stats := volumeapi.Stats{
+		FetchedBytes: st.store.FetchedBytes(), UploadedBytes: st.store.UploadedBytes(),
+		CacheBytes: st.cache.Bytes(), PendingBytes: st.PendingBytes(),
+	}
+	stats.RunningMerges, stats.Merges = st.Pool().Merges()
+	return stats
+}
+
+func (s *server) addSlot(req volumeapi.AddSlotRequest) error {
+	if req.Name == "" || len(req.Name) > 64 || strings.Trim(req.Name, "abcdefghijklmnopqrstuvwxyz0123456789-") != "" {
+		return rpc.Errorf(rpc.Invalid, "slot name %.80q is not 1 to 64 lower-case letters, digits and hyphens", req.Name)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.slots[req.Name] != nil {
+		return rpc.Errorf(rpc.Conflict, "slot %s exists", req.Name)
+	}
+	s.slots[req.Name] = newSlot(req.Name, s.fs.AddDir(req.Name, req.UID, s.changed))
+	return nil
+}
+
+func (s *server) removeSlot(name string) {
+	s.mu.Lock()
+	slot := s.slots[name]
+	s.mu.Unlock()
+	if slot == nil {
+		return
+	}
+	slot.close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.slots[name] == slot {
+		delete(s.slots, name)
+	}
+}
+
+// withSlot calls f with a slot locked.
+func (s *server) withSlot(name string, f func(*slot) error) error {
+	s.pacer.Foreground()
+	s.mu.Lock()
+	slot := s.slots[name]
+	s.mu.Unlock()
+	if slot != nil {
+		slot.mu.Lock()
+		defer slot.mu.Unlock()
+	}
+	if slot == nil || slot.closed {
+		return rpc.Errorf(rpc.NotFound, "there is no slot %.80q", name)
+	}
+	return f(slot)
+}

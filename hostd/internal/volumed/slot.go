@@ -1,0 +1,128 @@
+package volumed
+
+import (
+	"context"
+	"strconv"
+	"sync"
+
+	"github.com/warren-vm/warren/hostd/internal/capture"
+	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/hostd/internal/volume"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/volumefs"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// slot is the volumes of one VM.
+type slot struct {
+	name   string
+	dir    *volumefs.Dir
+	ctx    context.Context // ends when the slot starts to close
+	cancel context.CancelFunc
+
+	mu     sync.Mutex
+	closed bool
+	pin    *capture.Pin // nil until the slot is attached
+	drives []*volume.Volume
+	state  *volume.Stack // what the VM was restored from, or nil
+	// memory is the attached capture's memory with each committed diff on top. It is absent if the
+	// capture was disk-only and the slot was not attached for a boot.
+	memory capture.Part
+
+	draft        *draft
+	memoryFailed bool   // a capture of memory has begun since the last one was committed
+	committed    string // the capture that the last draft became
+}
+
+func newSlot(name string, dir *volumefs.Dir) *slot {
+	ctx, cancel := context.WithCancel(context.Background())
+	return &slot{name: name, dir: dir, ctx: ctx, cancel: cancel}
+}
+
+func (s *slot) close() {
+	s.cancel()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return
+	}
+	s.closed = true
+	s.dir.Close()
+	s.dropDraft()
+	for _, d := range s.drives {
+		d.Close()
+	}
+	for _, stack := range [...]*volume.Stack{s.state, s.memory.Stack} {
+		if stack != nil {
+			stack.Release()
+		}
+	}
+	if s.pin != nil {
+		s.pin.Close()
+	}
+}
+
+func checkAttach(req volumeapi.AttachRequest) error {
+	if req.BlankMemoryBytes != 0 {
+		if err := volume.CheckSize("the memory", req.BlankMemoryBytes); err != nil {
+			return err
+		}
+	}
+	if req.DiskBytes != 0 {
+		if err := volume.CheckSize("the disk", req.DiskBytes); err != nil {
+			return err
+		}
+	}
+	return capture.CheckID(req.Capture)
+}
+
+func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequest) error {
+	if err := checkAttach(req); err != nil {
+		return err
+	}
+	if s.pin != nil {
+		return rpc.Errorf(rpc.Conflict, "slot %s is attached already", s.name)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.ctx, cancel)()
+	boot := req.BlankMemoryBytes != 0
+	c, pin, err := st.Attach(ctx, req.Capture, boot)
+	if err != nil {
+		return err
+	}
+	defer c.Release()
+	if req.DiskBytes != 0 && req.DiskBytes < c.Drives[0].Bytes {
+		pin.Close()
+		return rpc.Errorf(rpc.Invalid, "the disk of capture %s is %d bytes, and cannot shrink to %d", req.Capture, c.Drives[0].Bytes, req.DiskBytes)
+	}
+	s.pin = pin
+	empty := st.Pool().NewStack(nil, 0)
+	defer empty.Release()
+
+	for i := range max(volumeapi.Drives, len(c.Drives)) {
+		part := capture.Part{Stack: empty, Bytes: layer.BlockBytes}
+		if i < len(c.Drives) {
+			part = c.Drives[i]
+		}
+		if i == 0 {
+			part.Bytes = max(part.Bytes, req.DiskBytes)
+		}
+		s.drives = append(s.drives, st.Pool().NewVolume(part.Stack, part.Bytes))
+		s.dir.AddDrive(volumeapi.DriveFile(i), s.drives[i])
+	}
+	content := req.Capture
+	switch {
+	case boot:
+		s.memory = capture.Part{Stack: empty.Retain(), Bytes: req.BlankMemoryBytes}
+		content = "zeros-" + strconv.FormatInt(req.BlankMemoryBytes, 10)
+	case c.Memory.Stack == nil:
+		return nil
+	default:
+		s.memory = capture.Part{Stack: c.Memory.Stack.Retain(), Bytes: c.Memory.Bytes}
+		s.state = c.State.Stack.Retain()
+		s.dir.AddReadOnly(volumeapi.StateFile, s.state, c.State.Bytes)
+	}
+	s.dir.AddMemory(volumeapi.MemoryFile, content, s.memory.Stack, s.memory.Bytes, req.LenientMemory)
+	return nil
+}

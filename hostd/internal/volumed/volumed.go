@@ -1,0 +1,126 @@
+// Package volumed is the volume server: the process that serves volumeapi and the mount.
+package volumed
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/volumefs"
+)
+
+// DefaultOutageLimit is the default of Config.OutageLimit.
+const DefaultOutageLimit = time.Minute
+
+// bootIDFile differs after each boot of the host.
+var bootIDFile = "/proc/sys/kernel/random/boot_id"
+
+// Config is the argument of Run.
+type Config struct {
+	// DataDir is the host's data directory, which hostd shares.
+	DataDir string
+	// OutageLimit is how long a read waits for a store that is down, before its slot faults.
+	OutageLimit time.Duration
+	Logger      *slog.Logger
+}
+
+// Run serves until ctx ends, and then unmounts and returns nil. The socket accepts connections
+// only once the mount is ready.
+func Run(ctx context.Context, cfg Config) (err error) {
+	if cfg.DataDir == "" {
+		return errors.New("the volume server needs a data directory")
+	}
+	if cfg.OutageLimit < 0 {
+		return fmt.Errorf("the store's outage limit is %v, and must be positive", cfg.OutageLimit)
+	}
+	if os.Geteuid() != 0 {
+		return errors.New("the volume server must run as root, to mount its file system")
+	}
+	cfg.OutageLimit = cmp.Or(cfg.OutageLimit, DefaultOutageLimit)
+	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
+	if cfg.DataDir, err = filepath.Abs(cfg.DataDir); err != nil {
+		return err
+	}
+	s := newServer(cfg)
+	lock, err := lockDir(s.dir)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	socket := filepath.Join(cfg.DataDir, volumeapi.SocketName)
+	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if s.fs, err = volumefs.Mount(filepath.Join(cfg.DataDir, volumeapi.MountName), s.pacer.Foreground, cfg.Logger); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, s.close()) }()
+	ln, err := volumeapi.Listen(cfg.DataDir)
+	if err != nil {
+		return fmt.Errorf("listen on %s: %w", socket, err)
+	}
+	defer os.Remove(socket)
+	return s.serve(ctx, ln)
+}
+
+// lockDir keeps other volume servers out of dir until the file is closed, or the process ends.
+func lockDir(dir string) (*os.File, error) {
+	if err := os.MkdirAll(filepath.Dir(dir), 0o711); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	f, err := os.OpenFile(filepath.Join(dir, "lock"), os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		_ = f.Close()
+		if errors.Is(err, unix.EWOULDBLOCK) {
+			return nil, fmt.Errorf("another volume server is running in %s", filepath.Dir(dir))
+		}
+		return nil, fmt.Errorf("lock %s: %w", dir, err)
+	}
+	return f, nil
+}
+
+func (s *server) serve(ctx context.Context, ln net.Listener) (err error) {
+	calls, endCalls := context.WithCancel(context.WithoutCancel(ctx))
+	defer endCalls()
+	srv := &http.Server{
+		Handler:           s.routes(),
+		BaseContext:       func(net.Listener) context.Context { return calls },
+		ReadHeaderTimeout: time.Minute,
+		ErrorLog:          slog.NewLogLogger(s.cfg.Logger.Handler(), slog.LevelWarn),
+	}
+	served := make(chan struct{})
+	var serveErr error
+	go func() {
+		defer close(served)
+		serveErr = srv.Serve(ln)
+	}()
+	s.cfg.Logger.Info("The volume server is ready", "dir", s.cfg.DataDir)
+	select {
+	case <-ctx.Done():
+	case <-s.fs.Done():
+		err = errors.New("the volume server's file system was unmounted")
+	case <-served:
+		err = fmt.Errorf("serve the volume server's socket: %w", serveErr)
+	}
+	_ = srv.Close() // callers see a broken connection, as they would after a crash
+	endCalls()
+	<-served
+	return err
+}

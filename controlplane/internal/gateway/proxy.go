@@ -7,11 +7,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
-	"time"
 
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/relay"
 )
 
 // maxReroutes bounds how often one request follows a sandbox to a newer VM.
@@ -24,44 +23,29 @@ type exchange struct {
 	sandbox Sandbox
 	route   Route
 	wake    bool
-	// body is nil if the request has none.
-	body *replayBody
+	body    *relay.Body
 }
 
 // run proxies the request. If the reply breaks off, it aborts the client's connection by panicking
 // with http.ErrAbortHandler: SDKs take only that as a sign that the sandbox may have died.
 func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
-	if r.ContentLength != 0 {
-		control := http.NewResponseController(w)
-		_ = control.EnableFullDuplex() // HTTP/2 always is
-		e.body = newReplayBody(r.Body)
-		// The server reads on in an unfinished body before it closes the connection, even to abort.
-		defer e.body.abandon(func() { _ = control.SetReadDeadline(time.Now()) })
-		r = r.WithContext(r.Context())
-		// The proxy would close the real body, which waits for a client that is still sending.
-		r.Body = http.NoBody
-	}
-	// What is left of an unfinished body must not be read as the connection's next request.
-	closeIfUnfinished := func() {
-		if e.body != nil && r.ProtoMajor == 1 && !e.body.finished() {
-			w.Header().Set("Connection", "close")
-		}
-	}
+	r, e.body = relay.TakeBody(w, r)
+	defer e.body.Close()
 	proxy := httputil.ReverseProxy{
 		Rewrite:       e.rewrite,
 		Transport:     e,
 		FlushInterval: -1,
-		BufferPool:    copyBuffers{},
+		BufferPool:    relay.Buffers{},
 		ErrorLog:      e.proxyLog,
 		ModifyResponse: func(res *http.Response) error {
-			closeIfUnfinished()
+			e.body.BeforeReply()
 			if e.to.agent() {
 				res.Header.Set("Access-Control-Allow-Origin", "*")
 			}
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, cause error) {
-			closeIfUnfinished()
+			e.body.BeforeReply()
 			err = cause
 		},
 	}
@@ -137,25 +121,11 @@ func (e *exchange) send(r *http.Request) (res *http.Response, err error) {
 	r = r.Clone(r.Context())
 	r.URL.Scheme, r.URL.Host = "https", e.route.Address
 	r.Header.Set(hostrpc.HeaderEpoch, strconv.FormatUint(e.route.Epoch, 10))
-	if e.body != nil {
-		// With GetBody the transport can retry when a pooled connection turns out to be closed.
-		r.GetBody = e.body.open
-		if r.Body, err = e.body.open(); err != nil {
-			return nil, err
-		}
+	if err := e.body.Attach(r); err != nil {
+		return nil, err
 	}
 	if res, err = e.route.Transport.RoundTrip(r); err != nil {
 		return nil, fmt.Errorf("call its host: %w", err)
 	}
 	return res, nil
 }
-
-// copyBuffers spares each request the allocation of a buffer.
-type copyBuffers struct{}
-
-type copyBuffer = [32 << 10]byte
-
-var copyBufferPool = sync.Pool{New: func() any { return new(copyBuffer) }}
-
-func (copyBuffers) Get() []byte  { return copyBufferPool.Get().(*copyBuffer)[:] }
-func (copyBuffers) Put(b []byte) { copyBufferPool.Put((*copyBuffer)(b)) }

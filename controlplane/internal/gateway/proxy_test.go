@@ -13,6 +13,9 @@ import (
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
+// maxReplayBytes is the most of a body that can follow a sandbox to its next VM.
+const maxReplayBytes = 1 << 20
+
 // echo returns each piece of the request's body as it arrives.
 func echo(w http.ResponseWriter, r *http.Request) {
 	c := http.NewResponseController(w)

@@ -4,6 +4,7 @@
 package kvm
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -56,7 +57,7 @@ func probe(device, pvmModule string) State {
 	}
 	// The device also opens when another hypervisor holds the processor's extensions.
 	vm, err := unix.IoctlRetInt(fd, createVM)
-	for err == unix.EINTR { //nolint:errorlint // a bare errno
+	for errors.Is(err, unix.EINTR) {
 		vm, err = unix.IoctlRetInt(fd, createVM)
 	}
 	if err != nil {

@@ -82,13 +82,17 @@ func stagePrograms(root, assetsDir, bin string) error {
 	if err != nil {
 		return err
 	}
+	var missing []string
 	for _, name := range []string{"warren", "warren-hostd", "warren-guest", "terraform-provider-warren"} {
 		err := copyFile(filepath.Join(programs, name), filepath.Join(bin, name))
 		if errors.Is(err, fs.ErrNotExist) {
-			fmt.Fprintf(os.Stderr, "lab: %s has no %s; tests that need it will fail until `make build`\n", programs, name)
+			missing = append(missing, name)
 		} else if err != nil {
 			return err
 		}
+	}
+	if len(missing) > 0 {
+		fmt.Fprintf(os.Stderr, "lab: %s lacks %s, which some tests need: run `make build`\n", programs, strings.Join(missing, ", "))
 	}
 	return nil
 }

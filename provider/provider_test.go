@@ -164,10 +164,10 @@ func TestTemplateIsBuiltAgainIfNoBuildMatchesItsState(t *testing.T) {
 	run(t, api,
 		resource.TestStep{Config: template()},
 		resource.TestStep{
-			// Someone else built something different, and then failed to build this configuration.
+			// Someone else built something different, and their build of this configuration may yet fail.
 			PreConfig: api.then(func() {
 				api.template.ActiveBuildID = "theirs"
-				api.template.Build = client.Build{ID: "failed", Status: client.BuildFailed}
+				api.template.Build = client.Build{ID: "pending", Status: client.BuildRunning}
 			}),
 			Config:           template(),
 			ConfigPlanChecks: plans(plancheck.ResourceActionUpdate),

@@ -37,11 +37,11 @@ func NewPool() resource.Resource {
 				Validators:          []validator.String{stringvalidator.LengthAtLeast(1)},
 			},
 			"warm": schema.Int64Attribute{
-				MarkdownDescription: "How many sandboxes are kept waiting. Defaults to 0.",
+				MarkdownDescription: "How many sandboxes are kept waiting, at most 10000. Defaults to 0.",
 				Optional:            true,
 				Computed:            true,
 				Default:             int64default.StaticInt64(0),
-				Validators:          []validator.Int64{int64validator.AtLeast(0)},
+				Validators:          []validator.Int64{int64validator.Between(0, 10000)},
 			},
 			"max_sandboxes": schema.Int64Attribute{
 				MarkdownDescription: "The most sandboxes that may run at once, no less than `warm`. A create beyond it gets status 429. " +

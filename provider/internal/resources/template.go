@@ -66,11 +66,11 @@ func NewTemplate() resource.Resource {
 }
 
 func templateAttributes() map[string]schema.Attribute {
-	size := func(description string, least int64) schema.Attribute {
+	size := func(description string, least, most int64) schema.Attribute {
 		return schema.Int64Attribute{
-			MarkdownDescription: description + " Defaults to the parent's.",
+			MarkdownDescription: fmt.Sprintf("%s From %d to %d. Defaults to the parent's.", description, least, most),
 			Optional:            true,
-			Validators:          []validator.Int64{int64validator.AtLeast(least)},
+			Validators:          []validator.Int64{int64validator.Between(least, most)},
 		}
 	}
 	variableName := stringvalidator.RegexMatches(regexp.MustCompile(`^[^=\x00]+$`), `must not be empty or hold "="`)
@@ -80,9 +80,9 @@ func templateAttributes() map[string]schema.Attribute {
 				"A new build of the parent does not reach this template; to follow it, put the parent's `build_id` in `env`.",
 			Optional: true,
 		},
-		"cpu_count": size("The number of virtual CPUs.", 1),
-		"memory_mb": size("The memory, in MiB.", 128),
-		"disk_mb":   size("The size of the disk in MiB, no less than the parent's.", 1),
+		"cpu_count": size("The number of virtual CPUs.", 1, 32),
+		"memory_mb": size("The memory, in MiB.", 128, 1<<20),
+		"disk_mb":   size("The size of the disk in MiB, no less than the parent's.", 1, 4<<20),
 		"env": schema.MapAttribute{
 			MarkdownDescription: "Variables added to the parent's. The build's steps and every command in a sandbox see them.",
 			ElementType:         types.StringType,
@@ -90,10 +90,12 @@ func templateAttributes() map[string]schema.Attribute {
 			Validators:          []validator.Map{mapvalidator.NoNullValues(), mapvalidator.KeysAre(variableName)},
 		},
 		"run": schema.ListAttribute{
-			MarkdownDescription: "Shell commands, run in order as the default user, who has passwordless `sudo` in `base`.",
+			MarkdownDescription: "Up to 256 shell commands, run in order as the default user, who has passwordless `sudo` in `base`.",
 			ElementType:         types.StringType,
 			Optional:            true,
-			Validators:          []validator.List{listvalidator.NoNullValues(), listvalidator.ValueStringsAre(stringvalidator.LengthAtLeast(1))},
+			Validators: []validator.List{
+				listvalidator.SizeAtMost(256), listvalidator.NoNullValues(), listvalidator.ValueStringsAre(stringvalidator.LengthAtLeast(1)),
+			},
 		},
 		"start_command": schema.StringAttribute{
 			MarkdownDescription: "A shell command that is started after `run` and left running in the capture, and so in every sandbox.",
@@ -185,10 +187,11 @@ func (m templateModel) from(t client.Template) templateModel {
 	m.ID = types.StringValue(t.ID)
 	m.Name = types.StringValue(t.Spec.Name)
 	switch {
-	case t.Build.Status == client.BuildReady:
-		m.BuildID = types.StringValue(t.Build.ID)
+	case t.Build.Status != client.BuildRunning && t.ActiveBuildID != "":
+		// After a failed update the spec is the active build's again.
+		m.BuildID = types.StringValue(t.ActiveBuildID)
 	case m.BuildID.Equal(types.StringValue(t.ActiveBuildID)):
-		// The spec is of a build that has not succeeded. The state still says what sandboxes get.
+		// The spec is of a build that is under way. The state still says what sandboxes get.
 		return m
 	default:
 		m.BuildID = types.StringNull()

@@ -37,6 +37,7 @@ func setLimits(log *slog.Logger) error {
 	// A kernel built without one of these features still makes a working guest.
 	if err := errors.Join(
 		limitMemory(),
+		guardAgainstThrashing(log),
 		limitPIDs(),
 		writeSetting("/proc/sys/fs/inotify/max_user_instances", "1024"),
 		writeSetting("/proc/sys/fs/inotify/max_user_watches", "524288"),

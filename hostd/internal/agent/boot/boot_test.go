@@ -1,0 +1,88 @@
+package boot
+
+import (
+	"encoding/binary"
+	"errors"
+	"io/fs"
+	"os"
+	"testing"
+)
+
+func must(t *testing.T, errs ...error) {
+	t.Helper()
+	if err := errors.Join(errs...); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestOrdinaryProcessIsNotInit(t *testing.T) {
+	if IsInit() {
+		t.Error("a test would be allowed to switch the root")
+	}
+}
+
+func TestLastKernelParameterWins(t *testing.T) {
+	if got := parameter("warren.root=/dev/vda quiet warren.root=/dev/vdb xwarren.root=no\n", "warren.root"); got != "/dev/vdb" {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestEtcKeepsHostsAndReplacesALinkedResolver(t *testing.T) {
+	etc := t.TempDir()
+	must(t, os.WriteFile(etc+"/hosts", []byte("127.0.0.1 localhost # sandbox\n10.0.0.1 db"), 0o644),
+		os.Symlink("../run/systemd/resolve/stub-resolv.conf", etc+"/resolv.conf"))
+	for range 2 { // each cold boot writes them
+		must(t, writeEtc(etc))
+	}
+	for name, want := range map[string]string{
+		"hosts":       "127.0.0.1 localhost # sandbox\n10.0.0.1 db\n::1\tlocalhost\n127.0.1.1\tsandbox\n",
+		"resolv.conf": "nameserver 169.254.77.1\n",
+		"hostname":    "sandbox\n",
+	} {
+		if got, err := os.ReadFile(etc + "/" + name); err != nil || string(got) != want {
+			t.Errorf("%s: %q, %v; want %q", name, got, err, want)
+		}
+	}
+}
+
+func TestRunKeepsWhatTheImagePutThere(t *testing.T) {
+	image, run := t.TempDir(), t.TempDir()
+	const mode = fs.ModeDir | fs.ModeSetgid | 0o775
+	must(t, os.Mkdir(image+"/postgresql", 0o700), os.Chmod(image+"/postgresql", mode),
+		os.WriteFile(image+"/postgresql/note", []byte("x"), 0o600), os.Symlink("postgresql/note", image+"/link"))
+	must(t, copyTree(os.DirFS(image), run))
+	if info, err := os.Stat(run + "/postgresql"); err != nil || info.Mode() != mode {
+		t.Errorf("the directory is %v, %v", info, err)
+	}
+	if got, err := os.ReadFile(run + "/link"); err != nil || string(got) != "x" {
+		t.Errorf("the link leads to %q, %v", got, err)
+	}
+}
+
+func TestMeasureComparesTheFileSystemWithItsDrive(t *testing.T) {
+	path, drive := t.TempDir()+"/drive", make([]byte, 100*4096+512)
+	must(t, os.WriteFile(path, drive, 0o644))
+	if _, _, err := measure(path); err == nil {
+		t.Error("a blank drive passed for ext4")
+	}
+	binary.LittleEndian.PutUint32(drive[1024+0x04:], 60)
+	binary.LittleEndian.PutUint32(drive[1024+0x18:], 2)
+	binary.LittleEndian.PutUint16(drive[1024+0x38:], 0xef53)
+	must(t, os.WriteFile(path, drive, 0o644))
+	if have, room, err := measure(path); have != 60 || room != 100 || err != nil {
+		t.Errorf("got %d of %d blocks, %v", have, room, err)
+	}
+}
+
+func TestMemoryFullOfCacheIsNotExhausted(t *testing.T) {
+	const limit, current = "1000000000", "999990000"
+	if exhausted(limit, current, "anon 100000000\ninactive_file 890000000\nactive_file 9000000\n") {
+		t.Error("a command that streams files would be killed")
+	}
+	if !exhausted(limit, current, "anon 500000000\nfile 499000000\nshmem 497000000\ninactive_file 2000000\nactive_file 0\n") {
+		t.Error("a guest with 2 MB of cache left would thrash on")
+	}
+	if exhausted("max", current, "anon 999990000\n") {
+		t.Error("a guest without a limit counts as exhausted")
+	}
+}

@@ -1,0 +1,284 @@
+package volumed
+
+import (
+	"encoding/json"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+func TestCapturesHoldTheInstantOfTheirSeal(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	v := h.restore(h.template())
+	var captures []*snapshot
+	for range 5 {
+		v.work()
+		c := v.seal()
+		v.work() // the guest runs again before the commit
+		check(t, v.commit(c))
+		check(t, v.commit(c)) // as after a lost reply
+		v.wantFiles()
+		captures = append(captures, c)
+	}
+	v.remove()
+	other := startHost(t, sharing(h))
+	for _, c := range captures {
+		h.wantCapture(c)
+		other.wantCapture(h.waitDurable(c))
+	}
+	got := call(other, volumeapi.Describe, hostrpc.CaptureRef{Capture: captures[0].id})
+	if got.DiskBytes != 4*mib || got.MemoryBytes != 2*mib || string(got.Meta) != `{"from":"slot"}` {
+		t.Errorf("Describe gave %+v", got)
+	}
+	h.verify(captures...)
+	h.wantEmpty()
+}
+
+func TestFilesComeAndGoByName(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c := h.template()
+	v := &vm{host: h, slot: h.addSlot()}
+	want := func(names string) {
+		t.Helper()
+		var listed, found []string
+		for _, e := range must(os.ReadDir(v.path(""))) {
+			listed = append(listed, e.Name())
+		}
+		for _, name := range strings.Fields("disk0 disk1 disk2 disk3 disk4 mem mem.out state state.out") {
+			if _, err := os.Stat(v.path(name)); err == nil {
+				found = append(found, name)
+			}
+		}
+		if !slices.Equal(listed, strings.Fields(names)) || !slices.Equal(found, listed) {
+			t.Fatalf("listed %v and found %v, want %v", listed, found, names)
+		}
+	}
+	want("")
+	call(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: v.slot, Capture: c.id})
+	want("disk0 disk1 disk2 disk3 disk4 mem state")
+	if size := must(v.open("disk4", os.O_RDWR).Seek(0, io.SeekEnd)); size != 4096 {
+		t.Errorf("a spare drive has %d bytes", size)
+	}
+	for range 2 {
+		call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot})
+		want("disk0 disk1 disk2 disk3 disk4 mem mem.out state state.out")
+		check(t, differ(must(os.ReadFile(v.path("mem.out"))), c.memory))
+		check(t, differ(must(os.ReadFile(v.path("state.out"))), nil))
+		check(t, os.WriteFile(v.path("state.out"), []byte("state"), 0o600))
+		call(h, volumeapi.Seal, v.slot)
+		want("disk0 disk1 disk2 disk3 disk4 mem state")
+	}
+	v.remove()
+	v.remove()
+	_, err := os.Stat(v.path(""))
+	wantError(t, err, fs.ErrNotExist, "")
+}
+
+func TestSlotAdmitsOnlyItsUID(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	v := h.restore(h.template())
+	for _, name := range []string{"disk0", "mem", "state"} {
+		for uid, allowed := range map[uint32]bool{slotUID: true, slotUID + 1: false} {
+			cmd := exec.Command("head", "-c1", v.path(name))
+			cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uid, Gid: uid}}
+			if out, err := cmd.CombinedOutput(); (err == nil) != allowed {
+				t.Errorf("uid %d reading %s: %v: %q", uid, name, err, out)
+			}
+		}
+	}
+	wantError(t, os.Chmod(v.path(""), 0o777), unix.EPERM, "")
+	wantError(t, os.WriteFile(v.path("new"), nil, 0o600), unix.EPERM, "")
+	wantError(t, os.Truncate(v.path("disk0"), 0), unix.EPERM, "")
+	_, err := v.open("disk1", os.O_RDWR).WriteAt([]byte("x"), 4096)
+	wantError(t, err, unix.EFBIG, "")
+	h.wantCapture(v.capture())
+}
+
+func TestSiblingsShareOneMemoryAndItsPages(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c := h.template()
+	first := h.restore(c)
+	first.wantFiles()
+	before := must(os.Stat(first.path("mem")))
+	_, err := os.OpenFile(first.path("mem"), os.O_RDWR, 0)
+	wantError(t, err, unix.EACCES, "")
+	first.remove()
+
+	f := h.restore(c).open("mem", os.O_RDONLY)
+	if !os.SameFile(before, must(f.Stat())) {
+		t.Fatal("the second slot has another inode")
+	}
+	mapped := must(unix.Mmap(int(f.Fd()), 0, len(c.memory), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE))
+	defer func() { check(t, unix.Munmap(mapped)) }()
+	resident := make([]byte, len(mapped)/os.Getpagesize())
+	if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[0])), uintptr(len(mapped)), uintptr(unsafe.Pointer(&resident[0]))); errno != 0 {
+		t.Fatal(errno)
+	}
+	if !slices.Contains(resident, 1) {
+		t.Error("no page outlived the first slot")
+	}
+	check(t, differ(mapped, c.memory))
+	clear(mapped)
+	h.wantCapture(c)
+}
+
+func TestLenientMemoryIgnoresHoles(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c := h.template()
+	v := h.attach(c, volumeapi.AttachRequest{LenientMemory: true})
+	v.wantFiles()
+	f := v.open("mem", os.O_RDWR)
+	check(t, unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(c.memory))))
+	_, err := f.WriteAt(noise(2, 4096), 0)
+	wantError(t, err, unix.EPERM, "")
+	v.wantFiles()
+}
+
+func TestFailedCaptureIsFollowedByACorrectOne(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	v := h.restore(h.template())
+	v.work()
+	v.seal() // and never committed
+	copy(v.now.memory, v.from.memory)
+	v.work()
+	if !v.begin() {
+		t.Error("Full is unset after a capture that was not committed")
+	}
+	state := v.open("state.out", os.O_WRONLY)
+	_, err := state.WriteAt([]byte("x"), 16*mib)
+	wantError(t, err, unix.EFBIG, "")
+	wantError(t, state.Sync(), unix.EFBIG, "")
+	fails(h, volumeapi.Seal, v.slot, rpc.Internal, "16 MiB")
+
+	call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: true})
+	call(h, volumeapi.Seal, v.slot)
+	diskOnly := &snapshot{id: newID(), disk: v.now.disk}
+	check(t, v.commit(diskOnly))
+	h.wantCapture(diskOnly)
+	if !v.begin() {
+		t.Error("a disk-only capture cleared Full")
+	}
+	h.wantCapture(v.capture())
+	if v.begin() {
+		t.Error("Full is set after a committed capture")
+	}
+}
+
+func TestZerosAreNotStored(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	v := h.restore(h.waitDurable(h.importDisk(make([]byte, 16*mib))))
+	v.write(0, make([]byte, 16*mib))
+	h.wantCapture(h.waitDurable(v.capture()))
+	if stats := h.stats(); stats.UploadedBytes > 4096 || stats.CacheBytes > 0 {
+		t.Errorf("zeros took space: %+v", stats)
+	}
+}
+
+func TestWatchFollowsACapture(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	version := h.status().Version
+	want := func(captures ...hostrpc.CaptureStatus) {
+		t.Helper()
+		status := call(h, volumeapi.Watch, volumeapi.WatchRequest{Version: version})
+		if status.Version == version || !slices.Equal(status.Captures, captures) {
+			t.Fatalf("after version %d got %+v, want %v", version, status, captures)
+		}
+		version = status.Version
+	}
+	restore := h.hideStore()
+	c := h.importDisk(noise(1, mib))
+	want(hostrpc.CaptureStatus{ID: c.id})
+	if got := h.stats().PendingBytes; got != mib {
+		t.Errorf("PendingBytes is %d", got)
+	}
+	restore()
+	want(hostrpc.CaptureStatus{ID: c.id, Durable: true})
+	if stats := h.stats(); stats.PendingBytes != 0 || stats.CacheBytes != mib || stats.UploadedBytes < mib {
+		t.Errorf("after the upload: %+v", stats)
+	}
+	h.forget(c)
+	want()
+	h.waitDurable(c)
+}
+
+func TestBadCallsNameTheirCause(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c := h.template()
+	slot, odd := h.addSlot(), filepath.Join(t.TempDir(), "odd")
+	check(t, os.WriteFile(odd, []byte("short"), 0o600))
+	attach := func(id string, memory, disk int64) volumeapi.AttachRequest {
+		return volumeapi.AttachRequest{Slot: slot, Capture: id, BlankMemoryBytes: memory, DiskBytes: disk}
+	}
+	fails(h, volumeapi.AddSlot, volumeapi.AddSlotRequest{Slot: volumeapi.Slot{Name: "a/b"}}, rpc.Invalid, "slot name")
+	fails(h, volumeapi.AddSlot, volumeapi.AddSlotRequest{Slot: slot}, rpc.Conflict, "exists")
+	fails(h, volumeapi.Seal, volumeapi.Slot{Name: "none"}, rpc.NotFound, "no slot")
+	fails(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: slot}, rpc.Conflict, "not attached")
+	fails(h, volumeapi.Describe, hostrpc.CaptureRef{Capture: "a/../b"}, rpc.Invalid, "capture ID")
+	fails(h, volumeapi.Describe, hostrpc.CaptureRef{Capture: "none"}, rpc.Damaged, "neither on this host nor in the store")
+	fails(h, hostrpc.WaitDurable, hostrpc.CaptureRef{Capture: "none"}, rpc.NotFound, "neither")
+	fails(h, volumeapi.Attach, attach("none", 0, 0), rpc.Damaged, "neither")
+	fails(h, volumeapi.Attach, attach(c.id, 100, 0), rpc.Invalid, "multiple of 4096")
+	fails(h, volumeapi.Attach, attach(c.id, 0, 1<<50), rpc.Invalid, "1 TiB")
+	fails(h, volumeapi.Attach, attach(c.id, 0, 4096), rpc.Invalid, "shrink")
+	call(h, volumeapi.Attach, attach(c.id, 0, 0))
+	fails(h, volumeapi.Attach, attach(c.id, 0, 0), rpc.Conflict, "attached already")
+	fails(h, volumeapi.Seal, slot, rpc.Conflict, "no capture")
+	fails(h, volumeapi.Commit, volumeapi.CommitRequest{Slot: slot, Capture: "new"}, rpc.Conflict, "no sealed capture")
+	huge := json.RawMessage(`"` + strings.Repeat("x", mib) + `"`)
+	fails(h, volumeapi.Commit, volumeapi.CommitRequest{Slot: slot, Capture: "new", Meta: huge}, rpc.Invalid, "1 MiB")
+	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: "new", Path: odd}, rpc.Invalid, "multiple of 4096")
+	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: "new", Path: odd + "x"}, rpc.Invalid, "no such file")
+	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: "new", Path: filepath.Dir(odd)}, rpc.Invalid, "regular file")
+	check(t, os.Truncate(odd, 4096))
+	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: c.id, Path: odd}, rpc.Conflict, "has been used")
+	call(h, volumeapi.RemoveSlot, slot)
+	h.wantCapture(c)
+	h.wantEmpty()
+}
+
+func TestConfigureGuardsTheStore(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	with := func(cluster, store string, cacheBytes int64) volumeapi.Config {
+		return volumeapi.Config{ClusterID: cluster, Store: store, CacheBytes: cacheBytes}
+	}
+	call(h, volumeapi.Configure, h.config)
+	fails(h, volumeapi.Configure, with("cluster", t.TempDir(), mib), rpc.Conflict, "restart")
+	if out, err := h.command().CombinedOutput(); err == nil || !strings.Contains(string(out), "another volume server") {
+		t.Errorf("a second server: %v: %s", err, out)
+	}
+	h.wantCapture(h.template())
+
+	h.stop()
+	h.launch()
+	fails(h, volumeapi.Configure, with("other", h.config.Store, mib), rpc.Conflict, `belongs to cluster "cluster"`)
+	fails(h, volumeapi.Configure, with("cluster", "relative", mib), rpc.Invalid, "absolute")
+	fails(h, volumeapi.Configure, with("cluster", "s3:///prefix", mib), rpc.Invalid, "bucket")
+	fails(h, volumeapi.Configure, with("cluster", h.config.Store, 1), rpc.Invalid, "1 MiB")
+	restore := h.hideStore()
+	fails(h, volumeapi.Configure, h.config, rpc.Unavailable, "has lost its owner.json")
+	restore()
+	call(h, volumeapi.Configure, h.config)
+}

@@ -53,7 +53,7 @@ test: test-bin
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
 test-full: test
-	@if command -v firecracker jailer | awk 'END { exit NR != 2 }'; then \
+	@if type firecracker jailer &>/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*/jailer" >/dev/null; then \
 		$(MAKE) --no-print-directory test-lab; \
 	else \
 		echo "The lab did NOT run, so Firecracker is untested: firecracker and jailer are not on PATH."; \

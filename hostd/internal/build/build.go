@@ -87,7 +87,7 @@ func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, log *tail
 	if err := vm.Sync(ctx); err != nil {
 		return err
 	}
-	return vm.Capture(ctx, req.Capture, microvm.CaptureOptions{Final: func() error { return nil }})
+	return vm.Capture(ctx, req.Capture, microvm.CaptureOptions{Shared: true, Final: func() error { return nil }})
 }
 
 func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm.VM, error) {

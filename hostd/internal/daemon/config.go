@@ -15,7 +15,7 @@ import (
 
 // Defaults of Config's fields.
 const (
-	DefaultDataDir      = "/var/lib/warren/host"
+	DefaultDataDir      = "/var/lib/warren-host"
 	DefaultServer       = "127.0.0.1:8001"
 	DefaultListen       = "127.0.0.1:8002"
 	DefaultCacheBytes   = 20 << 30

@@ -16,6 +16,8 @@ const captureTimeout = 15 * time.Minute
 type CaptureOptions struct {
 	// DiskOnly flushes the guest's file systems and keeps no memory.
 	DiskOnly bool
+	// Shared says that many VMs will start from the capture, so its layers must stay as they are.
+	Shared bool
 	// Final, if set, leaves the vCPUs stopped, and is called once the capture is committed. If it
 	// fails, so does the capture.
 	Final func() error
@@ -49,7 +51,7 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 		}
 		crashpoint.Reach("capture-sealed")
 
-		_, err = volumeapi.Commit.Call(ctx, v.host.Volumes, volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode()})
+		_, err = volumeapi.Commit.Call(ctx, v.host.Volumes, volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared})
 		if err == nil && stopped {
 			crashpoint.Reach("capture-committed")
 			err = o.Final()

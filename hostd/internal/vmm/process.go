@@ -2,6 +2,7 @@ package vmm
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -43,6 +44,8 @@ type Process struct {
 type Command struct {
 	Path string
 	Args []string
+	// Dir is the working directory, or empty for the root.
+	Dir string
 	// Files become descriptors 3 and up.
 	Files []*os.File
 	// Before runs on the thread that forks, which is thrown away afterwards.
@@ -79,7 +82,7 @@ func Launch(jail Jail, c Command) (*Process, error) {
 			}
 		}
 		child, err = os.StartProcess(c.Path, append([]string{c.Path}, c.Args...), &os.ProcAttr{
-			Dir:   "/",
+			Dir:   cmp.Or(c.Dir, "/"),
 			Env:   []string{},
 			Files: append([]*os.File{in, out, out}, c.Files...),
 			Sys:   &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID},

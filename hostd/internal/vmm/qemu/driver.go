@@ -6,11 +6,9 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"runtime"
 	"strconv"
-	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/vmm"
@@ -94,21 +92,21 @@ func (d *Driver) Adopt(ctx context.Context, jail vmm.Jail, p *vmm.Process) (vmm.
 }
 
 // machineArgs describes the machine. Its devices and their order are frozen into every capture.
+// Files are named relative to the slot's directory, since QEMU opens them again after its chroot.
 func (d *Driver) machineArgs(jail vmm.Jail, m hostrpc.Machine) []string {
-	file := func(name string) string { return strings.ReplaceAll(filepath.Join(jail.Volumes, name), ",", ",,") }
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-machine", "microvm,memory-backend=mem,pit=off,pic=off,rtc=on,suppress-vmdesc=on",
 		"-global", "migration.send-configuration=off", // a stream of device state alone has none
 		"-accel", fmt.Sprintf("tcg,tb-size=%d", translationCacheMiB),
 		"-cpu", "max,-svm,-la57", "-smp", strconv.Itoa(m.CPUs), "-m", strconv.Itoa(m.MemoryMiB),
-		"-object", fmt.Sprintf("memory-backend-file,id=mem,share=off,size=%dM,mem-path=%s", m.MemoryMiB, file(volumeapi.MemoryFile)),
+		"-object", fmt.Sprintf("memory-backend-file,id=mem,share=off,size=%dM,mem-path=%s", m.MemoryMiB, volumeapi.MemoryFile),
 		"-chardev", "socket,id=qmp,fd=3,server=on,wait=off", "-mon", "chardev=qmp,mode=control",
 	}
 	for i := range volumeapi.Drives {
 		// On an I/O error the guest is stopped before it can see it.
 		args = append(args,
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,cache=unsafe,discard=unmap,rerror=stop,werror=stop,file.locking=off,file.driver=file,file.filename=%s", i, file(volumeapi.DriveFile(i))),
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,cache=unsafe,discard=unmap,rerror=stop,werror=stop,auto-read-only=off,file.locking=off,file=%s", i, volumeapi.DriveFile(i)),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))
 	}
 	args = append(args,
@@ -120,10 +118,10 @@ func (d *Driver) machineArgs(jail vmm.Jail, m hostrpc.Machine) []string {
 	user := fmt.Sprintf("%d:%d", jail.UID, jail.UID)
 	switch {
 	case d.release >= 901:
-		return append(args, "-run-with", "user="+user+",chroot="+file(""))
+		return append(args, "-run-with", "user="+user+",chroot=.")
 	case d.release >= 801:
-		return append(args, "-runas", user, "-run-with", "chroot="+file(""))
+		return append(args, "-runas", user, "-run-with", "chroot=.")
 	default:
-		return append(args, "-runas", user, "-chroot", jail.Volumes)
+		return append(args, "-runas", user, "-chroot", ".")
 	}
 }

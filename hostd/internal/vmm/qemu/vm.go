@@ -29,6 +29,7 @@ func (v *vm) launch(ctx context.Context, m hostrpc.Machine, args ...string) erro
 	v.process, err = vmm.Launch(v.jail, vmm.Command{
 		Path:  v.driver.path,
 		Args:  append(v.driver.machineArgs(v.jail, m), args...),
+		Dir:   v.jail.Volumes,
 		Files: []*os.File{socket},
 	})
 	socket.Close() // or a dial would wait for a QEMU that has exited

@@ -101,7 +101,7 @@ func (k *Keeper) upload(ctx context.Context, h *hold) error {
 		}
 		// A small read tells whether compressing again is worth it.
 		if err = k.cfg.Store.CheckOwner(ctx, k.cfg.Cluster); err != nil {
-			err = rpc.Errorf(rpc.Unavailable, "%v", err)
+			err = rpc.Errorf(rpc.Unavailable, "check the store's owner record: %v", err)
 		} else {
 			err = k.uploadOnce(ctx, h)
 		}

@@ -2,7 +2,6 @@ package volumed
 
 import (
 	"context"
-	"strconv"
 	"sync"
 
 	"github.com/warren-vm/warren/hostd/internal/capture"
@@ -111,11 +110,9 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		s.drives = append(s.drives, st.Pool().NewVolume(part.Stack, part.Bytes))
 		s.dir.AddDrive(volumeapi.DriveFile(i), s.drives[i])
 	}
-	content := req.Capture
 	switch {
 	case boot:
 		s.memory = capture.Part{Stack: empty.Retain(), Bytes: req.BlankMemoryBytes}
-		content = "zeros-" + strconv.FormatInt(req.BlankMemoryBytes, 10)
 	case c.Memory.Stack == nil:
 		return nil
 	default:
@@ -123,6 +120,6 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		s.state = c.State.Stack.Retain()
 		s.dir.AddReadOnly(volumeapi.StateFile, s.state, c.State.Bytes)
 	}
-	s.dir.AddMemory(volumeapi.MemoryFile, content, s.memory.Stack, s.memory.Bytes, req.LenientMemory)
+	s.dir.AddMemory(volumeapi.MemoryFile, s.memory.Stack, s.memory.Bytes, req.LenientMemory)
 	return nil
 }

@@ -18,7 +18,8 @@ const (
 )
 
 type memoryKey struct {
-	content string
+	layers  string // the IDs of all, joined
+	bytes   int64
 	lenient bool
 }
 
@@ -40,11 +41,16 @@ type lookup struct {
 	order  uint64
 }
 
-// AddMemory adds a read-only file that keeps its page cache. Files with the same content, which
-// names their bytes, are one inode. A lenient file can be opened for writing and have holes
-// punched in it, to no effect. A failed read is a fault.
-func (d *Dir) AddMemory(name, content string, stack *volume.Stack, bytes int64, lenient bool) {
-	fs, key := d.fs, memoryKey{content, lenient}
+// AddMemory adds a read-only file that keeps its page cache. Files of the same layers and size are
+// one inode. A lenient file can be opened for writing and have holes punched in it, to no effect.
+// A failed read is a fault.
+func (d *Dir) AddMemory(name string, stack *volume.Stack, bytes int64, lenient bool) {
+	var layers []byte
+	for _, l := range stack.Layers() {
+		id := l.ID()
+		layers = append(layers, id[:]...)
+	}
+	fs, key := d.fs, memoryKey{string(layers), bytes, lenient}
 	fs.mu.Lock()
 	m := fs.memories[key]
 	if m == nil {

@@ -116,7 +116,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	g, ctx := errgroup.WithContext(ctx)
 	apiConfig := api.Config{Store: n.store, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	gatewayConfig := gateway.Config{Directory: api.NewDirectory(apiConfig), Domain: n.cfg.Domain, Logger: n.cfg.Logger}
-	apiServer := n.newServer(gateway.New(gatewayConfig, api.New(apiConfig)), apiTLS)
+	apiServer := n.newServer(gateway.New(gatewayConfig, n.track(api.New(apiConfig))), apiTLS)
 
 	clusterTLS := n.identity.ClusterTLS()
 	clusterTLS.NextProtos = []string{consensus.Protocol, "http/1.1"}

@@ -39,6 +39,9 @@ type node struct {
 	identity  *pki.Identity
 	fleet     *fleet.Fleet
 
+	// requests is held for reading by each request to the API, which can outlast its connection.
+	requests sync.RWMutex
+
 	mu      sync.Mutex
 	current *leader.Leader
 	// elected is closed when current is next set.
@@ -51,10 +54,21 @@ func openNode(cfg Config, clusterAddr net.Addr) (_ *node, err error) {
 	return n, err
 }
 
+// track makes close wait for the handler's requests.
+func (n *node) track(h http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		n.requests.RLock()
+		defer n.requests.RUnlock()
+		h.ServeHTTP(w, r)
+	})
+}
+
 func (n *node) close() error {
 	if n.fleet != nil {
 		n.fleet.Close()
 	}
+	n.requests.Lock()
+	defer n.requests.Unlock()
 	return n.raft.Close()
 }
 

@@ -51,8 +51,8 @@ type Sandbox struct {
 
 // SandboxEnd says why a sandbox ended.
 type SandboxEnd struct {
-	// Cause is "workload" if the guest panicked or shut down, and "platform" if Warren or its host
-	// failed. Others may be added.
+	// Cause is "workload" if the guest panicked or shut down, "platform" if Warren or its host
+	// failed, and "timeout" if the deadline passed. Others may be added.
 	Cause string `json:"cause"`
 	// Reason is for people. It can hold text from the guest's console.
 	Reason string    `json:"reason,omitempty"`

@@ -38,11 +38,12 @@ type TemplateSettings struct {
 // Template is a machine that was booted once and captured.
 type Template struct {
 	ID string `json:"id"`
-	// Spec is the last one that the server accepted, exactly as given.
+	// Spec is the last one that the server accepted, exactly as given. If its build fails and an
+	// earlier one is active, Spec is that build's again.
 	Spec TemplateSpec `json:"spec"`
 	// Effective is what Spec comes to.
 	Effective TemplateSettings `json:"effective"`
-	// Build is the build of Spec, without its log.
+	// Build is the latest build, without its log.
 	Build Build `json:"build"`
 	// ActiveBuildID is the last build that succeeded, which sandboxes start from, and CaptureID is
 	// its result. Both are empty until one has.

@@ -33,6 +33,9 @@ type e2bListed struct {
 	DiskSizeMB int               `json:"diskSizeMB"`
 	State      state.Phase       `json:"state"`
 	Metadata   map[string]string `json:"metadata,omitempty"`
+	// These are always null: a paused sandbox is kept until it is deleted.
+	PausedRetentionSeconds *int       `json:"pausedRetentionSeconds"`
+	ExpiresAt              *time.Time `json:"expiresAt"`
 }
 
 type e2bDetail struct {

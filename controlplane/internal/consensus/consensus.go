@@ -164,9 +164,6 @@ func (n *Node) Barrier() error {
 	return n.fsm.failure()
 }
 
-// Snapshot saves the state and lets the log be shortened. Raft also does so by itself.
-func (n *Node) Snapshot() error { return n.raft.Snapshot().Error() }
-
 // Lead calls lead each time that this node becomes the leader, once its replica has caught up.
 // lead's context ends with the leadership. Lead returns when ctx ends, when lead fails, or when
 // the log holds something that this release cannot read.

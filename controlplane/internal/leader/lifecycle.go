@@ -30,6 +30,7 @@ func (l *Leader) Delete(team, id string) error {
 		return err
 	}
 	crashpoint.Reach("delete-recorded")
+	l.setUnsynced(id, false)
 	if sb, ok := l.store.View().SandboxByID(id); ok && sb.PausedAt.IsZero() {
 		l.stop(sb)
 	}

@@ -193,6 +193,7 @@ func (l *Leader) end(sb state.Sandbox, cause state.Cause, reason string) error {
 	} else if err != nil {
 		return err
 	}
+	l.setUnsynced(sb.ID, false)
 	if cause != state.TimedOut && sb.Phase != state.Warm {
 		l.logger.Warn("sandbox ended", "sandbox", sb.ID, "cause", cause, "reason", reason)
 	}

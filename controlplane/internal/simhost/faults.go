@@ -1,0 +1,88 @@
+package simhost
+
+import (
+	"slices"
+
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+// Intercept sets the hook of the method with that path. Nil removes it.
+func (h *Host) Intercept(method string, hook Hook) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.hooks[method] = hook
+}
+
+// Calls says how often the method with that path was called.
+func (h *Host) Calls(method string) int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.calls[method]
+}
+
+// Builds returns every build that the host ran.
+func (h *Host) Builds() []hostrpc.BuildRequest {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return slices.Clone(h.builds)
+}
+
+// Guests returns the VMs that run.
+func (h *Host) Guests() []Guest {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.guests()
+}
+
+func (h *Host) guests() []Guest {
+	var guests []Guest
+	for _, v := range h.vms {
+		if v.end == nil {
+			guests = append(guests, v.Guest)
+		}
+	}
+	return guests
+}
+
+// Holdings counts the host's VMs, ended ones included, and the captures that it holds.
+func (h *Host) Holdings() (vms, captures int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.vms), len(h.held)
+}
+
+// End ends the sandbox's VMs.
+func (h *Host) End(sandbox string, cause hostrpc.Cause, reason string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for id, v := range h.vms {
+		if id.Sandbox == sandbox {
+			v.end = &hostrpc.End{Cause: cause, Reason: reason}
+		}
+	}
+}
+
+// Wipe loses every VM, and every capture that is not in the store.
+func (h *Host) Wipe() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	clear(h.vms)
+	clear(h.held)
+}
+
+// StallUploads keeps new captures of sandboxes from the store, or lets them all through.
+func (h *Host) StallUploads(stalled bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.stalled = stalled
+	for id, img := range h.held {
+		h.hold(id, img)
+	}
+}
+
+// Upgrade changes the host's class.
+func (h *Host) Upgrade(cpu string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.cfg.CPU = cpu
+}

@@ -1,0 +1,186 @@
+package simhost
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// The methods here run under h.mu, but for waitDurable.
+
+// pass is the collection in progress.
+type pass struct {
+	id     string
+	listed []string
+	pinned map[string]bool
+}
+
+func (h *Host) running(id hostrpc.VM) (*vm, error) {
+	if v := h.vms[id]; v != nil && v.end == nil {
+		return v, nil
+	}
+	return nil, rpc.Errorf(rpc.NotFound, "no such VM runs")
+}
+
+func (h *Host) open(capture string) (image, error) {
+	h.pin(capture)
+	if img, ok := h.held[capture]; ok {
+		return img, nil
+	}
+	if img, ok := h.cfg.Store.get(capture); ok {
+		return img, nil
+	}
+	return image{}, rpc.Errorf(rpc.Damaged, "capture %s is missing", capture)
+}
+
+func (h *Host) pin(capture string) {
+	if h.pass.pinned != nil {
+		h.pass.pinned[capture] = true
+	}
+}
+
+func (h *Host) hold(capture string, img image) {
+	h.pin(capture)
+	if h.held[capture] = img; !h.stalled {
+		h.cfg.Store.put(capture, img)
+	}
+}
+
+func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
+	img, err := h.open(req.Capture)
+	boot := req.Boot || img.diskOnly
+	switch {
+	case err != nil:
+		return none, err
+	case h.stopped[req.VM]:
+		return none, rpc.Errorf(rpc.Conflict, "the VM was stopped")
+	case len(h.guests()) >= h.cfg.MaxVMs:
+		return none, rpc.Errorf(rpc.Busy, "the host is full")
+	case boot:
+		img.memory = ""
+	case img.class != h.class():
+		return none, rpc.Errorf(rpc.Invalid, "the capture is of another class")
+	}
+	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, lastUsed: time.Now()}
+	return none, nil
+}
+
+func (h *Host) update(req hostrpc.UpdateRequest) (none rpc.Empty, _ error) {
+	v, err := h.running(req.VM)
+	if err == nil {
+		v.Settings = req.Settings
+	}
+	return none, err
+}
+
+func (h *Host) capture(req hostrpc.CaptureRequest) (none rpc.Empty, _ error) {
+	v, err := h.running(req.VM)
+	if err != nil {
+		return none, err
+	}
+	h.hold(req.Capture, image{class: h.class(), disk: v.Disk, memory: v.Memory, diskOnly: req.DiskOnly})
+	if req.Pause {
+		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly}
+	}
+	return none, nil
+}
+
+func (h *Host) stop(id hostrpc.VM) (none rpc.Empty, _ error) {
+	delete(h.vms, id)
+	h.stopped[id] = true
+	return none, nil
+}
+
+func (h *Host) inspect(id hostrpc.VM) (hostrpc.VMStatus, error) {
+	if v := h.vms[id]; v != nil {
+		return v.status(id), nil
+	}
+	return hostrpc.VMStatus{}, rpc.Errorf(rpc.NotFound, "no such VM")
+}
+
+// build appends each step to the disk, and fails at one that begins with "fail". The start command
+// becomes the memory.
+func (h *Host) build(req hostrpc.BuildRequest) (result hostrpc.BuildResult, err error) {
+	h.builds = append(h.builds, req)
+	img := image{disk: "base"}
+	if req.From != "" {
+		if img, err = h.open(req.From); err != nil {
+			return result, err
+		}
+	}
+	for _, step := range req.Run {
+		if result.Log += step + "\n"; strings.HasPrefix(step, "fail") {
+			result.Failure = "a step failed: " + step
+			return result, nil
+		}
+		img.disk += " " + step
+	}
+	img = image{class: h.class(), disk: img.disk, memory: req.StartCommand}
+	h.hold(req.Capture, img)
+	h.cfg.Store.put(req.Capture, img)
+	return result, nil
+}
+
+func (h *Host) waitDurable(ctx context.Context, ref hostrpc.CaptureRef) (none rpc.Empty, _ error) {
+	for ctx.Err() == nil {
+		h.mu.Lock()
+		_, held := h.held[ref.Capture]
+		h.mu.Unlock()
+		if h.cfg.Store.Has(ref.Capture) {
+			return none, nil
+		} else if !held {
+			return none, rpc.Errorf(rpc.NotFound, "capture %s is neither here nor in the store", ref.Capture)
+		}
+		time.Sleep(reportInterval / 5)
+	}
+	return none, ctx.Err()
+}
+
+func (h *Host) forget(list hostrpc.CaptureList) (none rpc.Empty, _ error) {
+	for _, id := range list.Captures {
+		delete(h.held, id)
+	}
+	return none, nil
+}
+
+func (h *Host) verify(list hostrpc.CaptureList) (result hostrpc.VerifyResult, _ error) {
+	for _, id := range list.Captures {
+		if result.Layers++; !h.cfg.Store.Has(id) {
+			result.Problems = append(result.Problems, hostrpc.Problem{Capture: id, Object: id, Message: "missing"})
+		}
+	}
+	return result, nil
+}
+
+func (h *Host) beginCollection(req hostrpc.BeginCollectionRequest) (none rpc.Empty, _ error) {
+	h.pass = pass{id: req.ID, listed: h.cfg.Store.Captures(), pinned: map[string]bool{}}
+	for id := range h.held {
+		h.pin(id)
+	}
+	return none, nil
+}
+
+func (h *Host) pins(c hostrpc.Collection) (hostrpc.PinList, error) {
+	if c.ID != h.pass.id {
+		return hostrpc.PinList{}, rpc.Errorf(rpc.NotFound, "no such collection")
+	}
+	return hostrpc.PinList{Captures: slices.Collect(maps.Keys(h.pass.pinned))}, nil
+}
+
+func (h *Host) sweep(req hostrpc.SweepRequest) (result hostrpc.SweepResult, _ error) {
+	if req.ID != h.pass.id {
+		return result, rpc.Errorf(rpc.NotFound, "no such collection")
+	}
+	for _, id := range h.pass.listed {
+		if !slices.Contains(req.Roots, id) && !slices.Contains(req.Pins.Captures, id) {
+			h.cfg.Store.Remove(id)
+			result.Objects++
+		}
+	}
+	return result, nil
+}

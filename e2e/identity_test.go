@@ -74,7 +74,9 @@ func (draws randomDraws) add(t *testing.T, sb *harness.Sandbox) {
 	}
 }
 
-// Two captures are tried, since one may have been taken just before the kernel's own reseed.
+// A capture that was taken just before the kernel's own reseed hides the lack of ours. A young
+// kernel reseeds each time its uptime has grown by half, so a second capture is taken when it has
+// grown by a quarter: then one of the two has seconds to spare.
 func TestSiblingsShareNoRandomBytes(t *testing.T) {
 	d := harness.Shared(t)
 	draws := randomDraws{}
@@ -84,7 +86,10 @@ func TestSiblingsShareNoRandomBytes(t *testing.T) {
 		}
 	})
 	t.Run("of a snapshot", func(t *testing.T) {
-		snapshot, err := d.Client.CreateSnapshot(harness.Context(t), createServed(t, d).ID, client.CreateSnapshotRequest{})
+		source := createServed(t, d)
+		draws.add(t, source)
+		source.Sh(t, `read uptime _ < /proc/uptime; sleep $((${uptime%.*} / 4))`)
+		snapshot, err := d.Client.CreateSnapshot(harness.Context(t), source.ID, client.CreateSnapshotRequest{})
 		must(t, err)
 		defer func() { must(t, d.Client.DeleteSnapshot(harness.Context(t), snapshot.ID)) }()
 		for range harness.Size(3, 16) {

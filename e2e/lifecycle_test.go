@@ -63,8 +63,9 @@ func TestKernelPanicEndsTheSandboxWithThatReason(t *testing.T) {
 	if end == nil || end.Cause != "workload" || !strings.Contains(end.Reason, "Kernel panic") || !strings.Contains(end.Reason, "sysrq") {
 		t.Errorf("the sandbox ended with %+v", end)
 	}
-	if err := sb.Agent.Health(harness.Context(t)); !errors.Is(err, envd.Unavailable) || !strings.Contains(err.Error(), "panic") {
-		t.Errorf("a later call: got %v, want Unavailable with the reason", err)
+	status, body := harness.Request(t, http.MethodGet, sb.Agent.Base+envd.PathHealth, sb.Agent.Header, nil)
+	if status != http.StatusBadGateway || !strings.Contains(body, "Kernel panic") {
+		t.Errorf("a later call: got %d %s, want 502 with the reason", status, body)
 	}
 	if ids := listed(t, d); !slices.Equal(ids, []string{bystander.ID}) {
 		t.Errorf("listed %v, want only %s", ids, bystander.ID)

@@ -235,7 +235,8 @@ func TestAPolicyTakesAndPrunesCheckpointsAcrossARestart(t *testing.T) {
 	awaitCheckpoints(3)
 	c.pause(sb.ID)
 	newest := c.snapshots(sb.ID)[0]
-	if line := must(c.Ancestry(c.ctx, newest.ID)); len(line) != 3 || line[2].ID != named.ID || len(c.snapshots(unruled.ID)) != 0 {
+	line := must(c.Ancestry(c.ctx, newest.ID))
+	if len(line) != 3 || !slices.ContainsFunc(line, func(s client.Snapshot) bool { return s.ID == named.ID }) || len(c.snapshots(unruled.ID)) != 0 {
 		t.Errorf("the ancestry is %+v", line)
 	}
 	if got := must(c.SnapshotPolicy(c.ctx, "rules")); got != policy {

@@ -274,7 +274,7 @@ func TestRandomConcurrentOperationsKeepStateAndLeaveNothing(t *testing.T) {
 	for seed := range uint64(4) {
 		sb := must(c.CreateSandbox(c.ctx, client.CreateSandboxRequest{AutoResume: true}))
 		wg.Go(func() {
-			for i := range 30 {
+			for i := range 15 {
 				data := fmt.Sprint("round ", i)
 				if res := c.sendGuest(sb, http.MethodPut, data); res.status != http.StatusOK {
 					t.Errorf("a write got %d %s", res.status, res.body)

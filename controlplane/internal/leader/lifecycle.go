@@ -252,7 +252,9 @@ func (l *Leader) Route(ctx context.Context, id string, wake bool, refused uint64
 	if sb.Phase != state.Paused && (sb.Phase != state.Running || !pausing && sb.Epoch != refused) {
 		return sb, nil
 	}
-	_, err := l.operate(ctx, sb.Team, id, func(sb state.Sandbox) (err error) {
+	// The result is the record as it was under the lock. By now the sandbox may be paused again, and
+	// then its host refuses the request, which comes back here and wakes it.
+	sb, err := l.operate(ctx, sb.Team, id, func(sb state.Sandbox) (err error) {
 		if sb.Epoch == refused {
 			if sb, err = l.settle(sb); err != nil {
 				return err
@@ -264,8 +266,9 @@ func (l *Leader) Route(ctx context.Context, id string, wake bool, refused uint64
 		return nil
 	})
 	l.traffic.route(id)
-	if sb, _ = l.store.View().SandboxByID(id); errors.Is(err, rpc.NotFound) {
-		err = nil
+	if errors.Is(err, rpc.NotFound) {
+		sb, _ = l.store.View().SandboxByID(id)
+		return sb, nil
 	}
 	return sb, err
 }

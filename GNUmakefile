@@ -46,21 +46,34 @@ test-bin: root build
 
 test test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
 
-test: test-bin
-	CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS)
-	$(GO_TEST) $(UNRACED) $(TESTFLAGS)
+define RUN_TESTS
+CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS) || status=1; \
+$(GO_TEST) $(UNRACED) $(TESTFLAGS) || status=1
+endef
+RUN_LAB = scripts/isolate.sh go run ./e2e/lab -v
 
+test: test-bin
+	status=0; $(RUN_TESTS); exit $$status
+
+# The lab has one processor, so it runs beside the other tests.
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
-test-full: test
-	@if type firecracker jailer &>/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*/jailer" >/dev/null; then \
-		$(MAKE) --no-print-directory test-lab; \
+test-full: test-bin
+	@status=0 lab=; \
+	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
+		$(RUN_LAB) >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
+		echo "The lab's output goes to $(TOOLS)/lab.log, and is shown at the end."; \
+	fi; \
+	$(RUN_TESTS); \
+	if [ -n "$$lab" ]; then \
+		wait $$lab || status=1; cat '$(TOOLS)/lab.log'; \
 	else \
 		echo "The lab did NOT run, so Firecracker is untested: firecracker and jailer are not on PATH."; \
-	fi
+	fi; \
+	exit $$status
 
 test-lab: test-bin
-	scripts/isolate.sh go run ./e2e/lab
+	$(RUN_LAB)
 
 lint:
 	@scripts/deps.sh lint

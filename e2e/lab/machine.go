@@ -68,7 +68,9 @@ func prepareMachine(ctx context.Context, o options, dir string) (*exec.Cmd, plan
 	if !o.console {
 		kernelArgs += " quiet"
 	}
-	cmd := exec.Command(qemu, "-M", "q35,sata=off,smbus=off,i8042=off", "-accel", "tcg", "-cpu", "max",
+	// Nested guests turn XSAVE off, and a program that saw AVX in CPUID would then die of SIGILL.
+	const cpu = "max,-avx,-avx2,-fma,-f16c,-vaes"
+	cmd := exec.Command(qemu, "-M", "q35,sata=off,smbus=off,i8042=off", "-accel", "tcg", "-cpu", cpu,
 		"-smp", strconv.Itoa(o.cpus), "-m", strconv.Itoa(o.memoryMiB),
 		"-nodefaults", "-no-user-config", "-display", "none", "-nic", "none", "-no-reboot",
 		"-kernel", debian.Kernel(), "-initrd", archive, "-append", kernelArgs,

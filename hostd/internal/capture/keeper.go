@@ -7,6 +7,7 @@ package capture
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -131,7 +132,9 @@ func (k *Keeper) readHolds() error {
 			if h.encoded, err = os.ReadFile(name); err != nil {
 				return err
 			}
-			if h.manifest, err = decodeManifest(id, h.encoded); err != nil {
+			if h.manifest, err = decodeManifest(id, h.encoded); errors.Is(err, layer.ErrVersion) {
+				return err // going on would delete its layers
+			} else if err != nil {
 				k.cfg.Logger.Warn("A held capture's manifest is damaged", "capture", id, "error", err)
 			}
 			k.held[id] = h

@@ -123,8 +123,10 @@ func decodeManifest(id string, data []byte) (*Manifest, error) {
 	first, body, _ := bytes.Cut(data, []byte("\n"))
 	var m Manifest
 	var err error
-	if string(first) != fmt.Sprintf(header, sha256.Sum256(body)) {
-		err = errors.New("its checksum is wrong, or its format version is unknown to this release")
+	if sum := sha256.Sum256(body); !bytes.HasSuffix(first, fmt.Appendf(nil, " %x", sum)) {
+		err = errors.New("its checksum is wrong")
+	} else if string(first) != fmt.Sprintf(header, sum) {
+		return nil, fmt.Errorf("read the manifest of capture %s: %w", id, layer.ErrVersion)
 	} else if err = json.Unmarshal(body, &m); err == nil {
 		if err = m.check(); err == nil && m.ID != id {
 			err = errors.New("it belongs to another capture")

@@ -32,6 +32,9 @@ const (
 	maxIndexBytes = 1 << 30
 )
 
+// ErrVersion is the result of reading an intact record that another release wrote.
+var ErrVersion = rpc.Errorf(rpc.Damaged, "its format version is unknown to this release")
+
 // ID names a layer. It is random, and never used twice.
 type ID [16]byte
 
@@ -123,7 +126,7 @@ func newDecoder(data []byte, magic string, id ID) *decoder {
 	case sha256.Sum256(data[:body]) != [sha256.Size]byte(data[body:]):
 		d.fail("its checksum is wrong")
 	case binary.LittleEndian.Uint32(data[len(magic):]) != formatVersion:
-		d.fail("its format version is unknown to this release")
+		d.err = ErrVersion
 	case !bytes.Equal(data[headerBytes-len(id):headerBytes], id[:]):
 		d.fail("it belongs to another layer")
 	default:

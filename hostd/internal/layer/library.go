@@ -96,7 +96,9 @@ func (lib *Library) recover(id ID) (*Layer, error) {
 		return nil, err
 	}
 	bootID, extents, dataBlocks, err := decodeMap(id, record)
-	if err != nil {
+	if errors.Is(err, ErrVersion) {
+		return nil, err // the release that wrote it can still upload it
+	} else if err != nil {
 		lib.log.Warn("A local layer's map is damaged", "layer", id, "error", err)
 		return nil, nil
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 var newFixture = flag.String("new-fixture", "", "write the current formats to this new directory under testdata/formats")
@@ -53,6 +54,23 @@ func TestFormatsOfEveryReleaseStillOpen(t *testing.T) {
 			h.wantEmpty()
 		})
 	}
+}
+
+func TestOlderReleaseLeavesANewerOnesCapturesAlone(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	restore := h.hideStore()
+	c := h.importDisk(noise(1, mib))
+	h.stop()
+	restore()
+	name := h.local("captures/" + c.id + ".pending")
+	manifest := must(os.ReadFile(name))
+	check(t, os.WriteFile(name, bytes.Replace(manifest, []byte("capture 1"), []byte("capture 999"), 1), 0o600))
+	h.launch()
+	fails(h, volumeapi.Configure, h.config, rpc.Damaged, "format version")
+	check(t, os.WriteFile(name, manifest, 0o600))
+	call(h, volumeapi.Configure, h.config)
+	h.wantCapture(c)
 }
 
 func writeFixture(t *testing.T, dir string) {

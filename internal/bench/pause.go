@@ -127,6 +127,7 @@ func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals
 	if err := beatAfter(steady.Add(300 * time.Millisecond)); err != nil {
 		return err
 	}
+	keep("heartbeat_gap", beats.longestGap(steady, time.Now()))
 
 	began := time.Now()
 	snapshot, err := r.api.CreateSnapshot(ctx, sb.ID, client.CreateSnapshotRequest{})
@@ -138,7 +139,6 @@ func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals
 		return err
 	}
 	keep("checkpoint_stop", beats.longestGap(began, ended))
-	keep("heartbeat_gap", beats.longestGap(steady, began))
 	keep("checkpoint_call", ended.Sub(began))
 	return r.api.DeleteSnapshot(ctx, snapshot.ID)
 }

@@ -2,6 +2,7 @@ package microvm
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // ReasonVolumesLost is why VMs end when the process that serves their memory and disks has died.
@@ -19,7 +21,7 @@ const maxReasonBytes = 4096
 // diagnose says why the VMM has exited.
 func (v *VM) diagnose() hostrpc.End {
 	// A failure of storage comes first, since it makes a guest die in any manner.
-	reason := v.storageFault()
+	reason := v.host.storageStatus(v.slot.Name).Fault
 	if reason == "" {
 		reason = v.process.Fault()
 	}
@@ -36,18 +38,32 @@ func (v *VM) diagnose() hostrpc.End {
 	return end
 }
 
-func (v *VM) storageFault() string {
-	ctx, cancel := context.WithTimeout(v.life, 2*time.Second)
+// storageStatus asks the volume server about a slot. Its own death is a fault too.
+func (h *Host) storageStatus(slot string) volumeapi.SlotStatus {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
-	status, err := volumeapi.Watch.Call(ctx, v.host.Volumes, volumeapi.WatchRequest{})
+	status, err := volumeapi.Watch.Call(ctx, h.Volumes, volumeapi.WatchRequest{})
 	if ctx.Err() != nil {
-		return ""
+		return volumeapi.SlotStatus{}
 	}
-	i := slices.IndexFunc(status.Slots, func(s volumeapi.SlotStatus) bool { return s.Name == v.slot.Name })
+	i := slices.IndexFunc(status.Slots, func(s volumeapi.SlotStatus) bool { return s.Name == slot })
 	if err != nil || i < 0 {
-		return ReasonVolumesLost
+		return volumeapi.SlotStatus{Fault: ReasonVolumesLost}
 	}
-	return status.Slots[i].Fault
+	return status.Slots[i]
+}
+
+// explainStart replaces the error of a start with the fault of the slot's storage, if it has one.
+func (h *Host) explainStart(slot string, err error) error {
+	switch s := h.storageStatus(slot); {
+	case s.Damaged:
+		return rpc.Errorf(rpc.Damaged, "%s", s.Fault)
+	case s.Fault == ReasonVolumesLost:
+		return rpc.Errorf(rpc.Unavailable, "%s", s.Fault)
+	case s.Fault != "":
+		return errors.New(s.Fault)
+	}
+	return err
 }
 
 // readConsole finds the reason for a VMM's exit in what it and its guest printed.

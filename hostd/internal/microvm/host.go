@@ -86,8 +86,8 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		return v.identify(ctx, spec.Guest)
 	})
 	if err != nil {
-		v.Destroy()
-		return nil, err
+		defer v.Destroy()
+		return nil, h.explainStart(s.Name, err)
 	}
 	return v, nil
 }

@@ -118,6 +118,8 @@ type SlotStatus struct {
 	// Fault is set when a read of a drive or of memory, or a write to a drive, has failed for
 	// good. The server delays its error to the VMM, so that hostd can end the VM first.
 	Fault string `json:"fault,omitempty"`
+	// Damaged says that the fault is in stored data, so that another try cannot help.
+	Damaged bool `json:"damaged,omitempty"`
 }
 
 // Slot names a slot, with 1 to 64 lower-case letters, digits and hyphens. Names are not reused.

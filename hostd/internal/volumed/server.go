@@ -169,7 +169,7 @@ func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequ
 	for name, slot := range s.slots {
 		entry := volumeapi.SlotStatus{Slot: volumeapi.Slot{Name: name}}
 		if err := slot.dir.Fault(); err != nil {
-			entry.Fault = err.Error()
+			entry.Fault, entry.Damaged = err.Error(), errors.Is(err, rpc.Damaged)
 		}
 		status.Slots = append(status.Slots, entry)
 	}

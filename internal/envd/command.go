@@ -111,7 +111,7 @@ func (c Client) open(ctx context.Context, path string, header http.Header, req a
 	if err != nil {
 		return nil, fmt.Errorf("encode %s: %w", path, err)
 	}
-	res, err := c.do(ctx, http.MethodPost, path, header, bytes.NewReader(AppendFrame(nil, 0, body))) //nolint:bodyclose // the Stream owns it
+	res, err := c.do(ctx, http.MethodPost, path, header, bytes.NewReader(AppendFrame(nil, 0, body))) // the Stream owns it
 	if err != nil {
 		return nil, err
 	}

@@ -79,7 +79,7 @@ func Listen(config Config) (*Server, error) {
 	s.mux.HandleFunc("/", noRoute)
 
 	// No timeouts: they would cut long streams, and wake an idle guest.
-	s.http = &http.Server{ //nolint:gosec // only hostd can connect
+	s.http = &http.Server{ // only hostd can connect
 		Handler:     http.HandlerFunc(s.route),
 		ErrorLog:    slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
 		ConnContext: func(ctx context.Context, c net.Conn) context.Context { return context.WithValue(ctx, connKey{}, c) },

@@ -186,7 +186,7 @@ func readTable(path string) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("open %s: %w", path, err)
 	}
-	defer unix.Close(fd) //nolint:errcheck // only read
+	defer unix.Close(fd)
 	var table strings.Builder
 	var buf [2048]byte
 	for table.Len() <= maxTableBytes {

@@ -64,7 +64,7 @@ func (s *Service) send(w http.ResponseWriter, r *http.Request) error {
 	case compress:
 		header.Set("Content-Encoding", "gzip")
 		header.Set("Last-Modified", info.ModTime().UTC().Format(http.TimeFormat))
-		zw := compressors.Get().(*gzip.Writer) //nolint:errcheck,forcetypeassert // the pool's only type
+		zw := compressors.Get().(*gzip.Writer)
 		defer compressors.Put(zw)
 		zw.Reset(w)
 		if _, err = io.Copy(zw, file); err == nil {

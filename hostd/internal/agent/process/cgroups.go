@@ -36,7 +36,7 @@ type cgroup struct {
 
 func openCgroups(dir string) (*cgroups, error) {
 	if dir == "" {
-		return nil, nil //nolint:nilnil // a nil *cgroups works
+		return nil, nil // a nil *cgroups works
 	}
 	c := &cgroups{dir: dir}
 	c.memoryEvents, _ = unix.Open(filepath.Join(dir, "memory.events"), unix.O_RDONLY|unix.O_CLOEXEC, 0)
@@ -51,7 +51,7 @@ func openCgroups(dir string) (*cgroups, error) {
 
 func (c *cgroups) take() (*cgroup, error) {
 	if c == nil {
-		return nil, nil //nolint:nilnil // the command runs without one
+		return nil, nil // the command runs without one
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

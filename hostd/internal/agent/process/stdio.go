@@ -192,7 +192,7 @@ func (src source) pump(out *output) {
 	}
 	// copyOnce returns the number of bytes, which is 0 at the end and -1 if there are none yet.
 	copyOnce := func(fd uintptr) int {
-		buf := buffers.Get().(*[chunkBytes]byte) //nolint:errcheck,forcetypeassert // the pool's only type
+		buf := buffers.Get().(*[chunkBytes]byte)
 		defer buffers.Put(buf)
 		n, err := unix.Read(int(fd), buf[:])
 		for errors.Is(err, unix.EINTR) {

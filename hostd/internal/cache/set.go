@@ -28,6 +28,9 @@ type Source interface {
 	Matches(chunk int, data []byte) bool
 }
 
+// Separate is a Source whose fetches take turns of its own, and none of those that the others share.
+type Separate interface{ Turns() chan struct{} }
+
 // Set is the chunks of one key, read as one array of blocks.
 type Set struct {
 	cache   *Cache
@@ -177,9 +180,13 @@ func (s *Set) join(src Source, chunk, last int) *flight {
 
 func (s *Set) fly(src Source, f *flight) {
 	c := s.cache
-	c.fetching <- struct{}{}
+	turns := c.fetching
+	if own, ok := src.(Separate); ok {
+		turns = own.Turns()
+	}
+	turns <- struct{}{}
 	f.data, f.err = src.Fetch(c.ctx, f.first, f.n)
-	<-c.fetching
+	<-turns
 	if f.err == nil {
 		for i := range f.n {
 			s.Put(f.first+i, f.data[i*ChunkBytes:min((i+1)*ChunkBytes, len(f.data))])

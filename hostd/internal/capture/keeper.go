@@ -41,6 +41,8 @@ type Config struct {
 	BootID  string
 	Pacer   *layer.Pacer
 	Logger  *slog.Logger
+	// OpenRemote is layer.Config's field of that name.
+	OpenRemote func(origin []byte) (layer.Remote, error)
 	// Changed is called when Held would give a new answer.
 	Changed func()
 }
@@ -86,7 +88,7 @@ func Open(cfg Config) (*Keeper, error) {
 	}
 	lib, local, err := layer.OpenLibrary(layer.Config{
 		Dir: filepath.Join(cfg.Dir, "layers"), Store: cfg.Store, Cache: cfg.Cache,
-		BootID: cfg.BootID, Pacer: cfg.Pacer, Logger: cfg.Logger,
+		BootID: cfg.BootID, Pacer: cfg.Pacer, Logger: cfg.Logger, OpenRemote: cfg.OpenRemote,
 	}, wanted)
 	if err != nil {
 		return nil, err
@@ -161,6 +163,9 @@ func (k *Keeper) Close() {
 
 // Pool returns the maker of stacks and volumes that Commit accepts.
 func (k *Keeper) Pool() *volume.Pool { return k.pool }
+
+// Library returns the maker of the layers in those stacks.
+func (k *Keeper) Library() *layer.Library { return k.lib }
 
 // PendingBytes is the size, before compression, of the sealed data that is only on this host.
 func (k *Keeper) PendingBytes() int64 { return k.lib.LocalBytes() }

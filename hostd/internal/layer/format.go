@@ -26,6 +26,7 @@ const (
 
 	formatVersion = 1
 	indexMagic    = "WRNINDEX"
+	remoteMagic   = "WRNREMOT"
 	packMagic     = "WRN-PACK"
 	mapMagic      = "WRN--MAP"
 	headerBytes   = 8 + 4 + len(ID{})

@@ -54,6 +54,8 @@ type index struct {
 	extents    []Extent
 	dataBlocks uint32
 	chunks     []chunk
+	// origin is set for a remote layer, which has no chunks in the store.
+	origin []byte
 }
 
 func chunkCount(dataBlocks uint32) int {
@@ -73,6 +75,10 @@ func (x *index) chunkBytes(i int) int {
 }
 
 func (x *index) encode() []byte {
+	if x.origin != nil {
+		b := appendExtents(appendHeader(nil, remoteMagic, x.id), x.extents)
+		return appendChecksum(append(b, x.origin...))
+	}
 	b := appendExtents(appendHeader(nil, indexMagic, x.id), x.extents)
 	for _, c := range x.chunks {
 		b = append(binary.AppendUvarint(b, uint64(c.length)), c.sum[:]...)
@@ -81,6 +87,9 @@ func (x *index) encode() []byte {
 }
 
 func decodeIndex(id ID, data []byte) (*index, error) {
+	if bytes.HasPrefix(data, []byte(remoteMagic)) {
+		return decodeRemoteIndex(id, data)
+	}
 	d := newDecoder(data, indexMagic, id)
 	x := &index{id: id}
 	x.extents, x.dataBlocks = d.extents()

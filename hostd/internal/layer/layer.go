@@ -29,6 +29,7 @@ type Layer struct {
 	set        *cache.Set
 	packed     atomic.Pointer[packed] // nil while the layer is local
 	file       *os.File               // nil if the layer has no local data; closed once it is stored
+	remote     *remote                // nil unless the data is outside the store
 	refs       int                    // guarded by lib.mu
 
 	files         sync.Mutex // orders changes to the local files, and is never held over a sync
@@ -56,6 +57,9 @@ func (l *Layer) Stored() bool { return l.packed.Load() != nil }
 // Read fills p, which is whole blocks within one data extent, from the given block and Pos on. It
 // waits out an outage of the store; see cache.NoWait for not waiting.
 func (l *Layer) Read(ctx context.Context, p []byte, block, pos uint32) error {
+	if l.remote != nil {
+		return l.readRemote(ctx, p, pos)
+	}
 	if !l.Stored() {
 		if err := l.readLocal(p, block); err == nil || !l.Stored() {
 			return err

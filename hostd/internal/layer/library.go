@@ -34,6 +34,8 @@ type Config struct {
 	BootID string
 	Pacer  *Pacer
 	Logger *slog.Logger
+	// OpenRemote finds the data of a remote layer, given its origin. It must not wait.
+	OpenRemote func(origin []byte) (Remote, error)
 }
 
 // Library has one Layer for each ID in use, so that all chains share its index and its chunks.
@@ -48,6 +50,8 @@ type Library struct {
 	pending atomic.Int64
 	chores  sync.WaitGroup
 
+	openRemote func(origin []byte) (Remote, error)
+
 	mu     sync.Mutex
 	layers map[ID]*Layer
 }
@@ -58,7 +62,7 @@ func OpenLibrary(cfg Config, wanted map[ID]bool) (*Library, map[ID]*Layer, error
 	lib := &Library{
 		dir: cfg.Dir, store: cfg.Store, cache: cfg.Cache, bootID: cfg.BootID, pacer: cfg.Pacer, log: cfg.Logger,
 		packing: make(chan struct{}, min(runtime.GOMAXPROCS(0), 14)+2),
-		layers:  map[ID]*Layer{},
+		layers:  map[ID]*Layer{}, openRemote: cfg.OpenRemote,
 	}
 	if err := os.MkdirAll(lib.dir, 0o700); err != nil {
 		return nil, nil, err
@@ -159,7 +163,16 @@ func (lib *Library) Open(ctx context.Context, id ID) (*Layer, error) {
 	if err != nil {
 		return nil, err
 	}
+	var outside *remote
+	if x.origin != nil {
+		source, err := lib.openRemote(x.origin)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", id.indexKey(), err)
+		}
+		outside = newRemote(x, source)
+	}
 	l = lib.newLayer(id, x.extents, x.dataBlocks)
+	l.remote = outside
 	l.packed.Store(&packed{index: x, store: lib.store})
 	return lib.register(l), nil
 }

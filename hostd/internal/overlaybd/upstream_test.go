@@ -1,14 +1,23 @@
 package overlaybd
 
 import (
+	"archive/tar"
+	"bytes"
+	"compress/gzip"
+	"errors"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
-// Each file in the directory is the lowest layer of an image, as overlaybd's own tools wrote it.
-func TestLayersFromOverlaybdsOwnToolsHoldSoundFileSystems(t *testing.T) {
+const originalSuffix = ".tar.gz"
+
+// Each file in the directory is the lowest layer of an image, as overlaybd's own tools wrote it. If the
+// layer that it was converted from is beside it, their files must be equal. If not, e2fsck must pass.
+func TestLayersFromOverlaybdsOwnToolsReadRight(t *testing.T) {
 	dir := os.Getenv("WARREN_TEST_OVERLAYBD")
 	if dir == "" {
 		t.Skip("WARREN_TEST_OVERLAYBD names no directory of layers made by overlaybd's tools; docs/images.md says where to get some")
@@ -18,6 +27,9 @@ func TestLayersFromOverlaybdsOwnToolsHoldSoundFileSystems(t *testing.T) {
 		t.Fatalf("no layers in %s: %v", dir, err)
 	}
 	for _, file := range files {
+		if strings.HasSuffix(file.Name(), originalSuffix) {
+			continue
+		}
 		t.Run(file.Name(), func(t *testing.T) {
 			must := func(err error) {
 				if t.Helper(); err != nil {
@@ -43,10 +55,30 @@ func TestLayersFromOverlaybdsOwnToolsHoldSoundFileSystems(t *testing.T) {
 					}
 				}
 			}
-			for _, argv := range [][]string{{"e2fsck", "-fn"}, {"debugfs", "-R", "ls -l"}} {
-				out, err := exec.CommandContext(t.Context(), argv[0], append(argv[1:], disk.Name())...).CombinedOutput()
-				t.Logf("%s", out)
-				must(err)
+			original, err := os.Open(filepath.Join(dir, file.Name()+originalSuffix))
+			if err != nil {
+				if out, err := exec.CommandContext(t.Context(), "e2fsck", "-fn", disk.Name()).CombinedOutput(); err != nil {
+					t.Fatalf("e2fsck: %v: %s", err, out)
+				}
+				return
+			}
+			defer original.Close()
+			unzipped, err := gzip.NewReader(original)
+			must(err)
+			for entries := tar.NewReader(unzipped); ; {
+				entry, err := entries.Next()
+				if errors.Is(err, io.EOF) {
+					return
+				}
+				if must(err); entry.Typeflag == tar.TypeReg {
+					want, err := io.ReadAll(entries)
+					must(err)
+					got, err := exec.CommandContext(t.Context(), "debugfs", "-R", `cat "/`+entry.Name+`"`, disk.Name()).Output()
+					if must(err); !bytes.Equal(got, want) {
+						t.Errorf("%s differs from the original", entry.Name)
+					}
+					t.Logf("compared %s, %d bytes", entry.Name, len(want))
+				}
 			}
 		})
 	}

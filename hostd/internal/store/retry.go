@@ -16,6 +16,11 @@ const damagedAttempts = 3
 // Retry repeats a small read or delete until it succeeds. It returns rpc.Damaged once that has
 // been the answer three times, and rpc.Unavailable once the outage limit has passed.
 func (s *Store) Retry(ctx context.Context, attempt func(context.Context) error) error {
+	return s.RetryElsewhere(ctx, "the store", attempt)
+}
+
+// RetryElsewhere is Retry for another source of data, which its error names.
+func (s *Store) RetryElsewhere(ctx context.Context, source string, attempt func(context.Context) error) error {
 	start := time.Now()
 	var backoff Backoff
 	for damaged := 0; ; {
@@ -32,7 +37,7 @@ func (s *Store) Retry(ctx context.Context, attempt func(context.Context) error) 
 				return err
 			}
 		case time.Since(start) >= s.outageLimit:
-			return rpc.Errorf(rpc.Unavailable, "the store has been unavailable for %v: %v", s.outageLimit, err)
+			return rpc.Errorf(rpc.Unavailable, "%s has been unavailable for %v: %v", source, s.outageLimit, err)
 		}
 		if err := backoff.Wait(ctx); err != nil {
 			return err

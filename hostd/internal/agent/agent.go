@@ -27,6 +27,7 @@ type Machine interface {
 	SetClock(now time.Time) error
 	Reseed(entropy []byte) error
 	Sync()
+	MountDrive(agentapi.Mount) error
 }
 
 // Config says where the agent runs.

@@ -29,6 +29,9 @@ func (s *Server) registerControl() {
 		s.config.Machine.Sync()
 		return rpc.Empty{}, nil
 	})
+	agentapi.MountDrive.Handle(s.mux, func(_ context.Context, m agentapi.Mount) (rpc.Empty, error) {
+		return rpc.Empty{}, s.config.Machine.MountDrive(m)
+	})
 	agentapi.GetMetrics.Handle(s.mux, func(context.Context, rpc.Empty) (agentapi.Metrics, error) {
 		return s.meter.sample()
 	})

@@ -45,6 +45,8 @@ func (m *machine) SetClock(now time.Time) error { return m.record(fmt.Sprint("cl
 func (m *machine) Reseed(entropy []byte) error  { return m.record("reseed " + string(entropy)) }
 func (m *machine) Sync()                        { _ = m.record("sync") }
 
+func (m *machine) MountDrive(d agentapi.Mount) error { return m.record("mount " + d.Path) }
+
 func (m *machine) history() string {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -18,13 +18,15 @@ const parallelReads = 64
 type Part struct {
 	Stack *volume.Stack
 	Bytes int64
+	// ReadOnly marks a drive that no VM may write.
+	ReadOnly bool
 }
 
 func (p Part) chain() Chain {
 	if p.Stack == nil {
 		return Chain{}
 	}
-	c := Chain{Bytes: p.Bytes, Shared: p.Stack.Shared(), Layers: make([]layer.ID, len(p.Stack.Layers()))}
+	c := Chain{Bytes: p.Bytes, Shared: p.Stack.Shared(), ReadOnly: p.ReadOnly, Layers: make([]layer.ID, len(p.Stack.Layers()))}
 	for i, l := range p.Stack.Layers() {
 		c.Layers[i] = l.ID()
 	}
@@ -98,7 +100,7 @@ func (k *Keeper) assemble(ctx context.Context, m *Manifest) (*Capture, error) {
 			}
 		}
 		if i < len(m.Drives) || m.Memory.Bytes > 0 {
-			parts[i] = Part{Stack: k.pool.NewStack(own, chain.Shared), Bytes: chain.Bytes}
+			parts[i] = Part{Stack: k.pool.NewStack(own, chain.Shared), Bytes: chain.Bytes, ReadOnly: chain.ReadOnly}
 		}
 	}
 	c.Memory, c.State = parts[len(m.Drives)], parts[len(m.Drives)+1]

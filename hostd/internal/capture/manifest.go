@@ -47,6 +47,8 @@ type Chain struct {
 	Layers []layer.ID `json:"layers,omitempty"`
 	// Shared counts the lowest layers, which are never compacted.
 	Shared int `json:"shared,omitempty"`
+	// ReadOnly marks a drive that no VM may write.
+	ReadOnly bool `json:"read_only,omitempty"`
 }
 
 func (m *Manifest) chains() []Chain { return append(slices.Clip(m.Drives), m.Memory, m.State) }

@@ -83,7 +83,10 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		if err != nil {
 			return err
 		}
-		return v.identify(ctx, spec.Guest)
+		if err = v.identify(ctx, spec.Guest); err != nil || !boot {
+			return err
+		}
+		return v.mountDrives(ctx)
 	})
 	if err != nil {
 		defer v.Destroy()

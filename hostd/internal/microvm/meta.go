@@ -23,6 +23,8 @@ type Meta struct {
 	Machine hostrpc.Machine `json:"machine"`
 	// Defaults are the template's. A sandbox's own variables are not in them.
 	Defaults agentapi.Defaults `json:"defaults"`
+	// Drives are the extra drives, from drive 1 on. Their captures only tell where they came from.
+	Drives []hostrpc.Drive `json:"drives,omitempty"`
 	// FreshFrom names the kernel and agent that the guest was booted with, if it has run nothing
 	// since. Restoring it is then the same as booting them again.
 	FreshFrom string `json:"fresh_from,omitempty"`

@@ -33,8 +33,9 @@ const (
 	StateOutFile = "state.out"
 )
 
-// Drives is the number of a VM's drives. Drive 0 is the root. The others are spare, one block long.
-const Drives = 5
+// Drives is the number of a VM's drives. Drive 0 is the root. The others are spare: one block long,
+// until Compose replaces them.
+const Drives = 1 + hostrpc.MaxDrives
 
 // DriveFile names a drive's file.
 func DriveFile(i int) string { return "disk" + strconv.Itoa(i) }

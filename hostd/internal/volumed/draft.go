@@ -94,7 +94,7 @@ func (s *slot) commit(ctx context.Context, st *storage, req volumeapi.CommitRequ
 	c := &capture.Capture{}
 	defer c.Release()
 	for _, drive := range s.drives {
-		c.Drives = append(c.Drives, capture.Part{Stack: drive.Freeze(req.Shared), Bytes: drive.Size()})
+		c.Drives = append(c.Drives, capture.Part{Stack: drive.Freeze(req.Shared), Bytes: drive.Size(), ReadOnly: drive.readOnly})
 	}
 	if d.memory != nil {
 		c.Memory = capture.Part{Stack: d.memory.Freeze(req.Shared), Bytes: d.memory.Size()}

@@ -21,6 +21,7 @@ func (s *server) routes() http.Handler {
 	})
 	query(s, mux, volumeapi.Describe, describe)
 	command(s, mux, volumeapi.Import, importImage)
+	command(s, mux, volumeapi.Compose, compose)
 	s.slotRoutes(mux)
 	s.storedDataRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

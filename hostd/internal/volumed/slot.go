@@ -22,7 +22,7 @@ type slot struct {
 	mu     sync.Mutex
 	closed bool
 	pin    *capture.Pin // nil until the slot is attached
-	drives []*volume.Volume
+	drives []drive
 	state  *volume.Stack // what the VM was restored from, or nil
 	// memory is the attached capture's memory with each committed diff on top. It is absent if the
 	// capture was disk-only and the slot was not attached for a boot.
@@ -31,6 +31,11 @@ type slot struct {
 	draft        *draft
 	memoryFailed bool   // a capture of memory has begun since the last one was committed
 	committed    string // the capture that the last draft became
+}
+
+type drive struct {
+	*volume.Volume
+	readOnly bool
 }
 
 func newSlot(name string, dir *volumefs.Dir) *slot {
@@ -107,8 +112,12 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		if i == 0 {
 			part.Bytes = max(part.Bytes, req.DiskBytes)
 		}
-		s.drives = append(s.drives, st.Pool().NewVolume(part.Stack, part.Bytes))
-		s.dir.AddDrive(volumeapi.DriveFile(i), s.drives[i])
+		s.drives = append(s.drives, drive{st.Pool().NewVolume(part.Stack, part.Bytes), part.ReadOnly})
+		if part.ReadOnly {
+			s.dir.AddReadOnly(volumeapi.DriveFile(i), s.drives[i].Volume, part.Bytes)
+		} else {
+			s.dir.AddDrive(volumeapi.DriveFile(i), s.drives[i].Volume)
+		}
 	}
 	switch {
 	case boot:

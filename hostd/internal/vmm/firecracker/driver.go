@@ -142,5 +142,5 @@ func (d *Driver) Adopt(_ context.Context, jail vmm.Jail, p *vmm.Process) (vmm.VM
 }
 
 func (d *Driver) newVM(jail vmm.Jail, root string, p *vmm.Process) *vm {
-	return &vm{root: root, tap: jail.Tap, process: p, api: newAPI(root + socketPath), kernelArgs: d.kernelArgs}
+	return &vm{root: root, jail: jail, process: p, api: newAPI(root + socketPath), kernelArgs: d.kernelArgs}
 }

@@ -26,7 +26,7 @@ const (
 
 type vm struct {
 	root       string // the jail, as the host sees it
-	tap        string
+	jail       vmm.Jail
 	kernelArgs string
 	process    *vmm.Process
 	api        *api
@@ -64,14 +64,14 @@ func (v *vm) configure(ctx context.Context, m hostrpc.Machine) error {
 	for i := range volumeapi.Drives {
 		id := volumeapi.DriveFile(i)
 		_, err = v.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).
-			WithBody(&models.Drive{DriveID: &id, PathOnHost: new(volume(id)), IsReadOnly: new(false), IsRootDevice: new(false)}))
+			WithBody(&models.Drive{DriveID: &id, PathOnHost: new(volume(id)), IsReadOnly: new(v.jail.ReadOnly(i)), IsRootDevice: new(false)}))
 		if err != nil {
 			return err
 		}
 	}
 	const iface = "eth0"
 	_, err = v.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(iface).
-		WithBody(&models.NetworkInterface{IfaceID: new(iface), HostDevName: &v.tap, GuestMac: agentapi.GuestMAC}))
+		WithBody(&models.NetworkInterface{IfaceID: new(iface), HostDevName: &v.jail.Tap, GuestMac: agentapi.GuestMAC}))
 	if err != nil {
 		return err
 	}

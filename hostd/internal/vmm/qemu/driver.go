@@ -104,9 +104,14 @@ func (d *Driver) machineArgs(jail vmm.Jail, m hostrpc.Machine) []string {
 		"-chardev", "socket,id=qmp,fd=3,server=on,wait=off", "-mon", "chardev=qmp,mode=control",
 	}
 	for i := range volumeapi.Drives {
-		// On an I/O error the guest is stopped before it can see it.
+		// On an I/O error the guest is stopped before it can see it. A write to a read-only drive is
+		// the guest's own error.
+		writes := "discard=unmap,werror=stop"
+		if jail.ReadOnly(i) {
+			writes = "read-only=on,werror=report"
+		}
 		args = append(args,
-			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,cache=unsafe,discard=unmap,rerror=stop,werror=stop,auto-read-only=off,file.locking=off,file=%s", i, volumeapi.DriveFile(i)),
+			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,cache=unsafe,rerror=stop,%s,auto-read-only=off,file.locking=off,file=%s", i, writes, volumeapi.DriveFile(i)),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))
 	}
 	args = append(args,

@@ -1,0 +1,46 @@
+package boot
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+)
+
+// MountDrive implements agentapi.MountDrive.
+func (*Machine) MountDrive(m agentapi.Mount) error {
+	device := fmt.Sprintf("/dev/vd%c", 'a'+m.Drive)
+	if err := awaitDevice(device); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(m.Path, 0o755); err != nil {
+		return err
+	}
+	// A symbolic link in the image may lead where the path itself was not allowed to.
+	target, err := filepath.EvalSymlinks(m.Path)
+	if err != nil {
+		return err
+	}
+	var root, dir unix.Stat_t
+	if unix.Stat("/", &root) != nil || unix.Stat(target, &dir) != nil || root.Dev != dir.Dev || target == "/" {
+		return fmt.Errorf("it leads to %s, which is the root or is not on the root drive", target)
+	}
+	table, err := os.ReadFile("/proc/self/mounts")
+	if err != nil {
+		return err
+	}
+	if strings.Contains(string(table), " "+mountTableEscapes.Replace(target)+"/") {
+		return fmt.Errorf("it leads to %s, where it would hide another drive", target)
+	}
+	flags := uintptr(rootFlags)
+	if m.ReadOnly {
+		flags |= unix.MS_RDONLY
+	}
+	return unix.Mount(device, target, "ext4", flags, "noinit_itable")
+}
+
+var mountTableEscapes = strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`)

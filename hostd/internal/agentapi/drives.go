@@ -1,0 +1,15 @@
+package agentapi
+
+import "github.com/warren-vm/warren/internal/rpc"
+
+// MountDrive mounts an extra drive. It is called only after a boot, and so on this release's agent.
+const MountDrive rpc.Method[Mount, rpc.Empty] = "/warren/v1/mount-drive"
+
+// Mount is the argument of MountDrive.
+type Mount struct {
+	// Drive counts from the root's, which is 0. It holds an ext4 file system.
+	Drive int `json:"drive"`
+	// Path is created if it is missing.
+	Path     string `json:"path"`
+	ReadOnly bool   `json:"read_only,omitempty"`
+}

@@ -1,0 +1,44 @@
+package volumed
+
+import (
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+func TestComposedDrivesOutliveTheirSourcesAndKeepTheirMode(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	root, data := h.importDisk(noise(1, mib)), h.importDisk(noise(2, mib))
+	composed := &snapshot{id: newID(), disk: root.disk}
+	req := volumeapi.ComposeRequest{Capture: composed.id, From: root.id, Drives: []volumeapi.DriveSource{{Capture: data.id}}}
+	fails(h, volumeapi.Compose, req, rpc.Invalid, "spare")
+	req.Drives = []volumeapi.DriveSource{{Index: 1, Capture: data.id, ReadOnly: true}, {Index: 3, Capture: data.id}}
+	call(h, volumeapi.Compose, req)
+
+	v := h.attach(composed, volumeapi.AttachRequest{})
+	must(v.open("disk3", os.O_WRONLY).WriteAt([]byte("changed"), 0))
+	next := &snapshot{id: newID(), disk: root.disk}
+	call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: true})
+	call(h, volumeapi.Seal, v.slot)
+	check(t, v.commit(next))
+	h.waitDurable(next)
+	call(h, volumeapi.RemoveSlot, v.slot)
+	h.forgetAll()
+	h.collect(next)
+
+	other := startHost(t, sharing(h))
+	v = other.attach(next, volumeapi.AttachRequest{})
+	check(t, differ(must(io.ReadAll(v.open("disk1", os.O_RDONLY))), data.disk))
+	check(t, differ(must(io.ReadAll(v.open("disk3", os.O_RDWR))), append([]byte("changed"), data.disk[7:]...)))
+	_, err := os.OpenFile(filepath.Join(other.dir, volumeapi.MountName, v.slot.Name, "disk1"), os.O_WRONLY, 0)
+	wantError(t, err, fs.ErrPermission, "disk1")
+	if fault := other.status().Slots[0].Fault; fault != "" {
+		t.Errorf("the refusal became a fault: %s", fault)
+	}
+}

@@ -78,11 +78,11 @@ linters:
           list-mode: strict
           allow:
             - $gostd
-            - connectrpc.com/connect
             - github.com/creack/pty
             - github.com/vishvananda/netlink
             - github.com/warren-vm/warren/hostd/guest
             - github.com/warren-vm/warren/hostd/internal/agent
+            - github.com/warren-vm/warren/internal/envd
             - github.com/warren-vm/warren/internal/hostrpc
             - github.com/warren-vm/warren/internal/rpc
             - github.com/warren-vm/warren/internal/version

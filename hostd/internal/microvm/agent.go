@@ -20,6 +20,8 @@ const (
 	// agentTimeout bounds a call to the agent of a guest that is already running.
 	agentTimeout  = 2 * time.Minute
 	maxAgentReply = 64 << 10
+	// hangUpTime lets a guest close its side of a connection.
+	hangUpTime = 100 * time.Millisecond
 	// clockTolerance is how late the time may reach a guest before it is sent again.
 	clockTolerance = 300 * time.Millisecond
 )
@@ -147,4 +149,20 @@ func (v *VM) Sync(ctx context.Context) error {
 		}
 		return nil
 	})
+}
+
+// hangUp closes the connections to the agent, which every restored guest would otherwise have to
+// reset before its first command. A failure costs only that.
+func (v *VM) hangUp(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
+	defer cancel()
+	v.transport.CloseIdleConnections()
+	// By its reply to a last call, the agent has seen the others close.
+	last := v.Envd()
+	last.Header = http.Header{"Connection": {"close"}}
+	_ = last.Health(ctx)
+	select {
+	case <-time.After(hangUpTime):
+	case <-ctx.Done():
+	}
 }

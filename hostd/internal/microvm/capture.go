@@ -30,6 +30,8 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 		if err := v.Sync(ctx); err != nil {
 			return err
 		}
+	} else if o.Shared {
+		v.hangUp(ctx)
 	}
 	ctx, cancel := context.WithTimeout(ctx, captureTimeout)
 	defer cancel()

@@ -18,6 +18,9 @@ const ReasonVolumesLost = "the host's volume server died"
 
 const maxReasonBytes = 4096
 
+// kernelShutdown is in the last line of a kernel that restarts, halts or powers off.
+const kernelShutdown = "] reboot: "
+
 // diagnose says why the VMM has exited.
 func (v *VM) diagnose() hostrpc.End {
 	// A failure of storage comes first, since it makes a guest die in any manner.
@@ -86,7 +89,7 @@ func readConsole(lines []string, status string) hostrpc.End {
 		_, why, _ := strings.Cut(lines[i], "Kernel panic - ")
 		return hostrpc.End{Cause: hostrpc.WorkloadFault, Reason: "guest: Kernel panic - " + why + "\n" + tail}
 	}
-	if last(agentapi.ShutdownLine) >= 0 || status == "exited with status 0" {
+	if last(agentapi.ShutdownLine) >= 0 || last(kernelShutdown) >= 0 || status == "exited with status 0" {
 		return hostrpc.End{Cause: hostrpc.WorkloadFault, Reason: "the guest shut down or rebooted"}
 	}
 	return hostrpc.End{Cause: hostrpc.PlatformFault, Reason: strings.TrimSpace("the VMM " + status + "\n" + tail)}

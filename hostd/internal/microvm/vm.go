@@ -34,6 +34,10 @@ func newVM(h *Host, s *slot.Slot, meta Meta) *VM {
 	v.transport = v.newTransport()
 	go func() {
 		defer close(v.watched)
+		// Firecracker keeps running after its guest has halted or powered off.
+		if v.process.Console.WaitFor(v.life, kernelShutdown) == nil {
+			v.process.Kill()
+		}
 		select {
 		case <-v.process.Done():
 			v.end(&EndedError{v.diagnose()})

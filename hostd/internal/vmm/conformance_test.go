@@ -204,6 +204,7 @@ func TestEndOfAVMSaysWhyAndWhoseFaultItWas(t *testing.T) {
 	}{
 		{"panic", inGuest("sleep 1; echo c > /proc/sysrq-trigger"), hostrpc.WorkloadFault, "guest: Kernel panic - not syncing: sysrq triggered crash"},
 		{"reboot", inGuest("sleep 1; echo b > /proc/sysrq-trigger"), hostrpc.WorkloadFault, "the guest shut down or rebooted"},
+		{"power-off", inGuest("sleep 1; echo o > /proc/sysrq-trigger"), hostrpc.WorkloadFault, "the guest shut down or rebooted"},
 		{"killed", func(vm *microvm.VM) { _ = syscall.Kill(r.pid(t, vm), syscall.SIGKILL) }, hostrpc.PlatformFault, "the VMM was killed by SIGKILL"},
 	} {
 		vm := r.restore(t, template)

@@ -1,0 +1,102 @@
+package image
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	blockBytes    = 4096
+	bytesPerInode = 16384
+	// A disk grows in steps, and has at least this much room left.
+	roomMiB    = 4096
+	maxDiskMiB = 1 << 20
+
+	// features is spelled out so that the host's mke2fs.conf has no say.
+	features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
+		"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+	resizeFS = 0x40086610 // EXT4_IOC_RESIZE_FS
+)
+
+// usage is what a file system holds.
+type usage struct {
+	Bytes int64 `json:"bytes"`
+	Files int64 `json:"files"`
+}
+
+// diskMiB returns the size of a disk that holds this much. It depends on nothing else, so a layer
+// is the same under whichever image it is first converted for.
+func (u usage) diskMiB() (int, error) {
+	bytes := max(u.Bytes+u.Bytes/32+u.Files*blockBytes/4, u.Files*bytesPerInode) // with the file system's own tables
+	mib := max(hostrpc.BaseDiskMiB, (bytes>>20+2*roomMiB-1)/roomMiB*roomMiB)
+	if mib > maxDiskMiB {
+		return 0, rpc.Errorf(rpc.Invalid, "too large: the image needs a disk of %d GiB, and the limit is %d", mib>>10, maxDiskMiB>>10)
+	}
+	return int(mib), nil
+}
+
+// makeEmpty commits a file system with nothing in it. Its inode tables count as zeroed, or each
+// guest would zero them into its own layer.
+func (c *Converter) makeEmpty(ctx context.Context, capture string) (meta diskMeta, err error) {
+	meta.Machine.DiskMiB = hostrpc.BaseDiskMiB
+	disk, err := os.CreateTemp(c.scratchDir(), "empty-")
+	if err != nil {
+		return meta, err
+	}
+	defer os.Remove(disk.Name())
+	if err := errors.Join(disk.Truncate(hostrpc.BaseDiskMiB<<20), disk.Close()); err != nil {
+		return meta, err
+	}
+	output, err := exec.CommandContext(ctx, "mke2fs", "-q", "-F", "-t", "ext4", "-O", features, "-b", fmt.Sprint(blockBytes), "-I", "256",
+		"-i", fmt.Sprint(bytesPerInode), "-m", "0", "-L", "warren-image", "-E", "lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0", disk.Name()).CombinedOutput()
+	if err != nil {
+		return meta, fmt.Errorf("run mke2fs, of the package e2fsprogs: %w: %s", err, strings.TrimSpace(string(output)))
+	}
+	used, err := withMount(disk.Name(), func(root *os.File) error {
+		return unix.Unlinkat(int(root.Fd()), "lost+found", unix.AT_REMOVEDIR)
+	})
+	if err != nil {
+		return meta, err
+	}
+	meta.Usage = &used
+	// The file must outlive the call.
+	_, err = volumeapi.Import.Call(context.WithoutCancel(ctx), c.volumes, volumeapi.ImportRequest{Capture: capture, Path: disk.Name(), Meta: meta.encode()})
+	return meta, volumesError(err)
+}
+
+// growTo enlarges a mounted file system.
+func growTo(root *os.File, mib int) error {
+	// Under noinit_itable the kernel would zero every new inode table at once. Otherwise it leaves
+	// that to a background thread, which is then stopped.
+	if err := reconfigure(root, "init_itable"); err != nil {
+		return err
+	}
+	blocks := uint64(mib) << 20 / blockBytes
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), resizeFS, uintptr(unsafe.Pointer(&blocks))); errno != 0 {
+		return errno
+	}
+	return reconfigure(root, "noinit_itable")
+}
+
+func reconfigure(root *os.File, flag string) error {
+	fs, err := unix.Fspick(int(root.Fd()), "", unix.FSPICK_CLOEXEC|unix.FSPICK_EMPTY_PATH)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fs)
+	if err := unix.FsconfigSetFlag(fs, flag); err != nil {
+		return err
+	}
+	return unix.FsconfigReconfigure(fs)
+}

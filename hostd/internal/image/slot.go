@@ -1,0 +1,62 @@
+package image
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"path/filepath"
+	"strings"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const slotPrefix = "image-"
+
+func isOwnSlot(name string) bool { return strings.HasPrefix(name, slotPrefix) }
+
+// derive commits what change makes of the parent's root drive, whose path it is given. It may
+// also change meta, except for the disk's size. The result's layers are never compacted, since
+// other images share them.
+func (c *Converter) derive(ctx context.Context, parent, capture string, meta *diskMeta, change func(drive string) error) error {
+	slot := volumeapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
+	defer c.removeSlot(ctx, slot)
+	// Were this call abandoned, the slot could appear after its removal.
+	_, err := volumeapi.AddSlot.Call(context.WithoutCancel(ctx), c.volumes, volumeapi.AddSlotRequest{Slot: slot})
+	if err == nil {
+		_, err = volumeapi.Attach.Call(ctx, c.volumes, volumeapi.AttachRequest{Slot: slot, Capture: parent, DiskBytes: int64(meta.Machine.DiskMiB) << 20})
+	}
+	if err != nil {
+		return volumesError(err)
+	}
+	if err := change(filepath.Join(c.dataDir, volumeapi.MountName, slot.Name, volumeapi.DriveFile(0))); err != nil {
+		return err
+	}
+	crashpoint.Reach("image-unpacked")
+	_, err = volumeapi.BeginCapture.Call(ctx, c.volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: true})
+	if err == nil {
+		_, err = volumeapi.Seal.Call(ctx, c.volumes, slot)
+	}
+	if err == nil {
+		_, err = volumeapi.Commit.Call(ctx, c.volumes, volumeapi.CommitRequest{Slot: slot, Capture: capture, Meta: meta.encode(), Shared: true})
+	}
+	return volumesError(err)
+}
+
+func (c *Converter) removeSlot(ctx context.Context, slot volumeapi.Slot) {
+	if _, err := volumeapi.RemoveSlot.Call(context.WithoutCancel(ctx), c.volumes, slot); err != nil {
+		c.logger.Warn("cannot remove the slot of a conversion", "slot", slot.Name, "error", err)
+	}
+}
+
+// volumesError keeps the volume server's codes from being taken for verdicts on the image.
+func volumesError(err error) error {
+	switch {
+	case err == nil || errors.Is(err, rpc.Damaged):
+		return err
+	case errors.Is(err, rpc.Unavailable) || !errors.As(err, new(*rpc.Error)):
+		return rpc.Errorf(rpc.Unavailable, "the host's volume server: %v", err)
+	}
+	return rpc.Errorf(rpc.Internal, "the host's volume server: %v", err)
+}

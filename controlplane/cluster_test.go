@@ -43,6 +43,8 @@ type cluster struct {
 	endpoint string
 	address  atomic.Value
 	stop     func()
+	// configure, if set, changes the settings of each start.
+	configure func(*controlplane.Config)
 }
 
 // must is for calls whose failure ends the test. The panic's trace shows which one failed.
@@ -106,10 +108,14 @@ func (c *cluster) start() {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		if err := controlplane.Run(ctx, controlplane.Config{
+		cfg := controlplane.Config{
 			DataDir: c.dir, Listen: "127.0.0.1:0", ClusterListen: "127.0.0.1:0", Domain: "warren.test",
 			Logger: slog.New(slog.NewTextHandler(c.t.Output(), nil)),
-		}); err != nil {
+		}
+		if c.configure != nil {
+			c.configure(&cfg)
+		}
+		if err := controlplane.Run(ctx, cfg); err != nil {
 			c.t.Errorf("Run: %v", err)
 		}
 	}()

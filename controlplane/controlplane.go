@@ -38,6 +38,13 @@ type Config struct {
 	TLSKeyFile  string
 	// Domain is the one under which a sandbox's port is reached, as PORT-ID.Domain. It may have a port.
 	Domain string
+	// TrustTags is how long creating a sandbox of an image uses what its tag last resolved to. The
+	// default is 5 minutes.
+	TrustTags time.Duration
+	// KeepImages is how long an unused image is kept, by default a week. MaxImages is the number
+	// past which the least recently used are evicted sooner, by default two million.
+	KeepImages time.Duration
+	MaxImages  int
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 }

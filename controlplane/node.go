@@ -81,7 +81,10 @@ func (n *node) lead(ctx context.Context, term uint64) error {
 		n.fleet = fleet.New(n.identity.HostTLS)
 		close(n.ready)
 	}
-	l, err := leader.New(ctx, term, leader.Config{Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger})
+	l, err := leader.New(ctx, term, leader.Config{
+		Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
+		Images: leader.ImageLimits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages},
+	})
 	if err != nil {
 		return err
 	}

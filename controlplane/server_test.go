@@ -159,7 +159,7 @@ func TestBadRequestsGetJSONErrorsAndLeaveNothing(t *testing.T) {
 		{create, `{"volumeMounts":[{"name":"v","path":"/v"}]}`, 400, "volumeMounts"},
 		{create, `{"mcp":{}}`, 400, "mcp"},
 		{create, `{"iam":{"tokens":{"a":{}}}}`, 400, "iam"},
-		{"POST /warren/v1/templates", `{"name":"a","image":"python"}`, 400, "image"},
+		{"POST /warren/v1/templates", `{"name":"a","image":"Not Python"}`, 400, "image"},
 		{"POST /warren/v1/templates", `{"name":"a/b"}`, 400, "name"},
 		{"POST /warren/v1/templates", `{"name":"a","memory_mb":1}`, 400, "memory_mb"},
 		{"POST /warren/v1/templates", `{"name":"a","disk_mb":1}`, 400, "disk_mb"},

@@ -111,6 +111,27 @@ need_host() {
 		/usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring
 }
 
+# from_deb PACKAGE PROGRAM unpacks a Debian package into .tools. Installing it could start a service,
+# or replace another package.
+from_deb() {
+	[[ -x $tools/bin/$2 ]] && return
+	say "unpacking $1"
+	rm -rf "${tools:?}/$1"
+	mkdir -p "$tools/$1"
+	(
+		cd "$tools/$1"
+		apt-get download --quiet "$1" || { apt-get update --quiet && apt-get download --quiet "$1"; }
+		dpkg-deb --extract ./*.deb .
+	) >/dev/null 2>&1
+	ln -sfn "$(find "$tools/$1" -type f -path "*/bin/$2" -print -quit)" "$tools/bin/$2"
+}
+
+need_image_tools() {
+	from_deb docker-registry docker-registry
+	from_deb umoci umoci
+	from_deb busybox-static busybox
+}
+
 need_terraform() {
 	local base=https://releases.hashicorp.com/terraform/$terraform_version/terraform_$terraform_version
 	adopt terraform terraform_ok || from_conda terraform "$terraform_version" terraform ||
@@ -172,6 +193,7 @@ for group; do
 	test)
 		system gcc=gcc /usr/include/stdlib.h=libc6-dev # for the race detector
 		need_minio
+		need_image_tools
 		need_node
 		;;
 	lint)

@@ -11,8 +11,13 @@ type TemplateSpec struct {
 	Name string `json:"name"`
 	// FromTemplate is the parent's ID or name. Empty means "base".
 	FromTemplate string `json:"from_template,omitempty"`
-	CPUCount     int    `json:"cpu_count,omitempty"`
-	MemoryMB     int    `json:"memory_mb,omitempty"`
+	// Image is an OCI image's reference, which takes the parent's place. Each build resolves it anew.
+	Image string `json:"image,omitempty"`
+	// RegistryCredentials take the place of the team's for this one build of Image. They are never
+	// stored or returned.
+	RegistryCredentials *RegistryCredentials `json:"registry_credentials,omitempty"`
+	CPUCount            int                  `json:"cpu_count,omitempty"`
+	MemoryMB            int                  `json:"memory_mb,omitempty"`
 	// DiskMB cannot be less than the parent's.
 	DiskMB int `json:"disk_mb,omitempty"`
 	// Env is added to the parent's variables.

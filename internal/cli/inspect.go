@@ -38,7 +38,7 @@ func (a *app) template() *cobra.Command {
 	columns := []column[T]{
 		{"ID", func(t T) any { return t.ID }},
 		{"Name", func(t T) any { return t.Spec.Name }},
-		{"From", func(t T) any { return t.Spec.FromTemplate }},
+		{"From", func(t T) any { return t.Spec.FromTemplate + t.Spec.Image }},
 		{"CPUs", func(t T) any { return t.Effective.CPUCount }},
 		{"Memory", func(t T) any { return fmt.Sprintf("%dMiB", t.Effective.MemoryMB) }},
 		{"Disk", func(t T) any { return fmt.Sprintf("%dMiB", t.Effective.DiskMB) }},

@@ -62,14 +62,17 @@ func viaHostd(name, short string) *cobra.Command {
 
 // hostFlagUsage describes the flags that are handed to hostd, which has their defaults and checks them.
 var hostFlagUsage = map[string]string{
-	"vmm":           "the `VMM`: auto, firecracker or qemu (default auto)",
-	"kernel":        "a guest kernel's `path`, in place of the one from setup",
-	"assets-dir":    "the `directory` that setup filled (default /var/cache/warren)",
-	"cache-size":    "the `size` of the local cache (default 20GiB)",
-	"cgroup-parent": "the `cgroup` under which VMs run",
-	"sandbox-net":   "the `CIDR` range that links sandboxes to the host",
-	"dns":           "the guests' DNS `servers`, as IP[:port],...",
-	"allow-private": "private `CIDR` ranges that guests may reach, separated by commas",
+	"vmm":             "the `VMM`: auto, firecracker or qemu (default auto)",
+	"kernel":          "a guest kernel's `path`, in place of the one from setup",
+	"assets-dir":      "the `directory` that setup filled (default /var/cache/warren)",
+	"cache-size":      "the `size` of the local cache (default 20GiB)",
+	"cgroup-parent":   "the `cgroup` under which VMs run",
+	"sandbox-net":     "the `CIDR` range that links sandboxes to the host",
+	"dns":             "the guests' DNS `servers`, as IP[:port],...",
+	"registry-mirror": "`mirrors` to ask first, as REGISTRY=URL,...",
+	"max-layer-size":  "the `size` of an image's largest layer, unpacked (default 64GiB)",
+	"max-layer-files": "the `number` of files in an image's largest layer (default 2000000)",
+	"allow-private":   "private `CIDR` ranges that guests may reach, separated by commas",
 }
 
 // hostFlags defines the named flags, and returns a function that gives those that were set.
@@ -99,7 +102,8 @@ func (a *app) dev() *cobra.Command {
 	flags.StringVar(&cfg.DataDir, "data-dir", dev.DefaultDataDir, "the `directory` of all state")
 	flags.StringVar(&cfg.Listen, "listen", defaultListen, "the `address` of the API and the gateway")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
-	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private")
+	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
+		"registry-mirror", "max-layer-size", "max-layer-files")
 	return cmd
 }
 

@@ -1,9 +1,11 @@
 package cli
 
 import (
+	"errors"
 	"log/slog"
 	"os/signal"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -13,6 +15,9 @@ import (
 func (a *app) server() *cobra.Command {
 	var cfg controlplane.Config
 	cmd := local("server", "Run the control plane", func(cmd *cobra.Command) error {
+		if cfg.TrustTags <= 0 || cfg.KeepImages <= 0 || cfg.MaxImages <= 0 {
+			return errors.New("--trust-tags, --keep-images and --max-images must be positive")
+		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
 		cfg.Logger = slog.New(slog.NewTextHandler(a.stderr, nil))
@@ -25,5 +30,8 @@ func (a *app) server() *cobra.Command {
 	flags.StringVar(&cfg.TLSCertFile, "tls-cert", "", "a PEM `file` with the API's certificate chain")
 	flags.StringVar(&cfg.TLSKeyFile, "tls-key", "", "a PEM `file` with the certificate's key")
 	flags.StringVar(&cfg.Domain, "domain", "", "the `domain` under which PORT-SANDBOX names reach the gateway")
+	flags.DurationVar(&cfg.TrustTags, "trust-tags", 5*time.Minute, "how long a create uses what an image's tag last resolved to")
+	flags.DurationVar(&cfg.KeepImages, "keep-images", 7*24*time.Hour, "how long an unused image is kept")
+	flags.IntVar(&cfg.MaxImages, "max-images", 2_000_000, "the `number` of images past which the least recently used are evicted")
 	return cmd
 }

@@ -18,6 +18,11 @@ func (a *api) warrenRoutes() []route {
 		{http.MethodDelete, "/templates/{ref}", a.deleteTemplate},
 		{http.MethodGet, "/templates/{ref}/builds/{id}", a.getBuild},
 
+		{http.MethodDelete, "/images/{ref}", a.evictImage},
+		{http.MethodGet, "/registries", a.listRegistries},
+		{http.MethodPut, "/registries/{registry}", a.putRegistry},
+		{http.MethodDelete, "/registries/{registry}", a.deleteRegistry},
+
 		{http.MethodPost, "/pools", a.putPool},
 		{http.MethodGet, "/pools", a.listPools},
 		{http.MethodGet, "/pools/{ref}", a.getPool},

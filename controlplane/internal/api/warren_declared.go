@@ -41,7 +41,7 @@ func wireTemplate(t state.Template) client.Template {
 	w := client.Template{
 		ID: t.ID,
 		Spec: client.TemplateSpec{
-			Name: t.Name, FromTemplate: r.From, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
+			Name: t.Name, FromTemplate: r.From, Image: r.Image, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
 			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand,
 		},
 		Effective: client.TemplateSettings{
@@ -67,6 +67,9 @@ func (a *api) putTemplate(r request) (_ reply, err error) {
 	recipe := state.Recipe{
 		From: s.FromTemplate, Machine: hostrpc.Machine{CPUs: s.CPUCount, MemoryMiB: s.MemoryMB, DiskMiB: s.DiskMB},
 		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand,
+	}
+	if err := addImage(r, s, &recipe); err != nil {
+		return reply{}, err
 	}
 	var t state.Template
 	if r.Method == http.MethodPost {

@@ -104,6 +104,17 @@ func (l *Leader) tryBuild(ctx context.Context, t state.Template, finish func(sta
 	}
 	req, suitable := hostrpc.BuildRequest{Run: b.Recipe.Run}, func(h fleet.Status) bool { return h.HasBaseImage }
 	hostCtx := ctx
+	if b.Recipe.Image != "" {
+		img, release, err := l.pullImage(ctx, t.Team, b.Recipe.Image, l.images.lent(b.ID), nil)
+		if err != nil {
+			return buildFailure{err}
+		}
+		defer release()
+		if b.Traits, err = inherit(imageTraits(img.Capture.Machine.DiskMiB), b.Recipe); err != nil {
+			return buildFailure{err}
+		}
+		req.From, req.Env, suitable = img.Capture.ID, b.Recipe.Env, func(h fleet.Status) bool { return h.Class.Arch == img.Capture.Class.Arch }
+	}
 	if b.Parent != "" {
 		parent, err := l.awaitParent(ctx, t.Team, b.Parent)
 		if err != nil {

@@ -95,6 +95,8 @@ func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, 
 			return missing != nil || len(src.captures) > 0 || !src.template.Building()
 		})
 		switch {
+		case missing != nil && namesImage(l.store.View(), req.Team, req.Source):
+			return l.createFromImage(queue, req)
 		case missing != nil:
 			return state.Sandbox{}, missing
 		case errors.Is(waited, errSteppedDown):

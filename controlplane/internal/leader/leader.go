@@ -51,6 +51,7 @@ type Config struct {
 	Log    Log
 	Fleet  *fleet.Fleet
 	Logger *slog.Logger
+	Images ImageLimits
 }
 
 // Leader is safe for concurrent use. Its methods' errors carry an rpc.Code where one fits.
@@ -67,6 +68,7 @@ type Leader struct {
 	locks   locks
 	jobs    *jobs
 	traffic traffic
+	images  imageWork
 
 	captureSlots chan struct{}
 	buildSlots   chan struct{}
@@ -96,6 +98,7 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 		building:     map[string]string{},
 		unsynced:     map[string]bool{},
 	}
+	l.images.init(cfg.Images)
 	view := l.store.View()
 	for h := range view.Hosts() {
 		l.fleet.Status(h.ID)
@@ -127,6 +130,7 @@ func (l *Leader) Run() {
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.runBuilds) })
 	wg.Go(func() { l.repeat(100*time.Millisecond, l.applyPolicies) })
 	wg.Go(l.collectRegularly)
+	wg.Go(l.evictRegularly)
 	wg.Wait()
 	l.jobs.wait()
 }

@@ -51,6 +51,10 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 }
 
 func newBuild(view state.View, team string, r state.Recipe) (state.Build, error) {
+	if r.Image != "" {
+		traits, err := inherit(imageTraits(hostrpc.BaseDiskMiB), r)
+		return state.Build{ID: uuid.NewString(), Recipe: r, Traits: traits, StartedAt: now()}, err
+	}
 	parent, err := findSource(view, team, cmp.Or(r.From, state.BaseTemplate))
 	if err != nil {
 		return state.Build{}, err
@@ -65,6 +69,7 @@ func (l *Leader) CreateTemplate(team, name string, r state.Recipe) (state.Templa
 	if err != nil {
 		return state.Template{}, err
 	}
+	l.images.lend(build)
 	t := state.Template{ID: ids.New(ids.Template), Team: team, Name: name, Attempt: build, CreatedAt: build.StartedAt, UpdatedAt: build.StartedAt}
 	return t, l.log.Apply(state.AddTemplate{Template: t})
 }
@@ -78,11 +83,12 @@ func (l *Leader) UpdateTemplate(team, ref, name string, r state.Recipe) (state.T
 		return t, err
 	}
 	update := state.UpdateTemplate{Team: team, ID: t.ID, Name: name, At: now()}
-	if last := t.Latest(); t.Team == team && (last.Failure != "" || !sameRecipe(last.Recipe, r)) {
+	if last := t.Latest(); t.Team == team && (last.Failure != "" || r.Pull.Again || !sameRecipe(last.Recipe, r)) {
 		if update.Build, err = newBuild(view, team, r); err != nil {
 			return t, err
 		}
 	}
+	l.images.lend(update.Build)
 	if err := l.log.Apply(update); err != nil {
 		return t, err
 	}
@@ -90,7 +96,7 @@ func (l *Leader) UpdateTemplate(team, ref, name string, r state.Recipe) (state.T
 }
 
 func sameRecipe(a, b state.Recipe) bool {
-	return a.From == b.From && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
+	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
 		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand
 }
 

@@ -174,6 +174,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Pins, h.pins)
 	locked(h, mux, hostrpc.Sweep, h.sweep)
 	hostrpc.WaitDurable.Handle(mux, h.waitDurable)
+	h.handleImages(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(hostrpc.HeaderSandbox) != "" {
 			h.serveGuest(w, r)

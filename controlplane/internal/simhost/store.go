@@ -19,6 +19,8 @@ type image struct {
 type Store struct {
 	mu     sync.Mutex
 	images map[string]image
+	// registry maps references to what is Published.
+	registry sync.Map
 }
 
 func (s *Store) get(id string) (image, bool) {

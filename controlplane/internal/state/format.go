@@ -21,34 +21,42 @@ type Command interface {
 
 // commandTypes gives each command its name in the log. Names are never changed or reused.
 var commandTypes = map[string]reflect.Type{
-	"init_cluster":      reflect.TypeFor[InitCluster](),
-	"add_key":           reflect.TypeFor[AddKey](),
-	"add_join_token":    reflect.TypeFor[AddJoinToken](),
-	"add_host":          reflect.TypeFor[AddHost](),
-	"add_template":      reflect.TypeFor[AddTemplate](),
-	"update_template":   reflect.TypeFor[UpdateTemplate](),
-	"delete_template":   reflect.TypeFor[DeleteTemplate](),
-	"try_build":         reflect.TypeFor[TryBuild](),
-	"finish_build":      reflect.TypeFor[FinishBuild](),
-	"add_class_capture": reflect.TypeFor[AddClassCapture](),
-	"put_pool":          reflect.TypeFor[PutPool](),
-	"delete_pool":       reflect.TypeFor[DeletePool](),
-	"put_policy":        reflect.TypeFor[PutPolicy](),
-	"delete_policy":     reflect.TypeFor[DeletePolicy](),
-	"add_sandboxes":     reflect.TypeFor[AddSandboxes](),
-	"claim_sandbox":     reflect.TypeFor[ClaimSandbox](),
-	"set_deadline":      reflect.TypeFor[SetDeadline](),
-	"set_egress":        reflect.TypeFor[SetEgress](),
-	"pause_sandbox":     reflect.TypeFor[PauseSandbox](),
-	"keep_paused":       reflect.TypeFor[KeepPaused](),
-	"run_sandbox":       reflect.TypeFor[RunSandbox](),
-	"end_sandbox":       reflect.TypeFor[EndSandbox](),
-	"delete_sandbox":    reflect.TypeFor[DeleteSandbox](),
-	"record_capture":    reflect.TypeFor[RecordCapture](),
-	"mark_durable":      reflect.TypeFor[MarkDurable](),
-	"lose_capture":      reflect.TypeFor[LoseCapture](),
-	"publish_snapshot":  reflect.TypeFor[PublishSnapshot](),
-	"delete_snapshots":  reflect.TypeFor[DeleteSnapshots](),
+	"init_cluster":          reflect.TypeFor[InitCluster](),
+	"add_key":               reflect.TypeFor[AddKey](),
+	"add_join_token":        reflect.TypeFor[AddJoinToken](),
+	"add_host":              reflect.TypeFor[AddHost](),
+	"add_template":          reflect.TypeFor[AddTemplate](),
+	"update_template":       reflect.TypeFor[UpdateTemplate](),
+	"delete_template":       reflect.TypeFor[DeleteTemplate](),
+	"try_build":             reflect.TypeFor[TryBuild](),
+	"finish_build":          reflect.TypeFor[FinishBuild](),
+	"add_class_capture":     reflect.TypeFor[AddClassCapture](),
+	"put_image":             reflect.TypeFor[PutImage](),
+	"touch_image":           reflect.TypeFor[TouchImage](),
+	"add_image_capture":     reflect.TypeFor[AddImageCapture](),
+	"evict_images":          reflect.TypeFor[EvictImages](),
+	"put_image_layer":       reflect.TypeFor[PutImageLayer](),
+	"evict_image_layers":    reflect.TypeFor[EvictImageLayers](),
+	"put_registry_login":    reflect.TypeFor[PutRegistryLogin](),
+	"delete_registry_login": reflect.TypeFor[DeleteRegistryLogin](),
+	"put_pool":              reflect.TypeFor[PutPool](),
+	"delete_pool":           reflect.TypeFor[DeletePool](),
+	"put_policy":            reflect.TypeFor[PutPolicy](),
+	"delete_policy":         reflect.TypeFor[DeletePolicy](),
+	"add_sandboxes":         reflect.TypeFor[AddSandboxes](),
+	"claim_sandbox":         reflect.TypeFor[ClaimSandbox](),
+	"set_deadline":          reflect.TypeFor[SetDeadline](),
+	"set_egress":            reflect.TypeFor[SetEgress](),
+	"pause_sandbox":         reflect.TypeFor[PauseSandbox](),
+	"keep_paused":           reflect.TypeFor[KeepPaused](),
+	"run_sandbox":           reflect.TypeFor[RunSandbox](),
+	"end_sandbox":           reflect.TypeFor[EndSandbox](),
+	"delete_sandbox":        reflect.TypeFor[DeleteSandbox](),
+	"record_capture":        reflect.TypeFor[RecordCapture](),
+	"mark_durable":          reflect.TypeFor[MarkDurable](),
+	"lose_capture":          reflect.TypeFor[LoseCapture](),
+	"publish_snapshot":      reflect.TypeFor[PublishSnapshot](),
+	"delete_snapshots":      reflect.TypeFor[DeleteSnapshots](),
 }
 
 var commandNames = func() map[reflect.Type]string {
@@ -157,6 +165,9 @@ func (s *Store) Restore(r io.Reader) error {
 	}
 	for sb := range sandboxes.under(tx.txn, byID, "") {
 		tx.count(sb.counterKey(), 1)
+	}
+	for range images.under(tx.txn, byID, "") {
+		tx.count(imageCounter, 1)
 	}
 	tx.txn.Commit()
 	s.db.Store(db)

@@ -61,6 +61,8 @@ type Capture struct {
 	// Lost says that the only copy is gone. Only running sandboxes still refer to such a capture.
 	Lost     bool `json:"lost,omitempty"`
 	DiskOnly bool `json:"disk_only,omitempty"`
+	// Image is the Content of the images that this is the disk or the booted machine of.
+	Image string `json:"image,omitempty"`
 	// Parent is the capture that this one follows. Its record may be gone.
 	Parent    string    `json:"parent,omitempty"`
 	CreatedAt time.Time `json:"created_at"`
@@ -103,6 +105,10 @@ func (t Template) InForce() Build {
 
 // Recipe is what a user asked a build to do. A zero value inherits from the parent.
 type Recipe struct {
+	// Image is the reference, as given, of an image that takes the parent's place.
+	Image string `json:"image,omitempty"`
+	// Pull is for this one build, and is never stored.
+	Pull PullOptions `json:"-"`
 	// From is the parent's ID or name, as given.
 	From         string            `json:"from,omitempty"`
 	Machine      hostrpc.Machine   `json:"machine"`

@@ -35,7 +35,8 @@ var (
 	}}
 
 	captures = table[Capture]{name: "capture", id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
-		byHost: func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
+		byHost:    func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
+		byContent: func(c *Capture) []string { return []string{c.Image} },
 	}}
 
 	templates = table[Template]{name: "template", id: func(t *Template) string { return t.ID }, indexes: map[string]func(*Template) []string{
@@ -77,7 +78,7 @@ var (
 	// counters follow from the sandboxes, and are not stored.
 	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
 
-	storedTables = []anyTable{clusters, hosts, keys, captures, templates, pools, policies, sandboxes, snapshots}
+	storedTables = []anyTable{clusters, images, imageLayers, registryLogins, hosts, keys, captures, templates, pools, policies, sandboxes, snapshots}
 )
 
 type counter struct {

@@ -215,6 +215,15 @@ func checkInvariants(v View) error {
 			used[id] = true
 		}
 	}
+	for l := range v.ImageLayers() {
+		used[l.Capture] = true
+	}
+	for img := range v.ImagesByUse() {
+		counts[imageCounter]++
+		for c := range captures.where(v.txn, byContent, img.Content) {
+			used[c.ID] = true
+		}
+	}
 	var parents []string
 	for s := range snapshots.under(v.txn, byID, "") {
 		used[s.Capture], parents = true, append(parents, s.Parent)

@@ -27,7 +27,7 @@ type tx struct {
 func (tx *tx) releaseCaptures() (released bool) {
 	for _, id := range tx.dropped {
 		c, ok := tx.Capture(id)
-		if ok && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
+		if ok && !tx.heldByImage(c) && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
 			captures.delete(tx.txn, c)
 			released = true
 		}

@@ -50,6 +50,9 @@ func (v View) CapturesHeldBy(host string) iter.Seq[Capture] {
 // CaptureUsers names, for people, the records that refer to the capture.
 func (v View) CaptureUsers(id string) []string {
 	var users []string
+	if c, _ := v.Capture(id); v.heldByImage(c) {
+		users = append(users, "a converted image")
+	}
 	for t := range templates.where(v.txn, byCapture, id) {
 		users = append(users, "template "+t.Name)
 	}

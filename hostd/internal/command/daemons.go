@@ -49,6 +49,7 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 		},
 	}
 	f := cmd.Flags()
+	imageFlags(cmd, &cfg.Images)
 	dataDirFlag(f, &cfg.DataDir)
 	platformFlags(f, &cfg.Options)
 	f.StringVar(&cfg.Server, "server", daemon.DefaultServer, "the control plane's cluster address")

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
 )
@@ -39,6 +40,7 @@ type Config struct {
 	AllowPrivate  []netip.Prefix
 	SpareSlots    int
 	MaxSandboxes  int
+	Images        image.Options
 	Logger        *slog.Logger
 }
 

@@ -22,6 +22,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
+	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
@@ -47,6 +48,7 @@ type daemon struct {
 	slots     *slot.Pool
 	host      *microvm.Host
 	builder   *build.Builder
+	images    *image.Converter
 	sandboxes *sandbox.Manager
 
 	changed chan struct{} // asks for a report now
@@ -145,6 +147,9 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	}
 	d.builder = build.New(d.host, d.platform.BaseImage, max(2, runtime.NumCPU()/2))
 	d.builder.Tidy(ctx, served.Captures)
+	if d.images, err = image.Open(ctx, cfg.Images, cfg.DataDir, d.volumes.client, served.Slots, cfg.Logger); err != nil {
+		return err
+	}
 	d.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		Dir: filepath.Join(cfg.DataDir, "vms"), Host: d.host, MaxVMs: cfg.MaxSandboxes, Changed: d.reportSoon, Logger: cfg.Logger,
 	}, d.maker, served.Slots)

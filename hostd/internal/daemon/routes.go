@@ -24,6 +24,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Capture.Handle(mux, noReply(d.sandboxes.Capture))
 	hostrpc.Stop.Handle(mux, noReply(d.sandboxes.Stop))
 	hostrpc.Inspect.Handle(mux, d.sandboxes.Inspect)
+	d.images.Handle(mux)
 	hostrpc.Build.Handle(mux, d.builder.Build)
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"strings"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 
@@ -26,7 +25,6 @@ const (
 	// features is spelled out so that the host's mke2fs.conf has no say.
 	features = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,flex_bg," +
 		"sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
-	resizeFS = 0x40086610 // EXT4_IOC_RESIZE_FS
 )
 
 // usage is what a file system holds.
@@ -58,10 +56,10 @@ func (c *Converter) makeEmpty(ctx context.Context, capture string) (meta diskMet
 	if err := errors.Join(disk.Truncate(hostrpc.BaseDiskMiB<<20), disk.Close()); err != nil {
 		return meta, err
 	}
-	output, err := exec.CommandContext(ctx, "mke2fs", "-q", "-F", "-t", "ext4", "-O", features, "-b", fmt.Sprint(blockBytes), "-I", "256",
-		"-i", fmt.Sprint(bytesPerInode), "-m", "0", "-L", "warren-image", "-E", "lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0", disk.Name()).CombinedOutput()
+	err = e2fsprogs(ctx, "mke2fs", "-q", "-F", "-t", "ext4", "-O", features, "-b", fmt.Sprint(blockBytes), "-I", "256",
+		"-i", fmt.Sprint(bytesPerInode), "-m", "0", "-L", "warren-image", "-E", "lazy_itable_init=0,lazy_journal_init=1,root_owner=0:0", disk.Name())
 	if err != nil {
-		return meta, fmt.Errorf("run mke2fs, of the package e2fsprogs: %w: %s", err, strings.TrimSpace(string(output)))
+		return meta, err
 	}
 	used, err := withMount(disk.Name(), func(root *os.File) error {
 		return unix.Unlinkat(int(root.Fd()), "lost+found", unix.AT_REMOVEDIR)
@@ -75,28 +73,18 @@ func (c *Converter) makeEmpty(ctx context.Context, capture string) (meta diskMet
 	return meta, volumesError(err)
 }
 
-// growTo enlarges a mounted file system.
-func growTo(root *os.File, mib int) error {
-	// Under noinit_itable the kernel would zero every new inode table at once. Otherwise it leaves
-	// that to a background thread, which is then stopped.
-	if err := reconfigure(root, "init_itable"); err != nil {
-		return err
-	}
-	blocks := uint64(mib) << 20 / blockBytes
-	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), resizeFS, uintptr(unsafe.Pointer(&blocks))); errno != 0 {
-		return errno
-	}
-	return reconfigure(root, "noinit_itable")
+// grow makes a file system that is not mounted fill its drive. The new inode tables are left
+// unwritten. Growing it while mounted would take a capability that hosts in containers lack.
+func grow(ctx context.Context, drive string) error {
+	// Without -f it asks for a check first, only because the file system has been mounted.
+	return e2fsprogs(ctx, "resize2fs", "-f", drive)
 }
 
-func reconfigure(root *os.File, flag string) error {
-	fs, err := unix.Fspick(int(root.Fd()), "", unix.FSPICK_CLOEXEC|unix.FSPICK_EMPTY_PATH)
-	if err != nil {
-		return err
+func e2fsprogs(ctx context.Context, program string, args ...string) error {
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.Env = append(os.Environ(), "RESIZE2FS_FORCE_LAZY_ITABLE_INIT=1")
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("run %s, of the package e2fsprogs: %w: %s", program, err, strings.TrimSpace(string(output)))
 	}
-	defer unix.Close(fs)
-	if err := unix.FsconfigSetFlag(fs, flag); err != nil {
-		return err
-	}
-	return unix.FsconfigReconfigure(fs)
+	return nil
 }

@@ -91,6 +91,9 @@ func (c *Converter) Handle(mux *http.ServeMux) {
 
 // Resolve implements hostrpc.ResolveImage.
 func (c *Converter) Resolve(ctx context.Context, src hostrpc.ImageSource) (hostrpc.Image, error) {
+	if src.Ref == hostrpc.Scratch {
+		return hostrpc.Image{Converter: Version}, nil
+	}
 	img, err := c.registry.Resolve(ctx, src)
 	if err != nil {
 		return img, err

@@ -42,16 +42,16 @@ func (c *Converter) addLayer(ctx context.Context, req hostrpc.ConvertRequest) (d
 	if err != nil {
 		return meta, err
 	}
-	grow := need > meta.Machine.DiskMiB
+	tooSmall := need > meta.Machine.DiskMiB
 	meta.Machine.DiskMiB = max(need, meta.Machine.DiskMiB)
 
 	err = c.derive(ctx, req.Parent, req.Capture, &meta, func(drive string) (err error) {
-		*meta.Usage, err = withMount(drive, func(root *os.File) error {
-			if grow {
-				if err := growTo(root, need); err != nil {
-					return fmt.Errorf("grow the file system to %d MiB: %w", need, err)
-				}
+		if tooSmall {
+			if err := grow(ctx, drive); err != nil {
+				return fmt.Errorf("grow the file system to %d MiB: %w", need, err)
 			}
+		}
+		*meta.Usage, err = withMount(drive, func(root *os.File) error {
 			layer, err := unpack.Decompress(counter{io.NewSectionReader(blob, 0, req.Layer.Bytes), &p.unpacked})
 			if err != nil {
 				return err

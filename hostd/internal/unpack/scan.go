@@ -76,7 +76,7 @@ func Scan(ctx context.Context, r io.Reader, limits Limits) (Summary, error) {
 	var sum Summary
 	hash := sha256.New()
 	// An entry's headers take a few blocks beside its data.
-	stream := &io.LimitedReader{R: io.TeeReader(contextReader{ctx, r}, hash), N: limits.Bytes + 1<<20}
+	stream := &io.LimitedReader{R: io.TeeReader(contextReader{ctx, r}, hash), N: min(limits.Bytes, 1<<60) + 1<<20}
 	entries := tar.NewReader(stream)
 	var previous string
 	for {

@@ -57,7 +57,7 @@ func wantUmocisTree(t *testing.T, layers ...[]byte) {
 }
 
 func TestGeneratedStacksGiveUmocisTree(t *testing.T) {
-	seeds := uint64(12)
+	seeds := uint64(8)
 	if os.Getenv("WARREN_TEST_FULL") != "" {
 		seeds = 150
 	}

@@ -80,6 +80,8 @@ type Layer struct {
 	DiffID      string
 	MediaType   string
 	Annotations map[string]string
+	// filler stands in for a Blob that is too large to hold.
+	filler *filler
 }
 
 // Plain returns a layer that is not compressed.
@@ -124,6 +126,7 @@ type Document struct {
 	// Platform, as os/arch, and Annotations describe it in an index.
 	Platform    string
 	Annotations map[string]string
+	fillers     []*filler
 }
 
 // Digest returns the document's digest.
@@ -159,7 +162,13 @@ func (img Image) Manifest() Document {
 		if img.Docker {
 			l.MediaType = "application/vnd.docker.image.rootfs.diff.tar.gzip"
 		}
-		layers, diffIDs, d.Blobs = append(layers, descriptor(l.MediaType, l.Blob, l.Annotations)), append(diffIDs, l.DiffID), append(d.Blobs, l.Blob)
+		described := descriptor(l.MediaType, l.Blob, l.Annotations)
+		if l.filler != nil {
+			described["digest"], described["size"], d.fillers = l.DiffID, l.filler.tarBytes, append(d.fillers, l.filler)
+		} else {
+			d.Blobs = append(d.Blobs, l.Blob)
+		}
+		layers, diffIDs = append(layers, described), append(diffIDs, l.DiffID)
 	}
 	config := encode(object{
 		"os": "linux", "architecture": img.Arch, "rootfs": object{"type": "layers", "diff_ids": diffIDs},

@@ -25,6 +25,9 @@ func (m *Memory) Put(name string, d Document) {
 	for _, blob := range d.Blobs {
 		m.Set(repository+"/blobs/"+Digest(blob), Document{MediaType: "application/octet-stream", Data: blob})
 	}
+	for _, f := range d.fillers {
+		m.Set(repository+"/blobs/"+f.digest, Document{fillers: []*filler{f}})
+	}
 	m.Set(repository+"/manifests/"+tag, d)
 	m.Set(repository+"/manifests/"+d.Digest(), d)
 }
@@ -43,10 +46,15 @@ func (m *Memory) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	m.mu.Lock()
 	d := m.objects[r.URL.Path]
 	m.mu.Unlock()
-	if d.Data != nil {
+	switch {
+	case d.Data != nil:
 		w.Header().Set("Content-Type", d.MediaType)
 		http.ServeContent(w, r, "", time.Time{}, bytes.NewReader(d.Data))
-	} else if r.URL.Path != "/v2/" {
+	case d.fillers != nil:
+		if w.Header().Set("Content-Length", fmt.Sprint(d.fillers[0].tarBytes)); r.Method == http.MethodGet {
+			_ = d.fillers[0].write(w, io.Discard) // fails only if the client has gone
+		}
+	case r.URL.Path != "/v2/":
 		http.NotFound(w, r)
 	}
 }

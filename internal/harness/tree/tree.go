@@ -8,8 +8,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -83,8 +86,33 @@ func xattrs(path string, buffer []byte) ([]string, error) {
 	return all, nil
 }
 
+var directoryLine = regexp.MustCompile(`^(".*") (mode=4\d{4} owner=\S+) time=(\d+)\.\d+`)
+
+// withoutClockTimes blanks, in both lists, the time of each directory to which want gives the last
+// hour. umoci leaves the present in directories that a layer implies or that a whiteout reaches into.
+func withoutClockTimes(got, want []string) (_, _ []string) {
+	present := map[string]bool{}
+	for _, line := range want {
+		if m := directoryLine.FindStringSubmatch(line); m != nil {
+			seconds, _ := strconv.ParseInt(m[3], 10, 64)
+			present[m[1]] = time.Since(time.Unix(seconds, 0)).Abs() < time.Hour
+		}
+	}
+	blank := func(lines []string) []string {
+		lines = slices.Clone(lines)
+		for i, line := range lines {
+			if m := directoryLine.FindStringSubmatch(line); m != nil && present[m[1]] {
+				lines[i] = m[1] + " " + m[2] + line[len(m[0]):]
+			}
+		}
+		return lines
+	}
+	return blank(got), blank(want)
+}
+
 // Diff returns the first lines that only one list has, or nothing if they are equal.
 func Diff(got, want []string) string {
+	got, want = withoutClockTimes(got, want)
 	var lines []string
 	only := func(mark string, these, those []string) {
 		others := map[string]bool{}

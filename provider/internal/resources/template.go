@@ -30,6 +30,7 @@ const (
 type templateModel struct {
 	Common
 	FromTemplate types.String `tfsdk:"from_template"`
+	Image        types.String `tfsdk:"image"`
 	CPUCount     types.Int64  `tfsdk:"cpu_count"`
 	MemoryMB     types.Int64  `tfsdk:"memory_mb"`
 	DiskMB       types.Int64  `tfsdk:"disk_mb"`
@@ -79,6 +80,13 @@ func templateAttributes() map[string]schema.Attribute {
 			MarkdownDescription: "The name or ID of the parent, whose disk the build starts with. Defaults to `base`. " +
 				"A new build of the parent does not reach this template; to follow it, put the parent's `build_id` in `env`.",
 			Optional: true,
+		},
+		"image": schema.StringAttribute{
+			MarkdownDescription: "An OCI image to start with in place of a parent, such as `python:3.12`. Each build asks the registry " +
+				"what the tag means, but a tag that has moved plans no change: name a digest to follow it. " +
+				"A private registry needs `warren registry login` first.",
+			Optional:   true,
+			Validators: []validator.String{stringvalidator.LengthBetween(1, 512), stringvalidator.ConflictsWith(path.MatchRoot("from_template"))},
 		},
 		"cpu_count": size("The number of virtual CPUs.", 1, 32),
 		"memory_mb": size("The memory, in MiB.", 128, 1<<20),
@@ -167,6 +175,7 @@ func (m templateModel) spec() client.TemplateSpec {
 	spec := client.TemplateSpec{
 		Name:         m.Name.ValueString(),
 		FromTemplate: m.FromTemplate.ValueString(),
+		Image:        m.Image.ValueString(),
 		CPUCount:     int(m.CPUCount.ValueInt64()),
 		MemoryMB:     int(m.MemoryMB.ValueInt64()),
 		DiskMB:       int(m.DiskMB.ValueInt64()),
@@ -197,6 +206,7 @@ func (m templateModel) from(t client.Template) templateModel {
 		m.BuildID = types.StringNull()
 	}
 	m.FromTemplate = optionalString(m.FromTemplate, t.Spec.FromTemplate)
+	m.Image = optionalString(m.Image, t.Spec.Image)
 	m.CPUCount = optionalInt(m.CPUCount, t.Spec.CPUCount)
 	m.MemoryMB = optionalInt(m.MemoryMB, t.Spec.MemoryMB)
 	m.DiskMB = optionalInt(m.DiskMB, t.Spec.DiskMB)

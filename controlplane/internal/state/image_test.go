@@ -1,0 +1,15 @@
+package state
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+)
+
+func TestAnImagesRecordFitsIn256Bytes(t *testing.T) {
+	hash := strings.Repeat("h", 32)
+	img := Image{ID: hash[:26], Team: strings.Repeat("t", 63), Content: hash, Layer: hash, Checked: 1 << 43, Used: 1 << 33}
+	if n := len(must(json.Marshal(img))); n > 256 {
+		t.Errorf("it takes %d bytes", n)
+	}
+}

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"bytes"
+	"context"
 	"crypto/md5"
 	_ "embed"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"net/http"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
@@ -150,7 +152,9 @@ func (k *keeper) snapshot(t *testing.T, req client.CreateSnapshotRequest) client
 
 func (k *keeper) fork(t *testing.T, count int) []*keeper {
 	t.Helper()
-	results, err := k.dev.Client.Fork(harness.Context(t), k.ID, client.ForkRequest{Count: count, TimeoutSeconds: 3600})
+	ctx, cancel := context.WithTimeout(t.Context(), harness.Scale(2*time.Minute+time.Duration(count)*5*time.Second))
+	defer cancel()
+	results, err := k.dev.Client.Fork(ctx, k.ID, client.ForkRequest{Count: count, TimeoutSeconds: 3600})
 	must(t, err)
 	wantEqual(t, "children", len(results), count)
 	var children []*keeper

@@ -18,11 +18,12 @@ TESTFLAGS ?=
 TEST_TIMEOUT := 20m
 # `make lint` vets. Doing so here too would add minutes to a run from cold caches.
 GO_TEST = scripts/isolate.sh go test -count=1 -vet=off -timeout $(TEST_TIMEOUT)
-# The race detector needs every dependency compiled a second time. The provider starts no
-# goroutine, and the end-to-end tests exercise other processes.
-UNRACED := ./provider/... ./cmd/terraform-provider-warren ./e2e/...
+# The longest come first, so that the others run beside them.
+PACKAGES := ./e2e ./hostd/internal/vmm ./...
+# The provider starts no goroutine, and the end-to-end tests exercise other processes.
+UNRACED := ./provider/... ./cmd/... ./e2e/...
 
-.PHONY: build deps demo lint test test-full test-lab test-bin docs docs-check dist clean root
+.PHONY: build deps demo lint test test-race test-full test-lab test-bin docs docs-check dist clean root
 
 build:
 	@scripts/deps.sh build
@@ -44,16 +45,17 @@ test-bin: root build
 	bin/warren setup
 	@go list -deps -test ./... >/dev/null # downloads modules while there is a network
 
-test test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
+test test-race test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
 
-define RUN_TESTS
-CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS) || status=1; \
-$(GO_TEST) $(UNRACED) $(TESTFLAGS) || status=1
-endef
+RUN_TESTS = $(GO_TEST) $(PACKAGES) $(TESTFLAGS)
 RUN_LAB = scripts/isolate.sh go run ./e2e/lab -v
 
 test: test-bin
-	status=0; $(RUN_TESTS); exit $$status
+	$(RUN_TESTS)
+
+# A target of its own, since it compiles every dependency a second time.
+test-race: test-bin
+	CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS)
 
 # The lab has one processor, so it runs beside the other tests.
 test-full: export WARREN_TEST_FULL := 1
@@ -64,7 +66,7 @@ test-full: test-bin
 		$(RUN_LAB) >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
 		echo "The lab's output goes to $(TOOLS)/lab.log, and is shown at the end."; \
 	fi; \
-	$(RUN_TESTS); \
+	$(RUN_TESTS) || status=1; \
 	if [ -n "$$lab" ]; then \
 		wait $$lab || status=1; cat '$(TOOLS)/lab.log'; \
 	else \

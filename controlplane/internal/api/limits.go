@@ -24,7 +24,7 @@ const (
 	maxCPUs           = 32
 	minMemoryMiB      = 128
 	maxMemoryMiB      = 1 << 20
-	maxDiskMiB        = 4 << 20
+	maxDiskMiB        = 1 << 20
 	maxWarm           = 10000
 	minPolicyDuration = time.Second
 	maxPolicyDuration = 100 * 365 * 24 * time.Hour

@@ -90,7 +90,7 @@ func templateAttributes() map[string]schema.Attribute {
 		},
 		"cpu_count": size("The number of virtual CPUs.", 1, 32),
 		"memory_mb": size("The memory, in MiB.", 128, 1<<20),
-		"disk_mb":   size("The size of the disk in MiB, no less than the parent's.", 1, 4<<20),
+		"disk_mb":   size("The size of the disk in MiB, no less than the parent's.", 1, 1<<20),
 		"env": schema.MapAttribute{
 			MarkdownDescription: "Variables added to the parent's. The build's steps and every command in a sandbox see them.",
 			ElementType:         types.StringType,

@@ -153,7 +153,7 @@ func TestBadRequestsGetJSONErrorsAndLeaveNothing(t *testing.T) {
 		{create, `{"network":{"denyOut":["::/0"]}}`, 400, "::/0"},
 		{create, `{"network":{"rules":{"example.com":[]}}}`, 400, "network.rules"},
 		{create, `{"network":{"egressProxy":{"address":"a:1"}}}`, 400, "egressProxy"},
-		{create, `{"network":{"httpsPorts":[443]}}`, 400, "httpsPorts"},
+		{create, `{"network":{"httpsPorts":[49983]}}`, 400, "httpsPorts"},
 		{create, `{"network":{"exposeLocalhostPorts":false}}`, 400, "exposeLocalhostPorts"},
 		{create, `{"network":{"maskRequestHost":"a\r\nb"}}`, 400, "maskRequestHost"},
 		{create, `{"volumeMounts":[{"name":"v","path":"/v"}]}`, 400, "volumeMounts"},

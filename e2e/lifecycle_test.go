@@ -90,7 +90,7 @@ func TestRestartKeepsTemplatesPoolsAndSandboxes(t *testing.T) {
 	}
 	now, err := d.Client.Pool(harness.Context(t), pool.ID)
 	must(t, err)
-	wantEqual(t, "the pool", now.Spec, pool.Spec)
+	wantEqual(t, "the pool", fmt.Sprint(now.Spec), fmt.Sprint(pool.Spec))
 	d.AwaitPool(t, pool.ID, client.PoolStatus{Ready: 1})
 	wantEqual(t, "the server of a new sandbox", serverIdentity(t, createServed(t, d)), server)
 

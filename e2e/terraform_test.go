@@ -153,6 +153,8 @@ func TestTerraformPoolAndPolicyLifeCycle(t *testing.T) {
 				warm               = %d
 				max_sandboxes      = 5
 				snapshot_policy_id = warren_snapshot_policy.s.id
+				deny_out           = ["0.0.0.0/0"]
+				allow_out          = ["example.com", "*.example.com", "198.51.100.0/24"]
 			}`, rules, base.ID, warm)
 	}
 	const allRules = "interval = \"300s\"\nkeep_last = 3\nmax_age = \"24h\"\npause_after_idle = \"2m\"\nwait_durable = true"

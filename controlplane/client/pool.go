@@ -16,6 +16,11 @@ type PoolSpec struct {
 	MaxSandboxes int `json:"max_sandboxes,omitempty"`
 	// SnapshotPolicyID names the policy that rules the pool's sandboxes, if any.
 	SnapshotPolicyID string `json:"snapshot_policy_id,omitempty"`
+	// DenyOut closes IPv4 addresses and ranges to the pool's sandboxes, whatever their own rules say.
+	DenyOut []string `json:"deny_out,omitempty"`
+	// AllowOut makes exceptions to DenyOut. If that holds "0.0.0.0/0", they can also be domains, as
+	// "example.com" or "*.example.com".
+	AllowOut []string `json:"allow_out,omitempty"`
 }
 
 // PoolStatus counts a pool's sandboxes.
@@ -65,7 +70,7 @@ func (c *Client) UpdatePool(ctx context.Context, ref string, spec PoolSpec) (Poo
 	return call[Pool](ctx, c, http.MethodPut, at("pools", ref), spec)
 }
 
-// DeletePool deletes a pool and its warm sandboxes. Those in use live on.
+// DeletePool deletes a pool and its warm sandboxes. Those in use live on, without its rules.
 //
 // DELETE /warren/v1/pools/{ref}, 204.
 func (c *Client) DeletePool(ctx context.Context, ref string) error {

@@ -59,6 +59,8 @@ const (
 	HeaderSandbox = "Warren-Sandbox"
 	HeaderEpoch   = "Warren-Epoch"
 	HeaderPort    = "Warren-Port"
+	// HeaderTLS, if present, says that the port speaks TLS. Its certificate is not checked.
+	HeaderTLS = "Warren-Tls"
 	// HeaderRefusal marks a 502 that hostd made itself. It is removed from guests' replies.
 	HeaderRefusal = "Warren-Refusal"
 )

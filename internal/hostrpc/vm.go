@@ -24,13 +24,6 @@ type Settings struct {
 	Egress     Egress            `json:"egress,omitzero"`
 }
 
-// Egress narrows what a guest may reach. Entries are IPv4 addresses or CIDR ranges, and Allow
-// beats Deny. Neither opens the host, other sandboxes, or private and link-local ranges.
-type Egress struct {
-	Allow []string `json:"allow,omitempty"`
-	Deny  []string `json:"deny,omitempty"`
-}
-
 // StartRequest is the argument of Start.
 type StartRequest struct {
 	VM

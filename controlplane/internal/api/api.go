@@ -74,6 +74,9 @@ func New(cfg Config) http.Handler {
 	for _, rt := range a.e2bRoutes() {
 		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
 	}
+	for _, rt := range refusedRoutes() {
+		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
+	}
 	unknown := func(status int) http.HandlerFunc {
 		return func(w http.ResponseWriter, r *http.Request) {
 			a.fail(w, r, statusErrorf(status, "unknown_route", "Warren does not serve %s %.200q", r.Method, r.URL.Path))

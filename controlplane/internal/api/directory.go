@@ -20,7 +20,7 @@ func (d directory) Lookup(_ context.Context, id string) (gateway.Sandbox, error)
 	if !ok || sb.Phase == state.Warm {
 		return gateway.Sandbox{}, &gateway.NotRunningError{}
 	}
-	return gateway.Sandbox{AccessToken: sb.AccessToken, TrafficToken: sb.TrafficToken, MaskHost: sb.MaskHost}, nil
+	return gateway.Sandbox{AccessToken: sb.AccessToken, TrafficToken: sb.TrafficToken, MaskHost: sb.MaskHost, HTTPSPorts: sb.HTTPSPorts}, nil
 }
 
 func (d directory) Route(ctx context.Context, id string, opts gateway.RouteOptions) (gateway.Route, error) {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/http"
 	"strings"
+	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
@@ -25,7 +26,12 @@ func (a *api) e2bRoutes() []route {
 		{http.MethodPost, "/v2/sandboxes", a.e2bCreate(v2Timeout)},
 		{http.MethodGet, "/sandboxes", a.e2bListRunning},
 		{http.MethodGet, "/v2/sandboxes", a.e2bList},
+		{http.MethodGet, "/sandboxes/metrics", a.e2bLatestMetrics},
 		{http.MethodGet, "/sandboxes/{id}", a.e2bGet},
+		{http.MethodGet, "/sandboxes/{id}/metrics", a.e2bMetrics},
+		{http.MethodGet, "/sandboxes/{id}/logs", a.e2bLogs},
+		{http.MethodGet, "/v2/sandboxes/{id}/logs", a.e2bLogsV2},
+		{http.MethodPost, "/sandboxes/{id}/refreshes", a.e2bRefresh},
 		{http.MethodDelete, "/sandboxes/{id}", a.deleteSandbox},
 		{http.MethodPost, "/sandboxes/{id}/connect", a.e2bConnect},
 		{http.MethodPost, "/v2/sandboxes/{id}/connect", a.e2bConnect},
@@ -50,9 +56,9 @@ func egressFields(e *state.Egress) fields {
 	return fields{
 		"allowOut":    &e.Allow,
 		"denyOut":     &e.Deny,
-		"dnsServers":  unsupported("rules on domains"),
-		"rules":       unsupported("rewriting of outbound requests"),
-		"egressProxy": unsupported("outbound proxy"),
+		"dnsServers":  &e.DNSServers,
+		"rules":       unsupported("header rewriting"),
+		"egressProxy": unsupported("egress proxy"),
 	}
 }
 
@@ -64,13 +70,13 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
 		network := egressFields(&s.Egress)
 		network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
-		network["httpsPorts"] = unsupported("TLS to a sandbox's ports")
+		network["httpsPorts"] = &s.HTTPSPorts
 		err := r.decodeFields(fields{
 			"templateID": &template, "timeout": &timeout, "metadata": &s.Metadata, "envVars": &s.Env,
 			"secure":                new(bool), // every sandbox is
 			"allow_internet_access": &internet, "network": network,
 			"autoPause": &s.AutoPause, "autoPauseMemory": &keepMemory, "autoResume": fields{"enabled": &s.AutoResume},
-			"volumeMounts": unsupported("persistent volumes"), "iam": unsupported("identity tokens"), "mcp": &mcp,
+			"volumeMounts": unsupported("persistent volumes"), "iam": unsupported("IAM tokens"), "mcp": &mcp,
 		})
 		if err != nil {
 			return reply{}, err
@@ -78,7 +84,8 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		s.Egress.NoInternet, s.PrivateTraffic, s.AutoPauseDiskOnly = !internet, !public, !keepMemory
 		switch {
 		case mcp != nil:
-			return reply{}, invalidf(`the option "mcp" is not supported: Warren has no MCP gateway`)
+			// Programs know these first words from the SDKs, for a template without a gateway.
+			return reply{}, invalidf(`Failed to start MCP gateway: the option "mcp" is not supported, since Warren has no MCP gateway`)
 		case !loopback:
 			return reply{}, invalidf(`the option "network.exposeLocalhostPorts" cannot be false: the gateway reaches every port of a sandbox`)
 		case s.AutoPauseDiskOnly && (s.AutoResume || !s.AutoPause):
@@ -87,7 +94,7 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 			return reply{}, invalidf("network.maskRequestHost is %.100q, and must be a host name with an optional port", s.MaskHost)
 		}
 		s.Timeout, err = seconds("timeout", timeout)
-		if err = cmp.Or(err, checkEnv("envVars", s.Env), checkEgress(s.Egress)); err != nil {
+		if err = cmp.Or(err, checkEnv("envVars", s.Env), checkEgress(s.Egress, "allowOut", "denyOut"), checkHTTPSPorts(s.HTTPSPorts)); err != nil {
 			return reply{}, err
 		}
 		sb, err := create(r, plainRef(r.team, template), s)
@@ -153,6 +160,26 @@ func (a *api) e2bSetTimeout(r request) (reply, error) {
 	return noContent, err
 }
 
+// e2bRefresh is the route that clients used before timeout. It only ever extends the deadline.
+func (a *api) e2bRefresh(r request) (reply, error) {
+	n := legacyTimeout
+	if err := r.decodeFields(fields{"duration": &n}); err != nil {
+		return reply{}, err
+	}
+	timeout, badDuration := seconds("duration", n)
+	sb, err := a.Store.View().Sandbox(r.team, r.param("id"))
+	if err = cmp.Or(badDuration, err); err != nil {
+		return reply{}, err
+	}
+	if !sb.Awake() {
+		return reply{}, rpc.Errorf(rpc.NotFound, "sandbox %q is paused", sb.ID)
+	}
+	if time.Until(sb.Deadline) < timeout {
+		_, err = r.leader.SetTimeout(r.Context(), r.team, sb.ID, timeout)
+	}
+	return noContent, err
+}
+
 func (a *api) e2bPause(r request) (reply, error) {
 	memory := true
 	if err := r.decodeFields(fields{"memory": &memory}); err != nil {
@@ -195,10 +222,10 @@ func (a *api) e2bSetNetwork(r request) (reply, error) {
 	if err := r.decodeFields(f); err != nil {
 		return reply{}, err
 	}
-	if err := checkEgress(egress); err != nil {
+	egress.NoInternet = !internet
+	if err := checkEgress(egress, "allowOut", "denyOut"); err != nil {
 		return reply{}, err
 	}
-	egress.NoInternet = !internet
 	return noContent, r.leader.SetEgress(r.Context(), r.team, r.param("id"), egress)
 }
 

@@ -47,6 +47,8 @@ type e2bDetail struct {
 		AllowPublicTraffic bool     `json:"allowPublicTraffic"`
 		AllowOut           []string `json:"allowOut,omitempty"`
 		DenyOut            []string `json:"denyOut,omitempty"`
+		DNSServers         []string `json:"dnsServers,omitempty"`
+		HTTPSPorts         []int    `json:"httpsPorts,omitempty"`
 		MaskRequestHost    string   `json:"maskRequestHost,omitempty"`
 	} `json:"network"`
 	Lifecycle struct {
@@ -89,6 +91,7 @@ func (a *api) e2bDetail(view state.View, sb state.Sandbox) e2bDetail {
 	w := e2bDetail{e2bListed: e2bListedOf(sb), EnvdAccessToken: sb.AccessToken, Domain: a.Domain, AllowInternetAccess: !sb.Egress.NoInternet}
 	w.Network.AllowPublicTraffic, w.Network.MaskRequestHost = !sb.PrivateTraffic, sb.MaskHost
 	w.Network.AllowOut, w.Network.DenyOut = sb.Egress.Allow, sb.Egress.Deny
+	w.Network.DNSServers, w.Network.HTTPSPorts = sb.Egress.DNSServers, sb.HTTPSPorts
 	if w.Lifecycle.OnTimeout, w.Lifecycle.AutoResume = "kill", sb.AutoResume; sb.AutoPause {
 		w.Lifecycle.OnTimeout = "pause"
 	}

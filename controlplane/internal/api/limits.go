@@ -2,7 +2,6 @@ package api
 
 import (
 	"cmp"
-	"net/netip"
 	"regexp"
 	"strings"
 	"time"
@@ -18,7 +17,6 @@ const (
 	// maxEnvBytes is below Linux's limit on one variable of a program.
 	maxEnvBytes       = 120 << 10
 	maxMetadataBytes  = 16 << 10
-	maxEgressEntries  = 256
 	maxCommandBytes   = 120 << 10
 	maxRunSteps       = 256
 	maxCPUs           = 32
@@ -90,26 +88,6 @@ func checkCommand(field, command string) error {
 	return nil
 }
 
-func checkAddresses(field string, entries []string) error {
-	if len(entries) > maxEgressEntries {
-		return invalidf("%s has %d entries, and the limit is %d", field, len(entries), maxEgressEntries)
-	}
-	for _, entry := range entries {
-		addr, err := netip.ParseAddr(entry)
-		if prefix, notPrefix := netip.ParsePrefix(entry); notPrefix == nil {
-			addr, err = prefix.Addr(), nil
-		}
-		if err != nil || !addr.Is4() {
-			return invalidf("%s: %.100q is not an IPv4 address or range; rules on domains and IPv6 are not supported", field, entry)
-		}
-	}
-	return nil
-}
-
-func checkEgress(e state.Egress) error {
-	return cmp.Or(checkAddresses("allowOut", e.Allow), checkAddresses("denyOut", e.Deny))
-}
-
 func checkTemplate(s client.TemplateSpec) error {
 	err := cmp.Or(
 		checkName(s.Name),
@@ -136,7 +114,8 @@ func checkPool(s client.PoolSpec) error {
 	case s.MaxSandboxes > 0 && s.Warm > s.MaxSandboxes:
 		return invalidf("warm is %d, which is more than max_sandboxes", s.Warm)
 	}
-	return cmp.Or(checkName(s.Name), checkRange("warm", s.Warm, 0, maxWarm))
+	return cmp.Or(checkName(s.Name), checkRange("warm", s.Warm, 0, maxWarm),
+		checkEgress(state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, "allow_out", "deny_out"))
 }
 
 func checkDuration(field, text string) error {

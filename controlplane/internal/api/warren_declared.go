@@ -130,8 +130,11 @@ func (a *api) getBuild(r request) (reply, error) {
 func (a *api) wirePool(p state.Pool) client.Pool {
 	view := a.Store.View()
 	w := client.Pool{
-		ID:     p.ID,
-		Spec:   client.PoolSpec{Name: p.Name, TemplateID: p.TemplateID, Warm: p.Warm, MaxSandboxes: p.MaxSandboxes, SnapshotPolicyID: p.PolicyID},
+		ID: p.ID,
+		Spec: client.PoolSpec{
+			Name: p.Name, TemplateID: p.TemplateID, Warm: p.Warm, MaxSandboxes: p.MaxSandboxes, SnapshotPolicyID: p.PolicyID,
+			AllowOut: p.Egress.Allow, DenyOut: p.Egress.Deny,
+		},
 		Status: client.PoolStatus{InUse: view.Count(p, state.Running)}, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt,
 	}
 	for sb := range view.SandboxesOf(p, state.Warm) {
@@ -152,6 +155,7 @@ func (a *api) putPool(r request) (reply, error) {
 	}
 	p, err := r.leader.PutPool(r.param("ref"), state.Pool{
 		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
+		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut},
 	})
 	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err
 }

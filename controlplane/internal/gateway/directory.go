@@ -31,6 +31,8 @@ type Sandbox struct {
 	TrafficToken string
 	// MaskHost, if set, replaces the Host header on those ports, with "${PORT}" substituted.
 	MaskHost string
+	// HTTPSPorts are those of them that speak TLS.
+	HTTPSPorts []int
 }
 
 // RouteOptions qualify Directory.Route.

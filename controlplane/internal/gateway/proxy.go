@@ -81,6 +81,9 @@ func (e *exchange) rewrite(p *httputil.ProxyRequest) {
 	// The proxy drops parameters that Go cannot parse, but they are the guest's business.
 	p.Out.URL.RawQuery = p.In.URL.RawQuery
 	p.SetXForwarded()
+	if slices.Contains(e.sandbox.HTTPSPorts, e.to.port) {
+		h.Set(hostrpc.HeaderTLS, "1")
+	}
 	if e.sandbox.MaskHost != "" {
 		p.Out.Host = strings.ReplaceAll(e.sandbox.MaskHost, "${PORT}", strconv.Itoa(e.to.port))
 	}

@@ -257,9 +257,9 @@ func (l *Leader) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, e
 	sb.Settings, sb.IdempotencyKey, sb.RequestHash = req.Settings, req.IdempotencyKey, req.RequestHash
 
 	// An earlier leader may have given the VM another caller's settings, and died before its commit.
-	update := len(sb.Env) > 0 || !sb.Egress.IsZero() || sb.Epoch>>epochBits != l.term
+	update := len(sb.Env) > 0 || !sb.Egress.IsZero() || sb.Epoch>>epochBits != l.term || l.isUnsynced(sb.ID)
 	if update {
-		_, err = call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: settingsOf(sb)})
+		_, err = call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: l.settingsOf(sb)})
 	} else if status, inspectErr := l.inspect(sb); inspectErr != nil {
 		return sb, inspectErr
 	} else if status.End != nil {

@@ -83,6 +83,8 @@ type Leader struct {
 	building map[string]string
 	// unsynced holds sandboxes whose VMs may have other rules than their records.
 	unsynced map[string]bool
+	// rulesEpoch is above that of every VM that started before a pool's rules last changed.
+	rulesEpoch uint64
 }
 
 // New returns the leader of a term that ends with ctx. The store must have caught up with the log.
@@ -103,9 +105,10 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 	for h := range view.Hosts() {
 		l.fleet.Status(h.ID)
 	}
-	// The last leader may have died between loosening a VM's rules and recording that.
+	// The last leader may have died between loosening a VM's rules and recording that, or before it
+	// had passed on a change to a pool's.
 	for sb := range view.SandboxesIn(state.Running) {
-		if !sb.Egress.IsZero() {
+		if !sb.Egress.IsZero() || !poolEgress(view, sb).IsZero() {
 			l.unsynced[sb.ID] = true
 		}
 	}

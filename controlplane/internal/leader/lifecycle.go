@@ -52,7 +52,7 @@ func (l *Leader) SetEgress(ctx context.Context, team, id string, egress state.Eg
 	_, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
 		if sb.Egress = egress; sb.HasVM() {
 			defer func() { l.setUnsynced(id, err != nil) }()
-			if _, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: settingsOf(sb)}); err != nil {
+			if _, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: l.settingsOf(sb)}); err != nil {
 				return hostError("change the sandbox's network", sb.Host, err)
 			}
 		}

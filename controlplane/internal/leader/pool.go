@@ -25,9 +25,10 @@ func (l *Leader) PutPool(ref string, p state.Pool) (state.Pool, error) {
 	view := l.store.View()
 	p.ID, p.UpdatedAt = ids.New(ids.Pool), now()
 	p.CreatedAt = p.UpdatedAt
+	var old state.Pool
 	if ref != "" {
-		old, err := view.Pool(p.Team, ref)
-		if err != nil {
+		var err error
+		if old, err = view.Pool(p.Team, ref); err != nil {
 			return p, err
 		}
 		p.ID, p.CreatedAt = old.ID, old.CreatedAt
@@ -39,10 +40,16 @@ func (l *Leader) PutPool(ref string, p state.Pool) (state.Pool, error) {
 	if policy, err := view.Policy(p.Team, p.PolicyID); err == nil && policy.ID != p.PolicyID {
 		return p, rpc.Errorf(rpc.Invalid, "snapshot_policy_id must be an ID: policy %q has the ID %s", policy.Name, policy.ID)
 	}
-	return p, l.log.Apply(state.PutPool{Pool: p, Replace: ref != ""})
+	if err := l.log.Apply(state.PutPool{Pool: p, Replace: ref != ""}); err != nil {
+		return p, err
+	}
+	if !old.Egress.IsZero() || !p.Egress.IsZero() {
+		l.spreadRules(p.Team, old.TemplateID, p.TemplateID)
+	}
+	return p, nil
 }
 
-// DeletePool deletes a pool and its warm sandboxes. Those in use live on.
+// DeletePool deletes a pool and its warm sandboxes. Those in use live on, without its rules.
 func (l *Leader) DeletePool(team, ref string) error {
 	before := l.store.View()
 	p, err := before.Pool(team, ref)
@@ -57,6 +64,9 @@ func (l *Leader) DeletePool(team, ref string) error {
 		_, claimed := after.SandboxByID(sb.ID)
 		return claimed
 	})...)
+	if !p.Egress.IsZero() {
+		l.spreadRules(team, p.TemplateID)
+	}
 	return nil
 }
 

@@ -89,7 +89,7 @@ func (l *Leader) isUnsynced(id string) bool {
 
 func (l *Leader) resync(sb state.Sandbox) error {
 	if sb.HasVM() {
-		if _, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: settingsOf(sb)}); err != nil {
+		if _, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: l.settingsOf(sb)}); err != nil {
 			return err
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
@@ -75,7 +74,7 @@ func (l *Leader) startOn(queue context.Context, host fleet.Status, sb *state.San
 	}
 	defer done()
 	vm := hostrpc.VM{Sandbox: sb.ID, Epoch: l.newEpoch()}
-	req := hostrpc.StartRequest{VM: vm, Settings: settingsOf(*sb), Capture: capture, Boot: la.boot, Shared: la.shared}
+	req := hostrpc.StartRequest{VM: vm, Settings: l.settingsOf(*sb), Capture: capture, Boot: la.boot, Shared: la.shared}
 	if _, err := callOnce(l, host.ID, hostrpc.Start, req); err != nil {
 		return err
 	}
@@ -106,18 +105,16 @@ func hostError(action, host string, err error) error {
 	return rpc.Errorf(code, "%s on host %s: %v", action, host, err)
 }
 
-func settingsOf(sb state.Sandbox) hostrpc.Settings {
-	egress := hostrpc.Egress{Allow: sb.Egress.Allow, Deny: sb.Egress.Deny}
-	if sb.Egress.NoInternet {
-		egress.Deny = append(slices.Clone(egress.Deny), "0.0.0.0/0")
-	}
-	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: egress}
+func (l *Leader) settingsOf(sb state.Sandbox) hostrpc.Settings {
+	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb)}
 }
 
 // commitStarted records VMs that have just started, and stops them if Raft refuses.
 func (l *Leader) commitStarted(c state.Command, started ...state.Sandbox) error {
 	err := l.log.Apply(c)
-	if err != nil && !fleet.Broken(err) {
+	if err == nil {
+		l.catchUpRules(started)
+	} else if !fleet.Broken(err) {
 		l.stop(started...)
 	}
 	return err

@@ -167,6 +167,8 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Capture, h.capture)
 	locked(h, mux, hostrpc.Stop, h.stop)
 	locked(h, mux, hostrpc.Inspect, h.inspect)
+	locked(h, mux, hostrpc.Metrics, h.metrics)
+	locked(h, mux, hostrpc.Journal, h.journal)
 	locked(h, mux, hostrpc.Build, h.build)
 	locked(h, mux, hostrpc.Forget, h.forget)
 	locked(h, mux, hostrpc.Verify, h.verify)

@@ -152,10 +152,12 @@ type Pool struct {
 	TemplateID string `json:"template_id"`
 	Warm       int    `json:"warm"`
 	// MaxSandboxes bounds the running sandboxes, unless it is 0.
-	MaxSandboxes int       `json:"max_sandboxes,omitempty"`
-	PolicyID     string    `json:"policy_id,omitempty"`
-	CreatedAt    time.Time `json:"created_at"`
-	UpdatedAt    time.Time `json:"updated_at"`
+	MaxSandboxes int    `json:"max_sandboxes,omitempty"`
+	PolicyID     string `json:"policy_id,omitempty"`
+	// Egress binds the pool's sandboxes, beside their own rules.
+	Egress    Egress    `json:"egress,omitzero"`
+	CreatedAt time.Time `json:"created_at"`
+	UpdatedAt time.Time `json:"updated_at"`
 }
 
 // Duration keeps the spelling that a user gave, so that it reads back unchanged. Empty is zero.
@@ -259,6 +261,8 @@ type Settings struct {
 	// PrivateTraffic puts the guest's ports behind a traffic token.
 	PrivateTraffic bool   `json:"private_traffic,omitempty"`
 	MaskHost       string `json:"mask_host,omitempty"`
+	// HTTPSPorts are the guest's ports that speak TLS.
+	HTTPSPorts []int `json:"https_ports,omitempty"`
 	// AutoPause pauses the sandbox at its deadline instead of ending it.
 	AutoPause         bool `json:"auto_pause,omitempty"`
 	AutoPauseDiskOnly bool `json:"auto_pause_disk_only,omitempty"`
@@ -267,15 +271,19 @@ type Settings struct {
 	Timeout time.Duration `json:"timeout,omitempty"`
 }
 
-// Egress holds a sandbox's outbound rules as they were given. Entries are IPv4 addresses or ranges.
+// Egress holds outbound rules as they were given. Entries are as in hostrpc.Egress.
 type Egress struct {
 	NoInternet bool     `json:"no_internet,omitempty"`
 	Allow      []string `json:"allow,omitempty"`
 	Deny       []string `json:"deny,omitempty"`
+	// DNSServers are allowed too, if Allow holds a domain.
+	DNSServers []string `json:"dns_servers,omitempty"`
 }
 
 // IsZero reports whether there are no rules.
-func (e Egress) IsZero() bool { return !e.NoInternet && len(e.Allow)+len(e.Deny) == 0 }
+func (e Egress) IsZero() bool {
+	return !e.NoInternet && len(e.Allow)+len(e.Deny)+len(e.DNSServers) == 0
+}
 
 // Cause says why a sandbox ended.
 type Cause string

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -35,6 +36,9 @@ func (s *Server) registerControl() {
 	agentapi.GetMetrics.Handle(s.mux, func(context.Context, rpc.Empty) (agentapi.Metrics, error) {
 		return s.meter.sample()
 	})
+	agentapi.GetJournal.Handle(s.mux, func(context.Context, rpc.Empty) ([]hostrpc.Event, error) {
+		return s.processes.Journal.Events(), nil
+	})
 	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
 }
 
@@ -59,6 +63,7 @@ func (s *Server) setIdentity(ctx context.Context, identity agentapi.Identity) (a
 		return agentapi.Hello{}, fmt.Errorf("reseed the guest's random generator: %w", err)
 	}
 	s.accounts.SetDefaults(identity.Defaults)
+	s.processes.Journal.Claim(identity.SandboxID)
 	s.listener.resetAllBut(ctx.Value(connKey{}))
 
 	// Last, so that a program that sees the file change can already draw fresh random bytes. Only root

@@ -7,6 +7,7 @@ package agentapi
 import (
 	"time"
 
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -58,7 +59,12 @@ const (
 	Sync rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/sync"
 	// GetMetrics samples the guest's use of its resources. The agent takes no samples of its own.
 	GetMetrics rpc.Method[rpc.Empty, Metrics] = "/warren/v1/metrics"
+	// GetJournal returns the last MaxEvents starts and ends of this sandbox's commands.
+	GetJournal rpc.Method[rpc.Empty, []hostrpc.Event] = "/warren/v1/journal"
 )
+
+// MaxEvents bounds the reply of GetJournal.
+const MaxEvents = 1000
 
 // DialPath, requested with GET, "?port=N" and "Upgrade: tcp", answers 101 and then joins the
 // connection to that port on the guest's loopback. It answers 502 if nothing listens there.

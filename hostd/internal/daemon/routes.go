@@ -25,6 +25,8 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Stop.Handle(mux, noReply(d.sandboxes.Stop))
 	hostrpc.Inspect.Handle(mux, d.sandboxes.Inspect)
 	d.images.Handle(mux)
+	hostrpc.Metrics.Handle(mux, d.sandboxes.Metrics)
+	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	hostrpc.Build.Handle(mux, d.builder.Build)
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {

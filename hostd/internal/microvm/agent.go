@@ -3,6 +3,7 @@ package microvm
 import (
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"maps"
@@ -45,6 +46,8 @@ func (v *VM) newTransport() *http.Transport {
 			}
 			return v.dial(ctx, n)
 		},
+		TLSClientConfig:        &tls.Config{InsecureSkipVerify: true}, //nolint:gosec // only the guest is on this link
+		TLSHandshakeTimeout:    time.Minute,
 		DisableCompression:     true,
 		MaxIdleConnsPerHost:    16,
 		IdleConnTimeout:        5 * time.Minute,

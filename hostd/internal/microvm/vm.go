@@ -56,6 +56,9 @@ func (v *VM) Life() context.Context { return v.life }
 // SetEgress replaces the guest's egress rules.
 func (v *VM) SetEgress(e hostrpc.Egress) error { return v.slot.Net.SetEgress(e) }
 
+// RecallEgress tells an adopted VM the rules that it was given last, or nil if they named no domain.
+func (v *VM) RecallEgress(e *hostrpc.Egress) error { return v.slot.Net.Recall(e) }
+
 // endGrace is how long a failed call waits to learn whether the VM's end was the cause.
 const endGrace = 250 * time.Millisecond
 

@@ -129,9 +129,15 @@ func (n *Namespace) resolve(transport string, query []byte) []byte {
 		code, questions = dnsmessage.RCodeFormatError, nil
 	case header.OpCode != 0 || questions[0].Type == dnsmessage.TypeAXFR || questions[0].Type == typeIXFR:
 		code = dnsmessage.RCodeRefused
+	case !n.mayLookUp(questions[0].Name.String()):
+		code = dnsmessage.RCodeRefused
 	default:
 		for _, server := range n.host.cfg.DNS {
 			reply, err := exchange(n.ctx, transport, server, query)
+			if err == nil {
+				// Before the reply, since the guest connects as soon as it has it.
+				err = n.open(questions[0].Name.String(), addressesIn(reply))
+			}
 			if err == nil {
 				return reply
 			}
@@ -143,6 +149,31 @@ func (n *Namespace) resolve(transport string, query []byte) []byte {
 		RecursionDesired: header.RecursionDesired, RecursionAvailable: true,
 	}}).Pack()
 	return reply
+}
+
+// addressesIn returns the IPv4 addresses that a reply answers with, at the end of any aliases.
+func addressesIn(reply []byte) (addresses []netip.Addr) {
+	var parser dnsmessage.Parser
+	if _, err := parser.Start(reply); err != nil || parser.SkipAllQuestions() != nil {
+		return nil
+	}
+	for {
+		header, err := parser.AnswerHeader()
+		if err != nil {
+			return addresses
+		}
+		if header.Type != dnsmessage.TypeA || header.Class != dnsmessage.ClassINET {
+			if parser.SkipAnswer() != nil {
+				return addresses
+			}
+			continue
+		}
+		a, err := parser.AResource()
+		if err != nil {
+			return addresses
+		}
+		addresses = append(addresses, netip.AddrFrom4(a.A))
+	}
 }
 
 func exchange(ctx context.Context, transport string, server netip.AddrPort, query []byte) (reply []byte, err error) {

@@ -49,6 +49,7 @@ func TestDNSFallsBackToTheNextResolver(t *testing.T) {
 
 func TestDNSPassesOnlyLookups(t *testing.T) {
 	n := openHost(t, Config{}).newNamespace()
+	n.markRecalled()
 	question := func(kind dnsmessage.Type) []dnsmessage.Question {
 		return []dnsmessage.Question{{Name: dnsmessage.MustNewName(testnet.WebName + "."), Type: kind, Class: dnsmessage.ClassINET}}
 	}
@@ -148,7 +149,7 @@ func TestEgressCutsEstablishedFlowsBothWays(t *testing.T) {
 func TestBadEgressIsRefusedAndChangesNothing(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	must(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.WebIP}}))
-	for _, entry := range []string{"", "example.com", "::/0", "::ffff:192.0.2.1", "192.0.2.1/33", "192.0.2"} {
+	for _, entry := range []string{"", "*", "a.*.com", "a..com", "example.com:80", "::/0", "::ffff:192.0.2.1", "192.0.2.1/33", "192.0.2"} {
 		if err := g.sandbox.SetEgress(hostrpc.Egress{Allow: []string{entry}}); err == nil || !strings.Contains(err.Error(), entry) {
 			t.Errorf("%q: got %v, want an error that names it", entry, err)
 		}

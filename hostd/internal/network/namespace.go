@@ -4,16 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
 	"runtime"
-	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/nsexec"
-	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
 // Namespace is one sandbox's network. It has no name: it lasts until it is closed and no process
@@ -34,11 +31,18 @@ type Namespace struct {
 	egressMu    sync.Mutex
 	denied      spans
 	deniedKnown bool // false in an adopted namespace, until it is first set
+	policy      policy
+	grants      []grant // the latest last
+	inherited   spans   // opened by lookups that an earlier hostd answered
+	// recalled ends once policy is known.
+	recalled     context.Context
+	markRecalled context.CancelFunc
 }
 
 func (h *Host) newNamespace() *Namespace {
 	n := &Namespace{host: h, conns: map[*guestConn]struct{}{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
+	n.recalled, n.markRecalled = context.WithCancel(context.Background())
 	return n
 }
 
@@ -54,6 +58,7 @@ func (h *Host) Add(index, uid int) (*Namespace, error) {
 	}
 	n := h.newNamespace()
 	n.deniedKnown = true
+	n.markRecalled()
 	err = nsexec.Do(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return fmt.Errorf("unshare: %w", err)
@@ -86,7 +91,7 @@ func (h *Host) Add(index, uid int) (*Namespace, error) {
 }
 
 // Adopt takes over the namespace in which process pid runs. It keeps the egress rules, and fails
-// if that is not the namespace of index.
+// if that is not the namespace of index. Call Recall next.
 func (h *Host) Adopt(index, pid int) (*Namespace, error) {
 	_, inner, err := h.ends(index)
 	if err != nil {
@@ -173,27 +178,6 @@ func (n *Namespace) inside(f func() error) error {
 		// The thread would go on to serve other callers from inside a sandbox's network.
 		panic(back)
 	}
-	return err
-}
-
-// SetEgress replaces the namespace's egress rules atomically, for established flows too. If Deny
-// covers every address, DNS is off unless Allow holds the gateway's address. A call that changes
-// nothing costs nothing.
-func (n *Namespace) SetEgress(e hostrpc.Egress) error {
-	denied, err := deniedBy(e)
-	if err != nil {
-		return err
-	}
-	n.egressMu.Lock()
-	defer n.egressMu.Unlock()
-	if n.ctx.Err() != nil {
-		return net.ErrClosed
-	}
-	if n.deniedKnown && slices.Equal(denied, n.denied) {
-		return nil
-	}
-	err = n.inside(func() error { return n.replaceSet(deniedSet, denied) })
-	n.denied, n.deniedKnown = denied, err == nil
 	return err
 }
 

@@ -165,6 +165,7 @@ func TestAdoptKeepsTheRulesAndServesAgain(t *testing.T) {
 	}
 	g.sandbox, err = h.Adopt(g.index, vmm.Process.Pid)
 	must(t, err)
+	must(t, g.sandbox.Recall(nil))
 	must(t, roundTrip(stream))
 	g.wantDNS(t, true)
 	g.wantRefused(t, "tcp", otherEcho)

@@ -6,12 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-
-	"github.com/warren-vm/warren/internal/hostrpc"
 )
-
-// MaxEgressEntries bounds a sandbox's allowed and denied ranges together.
-const MaxEgressEntries = 1024
 
 // privateRanges are closed to guests unless Config.AllowPrivate opens them.
 var privateRanges = []netip.Prefix{
@@ -81,27 +76,6 @@ func (s spans) complement() spans {
 }
 
 func (s spans) minus(other spans) spans { return s.complement().plus(other).complement() }
-
-// deniedBy returns the addresses that e closes. The gateway is among them only if DNS is off,
-// which it is when Deny covers every address and Allow does not name the gateway: a resolver
-// would otherwise carry data out of a sandbox that is meant to be sealed.
-func deniedBy(e hostrpc.Egress) (spans, error) {
-	if n := len(e.Allow) + len(e.Deny); n > MaxEgressEntries {
-		return nil, fmt.Errorf("%d egress rules: the limit is %d", n, MaxEgressEntries)
-	}
-	allow, err := parseSpans(e.Allow)
-	if err != nil {
-		return nil, err
-	}
-	deny, err := parseSpans(e.Deny)
-	if err != nil {
-		return nil, err
-	}
-	if len(deny.complement()) > 0 {
-		allow = allow.plus(spansOf(netip.PrefixFrom(gatewayIP, 32)))
-	}
-	return deny.minus(allow), nil
-}
 
 func parseSpans(entries []string) (spans, error) {
 	prefixes := make([]netip.Prefix, 0, len(entries))

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/microvm"
@@ -15,8 +16,12 @@ type instance struct {
 	cancelStart context.CancelCauseFunc
 
 	// op is held through each operation, and to change vm or end.
-	op  sync.Mutex
-	env map[string]string // what the guest was last given; nil if unknown
+	op     sync.Mutex
+	env    map[string]string // what the guest was last given; nil if unknown
+	record record            // as it is on disk
+
+	meter  meter
+	called atomic.Bool // since the meter last looked
 
 	mu       sync.Mutex
 	vm       *microvm.VM
@@ -91,6 +96,7 @@ func (in *instance) enter(ctx context.Context) *microvm.VM {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.requests++
+	in.called.Store(true)
 	for in.held != nil && ctx.Err() == nil {
 		held := in.held
 		in.mu.Unlock()

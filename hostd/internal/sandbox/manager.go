@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"reflect"
 	"sync"
 	"time"
 
@@ -61,7 +62,7 @@ func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
 		return m.withRunning(req.VM, func(*instance, *microvm.VM) error { return nil })
 	}
 
-	vm, err := m.launch(ctx, req)
+	vm, err := m.launch(ctx, in, req)
 	if err != nil {
 		m.mu.Lock()
 		delete(m.instances, req.VM)
@@ -101,7 +102,7 @@ func (m *Manager) countLive() (n int) {
 	return n
 }
 
-func (m *Manager) launch(ctx context.Context, req hostrpc.StartRequest) (*microvm.VM, error) {
+func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartRequest) (*microvm.VM, error) {
 	source, err := microvm.Describe(ctx, m.cfg.Host.Volumes, req.Capture)
 	if err != nil {
 		return nil, err
@@ -114,7 +115,8 @@ func (m *Manager) launch(ctx context.Context, req hostrpc.StartRequest) (*microv
 	if err != nil {
 		return nil, err
 	}
-	if err := m.records.put(record{VM: req.VM, Slot: vm.Slot(), Meta: vm.Meta}); err != nil {
+	in.record = record{VM: req.VM, Slot: vm.Slot(), Meta: vm.Meta, Egress: recordedEgress(req.Egress)}
+	if err := m.records.put(in.record); err != nil {
 		vm.Destroy()
 		return nil, err
 	}
@@ -133,6 +135,7 @@ func guestEnv(vm hostrpc.VM, s hostrpc.Settings) map[string]string {
 // run opens an instance to traffic, and records its end when that comes by itself.
 func (m *Manager) run(in *instance, vm *microvm.VM) {
 	in.setRunning(vm)
+	m.watchers.Go(func() { in.sampleWhileBusy(vm) })
 	m.watchers.Go(func() {
 		<-vm.Life().Done()
 		ended, ok := errors.AsType[*microvm.EndedError](context.Cause(vm.Life()))
@@ -185,7 +188,7 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 // Update implements hostrpc.Update.
 func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
-		if err := vm.SetEgress(req.Egress); err != nil {
+		if err := m.setEgress(in, vm, req.Egress); err != nil {
 			return err
 		}
 		in.touch()
@@ -200,6 +203,30 @@ func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 		in.env = env
 		return nil
 	})
+}
+
+// setEgress orders its steps so that, wherever hostd dies, the next one filters lookups if the
+// kernel lets them through for the sake of a domain.
+func (m *Manager) setEgress(in *instance, vm *microvm.VM, e hostrpc.Egress) error {
+	next := in.record
+	next.Egress = recordedEgress(e)
+	save := func() (err error) {
+		if !reflect.DeepEqual(next.Egress, in.record.Egress) {
+			if err = m.records.put(next); err == nil {
+				in.record = next
+			}
+		}
+		return err
+	}
+	if next.Egress != nil {
+		if err := save(); err != nil {
+			return err
+		}
+	}
+	if err := vm.SetEgress(e); err != nil {
+		return err
+	}
+	return save()
 }
 
 // Capture implements hostrpc.Capture.

@@ -46,6 +46,7 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi
 		case r.End != nil:
 			in.setEnded(*r.End)
 		case slots[r.Slot] != nil:
+			in.record = r
 			m.adopt(ctx, in, slots[r.Slot], r.Meta)
 		case !isServed:
 			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: microvm.ReasonVolumesLost + ", or the host restarted"})
@@ -61,6 +62,9 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi
 // adopt resumes a VM in the background, so that one slow guest does not hold up the host.
 func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta microvm.Meta) {
 	vm := m.cfg.Host.Adopt(s, meta)
+	if err := vm.RecallEgress(in.record.Egress); err != nil {
+		m.cfg.Logger.Error("the sandbox has no DNS until its rules are set again", "sandbox", in.id.Sandbox, "error", err)
+	}
 	in.op.Lock()
 	release := in.holdTraffic()
 	m.run(in, vm)

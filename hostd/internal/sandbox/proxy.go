@@ -58,6 +58,9 @@ func (m *Manager) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		}
 	}()
 	target, _ := url.Parse(microvm.URL(int(port)))
+	if r.Header.Get(hostrpc.HeaderTLS) != "" {
+		target.Scheme = "https"
+	}
 	proxy := httputil.ReverseProxy{
 		Rewrite: func(p *httputil.ProxyRequest) {
 			rewrite(p, target)
@@ -91,7 +94,7 @@ func rewrite(p *httputil.ProxyRequest, target *url.URL) {
 			p.Out.Header[name] = values
 		}
 	}
-	for _, name := range []string{hostrpc.HeaderSandbox, hostrpc.HeaderEpoch, hostrpc.HeaderPort, agentapi.ControlHeader} {
+	for _, name := range []string{hostrpc.HeaderSandbox, hostrpc.HeaderEpoch, hostrpc.HeaderPort, hostrpc.HeaderTLS, agentapi.ControlHeader} {
 		p.Out.Header.Del(name)
 	}
 }

@@ -23,7 +23,16 @@ type record struct {
 	VM      hostrpc.VM   `json:"vm"`
 	Slot    string       `json:"slot"`
 	Meta    microvm.Meta `json:"meta"`
-	End     *hostrpc.End `json:"end,omitempty"`
+	// Egress is set if the rules name domains. The kernel holds all other rules by itself.
+	Egress *hostrpc.Egress `json:"egress,omitempty"`
+	End    *hostrpc.End    `json:"end,omitempty"`
+}
+
+func recordedEgress(e hostrpc.Egress) *hostrpc.Egress {
+	if !e.NamesDomains() {
+		return nil
+	}
+	return &e
 }
 
 // records is a directory with one file for each VM. The files are not synced: they have to

@@ -30,14 +30,26 @@ func answer(query []byte) []byte {
 		return nil
 	}
 	m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-	switch q := m.Questions[0]; {
-	case !strings.EqualFold(q.Name.String(), WebName+"."):
-		m.RCode = dnsmessage.RCodeNameError
-	case q.Type == dnsmessage.TypeA:
+	q := m.Questions[0]
+	owner, ip := q.Name, WebIP
+	switch name := strings.ToLower(q.Name.String()); {
+	case name == WebName+".":
+	case name == PrivateName+".":
+		ip = PrivateIPs[0]
+	case strings.HasSuffix(name, "."+WebName+"."):
+		owner, ip = dnsmessage.MustNewName("edge.cdn.test."), OtherWebIP
 		m.Answers = []dnsmessage.Resource{{
 			Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class},
-			Body:   &dnsmessage.AResource{A: netip.MustParseAddr(WebIP).As4()},
+			Body:   &dnsmessage.CNAMEResource{CNAME: owner},
 		}}
+	default:
+		m.RCode = dnsmessage.RCodeNameError
+	}
+	if m.RCode == dnsmessage.RCodeSuccess && q.Type == dnsmessage.TypeA {
+		m.Answers = append(m.Answers, dnsmessage.Resource{
+			Header: dnsmessage.ResourceHeader{Name: owner, Class: q.Class},
+			Body:   &dnsmessage.AResource{A: netip.MustParseAddr(ip).As4()},
+		})
 	}
 	reply, _ := m.Pack()
 	return reply

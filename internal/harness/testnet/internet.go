@@ -24,13 +24,15 @@ const (
 	// WebIP and OtherWebIP answer HTTP on port 80 with Greeting, and echo TCP and UDP on EchoPort.
 	WebIP      = "198.51.100.10"
 	OtherWebIP = "203.0.113.10"
-	// DNSIP resolves WebName to WebIP, over UDP and TCP, and no other name.
+	// DNSIP resolves WebName, and the names below it, over UDP and TCP.
 	DNSIP = "198.51.100.53"
 )
 
 const (
-	// WebName is the one name on the internet.
+	// WebName has the address WebIP. Every name below it is an alias of a host at OtherWebIP.
 	WebName = "web.test"
+	// PrivateName, which is below WebName, has the first of PrivateIPs instead.
+	PrivateName = "private." + WebName
 	// EchoPort sends back what it gets.
 	EchoPort = 7
 	// Greeting is what the web servers say to a client that appears as HostIP.

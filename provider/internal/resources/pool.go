@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/hashicorp/terraform-plugin-framework-validators/int64validator"
+	"github.com/hashicorp/terraform-plugin-framework-validators/setvalidator"
 	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
 	"github.com/hashicorp/terraform-plugin-framework/path"
 	"github.com/hashicorp/terraform-plugin-framework/resource"
@@ -21,6 +22,8 @@ type poolModel struct {
 	Warm             types.Int64  `tfsdk:"warm"`
 	MaxSandboxes     types.Int64  `tfsdk:"max_sandboxes"`
 	SnapshotPolicyID types.String `tfsdk:"snapshot_policy_id"`
+	AllowOut         types.Set    `tfsdk:"allow_out"`
+	DenyOut          types.Set    `tfsdk:"deny_out"`
 }
 
 // NewPool returns the resource warren_pool.
@@ -29,7 +32,7 @@ func NewPool() resource.Resource {
 		kind: "pool",
 		description: "Keeps sandboxes of one template restored and waiting. Every sandbox that is created from the template " +
 			"belongs to the pool, so calling code names only the template. When no warm sandbox is left, one is restored on demand.\n\n" +
-			"The pool fills in the background, after the apply. Destroying it leaves the sandboxes in use running.",
+			"The pool fills in the background, after the apply. Destroying it leaves the sandboxes in use running, without its outbound rules.",
 		attributes: map[string]schema.Attribute{
 			"template_id": schema.StringAttribute{
 				MarkdownDescription: "The template's ID. A template has at most one pool.",
@@ -53,6 +56,10 @@ func NewPool() resource.Resource {
 				MarkdownDescription: "The ID of the snapshot policy that rules the pool's sandboxes.",
 				Optional:            true,
 			},
+			"deny_out": ruleSet("IPv4 addresses and CIDR ranges that the pool's sandboxes cannot reach, whatever their callers ask for. " +
+				"The rules also bind forks and sandboxes created from their snapshots, and a change reaches those that run."),
+			"allow_out": ruleSet("Exceptions to `deny_out`: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, " +
+				"domains such as `example.com` and `*.example.com`."),
 		},
 		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
@@ -66,6 +73,15 @@ func NewPool() resource.Resource {
 	}
 }
 
+func ruleSet(description string) schema.SetAttribute {
+	return schema.SetAttribute{
+		MarkdownDescription: description + " At most 256 entries.",
+		ElementType:         types.StringType,
+		Optional:            true,
+		Validators:          []validator.Set{setvalidator.SizeAtMost(256), setvalidator.NoNullValues()},
+	}
+}
+
 func (m poolModel) spec() client.PoolSpec {
 	return client.PoolSpec{
 		Name:             m.Name.ValueString(),
@@ -73,6 +89,8 @@ func (m poolModel) spec() client.PoolSpec {
 		Warm:             int(m.Warm.ValueInt64()),
 		MaxSandboxes:     int(m.MaxSandboxes.ValueInt64()),
 		SnapshotPolicyID: m.SnapshotPolicyID.ValueString(),
+		AllowOut:         stringsOf(m.AllowOut),
+		DenyOut:          stringsOf(m.DenyOut),
 	}
 }
 
@@ -83,5 +101,7 @@ func (m poolModel) from(p client.Pool) poolModel {
 	m.Warm = types.Int64Value(int64(p.Spec.Warm))
 	m.MaxSandboxes = optionalInt(m.MaxSandboxes, p.Spec.MaxSandboxes)
 	m.SnapshotPolicyID = optionalString(m.SnapshotPolicyID, p.Spec.SnapshotPolicyID)
+	m.AllowOut = optionalSet(m.AllowOut, p.Spec.AllowOut)
+	m.DenyOut = optionalSet(m.DenyOut, p.Spec.DenyOut)
 	return m
 }

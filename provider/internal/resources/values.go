@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"regexp"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
@@ -44,6 +45,26 @@ func optionalList(prior types.List, values []string) types.List {
 		elements[i] = types.StringValue(v)
 	}
 	return types.ListValueMust(types.StringType, elements)
+}
+
+func optionalSet(prior types.Set, values []string) types.Set {
+	if len(values) == 0 && (prior.IsNull() || len(prior.Elements()) > 0) {
+		return types.SetNull(types.StringType)
+	}
+	elements := []attr.Value{}
+	for _, v := range slices.Compact(slices.Sorted(slices.Values(values))) {
+		elements = append(elements, types.StringValue(v))
+	}
+	return types.SetValueMust(types.StringType, elements)
+}
+
+func stringsOf(set types.Set) (values []string) {
+	for _, element := range set.Elements() {
+		if s, ok := element.(types.String); ok {
+			values = append(values, s.ValueString())
+		}
+	}
+	return values
 }
 
 func optionalMap(prior types.Map, values map[string]string) types.Map {

@@ -31,6 +31,8 @@ type Config struct {
 
 // Service owns the commands.
 type Service struct {
+	Journal Journal
+
 	accounts    *account.Directory
 	reaper      *reaper
 	cgroups     *cgroups
@@ -95,6 +97,7 @@ func (s *Service) commands() []*command {
 }
 
 func (s *Service) adopt(c *command) {
+	s.Journal.started(c.pid, c.config)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.running = append(s.running, c)
@@ -102,6 +105,7 @@ func (s *Service) adopt(c *command) {
 }
 
 func (s *Service) retire(c *command) {
+	s.Journal.ended(c.pid, c.exit)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.running = slices.DeleteFunc(s.running, func(other *command) bool { return other == c })

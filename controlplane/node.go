@@ -127,6 +127,7 @@ func (n *node) clusterHandler() http.Handler {
 	open, members := http.NewServeMux(), http.NewServeMux()
 	pki.Join.Handle(open, n.join)
 	hostrpc.SendReport.Handle(members, n.report)
+	hostrpc.ReadLogin.Handle(members, n.readLogin)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == string(pki.Join) {
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerTimeout))
@@ -158,4 +159,12 @@ func (n *node) report(ctx context.Context, r hostrpc.Report) (rpc.Empty, error) 
 	}
 	host, _ := ctx.Value(hostKey{}).(string)
 	return rpc.Empty{}, l.Observe(host, r)
+}
+
+func (n *node) readLogin(ctx context.Context, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
+	l, err := n.leader(ctx)
+	if err != nil {
+		return hostrpc.RegistryLogin{}, err
+	}
+	return l.ReadLogin(ref), nil
 }

@@ -33,6 +33,7 @@ type dockerRegistry struct {
 
 	mu        sync.Mutex
 	downloads map[string]int
+	bytes     map[string]int64
 }
 
 func needPrograms(t *testing.T, names ...string) {
@@ -52,7 +53,7 @@ func startDockerRegistry(t *testing.T, private bool) *dockerRegistry {
 	must(t, err)
 	target := &url.URL{Scheme: "http", Host: free.Addr().String()}
 	must(t, free.Close())
-	r := &dockerRegistry{dir: t.TempDir(), base: target.String(), downloads: map[string]int{}}
+	r := &dockerRegistry{dir: t.TempDir(), base: target.String(), downloads: map[string]int{}, bytes: map[string]int64{}}
 	config := fmt.Sprintf("version: 0.1\nstorage: {filesystem: {rootdirectory: %q}}\nhttp: {addr: %q}\n", r.dir, target.Host)
 	if private {
 		hash, err := bcrypt.GenerateFromPassword([]byte(registryAccount.Password), bcrypt.MinCost)
@@ -81,6 +82,7 @@ func startDockerRegistry(t *testing.T, private bool) *dockerRegistry {
 		defer r.mu.Unlock()
 		if res.Request.Method == http.MethodGet && res.StatusCode/100 == 2 {
 			r.downloads[path.Base(res.Request.URL.Path)]++
+			r.bytes[path.Base(res.Request.URL.Path)] += res.ContentLength
 		}
 		return nil
 	}
@@ -108,6 +110,12 @@ func (r *dockerRegistry) downloadsOf(l imagetest.Layer) int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return r.downloads[imagetest.Digest(l.Blob)]
+}
+
+func (r *dockerRegistry) bytesOf(l imagetest.Layer) int64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.bytes[imagetest.Digest(l.Blob)]
 }
 
 // damage changes the last byte of a blob where the registry keeps it.

@@ -50,7 +50,9 @@ type Image struct {
 	// Digest is that of the manifest or index that the reference names.
 	Digest string       `json:"digest"`
 	Layers []ImageLayer `json:"layers"`
-	Config ImageConfig  `json:"config"`
+	// Overlaybd takes the place of Layers if the image is in that format. See LinkImage.
+	Overlaybd []ImageLayer `json:"overlaybd,omitempty"`
+	Config    ImageConfig  `json:"config"`
 	// Converter is the host's version of the conversion. Disks of different versions share nothing.
 	Converter int `json:"converter"`
 }
@@ -60,7 +62,7 @@ type ImageLayer struct {
 	Digest string `json:"digest"`
 	Bytes  int64  `json:"bytes"`
 	// DiffID is the digest of the uncompressed tar.
-	DiffID string `json:"diff_id"`
+	DiffID string `json:"diff_id,omitempty"`
 }
 
 // ImageConfig is the part of an image's configuration that sandboxes and builds use.

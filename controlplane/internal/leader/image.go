@@ -264,7 +264,7 @@ func (p *pull) watch(ctx context.Context, req hostrpc.ConvertRequest, say func(s
 func (p *pull) record(ctx context.Context, records []string) (state.Capture, error) {
 	top, _ := p.store.View().ImageLayer(p.keys[len(p.keys)-1])
 	config := p.image.Config
-	content := hashOf(p.team, p.host.Class.Arch, top.Key, config.Env, config.User, config.Workdir)
+	content := p.linkedContent(hashOf(p.team, p.host.Class.Arch, top.Key, config.Env, config.User, config.Workdir))
 	unlock, err := p.lock(ctx, "image disk "+content)
 	if err != nil {
 		return state.Capture{}, err
@@ -278,7 +278,7 @@ func (p *pull) record(ctx context.Context, records []string) (state.Capture, err
 	if disk.ID == "" {
 		id, done := p.newCapture()
 		defer done()
-		result, err := fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.ConfigureImage, hostrpc.ConfigureImageRequest{Capture: id, Parent: top.Capture, Config: config})
+		result, err := p.makeDisk(ctx, id, top.Capture)
 		if err != nil {
 			return disk, p.explain("", err)
 		}

@@ -64,6 +64,12 @@ func (h *Host) handleImages(mux *http.ServeMux) {
 		}
 		return h.derive(req.Parent, req.Capture, " "+req.Layer.DiffID)
 	})
+	locked(h, mux, hostrpc.LinkImage, func(req hostrpc.LinkRequest) (hostrpc.ConvertResult, error) {
+		img := image{disk: "link of " + req.Image.Team + " to " + req.Image.Ref, diskOnly: true}
+		h.hold(req.Capture, img)
+		h.cfg.Store.put(req.Capture, img)
+		return hostrpc.ConvertResult{DiskMiB: 64 << 10}, nil
+	})
 	locked(h, mux, hostrpc.ConfigureImage, func(req hostrpc.ConfigureImageRequest) (hostrpc.ConvertResult, error) {
 		return h.derive(req.Parent, req.Capture, "")
 	})

@@ -23,7 +23,9 @@ const baseUser = "user"
 const importSuffix = "importedbase"
 
 // Private reports whether a capture is the builder's own, which the control plane must not hear of.
-func Private(capture string) bool { return strings.HasSuffix(capture, importSuffix) }
+func Private(capture string) bool {
+	return strings.HasSuffix(capture, importSuffix) || volumeapi.IsScratch(capture)
+}
 
 // Builder implements hostrpc.Build.
 type Builder struct {

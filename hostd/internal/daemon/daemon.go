@@ -214,6 +214,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	tasks.Go(func() { d.slots.Run(running) })
 	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
 	tasks.Go(func() { d.report(running) })
+	tasks.Go(func() { d.relayLogins(running) })
 	<-running.Done()
 
 	stopVMs := errors.Is(context.Cause(ctx), ErrStopVMs)

@@ -86,6 +86,7 @@ func (c *Converter) Handle(mux *http.ServeMux) {
 	hostrpc.ConvertLayer.Handle(mux, c.Convert)
 	hostrpc.VerifyLayer.Handle(mux, c.Verify)
 	hostrpc.ConfigureImage.Handle(mux, c.Configure)
+	hostrpc.LinkImage.Handle(mux, c.Link)
 	hostrpc.InspectConversion.Handle(mux, c.inspect)
 }
 

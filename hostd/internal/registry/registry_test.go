@@ -92,7 +92,7 @@ func TestEachFaultHasItsOwnError(t *testing.T) {
 	host, memory := serve(t, nil)
 	other := it.Image{Arch: "s390x"}.Manifest()
 	block := layer
-	block.Annotations = map[string]string{overlaybdAnnotation: layer.DiffID}
+	block.Annotations = map[string]string{overlaybdPrefix + "blob-digest": layer.DiffID, overlaybdPrefix + "blob-fs-type": "erofs"}
 	for _, name := range []string{"swapped", "damaged", "short", "incomplete"} {
 		memory.Put(name+":1", image.Manifest())
 	}

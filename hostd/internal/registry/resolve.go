@@ -28,9 +28,6 @@ const (
 	parallelChecks   = 8
 )
 
-// overlaybdAnnotation marks a layer that is a block device's, whatever its media type says.
-const overlaybdAnnotation = "containerd.io/snapshot/overlaybd/blob-digest"
-
 var manifestTypes = strings.Join([]string{
 	string(types.OCIImageIndex), string(types.OCIManifestSchema1), string(types.DockerManifestList), string(types.DockerManifestSchema2),
 }, ", ")
@@ -63,7 +60,7 @@ func (c *Client) Resolve(ctx context.Context, src hostrpc.ImageSource) (img host
 		if img, err = s.resolve(ctx, ref); err != nil {
 			return err
 		}
-		return s.reach(ctx, img.Layers)
+		return s.reach(ctx, slices.Concat(img.Layers, img.Overlaybd))
 	})
 	return img, err
 }
@@ -101,7 +98,10 @@ func (s *session) resolve(ctx context.Context, ref imageref.Ref) (img hostrpc.Im
 	if config.OS != "" && config.OS != "linux" || config.Architecture != "" && config.Architecture != runtime.GOARCH {
 		return img, refuse(ErrPlatform, "it is for %.50q, and this host runs linux/%s", config.OS+"/"+config.Architecture, runtime.GOARCH)
 	}
-	if img.Layers, err = layersOf(m.Layers, config.RootFS.DiffIDs); err != nil {
+	if img.Overlaybd, err = overlaybdLayers(m.Layers); err == nil && img.Overlaybd == nil {
+		img.Layers, err = layersOf(m.Layers, config.RootFS.DiffIDs)
+	}
+	if err != nil {
 		return img, err
 	}
 	img.Config, err = config.settings()
@@ -143,8 +143,6 @@ func layersOf(blobs []v1.Descriptor, diffIDs []string) ([]hostrpc.ImageLayer, er
 	for i, d := range blobs {
 		layers[i] = hostrpc.ImageLayer{Digest: d.Digest.String(), Bytes: d.Size, DiffID: diffIDs[i]}
 		switch {
-		case d.Annotations[overlaybdAnnotation] != "" || strings.Contains(string(d.MediaType), "overlaybd"):
-			return nil, refuse(ErrFormat, "layer %d is in overlaybd format, which Warren does not read", i+1)
 		case !d.MediaType.IsLayer() && d.MediaType != "application/vnd.docker.image.rootfs.diff.tar.zstd":
 			return nil, refuse(ErrFormat, "layer %d has the type %.100q, and is not a plain, gzip or zstd tar", i+1, d.MediaType)
 		case !imageref.IsDigest(layers[i].Digest) || !imageref.IsDigest(diffIDs[i]) || d.Size < 0:

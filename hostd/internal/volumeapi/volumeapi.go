@@ -100,7 +100,8 @@ type Status struct {
 
 // Stats is the server's counters.
 type Stats struct {
-	// FetchedBytes and UploadedBytes count all traffic with the store since the server started.
+	// FetchedBytes and UploadedBytes count all traffic with the store since the server started, and
+	// what it has read from registries.
 	FetchedBytes  int64 `json:"fetched_bytes"`
 	UploadedBytes int64 `json:"uploaded_bytes"`
 	// CacheBytes is the size of the cached chunks.

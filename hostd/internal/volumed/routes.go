@@ -22,6 +22,9 @@ func (s *server) routes() http.Handler {
 	query(s, mux, volumeapi.Describe, describe)
 	command(s, mux, volumeapi.Import, importImage)
 	command(s, mux, volumeapi.Compose, compose)
+	command(s, mux, volumeapi.Link, link)
+	volumeapi.AwaitLoginWanted.Handle(mux, s.registries.AwaitWanted)
+	volumeapi.GiveLogin.Handle(mux, s.registries.Give)
 	s.slotRoutes(mux)
 	s.storedDataRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -16,6 +16,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/cache"
 	"github.com/warren-vm/warren/hostd/internal/capture"
 	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/hostd/internal/linked"
 	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumefs"
@@ -24,10 +25,11 @@ import (
 )
 
 type server struct {
-	cfg   Config
-	dir   string
-	fs    *volumefs.FS
-	pacer layer.Pacer
+	cfg        Config
+	dir        string
+	fs         *volumefs.FS
+	pacer      layer.Pacer
+	registries *linked.Registries
 
 	calls       sync.RWMutex // shared by calls, so that close waits for them
 	closed      bool
@@ -42,15 +44,16 @@ type server struct {
 
 // storage is what Configure opens.
 type storage struct {
-	cfg   volumeapi.Config
-	store *store.Store
-	cache *cache.Cache
+	cfg        volumeapi.Config
+	store      *store.Store
+	cache      *cache.Cache
+	registries *linked.Registries
 	*capture.Keeper
 }
 
 func newServer(cfg Config) *server {
 	return &server{
-		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{},
+		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{}, registries: linked.New(cfg.Logger),
 		// A watcher must not mistake a new process for the old one.
 		version: uint64(time.Now().UnixMicro()), changes: make(chan struct{}),
 	}
@@ -94,7 +97,7 @@ func (s *server) configure(ctx context.Context, cfg volumeapi.Config) error {
 	if err != nil {
 		return fmt.Errorf("identify this boot: %w", err)
 	}
-	st := &storage{cfg: cfg}
+	st := &storage{cfg: cfg, registries: s.registries}
 	if st.store, err = store.Open(ctx, cfg.Store, s.cfg.OutageLimit); err != nil {
 		return err
 	}
@@ -107,6 +110,7 @@ func (s *server) configure(ctx context.Context, cfg volumeapi.Config) error {
 	st.Keeper, err = capture.Open(capture.Config{
 		Dir: s.dir, Store: st.store, Cluster: cfg.ClusterID, Cache: st.cache,
 		BootID: strings.TrimSpace(string(bootID)), Pacer: &s.pacer, Logger: s.cfg.Logger, Changed: s.changed,
+		OpenRemote: s.registries.Open,
 	})
 	if err != nil {
 		return errors.Join(err, st.cache.Close())
@@ -181,7 +185,7 @@ func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequ
 
 func (st *storage) stats() volumeapi.Stats {
 	stats := volumeapi.Stats{
-		FetchedBytes: st.store.FetchedBytes(), UploadedBytes: st.store.UploadedBytes(),
+		FetchedBytes: st.store.FetchedBytes() + st.registries.FetchedBytes(), UploadedBytes: st.store.UploadedBytes(),
 		CacheBytes: st.cache.Bytes(), PendingBytes: st.PendingBytes(),
 	}
 	stats.RunningMerges, stats.Merges = st.Pool().Merges()

@@ -1,0 +1,42 @@
+package daemon
+
+import (
+	"context"
+	"net/http"
+	"sync"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// relayLogins gives the volume server the logins that overlaybd images need, until ctx ends.
+func (d *daemon) relayLogins(ctx context.Context) {
+	transport := &http.Transport{TLSClientConfig: d.identity.ClientTLS()}
+	defer transport.CloseIdleConnections()
+	server := rpc.Client{HTTP: &http.Client{Transport: transport, Timeout: reportTimeout}, Base: "https://" + d.cfg.Server}
+	var mirrors []string
+	for _, m := range d.cfg.Images.Mirrors {
+		mirrors = append(mirrors, m.For+"="+m.URL.String())
+	}
+	var answers sync.WaitGroup
+	defer answers.Wait()
+	for {
+		access := volumeapi.RegistryAccess{Mirrors: mirrors}
+		if retry(ctx, d.cfg.Logger, "the volume server", func(error) bool { return false }, func() (err error) {
+			access.LoginRef, err = volumeapi.AwaitLoginWanted.Call(ctx, d.volumes.client, rpc.Empty{})
+			return err
+		}) != nil {
+			return
+		}
+		answers.Go(func() {
+			var err error
+			if access.Login, err = hostrpc.ReadLogin.Call(ctx, server, access.LoginRef); err == nil {
+				_, err = volumeapi.GiveLogin.Call(ctx, d.volumes.client, access)
+			}
+			if err != nil && ctx.Err() == nil { // the volume server asks again
+				d.cfg.Logger.Warn("cannot get a registry's login for the volume server", "registry", access.Registry, "error", err)
+			}
+		})
+	}
+}

@@ -1,0 +1,43 @@
+package image
+
+import (
+	"context"
+	"errors"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// Link implements hostrpc.LinkImage. The result has no usage, so the host never mounts it.
+func (c *Converter) Link(ctx context.Context, req hostrpc.LinkRequest) (result hostrpc.ConvertResult, err error) {
+	done, err := c.takeTurn(ctx)
+	if err != nil {
+		return result, err
+	}
+	defer done()
+	// The metadata has the disk's size, which is known only once the layers have been opened.
+	bare := volumeapi.NewScratchID()
+	defer func() {
+		if _, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), c.volumes, hostrpc.CaptureList{Captures: []string{bare}}); err != nil {
+			c.logger.Warn("cannot discard a scratch capture", "capture", bare, "error", err)
+		}
+	}()
+	if _, err := volumeapi.Link.Call(ctx, c.volumes, volumeapi.LinkRequest{Capture: bare, Image: req.Image}); errors.As(err, new(*rpc.Error)) {
+		return result, err // a verdict on the image
+	} else if err != nil {
+		return result, volumesError(err)
+	}
+	disk, err := volumeapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: bare})
+	if err != nil {
+		return result, volumesError(err)
+	}
+	var meta diskMeta
+	meta.Machine.DiskMiB = int(disk.DiskBytes >> 20)
+	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env}
+	if _, err := volumeapi.Compose.Call(ctx, c.volumes, volumeapi.ComposeRequest{Capture: req.Capture, From: bare, Meta: meta.encode()}); err != nil {
+		return result, volumesError(err)
+	}
+	return c.finish(ctx, req.Capture, meta)
+}

@@ -155,7 +155,7 @@ func TestARegistrysFaultIsNeverReadAsData(t *testing.T) {
 		"serves no ranges":              func(o *origin) { o.noRanges.Store(true) },
 		"registry has been unavailable": func(o *origin) { o.down.Store(true) },
 		"changed since it was pulled": func(o *origin) {
-			other := overlaybdLayer(nil, noise(5, 4096))
+			other := overlaybdLayer(nil, make([]byte, len(o.disk)))
 			o.serve(1, append(other, make([]byte, len(o.blobs[1])-len(other))...))
 		},
 	} {

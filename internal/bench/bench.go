@@ -37,6 +37,7 @@ func All() []Benchmark {
 		{"pause", "Pause, checkpoint and resume with 64 MiB of changed memory", 20, true, measurePause},
 		{"fork", "Fork 16 children until each has answered", 20, true, measureFork},
 		{"chain", "The last captures of a long chain against the first", 20, false, measureChain},
+		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
 	}
 }
 
@@ -62,6 +63,8 @@ type run struct {
 	Config
 	name     string
 	dataDir  string
+	config   dev.Config
+	objects  *objectServer
 	cluster  *dev.Cluster
 	api      *client.Client
 	template client.Template
@@ -87,11 +90,22 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples}}
 	r.say("starting Warren in %s", dir)
 	var log tail
-	r.cluster, err = dev.Start(ctx, dev.Config{DataDir: dir, Listen: "127.0.0.1:0", HostFlags: cfg.HostFlags, Log: &log})
-	if err != nil {
+	r.config = dev.Config{DataDir: dir, Listen: "127.0.0.1:0", HostFlags: cfg.HostFlags, Log: &log}
+	if b.Name == coldName {
+		stop, err := r.useS3()
+		if err != nil {
+			return nil, err
+		}
+		defer stop()
+	}
+	if r.cluster, err = dev.Start(ctx, r.config); err != nil {
 		return nil, err
 	}
-	defer func() { err = errors.Join(err, r.cluster.Close()) }()
+	defer func() {
+		if r.cluster != nil { // it is nil after a restart that failed
+			err = errors.Join(err, r.cluster.Close())
+		}
+	}()
 	if err := r.prepare(ctx); err != nil {
 		return nil, err
 	}

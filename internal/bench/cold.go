@@ -1,0 +1,151 @@
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/internal/dev"
+	"github.com/warren-vm/warren/internal/harness/imagetest"
+)
+
+const (
+	coldName       = "cold"
+	coldImageBytes = 2 << 30
+	coldCommand    = "python3 -c 'import json, ssl' && echo done"
+	// coldDelay stands for the distance to a cloud's store.
+	coldDelay = 20 * time.Millisecond
+)
+
+// serve runs a server on loopback until stop returns.
+func serve(h http.Handler) (address string, stop func(), err error) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		return "", nil, err
+	}
+	server := &http.Server{Handler: h, ReadHeaderTimeout: time.Minute}
+	var wg sync.WaitGroup
+	wg.Go(func() { _ = server.Serve(l) })
+	return l.Addr().String(), func() { _ = server.Close(); wg.Wait() }, nil
+}
+
+// useS3 gives the cluster a bucket of the benchmark's own, whatever the environment said about AWS.
+func (r *run) useS3() (stop func(), err error) {
+	r.objects = &objectServer{dir: filepath.Join(r.dataDir, "bucket")}
+	if err := os.Mkdir(r.objects.dir, 0o700); err != nil {
+		return nil, err
+	}
+	address, stop, err := serve(r.objects)
+	if err != nil {
+		return nil, err
+	}
+	for _, entry := range os.Environ() {
+		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "AWS_") {
+			err = errors.Join(err, os.Unsetenv(name))
+		}
+	}
+	for name, value := range map[string]string{
+		"AWS_ENDPOINT_URL": "http://" + address, "AWS_ACCESS_KEY_ID": "bench", "AWS_SECRET_ACCESS_KEY": "bench",
+		"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull,
+	} {
+		err = errors.Join(err, os.Setenv(name, value))
+	}
+	if r.config.Store = "s3://bench/store"; err != nil {
+		stop()
+	}
+	return stop, err
+}
+
+func measureCold(ctx context.Context, r *run) error {
+	if err := r.pullLargeImage(ctx); err != nil {
+		return fmt.Errorf("prepare the image: %w", err)
+	}
+	near := func(ctx context.Context, keep record) error { return r.timeCold(ctx, keep, "cold", 0) }
+	far := func(ctx context.Context, keep record) error { return r.timeCold(ctx, keep, "cold_delayed", coldDelay) }
+	if err := r.alternate(ctx, "round", near, far); err != nil {
+		return err
+	}
+	only := func(values, _ []float64) float64 { return median(values) }
+	r.report.compare("fetched_mib", only, "fetched", "fetched")
+	r.report.compare("cold_ms", only, "cold", "cold")
+	r.report.compare("cold_delayed_ms", only, "cold_delayed", "cold_delayed")
+	r.report.compare("cold_overhead_ms", medianDifference, "cold", "warm")
+	return nil
+}
+
+// pullLargeImage makes the run's template of Debian, with incompressible data to fill 2 GiB.
+func (r *run) pullLargeImage(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	r.say("converting an image of %d MiB", coldImageBytes>>20)
+	debian, err := imagetest.TarOfDisk(assetdir.DebianIn(cmp.Or(r.HostFlags["assets-dir"], assetdir.Default)).BaseImage())
+	if err != nil {
+		return err
+	}
+	filler, _ := imagetest.Filler("data", coldImageBytes-int64(len(debian)))
+	registry := new(imagetest.Memory)
+	registry.Put("cold:1", imagetest.Image{Layers: []imagetest.Layer{imagetest.Plain(debian), filler}}.Manifest())
+	address, stop, err := serve(registry)
+	if err != nil {
+		return err
+	}
+	defer stop()
+	began := time.Now()
+	if r.template, err = r.api.CreateTemplate(ctx, client.TemplateSpec{Name: "cold", Image: address + "/cold:1"}); err != nil {
+		return err
+	}
+	build, err := r.api.WaitBuild(ctx, r.template.ID, r.template.Build.ID)
+	if err == nil && build.Status != client.BuildReady {
+		err = errors.New(build.Failure)
+	}
+	r.report.add("pull", unitMilliseconds, milliseconds(time.Since(began)))
+	return err
+}
+
+// timeCold times a first sandbox on a host that has lost all its local data, and then a second one.
+// The bytes are all that the store has sent since the host's start.
+func (r *run) timeCold(ctx context.Context, keep record, series string, delay time.Duration) error {
+	err := r.cluster.Close()
+	if r.cluster = nil; err != nil {
+		return err
+	}
+	if err := os.RemoveAll(filepath.Join(r.dataDir, "host", "volumes")); err != nil {
+		return err
+	}
+	r.objects.sentBytes.Store(0)
+	r.objects.requests.Store(0)
+	if r.cluster, err = dev.Start(ctx, r.config); err != nil {
+		return err
+	}
+	if err := r.cluster.WaitReady(ctx); err != nil {
+		return err
+	}
+	r.api = r.cluster.Client
+	timed := func(series string) error {
+		began := r.settle(ctx)
+		return r.withSandbox(ctx, coldCommand, func(client.Sandbox) error {
+			keep(series, time.Since(began))
+			return nil
+		})
+	}
+	r.objects.delay.Store(int64(delay))
+	err = timed(series)
+	if r.objects.delay.Store(0); err != nil || delay > 0 {
+		return err
+	}
+	if len(r.report.series(series).Values) > 0 { // not the warm-up
+		r.report.add("fetched", unitMiB, float64(r.objects.sentBytes.Load())/(1<<20))
+		r.report.add("requests", "requests", float64(r.objects.requests.Load()))
+	}
+	return timed("warm")
+}

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -107,6 +108,34 @@ func TestAConversionOutlivesItsRequest(t *testing.T) {
 	eventually(t, "the image is booted", func() bool { return c.host.Calls(string(hostrpc.Build)) == 2 })
 	c.wantGuest(c.create("python:3"), "image python", "")
 	c.wantCalls(string(hostrpc.ConvertLayer), 2)
+}
+
+func TestACallerWhoCannotWaitGets429AndLaterTheError(t *testing.T) {
+	if os.Getenv("WARREN_TEST_FULL") == "" {
+		t.Skip("it waits for 40 s: set WARREN_TEST_FULL=1")
+	}
+	c := startCluster(t)
+	_, release := c.holdReply(string(hostrpc.ResolveImage))
+	const body = `{"templateID":"r.test/absent:1"}`
+	if c.want(http.StatusTooManyRequests, http.MethodPost, "/sandboxes", body).header.Get("Retry-After") == "" {
+		t.Error("there is no Retry-After")
+	}
+	release()
+	c.want(http.StatusNotFound, http.MethodPost, "/sandboxes", body)
+	c.wantCalls(string(hostrpc.ResolveImage), 1)
+}
+
+func TestAConversionThatHostdDiesUnderIsRepeated(t *testing.T) {
+	c := startCluster(t)
+	c.store.Publish("r.test/app:1", imageOf("os", "app"))
+	c.host.Intercept(string(hostrpc.ConvertLayer), func(_ context.Context, serve func()) error {
+		if serve(); c.host.Calls(string(hostrpc.ConvertLayer)) == 2 {
+			panic(http.ErrAbortHandler)
+		}
+		return nil
+	})
+	c.wantGuest(c.create("r.test/app:1"), "image os app", "")
+	c.awaitStored(1 + 3 + 2) // base, the layers, and the image's disk and machine
 }
 
 func TestTemplatesNamesNeverReachARegistry(t *testing.T) {

@@ -243,6 +243,21 @@ func TestBadImagesSayWhatIsWrongAndLeaveNothing(t *testing.T) {
 	})
 }
 
+func TestAConversionSurvivesTheDeathOfHostd(t *testing.T) {
+	if !harness.Size(false, true) {
+		t.Skip("it costs a restart and a boot: set WARREN_TEST_FULL=1")
+	}
+	d, registry := harness.Shared(t), startDockerRegistry(t, false)
+	ref := registry.push(t, d, "crash:1", it.Image{Layers: compressed(it.Tar(it.File("a", 0o644, "whole")))}.Manifest())
+	crashed := d.Arm(t, "image-unpacked")
+	sb := createAtOnce(t, d, []string{ref}, nil)[0]
+	crashed()
+	wantEqual(t, "the file", fileIn(t, sb, "/a"), "whole")
+	if slots, _ := filepath.Glob(filepath.Join(d.DataDir, "host", "mnt", "image-*")); len(slots) > 0 {
+		t.Errorf("the slots %v are left", slots)
+	}
+}
+
 func TestImagesOfDebianStoreTheirBaseOnce(t *testing.T) {
 	if !harness.Size(false, true) {
 		t.Skip("it boots 20 images: set WARREN_TEST_FULL=1")

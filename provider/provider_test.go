@@ -127,6 +127,19 @@ func TestBadInputFailsThePlan(t *testing.T) {
 	run(t, &faultyAPI{}, append(steps, resource.TestStep{Config: unknown, PlanOnly: true, ExpectNonEmptyPlan: true})...)
 }
 
+func TestATemplateHasAnImageOrAParent(t *testing.T) {
+	api := &faultyAPI{outcome: client.BuildReady}
+	config := template(`image = "registry.test/app:1"`)
+	run(t, api,
+		resource.TestStep{Config: template(`image = "a:1"`, `from_template = "base"`), PlanOnly: true, ExpectError: says("cannot be specified when")},
+		resource.TestStep{Config: config, Check: resource.TestCheckResourceAttr("warren_template.t", "image", "registry.test/app:1")},
+		resource.TestStep{
+			PreConfig: api.then(func() { api.template.Spec.Image = "registry.test/app:2" }),
+			Config:    config, ConfigPlanChecks: plans(plancheck.ResourceActionUpdate),
+		},
+	)
+}
+
 func TestEmptyValuesAndOutagesAreNotDrift(t *testing.T) {
 	api := &faultyAPI{outcome: client.BuildReady}
 	config := template("run = []", "env = {}", `start_command = ""`)

@@ -199,15 +199,19 @@ func (p *pull) ensureLayer(ctx context.Context, i int) error {
 		}
 		err = p.log.Apply(put)
 	default:
-		var done func()
-		req.Capture, done = p.newCapture()
-		defer done()
-		stop := p.watch(ctx, req, say)
-		result, failed := fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.ConvertLayer, req)
-		if stop(); failed != nil {
-			return p.explain(step, failed)
+		// A try that hostd did not survive may have used its capture's ID, so each has its own.
+		for try := 1; put.Capture.ID == ""; try++ {
+			var done func()
+			req.Capture, done = p.newCapture()
+			defer done()
+			stop := p.watch(ctx, req, say)
+			result, failed := fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.ConvertLayer, req)
+			if stop(); failed == nil {
+				put.Capture = p.diskCapture(req.Capture, state.SystemTeam, result)
+			} else if !fleet.Broken(failed) || ctx.Err() != nil || try == fleet.MaxTries {
+				return p.explain(step, failed)
+			}
 		}
-		put.Capture = p.diskCapture(req.Capture, state.SystemTeam, result)
 		err = p.log.Apply(put)
 	}
 	if err == nil {

@@ -52,6 +52,7 @@ func Run(assetsDir, agentPath string) []Result {
 		vmm(),
 		checkDevice("fuse", "/dev/fuse"),
 		checkDevice("tun", "/dev/net/tun"),
+		checkLoop(),
 		checkNftables(),
 		checkForwarding(),
 		checkCgroups("/proc/self/mounts"),
@@ -66,6 +67,15 @@ func checkRoot(root bool) Result {
 		return Result{"root", Fail, "not running as root", "use sudo: hostd makes namespaces, mounts and cgroups"}
 	}
 	return Result{"root", OK, "running as root", ""}
+}
+
+// checkLoop only warns, since all but the conversion of images works without loop devices.
+func checkLoop() Result {
+	r := checkDevice("loop", "/dev/loop-control")
+	if r.Status == Fail {
+		r.Status, r.Detail = Warn, r.Detail+"; OCI images cannot be converted"
+	}
+	return r
 }
 
 func checkArchitecture(arch string) Result {

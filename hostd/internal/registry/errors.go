@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"strings"
 
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
@@ -39,16 +40,21 @@ func (e endpoint) explain(err error) error {
 	if err == nil || errors.As(err, new(consumerError)) {
 		return err
 	}
-	// A URL that a registry redirects to often holds a signature.
-	for u := new(url.Error); errors.As(err, &u); {
-		err = u.Err
-	}
-	if errors.As(err, new(rpc.Code)) {
-		return err
-	}
 	reply, ok := errors.AsType[*transport.Error](err)
 	if !ok {
-		return refuse(ErrUnavailable, "%s: %.300s", e.host, err)
+		// A URL that a registry redirects to often holds a signature.
+		for u := new(url.Error); errors.As(err, &u); {
+			err = u.Err
+		}
+		if errors.As(err, new(rpc.Code)) {
+			return err
+		}
+		// The libraries put what a server sent in quotes, or on a line of its own.
+		text := err.Error()
+		if i := strings.IndexAny(text, "\"\n"); i >= 0 {
+			text = text[:i]
+		}
+		return refuse(ErrUnavailable, "%s: %.300s", e.host, strings.TrimRight(text, ": "))
 	}
 	switch status := reply.StatusCode; {
 	case status == http.StatusTooManyRequests:

@@ -141,6 +141,23 @@ func TestBasicAndTokenLogins(t *testing.T) {
 	}
 }
 
+func TestWhatAnotherKindOfServerSaysIsNotRepeated(t *testing.T) {
+	page, _ := serve(t, func(w http.ResponseWriter, _ *http.Request) bool {
+		http.Error(w, "secret", http.StatusNotFound)
+		return true
+	})
+	wantPull(t, newClient(), page+"/app:1", login, ErrFormat)
+	noToken, _ := serve(t, func(w http.ResponseWriter, r *http.Request) bool {
+		if r.URL.Path != "/other" {
+			w.Header().Set("WWW-Authenticate", `Bearer realm="http://`+r.Host+`/other"`)
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+		fmt.Fprint(w, `{"secret":1}`)
+		return true
+	})
+	wantPull(t, newClient(), noToken+"/app:1", login, ErrUnavailable)
+}
+
 func TestRedirectsAndMirrorsGetNoLogin(t *testing.T) {
 	var served atomic.Int32
 	elsewhere, _ := serve(t, func(_ http.ResponseWriter, r *http.Request) bool {

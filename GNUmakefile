@@ -57,13 +57,16 @@ test: test-bin
 test-race: test-bin
 	CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS)
 
-# The lab has one processor, so it runs beside the other tests.
+# The lab has one processor, so it runs beside the other tests. All end-to-end tests take it about
+# an hour, so here it runs those that depend most on the driver.
+LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer)
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
 test-full: test-bin
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
-		$(RUN_LAB) >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
+		{ $(RUN_LAB) ./hostd/internal/vmm/... ./hostd/internal/cgroup ./hostd/internal/network && \
+			$(RUN_LAB) -run '$(LAB_E2E)' ./e2e; } >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
 		echo "The lab's output goes to $(TOOLS)/lab.log, and is shown at the end."; \
 	fi; \
 	$(RUN_TESTS) || status=1; \

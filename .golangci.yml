@@ -41,6 +41,8 @@ linters:
             - $gostd
             - github.com/hashicorp/terraform-plugin-
             - github.com/warren-vm/warren/controlplane/client
+            # Reads a Dockerfile's context on the user's machine, as the CLI does.
+            - github.com/warren-vm/warren/internal/buildcontext
             - github.com/warren-vm/warren/internal/version
             - github.com/warren-vm/warren/provider
         client:

@@ -198,7 +198,7 @@ func TestCollectionKeepsWhatIsNotRecordedYetAndStopsIfAHostFails(t *testing.T) {
 	check(t, c.DeleteTemplate(c.ctx, "web"))
 	check(t, c.DeleteSandbox(c.ctx, sb.ID))
 	wantError(t, errOf(c.Collect(c.ctx)), nil, "restarted")
-	if stored := c.store.Captures(); len(stored) != 2 {
+	if stored := c.store.Captures(); len(stored) != 3 {
 		t.Errorf("an abandoned pass left %v", stored)
 	}
 }
@@ -259,7 +259,7 @@ func TestOldCheckpointsArePrunedAndTheirBytesFreed(t *testing.T) {
 	policy.Spec.MaxAge = "1500ms"
 	must(c.UpdateSnapshotPolicy(c.ctx, policy.ID, policy.Spec))
 	eventually(t, "the checkpoints are pruned", func() bool { return len(c.snapshots(sb.ID)) == 0 })
-	c.awaitStored(3)
+	c.awaitStored(4)
 	c.wantGuest(c.resume(sb.ID), "base v1", "")
 }
 

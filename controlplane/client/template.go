@@ -28,6 +28,14 @@ type TemplateSpec struct {
 	StartCommand string `json:"start_command,omitempty"`
 	// ReadyCommand is repeated until it succeeds, and then the capture is taken.
 	ReadyCommand string `json:"ready_command,omitempty"`
+
+	// Dockerfile is the text of one, which takes the parent's place. Env and Run apply after it.
+	Dockerfile string `json:"dockerfile,omitempty"`
+	// Context is the name of the upload that the Dockerfile copies from; see [Client.Upload].
+	Context string `json:"context,omitempty"`
+	// Target is the stage to build. Empty means the last.
+	Target    string            `json:"target,omitempty"`
+	BuildArgs map[string]string `json:"build_args,omitempty"`
 }
 
 // TemplateSettings are a template's values after inheritance.
@@ -66,6 +74,7 @@ const (
 	BuildRunning BuildStatus = "building" // or waiting for a host or for its parent
 	BuildReady   BuildStatus = "ready"
 	BuildFailed  BuildStatus = "failed"
+	BuildNone    BuildStatus = "none" // of a template that has only builds with tags, or none yet
 )
 
 // Build is one attempt to make a template's capture.

@@ -97,7 +97,7 @@ func (a *app) root() *cobra.Command {
 		}
 	}
 	section("Sandboxes", a.start(), a.exec(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete())
-	section("Images", a.pull(), a.image(), a.registry())
+	section("Images and builds", a.build(), a.pull(), a.image(), a.registry())
 	section("Inspection and operations", a.template(), a.pool(), a.policy(), a.host(), a.cluster())
 	section("This machine", a.setup(), a.doctor(), a.dev(), a.env(), a.server(), a.bench())
 	root.AddCommand(&cobra.Command{

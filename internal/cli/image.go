@@ -87,7 +87,7 @@ func (a *app) pullTemplate(ctx context.Context, spec client.TemplateSpec) error 
 	if err != nil {
 		return err
 	}
-	build, err := a.api.WaitBuild(ctx, t.ID, t.Build.ID)
+	build, err := a.api.FollowBuild(ctx, t.ID, t.Build.ID, a.showBuildLine)
 	if err == nil && build.Status != client.BuildReady {
 		err = errors.New(build.Failure)
 	}

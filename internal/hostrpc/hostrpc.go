@@ -27,9 +27,6 @@ const (
 	Stop rpc.Method[VM, rpc.Empty] = "/host/v1/stop"
 	// Inspect waits for any Start or Capture of the VM and returns its status, or NotFound.
 	Inspect rpc.Method[VM, VMStatus] = "/host/v1/inspect"
-	// Build makes a template's capture, and returns once it is durable. Unlike the others, it is
-	// abandoned if the caller goes away. A failing command is reported in the result.
-	Build rpc.Method[BuildRequest, BuildResult] = "/host/v1/build"
 )
 
 // Methods that hostd serves for stored data.

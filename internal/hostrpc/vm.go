@@ -81,33 +81,5 @@ type End struct {
 	DiskOnly bool   `json:"disk_only,omitempty"`
 }
 
-// BuildRequest is the argument of Build.
-type BuildRequest struct {
-	// Capture is the ID to give the result.
-	Capture string `json:"capture"`
-	// From is the durable capture, of any class, whose disk the build starts with. Empty means the
-	// host's base image.
-	From string `json:"from,omitempty"`
-	// Machine.DiskMiB cannot be less than the size of the disk that the build starts with.
-	Machine Machine `json:"machine"`
-	// Env is added to From's variables. Steps and every later command see it.
-	Env map[string]string `json:"env,omitempty"`
-	// Run holds shell commands, run in order as the default user.
-	Run []string `json:"run,omitempty"`
-	// StartCommand is left running in the capture. From's start command does not run unless it is
-	// repeated here.
-	StartCommand string `json:"start_command,omitempty"`
-	// ReadyCommand is repeated until it succeeds, for up to ten minutes.
-	ReadyCommand string `json:"ready_command,omitempty"`
-}
-
-// BuildResult is the reply of Build.
-type BuildResult struct {
-	// Failure is empty on success. Otherwise it names the step and holds the end of its output.
-	Failure string `json:"failure,omitempty"`
-	// Log is the last 64 KiB of all steps' output.
-	Log string `json:"log,omitempty"`
-}
-
 // BaseDiskMiB is the size of the base image's disk.
 const BaseDiskMiB = 8192

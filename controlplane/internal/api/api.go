@@ -68,6 +68,13 @@ func New(cfg Config) http.Handler {
 	a := &api{cfg}
 	router := mux.NewRouter().UseEncodedPath().SkipClean(true)
 	router.HandleFunc("/health", a.health).Methods(http.MethodGet, http.MethodHead)
+	router.HandleFunc(signedUploadPath, a.putSignedUpload).Methods(http.MethodPut)
+	for _, rt := range a.buildRoutes() {
+		router.Handle("/warren/v1"+rt.path, a.handle(rt)).Methods(rt.method)
+	}
+	for _, rt := range a.e2bTemplateRoutes() {
+		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
+	}
 	for _, rt := range a.warrenRoutes() {
 		router.Handle("/warren/v1"+rt.path, a.handle(rt)).Methods(rt.method)
 	}

@@ -98,6 +98,7 @@ func checkTemplate(s client.TemplateSpec) error {
 		checkEnv("env", s.Env),
 		checkCommand("start_command", s.StartCommand),
 		checkCommand("ready_command", s.ReadyCommand),
+		checkDockerfile(s),
 	)
 	for _, step := range s.Run {
 		err = cmp.Or(err, checkCommand("a run step", step))

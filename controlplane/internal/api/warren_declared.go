@@ -28,7 +28,9 @@ func putStatus(r request, created int) int {
 
 func wireBuild(t state.Template, b state.Build) client.Build {
 	w := client.Build{ID: b.ID, TemplateID: t.ID, Status: client.BuildReady, Failure: b.Failure, Log: b.Log, StartedAt: b.StartedAt, FinishedAt: b.FinishedAt}
-	if b.FinishedAt.IsZero() {
+	if b.ID == "" {
+		w.Status = client.BuildNone
+	} else if b.FinishedAt.IsZero() {
 		w.Status = client.BuildRunning
 	} else if b.Failure != "" {
 		w.Status = client.BuildFailed
@@ -43,6 +45,7 @@ func wireTemplate(t state.Template) client.Template {
 		Spec: client.TemplateSpec{
 			Name: t.Name, FromTemplate: r.From, Image: r.Image, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
 			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand,
+			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs,
 		},
 		Effective: client.TemplateSettings{
 			CPUCount: traits.Machine.CPUs, MemoryMB: traits.Machine.MemoryMiB, DiskMB: traits.Machine.DiskMiB,
@@ -56,19 +59,23 @@ func wireTemplate(t state.Template) client.Template {
 	return w
 }
 
+func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
+	recipe := state.Recipe{
+		From: s.FromTemplate, Machine: hostrpc.Machine{CPUs: s.CPUCount, MemoryMiB: s.MemoryMB, DiskMiB: s.DiskMB},
+		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand,
+		Dockerfile: s.Dockerfile, Context: s.Context, Target: s.Target, BuildArgs: s.BuildArgs,
+	}
+	err := cmp.Or(checkTemplate(s), addImage(r, s, &recipe))
+	return recipe, err
+}
+
 func (a *api) putTemplate(r request) (_ reply, err error) {
 	var s client.TemplateSpec
 	if err := r.decode(&s); err != nil {
 		return reply{}, err
 	}
-	if err := checkTemplate(s); err != nil {
-		return reply{}, err
-	}
-	recipe := state.Recipe{
-		From: s.FromTemplate, Machine: hostrpc.Machine{CPUs: s.CPUCount, MemoryMiB: s.MemoryMB, DiskMiB: s.DiskMB},
-		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand,
-	}
-	if err := addImage(r, s, &recipe); err != nil {
+	recipe, err := recipeOf(r, s)
+	if err != nil {
 		return reply{}, err
 	}
 	var t state.Template

@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -24,7 +24,6 @@ const (
 	buildHostTimeout = 10 * time.Minute
 	buildTimeout     = 2 * time.Hour
 	baseRetryDelay   = 10 * time.Second
-	maxBuildText     = 64 << 10
 )
 
 // runBuilds is the duty that starts builds, and tries the base template's again if it failed.
@@ -72,89 +71,104 @@ func (l *Leader) build(team, templateID, buildID string) error {
 		if t.Attempt.ID != buildID {
 			return nil
 		}
-		finish := func(c state.Capture, result hostrpc.BuildResult) error {
-			if result.Failure != "" {
-				l.logger.Warn("template build failed", "template", t.Name, "failure", result.Failure)
+		log := l.buildLogs.open(l.store.View(), buildID)
+		finish := func(c state.FinishBuild) error {
+			c.TemplateID, c.BuildID, c.Log, c.At = t.ID, buildID, log.tail(), now()
+			if err := l.log.Apply(c); err != nil {
+				return passing{err}
 			}
-			return l.log.Apply(state.FinishBuild{
-				TemplateID: t.ID, BuildID: buildID, Capture: c, Failure: tail(result.Failure), Log: tail(result.Log), At: now(),
-			})
+			return nil
 		}
-		err := l.tryBuild(ctx, t, finish)
-		var final buildFailure
+		err := l.tryBuild(ctx, t, log, func(c state.Capture, traits state.Traits) error {
+			return finish(state.FinishBuild{Capture: c, Traits: &traits})
+		})
 		switch {
 		case err == nil || ctx.Err() != nil:
 			return err
-		case !errors.As(err, &final) && t.Attempt.Tries+1 < maxBuildTries:
+		case errors.As(err, new(passing)) && t.Attempt.Tries+1 < maxBuildTries:
+			log.add(plan.BaseStep, true, "starting over: "+err.Error())
 			return err
 		}
-		return finish(state.Capture{}, hostrpc.BuildResult{Failure: err.Error()})
+		l.logger.Warn("template build failed", "template", t.Name, "failure", err)
+		failure := state.FinishBuild{Failure: tail(err.Error())}
+		if step, ok := errors.AsType[*plan.Error](err); ok {
+			failure.FailedStep = step.Step
+		}
+		return finish(failure)
 	})
 }
 
-// buildFailure is an error that another try would meet again.
-type buildFailure struct{ error }
+// passing is an error of a build that another try may not meet. All others are final.
+type passing struct{ error }
 
-func tail(s string) string { return strings.ToValidUTF8(s[max(0, len(s)-maxBuildText):], "\uFFFD") }
+func (p passing) Unwrap() error { return p.error }
 
-func (l *Leader) tryBuild(ctx context.Context, t state.Template, finish func(state.Capture, hostrpc.BuildResult) error) error {
-	b := t.Attempt
-	if b.Tries >= maxBuildTries {
-		return buildFailure{fmt.Errorf("the build was interrupted %d times", b.Tries)}
+func buildHostError(host string, err error) error {
+	if fleet.Broken(err) || errors.Is(err, rpc.Busy) || errors.Is(err, rpc.Unavailable) {
+		return passing{hostError("build", host, err)}
 	}
-	req, suitable := hostrpc.BuildRequest{Run: b.Recipe.Run}, func(h fleet.Status) bool { return h.HasBaseImage }
-	hostCtx := ctx
-	if b.Recipe.Image != "" {
-		img, release, err := l.pullImage(ctx, t.Team, b.Recipe.Image, l.images.lent(b.ID), nil)
-		if err != nil {
-			return buildFailure{err}
-		}
-		defer release()
-		if b.Traits, err = inherit(imageTraits(img.Capture.Machine.DiskMiB), b.Recipe); err != nil {
-			return buildFailure{err}
-		}
-		req.From, req.Env, suitable = img.Capture.ID, b.Recipe.Env, func(h fleet.Status) bool { return h.Class.Arch == img.Capture.Class.Arch }
-	}
-	if b.Parent != "" {
-		parent, err := l.awaitParent(ctx, t.Team, b.Parent)
-		if err != nil {
-			return err
-		}
-		if b.Traits, err = inherit(parent.traits(), b.Recipe); err != nil {
-			return buildFailure{err}
-		}
-		from := parent.captures[0]
-		req.From, req.Env, suitable = from.ID, b.Recipe.Env, func(h fleet.Status) bool { return h.Class.Arch == from.Class.Arch }
-		var cancel context.CancelFunc
-		hostCtx, cancel = context.WithTimeout(ctx, buildHostTimeout)
-		defer cancel()
-	}
-	host, err := l.awaitHost(hostCtx, suitable)
-	if err != nil {
-		return buildFailure{fmt.Errorf("no host could run the build within %v", buildHostTimeout)}
-	}
-	if err := l.log.Apply(state.TryBuild{TemplateID: t.ID, BuildID: b.ID, From: req.From, Traits: b.Traits}); err != nil {
-		return err
-	}
-	return l.buildOn(ctx, host, t.Team, req, b.Traits, finish)
+	return hostError("build", host, err)
 }
 
-// awaitParent waits until the parent's own build has ended, and its capture is in the store.
-func (l *Leader) awaitParent(ctx context.Context, team, id string) (parent source, err error) {
+func (l *Leader) tryBuild(ctx context.Context, t state.Template, log *buildLog, record func(state.Capture, state.Traits) error) error {
+	b := t.Attempt
+	if b.Tries >= maxBuildTries {
+		return fmt.Errorf("the build was interrupted %d times", b.Tries)
+	}
+	if t.Team == state.SystemTeam && t.Name == state.BaseTemplate {
+		return l.buildBase(ctx, t, record)
+	}
+	ctx, cancel := context.WithTimeout(ctx, buildTimeout)
+	defer cancel()
+	err := (&buildRun{Leader: l, try: ctx, template: t, lines: log, disks: map[*plan.Stage]string{}}).run(record)
+	if err != nil && errors.Is(ctx.Err(), context.DeadlineExceeded) {
+		return fmt.Errorf("the build did not finish within %v", buildTimeout)
+	}
+	return err
+}
+
+// buildBase makes the built-in template from a host's base image.
+func (l *Leader) buildBase(ctx context.Context, t state.Template, record func(state.Capture, state.Traits) error) error {
+	host, err := l.awaitHost(ctx, func(h fleet.Status) bool { return h.HasBaseImage })
+	if err != nil {
+		return err
+	}
+	traits := t.Attempt.Traits
+	if err := l.log.Apply(state.TryBuild{TemplateID: t.ID, BuildID: t.Attempt.ID, Traits: traits}); err != nil {
+		return passing{err}
+	}
+	return l.buildOn(ctx, host, t.Team, forTemplate(hostrpc.BuildRequest{}, traits), nil, func(c state.Capture, result hostrpc.BuildResult) error {
+		if result.Failure != "" {
+			return errors.New(result.Failure)
+		}
+		return record(c, traits)
+	})
+}
+
+// awaitParent waits until the parent has a capture in the store. If latest is set, or the parent has
+// no capture yet, it first waits for the end of the parent's own build.
+func (l *Leader) awaitParent(ctx context.Context, child state.Template, ref string, latest bool) (parent source, err error) {
 	var missing error
 	if err := l.await(ctx, func(view state.View) bool {
-		if parent, missing = findSource(view, team, id); missing != nil {
+		if parent, missing = findSource(view, child.Team, ref); missing != nil || parent.template.ID == child.ID {
 			return true
 		}
-		return !parent.template.Building() && (len(parent.captures) == 0 || parent.captures[0].Durable())
+		if len(parent.captures) == 0 {
+			return !parent.template.Building()
+		}
+		return parent.captures[0].Durable() && (!latest || !parent.template.Building())
 	}); err != nil {
 		return parent, err
 	}
-	if missing != nil {
-		return parent, buildFailure{errors.New("the parent was deleted before the build began")}
-	}
-	if len(parent.captures) == 0 {
-		return parent, buildFailure{unbuilt(parent.template)}
+	switch {
+	case missing != nil && latest:
+		return parent, errors.New("the parent was deleted before the build began")
+	case missing != nil:
+		return parent, missing
+	case parent.template.ID == child.ID:
+		return parent, errors.New("a template cannot be built from itself")
+	case len(parent.captures) == 0:
+		return parent, unbuilt(parent.template)
 	}
 	return parent, nil
 }
@@ -174,8 +188,31 @@ func (l *Leader) awaitHost(ctx context.Context, suitable func(fleet.Status) bool
 	}
 }
 
-// buildOn runs a build. The host is not told to forget the capture until record has returned.
-func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, req hostrpc.BuildRequest, traits state.Traits,
+// forTemplate makes the request one for a template's capture.
+func forTemplate(req hostrpc.BuildRequest, traits state.Traits) hostrpc.BuildRequest {
+	req.Capture, req.Machine = ids.New(ids.Built), traits.Machine
+	req.StartCommand, req.ReadyCommand, req.StartEnv = traits.StartCommand, traits.ReadyCommand, traits.BuildEnv
+	return req
+}
+
+// expect keeps the host from being told to forget captures that it is about to make, until release.
+func (l *Leader) expect(host string, captures ...string) (release func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, id := range captures {
+		l.building[id] = host
+	}
+	return func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		for _, id := range captures {
+			delete(l.building, id)
+		}
+	}
+}
+
+// buildOn runs a build. The host is not told to forget its captures until record has returned.
+func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, req hostrpc.BuildRequest, onOutput func(hostrpc.BuildOutput),
 	record func(state.Capture, hostrpc.BuildResult) error,
 ) error {
 	release, err := l.acquire(ctx, l.buildSlots)
@@ -183,34 +220,25 @@ func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, re
 		return err
 	}
 	defer release()
-	req.Capture, req.Machine = ids.New(ids.Built), traits.Machine
-	req.StartCommand, req.ReadyCommand = traits.StartCommand, traits.ReadyCommand
-	l.mu.Lock()
-	l.building[req.Capture] = host.ID
-	l.mu.Unlock()
-	defer func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.building, req.Capture)
-	}()
+	captures := []string{req.Capture}
+	for _, step := range req.Steps {
+		captures = append(captures, step.Capture)
+	}
+	defer l.expect(host.ID, slices.DeleteFunc(captures, func(id string) bool { return id == "" })...)()
 
+	if onOutput == nil {
+		onOutput = func(hostrpc.BuildOutput) {}
+	}
 	limited, cancel := context.WithTimeout(ctx, buildTimeout)
 	defer cancel()
-	result, err := fleet.Call(limited, l.fleet, host.ID, hostrpc.Build, req)
-	switch {
-	case err == nil:
-	case errors.Is(limited.Err(), context.DeadlineExceeded):
-		return buildFailure{fmt.Errorf("the build did not finish within %v", buildTimeout)}
-	case fleet.Broken(err), errors.Is(err, rpc.Busy), errors.Is(err, rpc.Unavailable):
-		return hostError("build", host.ID, err)
-	default:
-		return buildFailure{hostError("build", host.ID, err)}
+	result, err := hostrpc.Build.Call(limited, l.hostClient(host.ID), req, onOutput)
+	if err != nil {
+		return buildHostError(host.ID, err)
 	}
-	if result.Failure != "" {
-		return record(state.Capture{}, result)
+	if result.Failure == "" && req.Capture != "" {
+		crashpoint.Reach("build-captured")
+		l.fleet.Remember(host.ID, req.Capture)
 	}
-	crashpoint.Reach("build-captured")
-	l.fleet.Remember(host.ID, req.Capture)
 	return record(state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, CreatedAt: now()}, result)
 }
 
@@ -221,7 +249,7 @@ func (l *Leader) classCapture(t state.Template) *job {
 		current, _ := view.Template(t.Team, t.ID)
 		return current.Active.ID == t.Active.ID
 	}
-	return l.jobs.start("capture another class of "+t.Active.ID, func() error {
+	return l.jobs.start("capture another class of "+t.ID+" "+t.Active.ID, func() error {
 		return l.while(active, func(ctx context.Context) error {
 			src, err := findSource(l.store.View(), t.Team, t.ID)
 			if err != nil || l.fleet.Check(src.need()) == nil {
@@ -232,7 +260,8 @@ func (l *Leader) classCapture(t state.Template) *job {
 			if i < 0 {
 				return rpc.Errorf(rpc.Unavailable, "template %q was built for %s, and no such host is ready", t.Name, from.Class.Arch)
 			}
-			return l.buildOn(ctx, hosts[i], t.Team, hostrpc.BuildRequest{From: from.ID}, t.Active.Traits, func(c state.Capture, result hostrpc.BuildResult) error {
+			req := forTemplate(hostrpc.BuildRequest{From: from.ID}, t.Active.Traits)
+			return l.buildOn(ctx, hosts[i], t.Team, req, nil, func(c state.Capture, result hostrpc.BuildResult) error {
 				if result.Failure != "" {
 					return rpc.Errorf(rpc.Internal, "template %q does not start on %s: %s", t.Name, hosts[i].Class, result.Failure)
 				}

@@ -64,6 +64,9 @@ func unbuilt(t state.Template) error {
 	if t.Building() {
 		return rpc.Errorf(rpc.Busy, "template %q is still being built", t.Name)
 	}
+	if t.Attempt.ID == "" {
+		return rpc.Errorf(rpc.NotFound, "template %q was not found: it has no build with the tag %q", t.Name, t.Tag())
+	}
 	return rpc.Errorf(rpc.Conflict, "the build of template %q failed: %s", t.Name, t.Attempt.Failure)
 }
 

@@ -178,7 +178,7 @@ func (l *Leader) bootImage(ref imageref.Ref, img state.Image) error {
 	}) {
 		return nil
 	}
-	return l.buildOn(l.ctx, host, img.Team, hostrpc.BuildRequest{From: disk.ID}, imageTraits(disk.Machine.DiskMiB),
+	return l.buildOn(l.ctx, host, img.Team, forTemplate(hostrpc.BuildRequest{From: disk.ID}, imageTraits(disk.Machine.DiskMiB)), nil,
 		func(c state.Capture, result hostrpc.BuildResult) error {
 			if result.Failure != "" {
 				return rpc.Errorf(rpc.Invalid, "image %s does not boot: %s", ref, result.Failure)

@@ -70,6 +70,8 @@ type Leader struct {
 	traffic traffic
 	images  imageWork
 
+	buildLogs buildLogs
+
 	captureSlots chan struct{}
 	buildSlots   chan struct{}
 	collecting   chan struct{}
@@ -130,6 +132,7 @@ func (l *Leader) Run() {
 	var wg sync.WaitGroup
 	wg.Go(func() { l.repeat(5*time.Millisecond, l.expireSandboxes) })
 	wg.Go(func() { l.repeat(5*time.Millisecond, l.fillPools) })
+	wg.Go(func() { l.repeat(time.Second, l.expireCached) })
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.runBuilds) })
 	wg.Go(func() { l.repeat(100*time.Millisecond, l.applyPolicies) })
 	wg.Go(l.collectRegularly)

@@ -51,7 +51,7 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 }
 
 func newBuild(view state.View, team string, r state.Recipe) (state.Build, error) {
-	if r.Image != "" {
+	if r.Image != "" || r.Dockerfile != "" {
 		traits, err := inherit(imageTraits(hostrpc.BaseDiskMiB), r)
 		return state.Build{ID: uuid.NewString(), Recipe: r, Traits: traits, StartedAt: now()}, err
 	}
@@ -83,7 +83,7 @@ func (l *Leader) UpdateTemplate(team, ref, name string, r state.Recipe) (state.T
 		return t, err
 	}
 	update := state.UpdateTemplate{Team: team, ID: t.ID, Name: name, At: now()}
-	if last := t.Latest(); t.Team == team && (last.Failure != "" || r.Pull.Again || !sameRecipe(last.Recipe, r)) {
+	if last := t.Latest(); t.Team == team && (last.ID == "" || last.Failure != "" || r.Pull.Again || !sameRecipe(last.Recipe, r)) {
 		if update.Build, err = newBuild(view, team, r); err != nil {
 			return t, err
 		}
@@ -97,7 +97,8 @@ func (l *Leader) UpdateTemplate(team, ref, name string, r state.Recipe) (state.T
 
 func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
-		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand
+		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder &&
+		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs)
 }
 
 // DeleteTemplate deletes a template that no pool uses, and abandons its build. Its sandboxes live on.

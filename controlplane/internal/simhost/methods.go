@@ -4,7 +4,6 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -101,29 +100,6 @@ func (h *Host) inspect(id hostrpc.VM) (hostrpc.VMStatus, error) {
 		return v.status(id), nil
 	}
 	return hostrpc.VMStatus{}, rpc.Errorf(rpc.NotFound, "no such VM")
-}
-
-// build appends each step to the disk, and fails at one that begins with "fail". The start command
-// becomes the memory.
-func (h *Host) build(req hostrpc.BuildRequest) (result hostrpc.BuildResult, err error) {
-	h.builds = append(h.builds, req)
-	img := image{disk: "base"}
-	if req.From != "" {
-		if img, err = h.open(req.From); err != nil {
-			return result, err
-		}
-	}
-	for _, step := range req.Run {
-		if result.Log += step + "\n"; strings.HasPrefix(step, "fail") {
-			result.Failure = "a step failed: " + step
-			return result, nil
-		}
-		img.disk += " " + step
-	}
-	img = image{class: h.class(), disk: img.disk, memory: req.StartCommand}
-	h.hold(req.Capture, img)
-	h.cfg.Store.put(req.Capture, img)
-	return result, nil
 }
 
 func (h *Host) waitDurable(ctx context.Context, ref hostrpc.CaptureRef) (none rpc.Empty, _ error) {

@@ -169,7 +169,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Inspect, h.inspect)
 	locked(h, mux, hostrpc.Metrics, h.metrics)
 	locked(h, mux, hostrpc.Journal, h.journal)
-	locked(h, mux, hostrpc.Build, h.build)
+	h.registerBuilds(mux)
 	locked(h, mux, hostrpc.Forget, h.forget)
 	locked(h, mux, hostrpc.Verify, h.verify)
 	locked(h, mux, hostrpc.BeginCollection, h.beginCollection)

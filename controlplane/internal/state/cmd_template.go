@@ -52,20 +52,36 @@ func (c UpdateTemplate) apply(tx *tx) error {
 	if err := tx.CheckTemplateName(c.Team, c.Name, t.ID); err != nil {
 		return err
 	}
+	if t.Of != "" {
+		return rpc.Errorf(rpc.Invalid, "%q is a tag, and only a whole template can be updated", t.Name)
+	}
+	for tagged := range tx.Tags(t) {
+		if tagged.Of != "" {
+			tagged.Name = c.Name + ":" + tagged.Tag()
+			tx.putTemplate(tagged)
+		}
+	}
 	t.Name, t.UpdatedAt = c.Name, c.At
 	if c.Build.ID != "" {
-		// A build waits for its parent's, so a circle of them would wait for ever.
-		seen := map[string]bool{"": true}
-		for id := c.Build.Parent; !seen[id]; {
-			if seen[id] = true; id == t.ID {
-				return rpc.Errorf(rpc.Invalid, "template %q cannot be built from itself or from one of its descendants", t.Name)
-			}
-			parent, _ := templates.first(tx.txn, byID, id)
-			id = parent.InForce().Parent
+		if err := tx.checkCircle(t, c.Build); err != nil {
+			return err
 		}
 		t.Attempt = c.Build
 	}
 	tx.putTemplate(t)
+	return nil
+}
+
+// checkCircle refuses builds that would wait for each other for ever, as each does for its parent's.
+func (tx *tx) checkCircle(t Template, b Build) error {
+	seen := map[string]bool{"": true}
+	for id := b.Parent; !seen[id]; {
+		if seen[id] = true; id == t.ID {
+			return rpc.Errorf(rpc.Invalid, "template %q cannot be built from itself or from one of its descendants", t.Name)
+		}
+		parent, _ := templates.first(tx.txn, byID, id)
+		id = parent.InForce().Parent
+	}
 	return nil
 }
 
@@ -77,7 +93,7 @@ func (tx *tx) ownTemplate(team, id string) (Template, error) {
 	return t, err
 }
 
-// DeleteTemplate deletes a template that no pool uses.
+// DeleteTemplate deletes a template with its tags, if no pool uses any.
 type DeleteTemplate struct {
 	Team string `json:"team"`
 	ID   string `json:"id"`
@@ -88,11 +104,21 @@ func (c DeleteTemplate) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
+	for tagged := range tx.Tags(t) {
+		if err := tx.deleteTemplate(tagged); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (tx *tx) deleteTemplate(t Template) error {
 	if p, ok := tx.PoolOf(t.Team, t.ID); ok {
 		return rpc.Errorf(rpc.Conflict, "template %q is used by pool %q", t.Name, p.Name)
 	}
 	tx.dropped = append(tx.dropped, t.captures()...)
 	templates.delete(tx.txn, t)
+	tx.releaseCache(t.ID)
 	return nil
 }
 
@@ -120,7 +146,7 @@ func (c TryBuild) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	t.Attempt.From, t.Attempt.Traits = c.From, c.Traits
+	t.Attempt.From, t.Attempt.Holds, t.Attempt.Traits = c.From, nil, c.Traits
 	t.Attempt.Tries++
 	tx.putTemplate(t)
 	return nil
@@ -129,10 +155,13 @@ func (c TryBuild) apply(tx *tx) error {
 // FinishBuild records a failure, or else makes the build the active one and drops the warm
 // sandboxes of the build before it.
 type FinishBuild struct {
-	TemplateID string    `json:"template_id"`
-	BuildID    string    `json:"build_id"`
-	Capture    Capture   `json:"capture,omitzero"`
+	TemplateID string  `json:"template_id"`
+	BuildID    string  `json:"build_id"`
+	Capture    Capture `json:"capture,omitzero"`
+	// Traits, if set, replace those that the build was expected to have.
+	Traits     *Traits   `json:"traits,omitempty"`
 	Failure    string    `json:"failure,omitempty"`
+	FailedStep string    `json:"failed_step,omitempty"`
 	Log        string    `json:"log,omitempty"`
 	At         time.Time `json:"at"`
 }
@@ -142,17 +171,20 @@ func (c FinishBuild) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	t.Attempt.From, t.Attempt.Failure, t.Attempt.Log, t.Attempt.FinishedAt = "", c.Failure, c.Log, c.At
-	if c.Failure == "" {
-		tx.addCapture(c.Capture)
-		t.Attempt.Captures = []string{c.Capture.ID}
-		t.Active, t.Attempt = t.Attempt, Build{}
-		for p := range pools.under(tx.txn, byTemplate, t.ID+"/") {
-			tx.dropWarm(p)
-		}
+	b := t.Attempt
+	b.From, b.Holds, b.Failure, b.FailedStep, b.Log, b.FinishedAt = "", nil, c.Failure, c.FailedStep, c.Log, c.At
+	if t.Attempt = b; c.Failure != "" {
+		tx.putTemplate(t)
+		return nil
 	}
-	tx.putTemplate(t)
-	return nil
+	if c.Traits != nil {
+		b.Traits = *c.Traits
+	}
+	tx.addCapture(c.Capture)
+	tags := b.OtherTags
+	b.Captures, b.OtherTags = []string{c.Capture.ID}, nil
+	tx.activate(t, b, time.Time{})
+	return tx.assign(tx.whole(t), tags, b, c.At)
 }
 
 // AddClassCapture gives the active build a capture for one more class of host.

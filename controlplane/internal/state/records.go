@@ -76,10 +76,17 @@ type Template struct {
 	ID   string `json:"id"`
 	Team string `json:"team"`
 	Name string `json:"name"`
+	// Of is the ID of the template that this record is a tag of.
+	Of string `json:"of,omitempty"`
 	// Active is the last build that succeeded, which sandboxes start from. Its ID is empty until one has.
 	Active Build `json:"active,omitzero"`
 	// Attempt is a later build that runs or has failed. Its ID is empty if there is none.
-	Attempt   Build     `json:"attempt,omitzero"`
+	Attempt Build `json:"attempt,omitzero"`
+	// Reservations, and the count of those that became Builds, are for all of the template's tags.
+	Reservations []Reservation `json:"reservations,omitempty"`
+	Builds       int           `json:"builds,omitempty"`
+	// TaggedAt is when Active was given this tag, if it was built for another.
+	TaggedAt  time.Time `json:"tagged_at,omitzero"`
 	CreatedAt time.Time `json:"created_at"`
 	UpdatedAt time.Time `json:"updated_at"`
 }
@@ -116,6 +123,18 @@ type Recipe struct {
 	Run          []string          `json:"run,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+
+	// Dockerfile names its own base. Context is the name of the upload that it copies from.
+	Dockerfile string            `json:"dockerfile,omitempty"`
+	Context    string            `json:"context,omitempty"`
+	Target     string            `json:"target,omitempty"`
+	BuildArgs  map[string]string `json:"build_args,omitempty"`
+
+	// Builder marks a recipe from E2B's template builder, which alone has the fields below.
+	Builder bool   `json:"builder,omitempty"`
+	Steps   []Step `json:"steps,omitempty"`
+	// FreeDiskMiB is the least free space that the disk must have after the steps.
+	FreeDiskMiB int `json:"free_disk_mib,omitempty"`
 }
 
 // Traits are a template's values after inheritance, which it passes on to its children.
@@ -124,6 +143,8 @@ type Traits struct {
 	Env          map[string]string `json:"env,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	// BuildEnv holds the variables that only steps and the start and ready commands see.
+	BuildEnv map[string]string `json:"build_env,omitempty"`
 }
 
 // Build is one making of a template.
@@ -133,12 +154,18 @@ type Build struct {
 	Traits Traits `json:"traits"`
 	// Parent is the ID of a template or a snapshot. It is empty for the base image.
 	Parent string `json:"parent,omitempty"`
-	// From is the parent's capture, held from the first try until the build finishes.
-	From  string `json:"from,omitempty"`
-	Tries int    `json:"tries,omitempty"`
+	// From and Holds are the captures that a try reads. They are held until the build finishes.
+	From  string   `json:"from,omitempty"`
+	Holds []string `json:"holds,omitempty"`
+	// NoCache runs every step again.
+	NoCache bool `json:"no_cache,omitempty"`
+	// OtherTags are given to the build if it succeeds.
+	OtherTags []string `json:"other_tags,omitempty"`
+	Tries     int      `json:"tries,omitempty"`
 	// Captures holds one capture for each class of host. The first is the build's own result.
 	Captures   []string  `json:"captures,omitempty"`
 	Failure    string    `json:"failure,omitempty"`
+	FailedStep string    `json:"failed_step,omitempty"`
 	Log        string    `json:"log,omitempty"`
 	StartedAt  time.Time `json:"started_at"`
 	FinishedAt time.Time `json:"finished_at,omitzero"`

@@ -78,7 +78,7 @@ var (
 	// counters follow from the sandboxes, and are not stored.
 	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
 
-	storedTables = []anyTable{clusters, images, imageLayers, registryLogins, hosts, keys, captures, templates, pools, policies, sandboxes, snapshots}
+	storedTables = []anyTable{clusters, images, imageLayers, registryLogins, hosts, keys, captures, cached, templates, pools, policies, sandboxes, snapshots}
 )
 
 type counter struct {
@@ -98,11 +98,12 @@ func (s Sandbox) counterKey() string {
 
 // captures lists the captures that the template refers to.
 func (t Template) captures() []string {
-	ids := slices.Clone(t.Active.Captures)
-	if t.Attempt.From != "" && !slices.Contains(ids, t.Attempt.From) {
+	ids := slices.Concat(t.Active.Captures, t.Attempt.Holds)
+	if t.Attempt.From != "" {
 		ids = append(ids, t.Attempt.From)
 	}
-	return ids
+	slices.Sort(ids)
+	return slices.Compact(ids)
 }
 
 func newDB() *memdb.MemDB {

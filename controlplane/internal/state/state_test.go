@@ -224,6 +224,9 @@ func checkInvariants(v View) error {
 			used[c.ID] = true
 		}
 	}
+	for c := range v.CachedByExpiry() {
+		used[c.Capture] = true
+	}
 	var parents []string
 	for s := range snapshots.under(v.txn, byID, "") {
 		used[s.Capture], parents = true, append(parents, s.Parent)

@@ -26,6 +26,9 @@ type tx struct {
 // releaseCaptures removes the records that nothing refers to any more.
 func (tx *tx) releaseCaptures() (released bool) {
 	for _, id := range tx.dropped {
+		if cached.has(tx.txn, byCapture, id) {
+			continue
+		}
 		c, ok := tx.Capture(id)
 		if ok && !tx.heldByImage(c) && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
 			captures.delete(tx.txn, c)

@@ -2,6 +2,7 @@ package state
 
 import (
 	"iter"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/go-memdb"
@@ -56,6 +57,9 @@ func (v View) CaptureUsers(id string) []string {
 	for t := range templates.where(v.txn, byCapture, id) {
 		users = append(users, "template "+t.Name)
 	}
+	if cached.has(v.txn, byCapture, id) {
+		users = append(users, "the build cache")
+	}
 	for s := range snapshots.where(v.txn, byCapture, id) {
 		users = append(users, "snapshot "+s.ID)
 	}
@@ -75,12 +79,21 @@ func (v View) Template(team, ref string) (Template, error) {
 			return t, nil
 		}
 	}
+	if name, ok := strings.CutSuffix(ref, ":"+DefaultTag); ok && !strings.Contains(name, ":") {
+		return v.Template(team, name)
+	}
 	return Template{}, notFound("template", ref)
 }
 
-// Templates yields the templates that the team owns, by name.
+// Templates yields the templates that the team owns, by name, without the records of their tags.
 func (v View) Templates(team string) iter.Seq[Template] {
-	return templates.under(v.txn, byName, team+"/")
+	return func(yield func(Template) bool) {
+		for t := range templates.under(v.txn, byName, team+"/") {
+			if t.Of == "" && !yield(t) {
+				return
+			}
+		}
+	}
 }
 
 // TemplatesBuilding yields the templates that have a build to run.

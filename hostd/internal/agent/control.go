@@ -40,6 +40,7 @@ func (s *Server) registerControl() {
 		return s.processes.Journal.Events(), nil
 	})
 	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
+	s.registerBuild()
 }
 
 func (s *Server) setClock(clock agentapi.Clock) error {

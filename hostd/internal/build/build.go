@@ -1,13 +1,16 @@
-// Package build makes a template's capture: it starts a guest, runs the template's commands in it
-// and captures the result.
+// Package build makes a template's capture: it starts a guest, runs the template's steps in it,
+// keeps the disk after each, and captures the result. It never mounts what a guest has written.
 package build
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
+	"net/http"
+	"os"
+	"slices"
 	"strings"
+	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
@@ -27,69 +30,119 @@ func Private(capture string) bool {
 	return strings.HasSuffix(capture, importSuffix) || volumeapi.IsScratch(capture)
 }
 
-// Builder implements hostrpc.Build.
+// Builder implements hostrpc's methods for builds.
 type Builder struct {
 	host      *microvm.Host
 	baseImage string
+	dataDir   string
 	turns     chan struct{}
+	// uploads bounds the uploads that are being received or indexed.
+	uploads chan struct{}
 }
 
 // New returns a builder that runs up to parallel builds at once. The others wait.
-func New(host *microvm.Host, baseImage string, parallel int) *Builder {
-	return &Builder{host: host, baseImage: baseImage, turns: make(chan struct{}, parallel)}
+func New(host *microvm.Host, baseImage, dataDir string, parallel int) *Builder {
+	return &Builder{host: host, baseImage: baseImage, dataDir: dataDir, turns: make(chan struct{}, parallel), uploads: make(chan struct{}, maxUploads)}
+}
+
+// Register serves the methods on mux.
+func (b *Builder) Register(mux *http.ServeMux) {
+	hostrpc.Build.Handle(mux, b.Build)
+	hostrpc.DigestFiles.Handle(mux, b.digestFiles)
+	hostrpc.ReadDefaults.Handle(mux, func(ctx context.Context, ref hostrpc.CaptureRef) (hostrpc.Defaults, error) {
+		source, err := microvm.Describe(ctx, b.host.Volumes, ref.Capture)
+		return hostrpc.Defaults(source.Meta.Defaults), err
+	})
+	mux.HandleFunc("POST "+hostrpc.UploadPath+"{capture}", func(w http.ResponseWriter, r *http.Request) {
+		// A sender that stalls must not keep hostd from stopping.
+		defer context.AfterFunc(r.Context(), func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now()) })()
+		if err := b.receive(r.Context(), r.PathValue("capture"), r.Body); err != nil {
+			rpc.WriteError(w, err)
+		}
+	})
+}
+
+func take(ctx context.Context, turns chan struct{}) (release func(), err error) {
+	select {
+	case turns <- struct{}{}:
+		return func() { <-turns }, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
 }
 
 // Build implements hostrpc.Build.
-func (b *Builder) Build(ctx context.Context, req hostrpc.BuildRequest) (hostrpc.BuildResult, error) {
-	select {
-	case b.turns <- struct{}{}:
-		defer func() { <-b.turns }()
-	case <-ctx.Done():
-		return hostrpc.BuildResult{}, context.Cause(ctx)
-	}
-	log := newTail(maxLogBytes)
-	err := b.build(ctx, req, log)
-	result := hostrpc.BuildResult{Log: log.String()}
-	if failed, ok := errors.AsType[*stepError](err); ok {
-		result.Failure = failed.Error()
-		return result, nil
-	}
+func (b *Builder) Build(ctx context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (result hostrpc.BuildResult, err error) {
+	release, err := take(ctx, b.turns)
 	if err != nil {
 		return result, err
 	}
-	_, err = hostrpc.WaitDurable.Call(ctx, b.host.Volumes, hostrpc.CaptureRef{Capture: req.Capture})
-	return result, err
-}
-
-func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, log *tail) error {
-	vm, err := b.start(ctx, req)
-	if err != nil {
-		return err
+	defer release()
+	result.Done, err = b.build(ctx, req, emit)
+	var made []string
+	for _, step := range req.Steps[:result.Done] {
+		made = append(made, step.Capture)
 	}
-	defer vm.Destroy()
-	vm.Meta.FreshFrom = ""
-	if len(req.Run) == 0 && req.StartCommand == "" && req.ReadyCommand == "" {
-		vm.Meta.FreshFrom = b.host.Kernel.ID
+	if failed, ok := errors.AsType[*stepError](err); ok {
+		result.Failure = failed.Error()
+	} else if err != nil {
+		return result, err
+	} else {
+		made = append(made, req.Capture)
 	}
-
-	steps := runner{vm: vm, log: log}
-	for i, script := range req.Run {
-		if err := steps.run(ctx, fmt.Sprintf("run step %d", i+1), script); err != nil {
-			return err
+	for _, id := range slices.DeleteFunc(made, func(id string) bool { return id == "" }) {
+		if _, err := hostrpc.WaitDurable.Call(ctx, b.host.Volumes, hostrpc.CaptureRef{Capture: id}); err != nil {
+			return result, err
 		}
 	}
-	if err := steps.startAndWait(ctx, req.StartCommand, req.ReadyCommand); err != nil {
+	return result, nil
+}
+
+// build returns the number of steps that succeeded.
+func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (done int, _ error) {
+	vm, err := b.start(ctx, req)
+	if err != nil {
+		return 0, err
+	}
+	defer vm.Destroy()
+	defaults, fresh := vm.Meta.Defaults, req.StartCommand == "" && req.ReadyCommand == ""
+	vm.Meta.FreshFrom = ""
+	for i, step := range req.Steps {
+		r := runner{vm: vm, step: i, emit: emit}
+		if r.announce(step.Title); step.Capture == "" {
+			continue
+		}
+		fresh = false
+		if err := b.runStep(ctx, r, step); err != nil {
+			return i, err
+		}
+	}
+	if req.Capture == "" {
+		return len(req.Steps), nil
+	}
+	if vm.Meta.Defaults = defaults; fresh {
+		vm.Meta.FreshFrom = b.host.Kernel.ID
+	}
+	return len(req.Steps), finish(ctx, runner{vm: vm, step: len(req.Steps), emit: emit, env: req.StartEnv}, req)
+}
+
+// finish makes the template's capture.
+func finish(ctx context.Context, r runner, req hostrpc.BuildRequest) error {
+	if err := r.vm.Configure(ctx, nil); err != nil {
+		return err
+	}
+	if err := r.startAndWait(ctx, req.StartCommand, req.ReadyCommand); err != nil {
 		return err
 	}
 	// Every sandbox then finds what its first command needs already in memory.
-	if err := steps.warmUp(ctx); err != nil {
+	if err := r.warmUp(ctx); err != nil {
 		return err
 	}
 	// Templates built on this one, and hosts of other classes, start from its disk alone.
-	if err := vm.Sync(ctx); err != nil {
+	if err := r.vm.Sync(ctx); err != nil {
 		return err
 	}
-	return vm.Capture(ctx, req.Capture, microvm.CaptureOptions{Shared: true, Final: func() error { return nil }})
+	return r.vm.Capture(ctx, req.Capture, microvm.CaptureOptions{Shared: true, Final: func() error { return nil }})
 }
 
 func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm.VM, error) {
@@ -113,9 +166,9 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 			req.Machine.DiskMiB, parent.Machine.DiskMiB)
 	}
 	source.Meta.Machine = req.Machine
-	source.Meta.Defaults.Env = map[string]string{}
-	maps.Copy(source.Meta.Defaults.Env, parent.Defaults.Env)
-	maps.Copy(source.Meta.Defaults.Env, req.Env)
+	if req.Defaults != nil {
+		source.Meta.Defaults = agentapi.Defaults(*req.Defaults)
+	}
 
 	restore := parent.FreshFrom == b.host.Kernel.ID && parent.Machine == req.Machine && parent.Class == b.host.Class
 	return b.host.Start(ctx, microvm.Spec{Source: source, Boot: !restore, Guest: microvm.Guest{VM: hostrpc.VM{Sandbox: "build"}}})
@@ -130,6 +183,9 @@ func (b *Builder) forget(ctx context.Context, captures ...string) {
 
 // Tidy discards what builds left when an earlier hostd died. Call it before any Build.
 func (b *Builder) Tidy(ctx context.Context, held []hostrpc.CaptureStatus) {
+	if err := os.RemoveAll(b.spoolDir()); err != nil {
+		b.host.Logger.Warn("cannot discard unfinished uploads", "error", err)
+	}
 	for _, c := range held {
 		if Private(c.ID) {
 			b.forget(ctx, c.ID)

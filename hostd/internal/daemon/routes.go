@@ -27,7 +27,7 @@ func (d *daemon) routes() http.Handler {
 	d.images.Handle(mux)
 	hostrpc.Metrics.Handle(mux, d.sandboxes.Metrics)
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
-	hostrpc.Build.Handle(mux, d.builder.Build)
+	d.builder.Register(mux)
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {
 		d.slots.Forget(req.Captures)

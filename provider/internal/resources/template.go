@@ -29,6 +29,7 @@ const (
 
 type templateModel struct {
 	Common
+	DockerfileModel
 	FromTemplate types.String `tfsdk:"from_template"`
 	Image        types.String `tfsdk:"image"`
 	CPUCount     types.Int64  `tfsdk:"cpu_count"`
@@ -57,7 +58,7 @@ func NewTemplate() resource.Resource {
 			"A change to anything but `name` builds the template again under the same ID. Sandboxes start from the old build until " +
 			"the new one is ready. If a step fails, the apply fails with the step's output: a new template is removed, and an " +
 			"existing one keeps its old build.",
-		attributes:   templateAttributes(),
+		attributes:   withDockerfile(templateAttributes()),
 		writeTimeout: buildTimeout,
 		create:       createTemplate,
 		update:       updateTemplate,
@@ -120,9 +121,12 @@ func templateAttributes() map[string]schema.Attribute {
 	}
 }
 
-// ModifyPlan plans a build for a template that has none to match its state.
+// ModifyPlan plans a build for a template that has none to match its state, or whose context has changed.
 func (*template) ModifyPlan(ctx context.Context, req resource.ModifyPlanRequest, resp *resource.ModifyPlanResponse) {
-	if req.State.Raw.IsNull() || req.Plan.Raw.IsNull() {
+	if req.Plan.Raw.IsNull() {
+		return
+	}
+	if planContext(ctx, req, resp); req.State.Raw.IsNull() {
 		return
 	}
 	var build types.String
@@ -133,7 +137,11 @@ func (*template) ModifyPlan(ctx context.Context, req resource.ModifyPlanRequest,
 }
 
 func createTemplate(ctx context.Context, c *client.Client, m templateModel) (client.Template, error) {
-	t, err := c.CreateTemplate(ctx, m.spec())
+	spec, err := m.complete(ctx, c, m.spec())
+	if err != nil {
+		return client.Template{}, err
+	}
+	t, err := c.CreateTemplate(ctx, spec)
 	if err != nil {
 		return t, err
 	}
@@ -149,7 +157,11 @@ func createTemplate(ctx context.Context, c *client.Client, m templateModel) (cli
 }
 
 func updateTemplate(ctx context.Context, c *client.Client, m templateModel) (client.Template, error) {
-	t, err := c.UpdateTemplate(ctx, m.ID.ValueString(), m.spec())
+	spec, err := m.complete(ctx, c, m.spec())
+	if err != nil {
+		return client.Template{}, err
+	}
+	t, err := c.UpdateTemplate(ctx, m.ID.ValueString(), spec)
 	if err != nil {
 		return t, err
 	}
@@ -205,6 +217,7 @@ func (m templateModel) from(t client.Template) templateModel {
 	default:
 		m.BuildID = types.StringNull()
 	}
+	m.DockerfileModel = m.DockerfileModel.from(t.Spec)
 	m.FromTemplate = optionalString(m.FromTemplate, t.Spec.FromTemplate)
 	m.Image = optionalString(m.Image, t.Spec.Image)
 	m.CPUCount = optionalInt(m.CPUCount, t.Spec.CPUCount)

@@ -5,48 +5,57 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
 const (
-	maxLogBytes    = 64 << 10
-	maxOutputBytes = 4 << 10 // of a failed step, in its error
-
-	stepTimeout  = time.Hour
 	readyTimeout = 10 * time.Minute
 	readyPause   = 500 * time.Millisecond
 	// settleTime is what a start command gets when no ready command says how long it needs.
 	settleTime = 5 * time.Second
 )
 
-// stepError is the failure of one of the template's own commands.
-type stepError struct{ step, script, outcome, output string }
+// stepError is the failure of one of the template's own steps or commands.
+type stepError struct{ title, outcome, output string }
 
 func (e *stepError) Error() string {
-	return strings.TrimSpace(fmt.Sprintf("%s (%.200q) %s\n%s", e.step, e.script, e.outcome, e.output))
+	return strings.TrimSpace(fmt.Sprintf("%s %s\n%s", e.title, e.outcome, e.output))
 }
 
+// runner runs the commands of one step.
 type runner struct {
-	vm  *microvm.VM
-	log io.Writer
+	vm   *microvm.VM
+	step int
+	emit func(hostrpc.BuildOutput)
+	// env is added to the variables of the start and ready commands.
+	env map[string]string
 }
 
-// run runs one command to its end. The command's own failure is a *stepError.
-func (r runner) run(ctx context.Context, step, script string) error {
-	fmt.Fprintf(r.log, "==> %s: %s\n", step, script)
+func (r runner) announce(title string) {
+	r.emit(hostrpc.BuildOutput{Step: r.step, Title: true, Lines: []string{title}})
+}
+
+// quiet returns a runner that logs nothing.
+func (r runner) quiet() runner {
+	r.emit = nil
+	return r
+}
+
+func (r runner) shell(script string) envd.Command {
 	cmd := envd.Shell(script)
-	cmd.Timeout = stepTimeout
-	return r.execute(ctx, step, cmd, r.log, nil)
+	cmd.Env = r.env
+	return cmd
 }
 
-// execute calls started, if it is not nil, once the command runs.
-func (r runner) execute(ctx context.Context, step string, cmd envd.Command, log io.Writer, started func()) error {
-	output := newTail(maxOutputBytes)
+// execute runs a command to its end, and calls started, if it is not nil, once the command runs. The
+// command's own failure is a *stepError.
+func (r runner) execute(ctx context.Context, title string, cmd envd.Command, started func()) error {
+	out := &output{step: r.step, emit: r.emit}
 	var exit envd.Exit
 	stream, err := r.vm.Envd().Start(ctx, cmd)
 	if err == nil {
@@ -55,15 +64,16 @@ func (r runner) execute(ctx context.Context, step string, cmd envd.Command, log 
 		if started != nil {
 			started()
 		}
-		both := io.MultiWriter(output, log)
-		exit, err = stream.Wait(both, both)
+		exit, err = stream.Wait(out, out)
 	}
-	failed := &stepError{step: step, script: cmd.Args[len(cmd.Args)-1], output: output.String()}
+	failed := &stepError{title: title, output: out.finish()}
 	switch {
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
 	case errors.Is(err, envd.DeadlineExceeded):
 		failed.outcome = fmt.Sprintf("did not finish within %s", cmd.Timeout)
+	case err != nil && stream == nil:
+		failed.outcome = "could not start: " + r.vm.Explain(err).Error()
 	case err != nil:
 		failed.outcome = "was cut short: " + r.vm.Explain(err).Error()
 	case exit.Code != 0:
@@ -80,12 +90,13 @@ func (r runner) startAndWait(ctx context.Context, start, ready string) error {
 	if start == "" {
 		return r.waitReady(ctx, ready)
 	}
-	fmt.Fprintf(r.log, "==> start command: %s\n", start)
+	title := fmt.Sprintf("the start command (%.200q)", start)
+	r.announce(title)
 	ctx, cancel := context.WithCancelCause(ctx)
 	started, finished := make(chan struct{}), make(chan struct{})
 	go func() {
 		defer close(finished)
-		if err := r.execute(ctx, "the start command", envd.Shell(start), r.log, func() { close(started) }); err != nil {
+		if err := r.execute(ctx, title, r.shell(start), func() { close(started) }); err != nil {
 			cancel(err)
 		}
 	}()
@@ -108,11 +119,12 @@ func (r runner) waitReady(ctx context.Context, script string) error {
 	if script == "" {
 		return nil
 	}
-	fmt.Fprintf(r.log, "==> ready command: %s\n", script)
-	cmd := envd.Shell(script)
+	title := fmt.Sprintf("the ready command (%.200q)", script)
+	r.announce(title)
+	cmd := r.shell(script)
 	for deadline := time.Now().Add(readyTimeout); ; {
 		cmd.Timeout = max(time.Until(deadline), time.Minute)
-		err := r.execute(ctx, "the ready command", cmd, io.Discard, nil)
+		err := r.quiet().execute(ctx, title, cmd, nil)
 		failed, ok := errors.AsType[*stepError](err)
 		if !ok || r.vm.Life().Err() != nil {
 			return err
@@ -131,7 +143,7 @@ func (r runner) waitReady(ctx context.Context, script string) error {
 func (r runner) warmUp(ctx context.Context) error {
 	cmd := envd.Shell("echo")
 	cmd.Timeout = time.Minute
-	_ = r.execute(ctx, "the login shell", cmd, io.Discard, nil)
+	_ = r.quiet().execute(ctx, "the login shell", cmd, nil)
 	return context.Cause(ctx)
 }
 

@@ -1,0 +1,173 @@
+package api
+
+import (
+	"cmp"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const maxTagsInCall = 32
+
+var tagPattern = regexp.MustCompile(`^[a-z0-9_][a-z0-9._-]{0,127}$`)
+
+func (a *api) e2bTemplateRoutes() []route {
+	return []route{
+		{http.MethodPost, "/v3/templates", a.e2bReserveBuild},
+		{http.MethodGet, "/templates/aliases/{ref}", a.e2bGetAlias},
+		{http.MethodGet, "/templates/{ref}/files/{name}", a.e2bGetUploadURL},
+		{http.MethodPost, "/v2/templates/{ref}/builds/{id}", a.e2bStartBuild},
+		{http.MethodGet, "/templates/{ref}/builds/{id}/status", a.e2bBuildStatus},
+		{http.MethodPost, "/templates/tags", a.e2bAssignTags},
+		{http.MethodDelete, "/templates/tags", a.e2bRemoveTags},
+		{http.MethodGet, "/templates/{ref}/tags", a.e2bListTags},
+		{http.MethodGet, "/templates", a.e2bListTemplates},
+		{http.MethodPatch, "/templates/{ref}", a.e2bPublish},
+		{http.MethodPatch, "/v2/templates/{ref}", a.e2bPublish},
+	}
+}
+
+// checkTags returns the tags in lower case, each once.
+func checkTags(given []string) (tags []string, _ error) {
+	if len(given) == 0 || len(given) > maxTagsInCall {
+		return nil, invalidf("there are %d tags, and there must be from 1 to %d", len(given), maxTagsInCall)
+	}
+	for _, tag := range given {
+		if tag = strings.ToLower(tag); !tagPattern.MatchString(tag) {
+			return nil, invalidf(`the tag %.200q must be 1 to 128 letters, digits, ".", "-" and "_"`, tag)
+		}
+		if !slices.Contains(tags, tag) {
+			tags = append(tags, tag)
+		}
+	}
+	return tags, nil
+}
+
+// e2bTemplate returns the template that ref names, whatever its tag.
+func (a *api) e2bTemplate(team, ref string) (state.Template, error) {
+	name, _, _ := strings.Cut(plainRef(team, ref), ":")
+	return a.Store.View().Template(team, name)
+}
+
+func e2bNames(t state.Template) []string {
+	if t.Team == state.SystemTeam {
+		return []string{t.Name}
+	}
+	return []string{t.Team + "/" + t.Name}
+}
+
+func (a *api) e2bGetAlias(r request) (reply, error) {
+	t, err := a.e2bTemplate(r.team, r.param("ref"))
+	if err == nil && strings.Contains(plainRef(r.team, r.param("ref")), ":") {
+		_, err = a.Store.View().Template(r.team, plainRef(r.team, r.param("ref")))
+	}
+	return ok(map[string]any{"templateID": t.ID, "public": t.Team == state.SystemTeam}), err
+}
+
+func (a *api) e2bAssignTags(r request) (reply, error) {
+	var target string
+	var tags []string
+	err := r.decodeFields(fields{"target": &target, "tags": &tags})
+	if err == nil {
+		tags, err = checkTags(tags)
+	}
+	if err != nil {
+		return reply{}, err
+	}
+	buildID, err := r.leader.AssignTags(r.team, plainRef(r.team, strings.ToLower(target)), tags)
+	return reply{http.StatusCreated, map[string]any{"buildID": buildID, "tags": tags}}, err
+}
+
+func (a *api) e2bRemoveTags(r request) (reply, error) {
+	var name string
+	var tags []string
+	err := r.decodeFields(fields{"name": &name, "tags": &tags})
+	if err == nil {
+		tags, err = checkTags(tags)
+	}
+	switch {
+	case err != nil:
+		return reply{}, err
+	case strings.Contains(name, ":"):
+		return reply{}, invalidf("the name %.200q must have no tag", name)
+	case slices.Contains(tags, state.DefaultTag):
+		return reply{}, invalidf("the tag %q cannot be removed; delete the template", state.DefaultTag)
+	}
+	return noContent, r.leader.RemoveTags(r.team, plainRef(r.team, name), tags)
+}
+
+func (a *api) e2bListTags(r request) (reply, error) {
+	t, err := a.e2bTemplate(r.team, r.param("ref"))
+	if err != nil {
+		return reply{}, err
+	}
+	tags := []map[string]any{}
+	for tagged := range a.Store.View().Tags(t) {
+		if b := tagged.Active; b.ID != "" {
+			tags = append(tags, map[string]any{"tag": tagged.Tag(), "buildID": b.ID, "createdAt": cmp.Or(tagged.TaggedAt, b.FinishedAt)})
+		}
+	}
+	return ok(tags), nil
+}
+
+type e2bTemplateInfo struct {
+	TemplateID    string     `json:"templateID"`
+	BuildID       string     `json:"buildID"`
+	BuildStatus   string     `json:"buildStatus"`
+	BuildCount    int        `json:"buildCount"`
+	Aliases       []string   `json:"aliases"`
+	Names         []string   `json:"names"`
+	Public        bool       `json:"public"`
+	CPUCount      int        `json:"cpuCount"`
+	MemoryMB      int        `json:"memoryMB"`
+	DiskSizeMB    int        `json:"diskSizeMB"`
+	EnvdVersion   string     `json:"envdVersion"`
+	CreatedAt     time.Time  `json:"createdAt"`
+	UpdatedAt     time.Time  `json:"updatedAt"`
+	CreatedBy     *struct{}  `json:"createdBy"`
+	LastSpawnedAt *time.Time `json:"lastSpawnedAt"`
+	// SpawnCount is required by clients, and not counted.
+	SpawnCount int `json:"spawnCount"`
+}
+
+func (a *api) e2bListTemplates(r request) (reply, error) {
+	view, all := a.Store.View(), []e2bTemplateInfo{}
+	for t := range view.Templates(r.team) {
+		var b state.Build
+		for tagged := range view.Tags(t) {
+			if b.ID == "" {
+				b = tagged.InForce()
+			}
+		}
+		all = append(all, e2bTemplateInfo{
+			TemplateID: t.ID, BuildID: b.ID, BuildStatus: e2bBuildState(b), BuildCount: max(t.Builds, 1), Aliases: []string{t.Name}, Names: e2bNames(t),
+			CPUCount: b.Traits.Machine.CPUs, MemoryMB: b.Traits.Machine.MemoryMiB, DiskSizeMB: b.Traits.Machine.DiskMiB,
+			EnvdVersion: envd.Version, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
+		})
+	}
+	return ok(all), nil
+}
+
+// e2bPublish agrees to what is so already: a template is its team's alone.
+func (a *api) e2bPublish(r request) (reply, error) {
+	var public bool
+	if err := r.decodeFields(fields{"public": &public}); err != nil {
+		return reply{}, err
+	}
+	t, err := a.e2bTemplate(r.team, r.param("ref"))
+	switch {
+	case err != nil:
+		return reply{}, err
+	case t.Team != r.team:
+		return reply{}, rpc.Errorf(rpc.Conflict, "template %q is built in, and cannot be changed or deleted", t.Name)
+	case public:
+		return reply{}, invalidf("a template cannot be published: Warren shares no template between teams")
+	}
+	return ok(map[string]any{"names": e2bNames(t)}), nil
+}

@@ -1,0 +1,128 @@
+package api
+
+import (
+	"context"
+	"crypto/hmac"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	// signedUploadPath takes an upload without an API key, as E2B's clients send it.
+	signedUploadPath = "/templates/uploads/{name}"
+	uploadURLLife    = 2 * time.Hour
+	// uploadStall is the longest silence in an upload's body.
+	uploadStall = 2 * time.Minute
+)
+
+var uploadNamePattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,127}$`)
+
+func checkUploadName(name string) error {
+	if !uploadNamePattern.MatchString(name) {
+		return invalidf(`the hash %.200q must be 1 to 128 letters, digits, "-" and "_"`, name)
+	}
+	return nil
+}
+
+func (a *api) getUpload(r request) (reply, error) {
+	if !leader.HasUpload(a.Store.View(), r.team, r.param("name")) {
+		return reply{}, rpc.Errorf(rpc.NotFound, "upload %.200q was not found", r.param("name"))
+	}
+	return noContent, nil
+}
+
+func (a *api) putUpload(r request) (reply, error) {
+	if err := checkUploadName(r.param("name")); err != nil {
+		return reply{}, err
+	}
+	if r.ContentLength > hostrpc.MaxUploadBytes {
+		return reply{}, statusErrorf(http.StatusRequestEntityTooLarge, "", "an upload cannot be larger than %d GiB", hostrpc.MaxUploadBytes>>30)
+	}
+	ctx, cancel := context.WithCancel(r.Context())
+	defer cancel()
+	defer context.AfterFunc(a.Stopping, cancel)()
+	body := &uploadBody{body: io.LimitReader(r.Body, hostrpc.MaxUploadBytes+1), conn: http.NewResponseController(r.w)}
+	err := r.leader.Upload(ctx, r.team, r.param("name"), body)
+	if readErr := body.end(); err != nil && readErr != nil {
+		err = invalidf("cannot read the upload: %v", readErr)
+	}
+	return noContent, err
+}
+
+// uploadBody gives up on a sender that stalls, and stops reading once its handler is done.
+type uploadBody struct {
+	body io.Reader
+	conn *http.ResponseController
+
+	mu  sync.Mutex
+	err error
+}
+
+func (b *uploadBody) Read(p []byte) (n int, _ error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.err == nil {
+		_ = b.conn.SetReadDeadline(time.Now().Add(uploadStall))
+		n, b.err = b.body.Read(p)
+		_ = b.conn.SetReadDeadline(time.Time{})
+	}
+	return n, b.err
+}
+
+// end returns the error of a read that has failed.
+func (b *uploadBody) end() (err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if err, b.err = b.err, io.ErrClosedPipe; err == io.EOF { //nolint:errorlint // a reader returns it bare
+		return nil
+	}
+	return err
+}
+
+// uploadSignature is keyed by the cluster's own secret, so that any node can check it.
+func (a *api) uploadSignature(team, name, expires string) string {
+	cluster, _ := a.Store.View().Cluster()
+	mac := hmac.New(sha256.New, cluster.AuthorityKey)
+	fmt.Fprintf(mac, "upload %q %q %q", team, name, expires)
+	return hex.EncodeToString(mac.Sum(nil))
+}
+
+// uploadURL is at the address that the caller used.
+func (a *api) uploadURL(r request, name string) string {
+	expires := strconv.FormatInt(time.Now().Add(uploadURLLife).Unix(), 10)
+	u := url.URL{Scheme: "http", Host: r.Host, Path: "/templates/uploads/" + name}
+	if r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
+		u.Scheme = "https"
+	}
+	u.RawQuery = url.Values{"team": {r.team}, "expires": {expires}, "token": {a.uploadSignature(r.team, name, expires)}}.Encode()
+	return u.String()
+}
+
+func (a *api) putSignedUpload(w http.ResponseWriter, raw *http.Request) {
+	query := raw.URL.Query()
+	r := request{Request: raw, w: w, team: query.Get("team")}
+	expires, err := strconv.ParseInt(query.Get("expires"), 10, 64)
+	if want := a.uploadSignature(r.team, r.param("name"), query.Get("expires")); err != nil ||
+		!hmac.Equal([]byte(want), []byte(query.Get("token"))) || time.Now().Unix() > expires {
+		a.fail(w, raw, statusErrorf(http.StatusForbidden, "", "the upload's URL is not valid, or has expired"))
+		return
+	}
+	if r.leader, err = a.Leader(raw.Context()); err == nil {
+		_, err = a.putUpload(r)
+	}
+	if err != nil {
+		a.fail(w, raw, err)
+	}
+}

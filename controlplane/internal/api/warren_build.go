@@ -1,0 +1,104 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/plan"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// logPage is the number of lines in one reply.
+const logPage = 1000
+
+func (a *api) buildRoutes() []route {
+	return []route{
+		{http.MethodPost, "/builds", a.startBuild},
+		{http.MethodGet, "/templates/{ref}/builds/{id}/log", a.getBuildLog},
+		{http.MethodGet, "/uploads/{name}", a.getUpload},
+		{http.MethodPut, "/uploads/{name}", a.putUpload},
+	}
+}
+
+func checkDockerfile(s client.TemplateSpec) error {
+	switch {
+	case s.Dockerfile == "" && (s.Context != "" || s.Target != "" || len(s.BuildArgs) > 0):
+		return invalidf("context, target and build_args need a dockerfile")
+	case s.Dockerfile == "":
+		return nil
+	case s.FromTemplate != "" || s.Image != "":
+		return invalidf("a dockerfile names its own base, so it cannot go with from_template or image")
+	case s.Context != "":
+		if err := checkUploadName(s.Context); err != nil {
+			return err
+		}
+	}
+	if err := plan.CheckDockerfile(s.Dockerfile, s.Target); err != nil {
+		return invalidf("%v", err)
+	}
+	return checkEnv("build_args", s.BuildArgs)
+}
+
+func (a *api) startBuild(r request) (reply, error) {
+	var req client.BuildRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	recipe, err := recipeOf(r, req.Spec)
+	if err != nil {
+		return reply{}, err
+	}
+	t, err := r.leader.Rebuild(r.team, req.Spec.Name, recipe, req.NoCache)
+	return reply{http.StatusAccepted, wireTemplate(t)}, err
+}
+
+func queryNumber(r request, name string, most int) (int, error) {
+	text := r.URL.Query().Get(name)
+	n, err := strconv.Atoi(cmp.Or(text, "0"))
+	if err != nil || n < 0 || n > most {
+		return 0, invalidf("%s is %.100q, and must be from 0 to %d", name, text, most)
+	}
+	return n, nil
+}
+
+// findBuild returns the build that the route names, and the record of its tag.
+func (a *api) findBuild(r request) (state.Template, state.Build, error) {
+	view := a.Store.View()
+	t, err := view.Template(r.team, plainRef(r.team, r.param("ref")))
+	if err != nil {
+		return t, state.Build{}, err
+	}
+	tagged, b, found := view.Build(t, r.param("id"))
+	if !found {
+		return t, b, rpc.Errorf(rpc.NotFound, "build %.100q of template %q was not found; a later one may have replaced it", r.param("id"), t.Name)
+	}
+	return tagged, b, nil
+}
+
+func (a *api) getBuildLog(r request) (reply, error) {
+	offset, badOffset := queryNumber(r, "offset", math.MaxInt32)
+	wait, badWait := queryNumber(r, "wait", maxWaitSeconds)
+	t, b, err := a.findBuild(r)
+	if err = cmp.Or(badOffset, badWait, err); err != nil {
+		return reply{}, err
+	}
+	l, err := a.Leader(r.Context())
+	if err != nil {
+		return reply{}, err
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), time.Duration(wait)*time.Second)
+	defer cancel()
+	defer context.AfterFunc(a.Stopping, cancel)()
+	log := client.BuildLog{Lines: []string{}}
+	for _, entry := range l.BuildLog(ctx, t, b, offset, logPage) {
+		log.Lines = append(log.Lines, entry.Text)
+	}
+	log.Complete = !b.FinishedAt.IsZero() && len(log.Lines) < logPage
+	return ok(log), nil
+}

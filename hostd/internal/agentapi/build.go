@@ -1,0 +1,43 @@
+package agentapi
+
+import "github.com/warren-vm/warren/internal/rpc"
+
+// Methods for builds. They need no program in the image. A build always runs the host's own agent.
+const (
+	// MakeWorkdir creates the default working directory for the default user, if it is missing.
+	MakeWorkdir rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/make-workdir"
+	// AddUser creates an account with a home, if it is missing.
+	AddUser rpc.Method[NewUser, rpc.Empty] = "/warren/v1/add-user"
+	// EndStep leaves the guest as a boot from its disk would find it: it kills every process, removes
+	// ScriptDir, and saves the files of /run to the disk.
+	EndStep rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/end-step"
+)
+
+// Paths that take a POST, with their argument as JSON in the query parameter ArgumentParameter. They
+// refuse as a method does.
+const (
+	// PackPath takes a hostrpc.Selection, and answers with a tar of those files of the root drive. It
+	// aborts the connection if it cannot finish.
+	PackPath = "/warren/v1/pack"
+	// UnpackPath takes a Destination, and such a tar as the body.
+	UnpackPath = "/warren/v1/unpack"
+
+	ArgumentParameter = "argument"
+)
+
+// ScriptDir is where a step may keep a file that must not reach the disk.
+const ScriptDir = "/dev/.warren-step"
+
+// NewUser is the argument of AddUser. See hostrpc.AddUser.
+type NewUser struct {
+	Name     string   `json:"name"`
+	Sudo     bool     `json:"sudo,omitempty"`
+	OpenDirs []string `json:"open_dirs,omitempty"`
+}
+
+// Destination is the argument of UnpackPath. See hostrpc.Copy.
+type Destination struct {
+	Path  string  `json:"path"`
+	Owner string  `json:"owner,omitempty"`
+	Mode  *uint32 `json:"mode,omitempty"`
+}

@@ -1,0 +1,140 @@
+package build
+
+import (
+	"archive/tar"
+	"bufio"
+	"bytes"
+	"compress/bzip2"
+	"compress/gzip"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+const (
+	bufferBytes = 256 << 10
+	// sourceMemoryMiB is the size of the guest that reads another stage's disk.
+	sourceMemoryMiB = 256
+)
+
+// copy streams files to the guest's agent, which writes them.
+func (b *Builder) copy(ctx context.Context, vm *microvm.VM, c hostrpc.Copy) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(vm.Life(), cancel)()
+	r, w := io.Pipe()
+	sent := make(chan error, 1)
+	go func() {
+		err := b.send(ctx, w, c)
+		sent <- err
+		w.CloseWithError(err)
+	}()
+	reply, err := post(ctx, vm, agentapi.UnpackPath, agentapi.Destination{Path: c.Dest, Owner: c.Owner, Mode: c.Mode}, r)
+	if err == nil {
+		_ = reply.Close()
+	}
+	_ = r.Close()
+	// A source that fails breaks the request, so its error is the cause.
+	if sendErr := <-sent; sendErr != nil && !errors.Is(sendErr, io.ErrClosedPipe) {
+		return sendErr
+	}
+	return err
+}
+
+func post(ctx context.Context, vm *microvm.VM, path string, argument any, body io.Reader) (io.ReadCloser, error) {
+	text, err := json.Marshal(argument)
+	if err != nil {
+		return nil, err
+	}
+	return microvm.Control(vm.Transport()).Post(ctx, path+"?"+url.Values{agentapi.ArgumentParameter: {string(text)}}.Encode(), body)
+}
+
+func (b *Builder) send(ctx context.Context, w io.Writer, c hostrpc.Copy) error {
+	if c.Disk != "" {
+		return b.sendFromDisk(ctx, w, c)
+	}
+	options := filecopy.Options{Sources: c.Sources, Literal: c.Literal}
+	if c.Extract {
+		options.Archive = openArchive
+	}
+	var files *index
+	if c.Text != nil {
+		files = newIndex(strings.NewReader(*c.Text))
+		if err := files.add(&tar.Header{Typeflag: tar.TypeReg, Name: c.Sources[0], Size: int64(len(*c.Text)), Mode: 0o644, ModTime: time.Now()}, 0); err != nil {
+			return err
+		}
+		options.Literal = true
+	} else {
+		var closeUpload func()
+		var err error
+		if files, closeUpload, err = b.openUpload(ctx, c.Upload); err != nil {
+			return hostError{err}
+		}
+		defer closeUpload()
+	}
+	buffered := bufio.NewWriterSize(w, bufferBytes)
+	entries := tar.NewWriter(buffered)
+	if err := filecopy.Pack(entries, files, options); err != nil {
+		return err
+	}
+	return errors.Join(entries.Close(), buffered.Flush())
+}
+
+// sendFromDisk boots the disk, so that only a guest's kernel reads the file system that a guest wrote.
+func (b *Builder) sendFromDisk(ctx context.Context, w io.Writer, c hostrpc.Copy) error {
+	source, err := microvm.Describe(ctx, b.host.Volumes, c.Disk)
+	if err != nil {
+		return hostError{err}
+	}
+	source.Meta.Machine.CPUs, source.Meta.Machine.MemoryMiB = 1, sourceMemoryMiB
+	vm, err := b.host.Start(ctx, microvm.Spec{Source: source, Boot: true, Guest: microvm.Guest{VM: hostrpc.VM{Sandbox: "build"}}})
+	if err != nil {
+		return hostError{err}
+	}
+	defer vm.Destroy()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(vm.Life(), cancel)()
+	files, err := post(ctx, vm, agentapi.PackPath, c.Selection, nil)
+	if err != nil {
+		return vm.Explain(err)
+	}
+	defer files.Close()
+	_, err = io.Copy(w, files)
+	return vm.Explain(err)
+}
+
+var gzipMagic = []byte{0x1f, 0x8b, 8}
+
+// openArchive reads a file as a tar, plain or compressed. It
+// returns nil for a file that only begins like one.
+func openArchive(file io.Reader) (*tar.Reader, error) {
+	buffered := bufio.NewReader(file)
+	magic, _ := buffered.Peek(6) // a short file is no archive, as the tar's reader will find
+	var r io.Reader = buffered
+	var err error
+	switch {
+	case bytes.HasPrefix(magic, gzipMagic):
+		r, err = gzip.NewReader(buffered)
+	case bytes.HasPrefix(magic, []byte("BZh")):
+		r = bzip2.NewReader(buffered)
+	case bytes.HasPrefix(magic, []byte("\xfd7zXZ\x00")):
+		// A decoder allocates as much memory as the file asks for, which a host cannot allow.
+		return nil, errors.New("ADD cannot unpack xz; use COPY, and then tar in a RUN")
+	case bytes.HasPrefix(magic, []byte("\x28\xb5\x2f\xfd")):
+		return nil, errors.New("ADD cannot unpack zstd; use COPY, and then tar in a RUN")
+	}
+	if err != nil {
+		return nil, nil // copied as the file that it is
+	}
+	return tar.NewReader(r), nil
+}

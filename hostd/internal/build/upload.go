@@ -1,0 +1,186 @@
+package build
+
+import (
+	"archive/tar"
+	"bufio"
+	"bytes"
+	"compress/gzip"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// An upload is a disk-only capture whose drive holds a plain tar, padded to whole blocks. So it is
+// stored, cached, verified and collected as all captures are.
+
+const (
+	maxUploads    = 4
+	blockBytes    = 4096
+	uploadVersion = 1
+)
+
+// uploadMeta is hostd's part of an upload's manifest.
+type uploadMeta struct {
+	Upload int   `json:"upload"` // the version
+	Bytes  int64 `json:"bytes"`
+}
+
+func (b *Builder) spoolDir() string { return filepath.Join(b.dataDir, "uploads") }
+
+// receive implements hostrpc.UploadPath.
+func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) error {
+	release, err := take(ctx, b.uploads)
+	if err != nil {
+		return err
+	}
+	defer release()
+	if err := os.MkdirAll(b.spoolDir(), 0o700); err != nil {
+		return err
+	}
+	file, err := os.CreateTemp(b.spoolDir(), "")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	size, err := spool(file, body, hostrpc.MaxUploadBytes)
+	if errors.As(err, new(*fs.PathError)) {
+		return fmt.Errorf("keep the upload: %w", err)
+	} else if err != nil {
+		return rpc.Errorf(rpc.Invalid, "the upload was refused: %v", err)
+	}
+	if err := file.Truncate((size/blockBytes + 1) * blockBytes); err != nil {
+		return err
+	}
+	meta, _ := json.Marshal(uploadMeta{uploadVersion, size}) // no field can fail
+	if _, err := volumeapi.Import.Call(ctx, b.host.Volumes, volumeapi.ImportRequest{Capture: capture, Path: file.Name(), Meta: meta}); err != nil {
+		return err
+	}
+	_, err = hostrpc.WaitDurable.Call(ctx, b.host.Volumes, hostrpc.CaptureRef{Capture: capture})
+	return err
+}
+
+// spool writes a tar or a gzipped tar to the file as a plain one, and checks it.
+func spool(file *os.File, body io.Reader, limit int64) (int64, error) {
+	buffered := bufio.NewReaderSize(body, bufferBytes)
+	var r io.Reader = buffered
+	if magic, _ := buffered.Peek(len(gzipMagic)); bytes.Equal(magic, gzipMagic) { // an error comes again below
+		var err error
+		if r, err = gzip.NewReader(buffered); err != nil {
+			return 0, err
+		}
+	}
+	size, err := io.Copy(struct{ io.Writer }{file}, io.LimitReader(r, limit+1)) // so that only the file's own errors are PathErrors
+	switch {
+	case err != nil:
+		return 0, err
+	case size == 0:
+		return 0, errors.New("it is empty")
+	case size > limit:
+		return 0, fmt.Errorf("it holds more than %d MiB", limit>>20)
+	}
+	_, err = readIndex(io.NewSectionReader(file, 0, size))
+	return size, err
+}
+
+// openUpload reads an upload through a slot of its own, until release.
+func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, release func(), err error) {
+	volumes := b.host.Volumes
+	described, err := volumeapi.Describe.Call(ctx, volumes, hostrpc.CaptureRef{Capture: capture})
+	if err != nil {
+		return nil, nil, fmt.Errorf("read upload %s: %w", capture, err)
+	}
+	var meta uploadMeta
+	if err := json.Unmarshal(described.Meta, &meta); err != nil || meta.Upload != uploadVersion {
+		return nil, nil, rpc.Errorf(rpc.Invalid, "capture %s is not an upload that this host can read", capture)
+	}
+	slot := volumeapi.Slot{Name: "upload-" + strings.ToLower(rand.Text())}
+	var file *os.File
+	remove := func() {
+		_ = file.Close() // only read, and perhaps never opened
+		if _, err := volumeapi.RemoveSlot.Call(context.WithoutCancel(ctx), volumes, slot); err != nil {
+			b.host.Logger.Warn("cannot remove the slot of an upload", "slot", slot.Name, "error", err)
+		}
+	}
+	var files *index
+	if _, err = volumeapi.AddSlot.Call(ctx, volumes, volumeapi.AddSlotRequest{Slot: slot}); err == nil {
+		_, err = volumeapi.Attach.Call(ctx, volumes, volumeapi.AttachRequest{Slot: slot, Capture: capture})
+	}
+	if err == nil {
+		file, err = os.Open(filepath.Join(b.dataDir, volumeapi.MountName, slot.Name, volumeapi.DriveFile(0)))
+	}
+	if err == nil {
+		files, err = readIndex(io.NewSectionReader(contextReader{ctx, file}, 0, meta.Bytes))
+	}
+	if err != nil {
+		remove()
+		return nil, nil, fmt.Errorf("read upload %s: %w", capture, err)
+	}
+	return files, remove, nil
+}
+
+type contextReader struct {
+	ctx context.Context
+	r   io.ReaderAt
+}
+
+func (c contextReader) ReadAt(p []byte, off int64) (int, error) {
+	if err := c.ctx.Err(); err != nil {
+		return 0, err
+	}
+	return c.r.ReadAt(p, off)
+}
+
+// digestFiles implements hostrpc.DigestFiles.
+func (b *Builder) digestFiles(ctx context.Context, req hostrpc.DigestRequest) ([]hostrpc.FilesDigest, error) {
+	done, err := take(ctx, b.uploads)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	files, release, err := b.openUpload(ctx, req.Upload)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	digests := make([]hostrpc.FilesDigest, len(req.Selections))
+	for i, s := range req.Selections {
+		if digests[i].Digest, err = digest(files, s); errors.As(err, new(*fs.PathError)) || ctx.Err() != nil {
+			return nil, errors.Join(err, ctx.Err())
+		} else if err != nil {
+			digests[i].Failure = err.Error()
+		}
+	}
+	return digests, nil
+}
+
+func digest(files *index, s hostrpc.Selection) (string, error) {
+	d := digester{sha256.New()}
+	if err := filecopy.Pack(d, files, filecopy.Options{Sources: s.Sources, Literal: s.Literal}); err != nil {
+		return "", err
+	}
+	return hex.EncodeToString(d.Sum(nil)), nil
+}
+
+// digester leaves out times, so that a fresh checkout of the same files finds the cache.
+type digester struct{ hash.Hash }
+
+func (d digester) WriteHeader(h *tar.Header) error {
+	_, err := fmt.Fprintf(d, "%q %c %o %d %q %d\n", h.Name, h.Typeflag, h.Mode, h.Size, h.Linkname, len(h.PAXRecords))
+	return err
+}

@@ -82,6 +82,9 @@ USER user
 }
 
 func TestAStageCopiesIntoAnImageWithoutAShell(t *testing.T) {
+	if !harness.Size(false, true) {
+		t.Skip("it boots three guests: set WARREN_TEST_FULL=1")
+	}
 	d, dir, registry := harness.Shared(t), t.TempDir(), startDockerRegistry(t, false)
 	busybox := registry.push(t, d, "busybox:1", it.Image{Layers: []it.Layer{it.Gzip(busyboxLayer(t))}}.Manifest())
 	bare := registry.push(t, d, "bare:1", it.Image{Layers: []it.Layer{it.Gzip(it.Tar(it.File("own", 0o644, "own\n")))}}.Manifest())

@@ -36,13 +36,16 @@ type Builder struct {
 	baseImage string
 	dataDir   string
 	turns     chan struct{}
-	// uploads bounds the uploads that are being received or indexed.
-	uploads chan struct{}
+	// receiving and digesting bound the work on uploads. They are apart so that slow senders hold up no build.
+	receiving, digesting chan struct{}
 }
 
 // New returns a builder that runs up to parallel builds at once. The others wait.
 func New(host *microvm.Host, baseImage, dataDir string, parallel int) *Builder {
-	return &Builder{host: host, baseImage: baseImage, dataDir: dataDir, turns: make(chan struct{}, parallel), uploads: make(chan struct{}, maxUploads)}
+	return &Builder{
+		host: host, baseImage: baseImage, dataDir: dataDir,
+		turns: make(chan struct{}, parallel), receiving: make(chan struct{}, maxUploads), digesting: make(chan struct{}, parallel),
+	}
 }
 
 // Register serves the methods on mux.
@@ -182,11 +185,16 @@ func (b *Builder) forget(ctx context.Context, captures ...string) {
 }
 
 // Tidy discards what builds left when an earlier hostd died. Call it before any Build.
-func (b *Builder) Tidy(ctx context.Context, held []hostrpc.CaptureStatus) {
+func (b *Builder) Tidy(ctx context.Context, served volumeapi.Status) {
+	for _, s := range served.Slots {
+		if strings.HasPrefix(s.Name, slotPrefix) {
+			b.removeSlot(ctx, s.Slot)
+		}
+	}
 	if err := os.RemoveAll(b.spoolDir()); err != nil {
 		b.host.Logger.Warn("cannot discard unfinished uploads", "error", err)
 	}
-	for _, c := range held {
+	for _, c := range served.Captures {
 		if Private(c.ID) {
 			b.forget(ctx, c.ID)
 		}

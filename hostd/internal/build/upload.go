@@ -32,6 +32,7 @@ const (
 	maxUploads    = 4
 	blockBytes    = 4096
 	uploadVersion = 1
+	slotPrefix    = "upload-"
 )
 
 // uploadMeta is hostd's part of an upload's manifest.
@@ -44,7 +45,7 @@ func (b *Builder) spoolDir() string { return filepath.Join(b.dataDir, "uploads")
 
 // receive implements hostrpc.UploadPath.
 func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) error {
-	release, err := take(ctx, b.uploads)
+	release, err := take(ctx, b.receiving)
 	if err != nil {
 		return err
 	}
@@ -109,16 +110,15 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 	if err := json.Unmarshal(described.Meta, &meta); err != nil || meta.Upload != uploadVersion {
 		return nil, nil, rpc.Errorf(rpc.Invalid, "capture %s is not an upload that this host can read", capture)
 	}
-	slot := volumeapi.Slot{Name: "upload-" + strings.ToLower(rand.Text())}
+	slot := volumeapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
 	var file *os.File
 	remove := func() {
 		_ = file.Close() // only read, and perhaps never opened
-		if _, err := volumeapi.RemoveSlot.Call(context.WithoutCancel(ctx), volumes, slot); err != nil {
-			b.host.Logger.Warn("cannot remove the slot of an upload", "slot", slot.Name, "error", err)
-		}
+		b.removeSlot(ctx, slot)
 	}
 	var files *index
-	if _, err = volumeapi.AddSlot.Call(ctx, volumes, volumeapi.AddSlotRequest{Slot: slot}); err == nil {
+	// Were this call abandoned, the slot could appear after its removal.
+	if _, err = volumeapi.AddSlot.Call(context.WithoutCancel(ctx), volumes, volumeapi.AddSlotRequest{Slot: slot}); err == nil {
 		_, err = volumeapi.Attach.Call(ctx, volumes, volumeapi.AttachRequest{Slot: slot, Capture: capture})
 	}
 	if err == nil {
@@ -132,6 +132,12 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 		return nil, nil, fmt.Errorf("read upload %s: %w", capture, err)
 	}
 	return files, remove, nil
+}
+
+func (b *Builder) removeSlot(ctx context.Context, slot volumeapi.Slot) {
+	if _, err := volumeapi.RemoveSlot.Call(context.WithoutCancel(ctx), b.host.Volumes, slot); err != nil {
+		b.host.Logger.Warn("cannot remove the slot of an upload", "slot", slot.Name, "error", err)
+	}
 }
 
 type contextReader struct {
@@ -148,7 +154,7 @@ func (c contextReader) ReadAt(p []byte, off int64) (int, error) {
 
 // digestFiles implements hostrpc.DigestFiles.
 func (b *Builder) digestFiles(ctx context.Context, req hostrpc.DigestRequest) ([]hostrpc.FilesDigest, error) {
-	done, err := take(ctx, b.uploads)
+	done, err := take(ctx, b.digesting)
 	if err != nil {
 		return nil, err
 	}

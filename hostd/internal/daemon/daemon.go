@@ -146,7 +146,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Volumes: d.volumes.client, Logger: cfg.Logger,
 	}
 	d.builder = build.New(d.host, d.platform.BaseImage, cfg.DataDir, max(2, runtime.NumCPU()/2))
-	d.builder.Tidy(ctx, served.Captures)
+	d.builder.Tidy(ctx, served)
 	if d.images, err = image.Open(ctx, cfg.Images, cfg.DataDir, d.volumes.client, served.Slots, cfg.Logger); err != nil {
 		return err
 	}

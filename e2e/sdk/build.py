@@ -16,9 +16,7 @@ def main(context: str, image: str) -> None:
         .set_start_cmd('echo "$WORD" > started; exec sleep 1000', wait_for_file("/app/started"))
     )
     log: list[LogEntry] = []
-    build = Template.build(
-        template, "from-sdk:v1", cpu_count=1, memory_mb=256, on_build_logs=log.append
-    )
+    build = Template.build(template, "from-sdk:v1", cpu_count=1, memory_mb=256, on_build_logs=log.append)
     lines = [entry.message for entry in log]
     assert lines.count("from a step") == 1, lines
     assert any("could not be installed" in line for line in lines), lines

@@ -12,8 +12,10 @@ import (
 // The programs use the published SDKs, and know of Warren only what `warren env` prints.
 func TestPublishedSDKs(t *testing.T) {
 	for name, run := range map[string]struct{ interpreter, program string }{
-		"Python":     {".tools/venv/bin/python", "e2e/sdk/tour.py"},
-		"JavaScript": {".tools/bin/node", "e2e/sdk/tour.ts"},
+		"Python":         {".tools/venv/bin/python", "e2e/sdk/tour.py"},
+		"JavaScript":     {".tools/bin/node", "e2e/sdk/tour.ts"},
+		"PythonAsync":    {".tools/venv/bin/python", "e2e/sdk/tour_async.py"},
+		"JavaScript2.45": {".tools/bin/node", "e2e/sdk/oldest.ts"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			d := harness.Shared(t)

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"os/exec"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -122,6 +123,18 @@ func TestTheOldestAddressMakesRoom(t *testing.T) {
 		must(t, g.sandbox.open(subName, batch))
 	}
 	g.wantReach(t, false, true)
+}
+
+func TestOnlyNewAddressesCountTowardsTheRate(t *testing.T) {
+	n := startGuest(t, openHost(t, Config{})).sandbox
+	must(t, n.SetEgress(only(wildcard)))
+	known, other := []netip.Addr{netip.MustParseAddr(testnet.WebIP)}, []netip.Addr{netip.MustParseAddr(testnet.OtherWebIP)}
+	must(t, n.open(subName, known))
+	n.opens, n.opensSince = maxOpenRate, time.Now().Add(time.Hour)
+	must(t, n.open(subName, known))
+	if err := n.open(subName, other); !errors.Is(err, errOpensTooFast) {
+		t.Errorf("beyond the rate: got %v", err)
+	}
 }
 
 func TestDomainRulesHoldThroughAdoption(t *testing.T) {

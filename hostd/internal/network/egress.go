@@ -6,6 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/google/nftables"
 
@@ -14,6 +15,11 @@ import (
 
 // maxGrants bounds the addresses that lookups hold open. The one looked up longest ago goes first.
 const maxGrants = 1024
+
+// maxOpenRate bounds the lookups that open new addresses each second, since each rewrites the set.
+const maxOpenRate = 50
+
+var errOpensTooFast = errors.New("the guest opens new addresses too fast")
 
 // SetEgress replaces the namespace's egress rules atomically, for established flows too. An address
 // that a lookup opened stays open if its domain is still allowed. A call that changes nothing costs
@@ -85,6 +91,16 @@ func (n *Namespace) open(name string, addresses []netip.Addr) error {
 		return nil
 	}
 	grants := append(slices.DeleteFunc(slices.Clone(n.grants), func(g grant) bool { return slices.Contains(fresh, g) }), fresh...)
+	if len(grants) == len(n.grants) && n.deniedKnown {
+		n.grants = grants // all were open
+		return nil
+	}
+	if time.Since(n.opensSince) >= time.Second {
+		n.opensSince, n.opens = time.Now(), 0
+	}
+	if n.opens++; n.opens > maxOpenRate {
+		return errOpensTooFast
+	}
 	return n.enforce(n.policy, grants[max(0, len(grants)-maxGrants):], n.inherited)
 }
 

@@ -7,6 +7,7 @@ import (
 	"os"
 	"runtime"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -34,6 +35,8 @@ type Namespace struct {
 	policy      policy
 	grants      []grant // the latest last
 	inherited   spans   // opened by lookups that an earlier hostd answered
+	opens       int     // lookups that have opened addresses since opensSince
+	opensSince  time.Time
 	// recalled ends once policy is known.
 	recalled     context.Context
 	markRecalled context.CancelFunc

@@ -20,7 +20,9 @@ func TestMetricsCoverTheSandboxsLifeAndWakeNothing(t *testing.T) {
 	if c.want(http.StatusOK, http.MethodGet, s.path("/metrics"), "").into(&metrics); len(metrics) != 1 || metrics[0].MemUsed != 4 || metrics[0].CPUCount == 0 {
 		t.Errorf("the metrics are %+v", metrics)
 	}
-	var latest struct{ Sandboxes map[string]struct{ MemUsed int } }
+	var latest struct {
+		Sandboxes map[string]struct{ MemUsed int }
+	}
 	c.want(http.StatusOK, http.MethodGet, "/sandboxes/metrics?sandbox_ids=nosuch,"+s.SandboxID, "").into(&latest)
 	if len(latest.Sandboxes) != 1 || latest.Sandboxes[s.SandboxID].MemUsed != 4 {
 		t.Errorf("the latest metrics are %+v", latest)

@@ -59,9 +59,9 @@ func TestSnapshotsActAsTemplatesAndRollbackKeepsTheID(t *testing.T) {
 	d := harness.Shared(t)
 	k := newKeeper(t, d, client.CreateSandboxRequest{})
 	k.change(t)
-	first, atFirst := k.snapshot(t, client.CreateSnapshotRequest{Name: "first"}), k.kept.clone()
+	first, atFirst := k.snapshot(t, client.CreateSnapshotRequest{Name: "first"}), k.clone()
 	k.change(t)
-	second, atSecond := k.snapshot(t, client.CreateSnapshotRequest{}), k.kept.clone()
+	second, atSecond := k.snapshot(t, client.CreateSnapshotRequest{}), k.clone()
 	k.change(t)
 
 	// The token and the connections from before the rollback lead to the new VM.

@@ -13,7 +13,7 @@ const (
 	DigestFiles rpc.Method[DigestRequest, []FilesDigest] = "/host/v1/digest-files"
 )
 
-// UploadPath, followed by a new capture's ID, takes a tar or a gzipped tar in a POST. The host keeps
+// UploadPath is followed by a new capture's ID, and takes a tar or a gzipped tar in a POST. The host keeps
 // it as that capture, which no VM can start from, and answers once that is durable.
 const UploadPath = "/host/v1/uploads/"
 

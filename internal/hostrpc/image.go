@@ -36,7 +36,7 @@ type RegistryLogin struct {
 // LogValue keeps the secrets out of logs.
 func (l RegistryLogin) LogValue() slog.Value { return slog.StringValue(l.Username) }
 
-// Scratch, as a reference, is the image with no layers, for which no registry is asked.
+// Scratch is the reference of the image with no layers, for which no registry is asked.
 const Scratch = "scratch"
 
 // ImageSource says where an image is.

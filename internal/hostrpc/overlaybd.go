@@ -2,11 +2,11 @@ package hostrpc
 
 import "github.com/warren-vm/warren/internal/rpc"
 
-// LinkImage, which hostd serves, makes a disk-only capture whose blocks stay in a registry as
+// LinkImage is served by hostd. It makes a disk-only capture whose blocks stay in a registry as
 // overlaybd layers. It has the errors of ResolveImage, and returns as ConvertLayer does.
 const LinkImage rpc.Method[LinkRequest, ConvertResult] = "/host/v1/link-image"
 
-// ReadLogin, which the control plane serves, returns a team's stored login, or the zero value. A host
+// ReadLogin is served by the control plane. It returns a team's stored login, or the zero value. A host
 // calls it whenever it connects to the registry of a linked image, and keeps the reply in memory only.
 const ReadLogin rpc.Method[LoginRef, RegistryLogin] = "/control/v1/read-login"
 

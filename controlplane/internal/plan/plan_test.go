@@ -22,9 +22,10 @@ func (sources) Template(ref string) (Base, error) {
 
 func (sources) Image(ref string) (Base, error) {
 	base := Base{Capture: state.Capture{ID: ref}, Defaults: hostrpc.Defaults{Env: map[string]string{"PATH": "/bin"}}}
-	if ref == "missing" {
+	switch ref {
+	case "missing":
 		return base, errors.New("no such image")
-	} else if ref == "triggers" {
+	case "triggers":
 		base.Config.OnBuild = []string{"RUN x"}
 	}
 	return base, nil

@@ -164,7 +164,7 @@ func withRootDrive(f func(root string) error) error {
 	if err != nil {
 		return fmt.Errorf("open the root drive: %w", err)
 	}
-	defer unix.Close(fd) //nolint:errcheck // only a handle
+	defer unix.Close(fd)
 	return f(fmt.Sprint("/proc/self/fd/", fd))
 }
 

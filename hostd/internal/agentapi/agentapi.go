@@ -66,7 +66,7 @@ const (
 // MaxEvents bounds the reply of GetJournal.
 const MaxEvents = 1000
 
-// DialPath, requested with GET, "?port=N" and "Upgrade: tcp", answers 101 and then joins the
+// DialPath takes a GET with "?port=N" and "Upgrade: tcp", answers 101 and then joins the
 // connection to that port on the guest's loopback. It answers 502 if nothing listens there.
 const DialPath = "/warren/v1/dial"
 

@@ -33,8 +33,8 @@ import (
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-// ErrStopVMs, as the cause of the end of Run's context, makes it end every VM and undo its changes
-// to the host. Otherwise the VMs run on, for the next Run.
+// ErrStopVMs makes Run end every VM and undo its changes to the host, when it is the cause of the
+// end of Run's context. Otherwise the VMs run on, for the next Run.
 var ErrStopVMs = errors.New("stop every VM")
 
 type daemon struct {

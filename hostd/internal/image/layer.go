@@ -95,7 +95,7 @@ func (c *Converter) explain(err error) error {
 	case errors.Is(err, unpack.ErrTooManyFiles):
 		return rpc.Errorf(rpc.Invalid, "too many files: the limit is %d in a layer, which hostd's --max-layer-files raises", c.options.MaxLayerFiles)
 	case errors.Is(err, unpack.ErrMalformed):
-		return fmt.Errorf("%w: %.1000s", registry.ErrFormat, err)
+		return fmt.Errorf("%w: %.1000s", registry.ErrFormat, err.Error())
 	}
 	return err
 }

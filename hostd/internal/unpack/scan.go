@@ -28,8 +28,9 @@ const (
 var (
 	// ErrMalformed is the error of a layer that is no tar, or that describes an impossible tree.
 	ErrMalformed = errors.New("malformed layer")
-	// ErrTooLarge and ErrTooManyFiles are the errors of a layer past its Limits.
-	ErrTooLarge     = errors.New("too many bytes")
+	// ErrTooLarge is the error of a layer past the size in its Limits.
+	ErrTooLarge = errors.New("too many bytes")
+	// ErrTooManyFiles is the error of a layer past the count in its Limits.
 	ErrTooManyFiles = errors.New("too many files")
 )
 

@@ -27,7 +27,7 @@ import (
 
 func TestVMMIsTheChosenExecutableUnderItsOwnUIDAndRoot(t *testing.T) {
 	r := newRig(t)
-	executable := ""
+	var executable string
 	if harness.VMM() == "qemu" {
 		executable = must(exec.LookPath(qemu.Executable))(t)
 	} else {
@@ -230,7 +230,7 @@ func TestDestroyLeavesNothing(t *testing.T) {
 	harness.Eventually(t, func() error {
 		for _, path := range paths {
 			if _, err := os.Stat(path); !errors.Is(err, os.ErrNotExist) {
-				return fmt.Errorf("%s: %v", path, err)
+				return fmt.Errorf("%s is still there", path)
 			}
 		}
 		return nil

@@ -31,7 +31,7 @@ const (
 const (
 	// WebName has the address WebIP. Every name below it is an alias of a host at OtherWebIP.
 	WebName = "web.test"
-	// PrivateName, which is below WebName, has the first of PrivateIPs instead.
+	// PrivateName is below WebName, and has the first of PrivateIPs instead.
 	PrivateName = "private." + WebName
 	// EchoPort sends back what it gets.
 	EchoPort = 7

@@ -37,7 +37,7 @@ func newAPI(socket string) *api {
 }
 
 func (a *api) put(ctx context.Context, path string, body any) error {
-	_, err := a.transport.Submit(&runtime.ClientOperation{ //nolint:staticcheck // the SDK's transport has no other form
+	_, err := a.transport.Submit(&runtime.ClientOperation{
 		Context:            ctx,
 		Method:             http.MethodPut,
 		PathPattern:        path,

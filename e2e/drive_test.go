@@ -10,6 +10,9 @@ import (
 )
 
 func TestDrivesSurviveEveryKindOfCapture(t *testing.T) {
+	if harness.Lab() && !harness.Size(false, true) {
+		t.Skip("its two boots take minutes in the lab; WARREN_TEST_FULL=1 runs it")
+	}
 	d, images := harness.Shared(t), new(it.Memory)
 	registry := httptest.NewServer(images)
 	defer registry.Close()

@@ -28,6 +28,8 @@ type TemplateSpec struct {
 	StartCommand string `json:"start_command,omitempty"`
 	// ReadyCommand is repeated until it succeeds, and then the capture is taken.
 	ReadyCommand string `json:"ready_command,omitempty"`
+	// Drives are added to the parent's, and replace one at the same path. The limit is four in all.
+	Drives []Drive `json:"drives,omitempty"`
 
 	// Dockerfile is the text of one, which takes the parent's place. Env and Run apply after it.
 	Dockerfile string `json:"dockerfile,omitempty"`
@@ -46,6 +48,8 @@ type TemplateSettings struct {
 	Env          map[string]string `json:"env,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	// Drives leaves out any that come from a snapshot among the ancestors.
+	Drives []Drive `json:"drives,omitempty"`
 }
 
 // Template is a machine that was booted once and captured.

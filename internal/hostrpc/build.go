@@ -42,6 +42,8 @@ type BuildRequest struct {
 	// Machine.DiskMiB cannot be less than the size of the disk that the build starts with.
 	Machine Machine `json:"machine"`
 	Steps   []Step  `json:"steps,omitempty"`
+	// Drives are attached before the steps.
+	Drives []Drive `json:"drives,omitempty"`
 	// Defaults are the template's. Nil keeps those of From.
 	Defaults *Defaults `json:"defaults,omitempty"`
 	// StartCommand is left running in the capture. From's start command does not run unless it is

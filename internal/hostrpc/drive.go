@@ -4,8 +4,7 @@ package hostrpc
 const MaxDrives = 4
 
 // Drive is an extra drive for a build to attach. It then belongs to every capture that descends from
-// the build. It replaces one that the build's source has at the same path, unless that was attached
-// from an equal Drive and so is kept with whatever has been written to it.
+// the build. It replaces one that the build's source has at the same path.
 type Drive struct {
 	// Capture's root drive is what the drive starts as.
 	Capture string `json:"capture"`

@@ -45,11 +45,11 @@ func wireTemplate(t state.Template) client.Template {
 		Spec: client.TemplateSpec{
 			Name: t.Name, FromTemplate: r.From, Image: r.Image, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
 			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand,
-			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs,
+			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs, Drives: wireDrives(r.Drives),
 		},
 		Effective: client.TemplateSettings{
 			CPUCount: traits.Machine.CPUs, MemoryMB: traits.Machine.MemoryMiB, DiskMB: traits.Machine.DiskMiB,
-			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand,
+			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand, Drives: wireDrives(traits.Drives),
 		},
 		Build: wireBuild(t, t.Latest()), ActiveBuildID: t.Active.ID, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
 	}
@@ -65,7 +65,9 @@ func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
 		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand,
 		Dockerfile: s.Dockerfile, Context: s.Context, Target: s.Target, BuildArgs: s.BuildArgs,
 	}
-	err := cmp.Or(checkTemplate(s), addImage(r, s, &recipe))
+	var err error
+	recipe.Drives, err = readDrives(s.Drives)
+	err = cmp.Or(checkTemplate(s), addImage(r, s, &recipe), err)
 	return recipe, err
 }
 

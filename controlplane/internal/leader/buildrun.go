@@ -26,7 +26,8 @@ type buildRun struct {
 	template state.Template
 	lines    *buildLog
 	// disks holds the result of each stage that has run.
-	disks map[*plan.Stage]string
+	disks  map[*plan.Stage]string
+	drives newDrives
 }
 
 // run builds the template, and calls record with the result while the host still holds it.
@@ -44,6 +45,9 @@ func (r *buildRun) run(record func(state.Capture, state.Traits) error) error {
 		return err
 	}
 	traits.BuildEnv = last.BuildEnv
+	if err := r.pullDrives(last); err != nil {
+		return err
+	}
 	var req hostrpc.BuildRequest
 	var steps []layer
 	if b.Recipe.FreeDiskMiB > 0 {
@@ -179,7 +183,7 @@ func (r *buildRun) uncached(s *plan.Stage, machine hostrpc.Machine) (from string
 			continue
 		}
 		// The plan's action names no upload, so the same files count as the same in any of them.
-		meaning, err := json.Marshal([]any{layerVersion, before, machine.DiskMiB, step.Action, contents[i]})
+		meaning, err := json.Marshal([]any{layerVersion, before, machine.DiskMiB, step.Action, contents[i], r.drivesFor(s, before)})
 		if err != nil {
 			return "", nil, err
 		}
@@ -281,6 +285,7 @@ func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []laye
 	if err != nil {
 		return err
 	}
+	req.Drives = r.drivesFor(s, req.From)
 	for _, step := range steps {
 		req.Steps = append(req.Steps, step.Step)
 	}

@@ -47,7 +47,9 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 	if t.Machine.DiskMiB < parent.Machine.DiskMiB {
 		return t, rpc.Errorf(rpc.Invalid, "disk_mb is %d, and cannot be less than the parent's %d", t.Machine.DiskMiB, parent.Machine.DiskMiB)
 	}
-	return t, nil
+	var err error
+	t.Drives, err = inheritDrives(parent.Drives, r.Drives)
+	return t, err
 }
 
 func newBuild(view state.View, team string, r state.Recipe) (state.Build, error) {
@@ -97,7 +99,7 @@ func (l *Leader) UpdateTemplate(team, ref, name string, r state.Recipe) (state.T
 
 func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
-		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder &&
+		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder && slices.Equal(a.Drives, b.Drives) &&
 		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs)
 }
 

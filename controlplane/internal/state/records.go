@@ -123,6 +123,7 @@ type Recipe struct {
 	Run          []string          `json:"run,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	Drives       []Drive           `json:"drives,omitempty"`
 
 	// Dockerfile names its own base. Context is the name of the upload that it copies from.
 	Dockerfile string            `json:"dockerfile,omitempty"`
@@ -143,6 +144,8 @@ type Traits struct {
 	Env          map[string]string `json:"env,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	// Drives describes those that the captures carry, as far as recipes have named them.
+	Drives []Drive `json:"drives,omitempty"`
 	// BuildEnv holds the variables that only steps and the start and ready commands see.
 	BuildEnv map[string]string `json:"build_env,omitempty"`
 }

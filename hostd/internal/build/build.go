@@ -163,6 +163,11 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 	if err != nil {
 		return nil, err
 	}
+	source, release, err := b.host.WithDrives(ctx, source, req.Drives)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	parent := source.Meta
 	if req.Machine.DiskMiB < parent.Machine.DiskMiB {
 		return nil, rpc.Errorf(rpc.Invalid, "a disk of %d MiB is smaller than the %d MiB that the template starts from",

@@ -13,22 +13,19 @@ import (
 
 // WithDrives returns a source that has the drives as well. Call release once a VM has started from it.
 func (h *Host) WithDrives(ctx context.Context, from Source, drives []hostrpc.Drive) (_ Source, release func(), _ error) {
+	if len(drives) == 0 {
+		return from, func() {}, nil
+	}
 	to := Source{Capture: volumeapi.NewScratchID(), Meta: from.Meta}
 	to.Meta.Drives, to.Meta.FreshFrom = slices.Clone(from.Meta.Drives), ""
 	req := volumeapi.ComposeRequest{Capture: to.Capture, From: from.Capture}
 	for _, d := range drives {
 		i := slices.IndexFunc(to.Meta.Drives, func(old hostrpc.Drive) bool { return old.Path == d.Path })
-		switch {
-		case i < 0:
+		if i < 0 {
 			i, to.Meta.Drives = len(to.Meta.Drives), append(to.Meta.Drives, d)
-		case to.Meta.Drives[i] == d:
-			continue
 		}
 		to.Meta.Drives[i] = d
 		req.Drives = append(req.Drives, volumeapi.DriveSource{Index: i + 1, Capture: d.Capture, ReadOnly: d.ReadOnly})
-	}
-	if len(req.Drives) == 0 {
-		return from, func() {}, nil
 	}
 	if n := len(to.Meta.Drives); n > hostrpc.MaxDrives {
 		return from, nil, rpc.Errorf(rpc.Invalid, "that makes %d drives with the parent's, and the limit is %d", n, hostrpc.MaxDrives)

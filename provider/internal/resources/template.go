@@ -39,6 +39,7 @@ type templateModel struct {
 	Run          types.List   `tfsdk:"run"`
 	StartCommand types.String `tfsdk:"start_command"`
 	ReadyCommand types.String `tfsdk:"ready_command"`
+	Drives       types.List   `tfsdk:"drives"`
 	// BuildID is null if the other fields describe no build that succeeded.
 	BuildID types.String `tfsdk:"build_id"`
 }
@@ -114,6 +115,7 @@ func templateAttributes() map[string]schema.Attribute {
 			MarkdownDescription: "A shell command that is repeated until it succeeds, for up to ten minutes. Then the capture is taken.",
 			Optional:            true,
 		},
+		"drives": drivesAttribute(),
 		"build_id": schema.StringAttribute{
 			MarkdownDescription: "The build that sandboxes start from.",
 			Computed:            true,
@@ -194,6 +196,7 @@ func (m templateModel) spec() client.TemplateSpec {
 		Env:          map[string]string{},
 		StartCommand: m.StartCommand.ValueString(),
 		ReadyCommand: m.ReadyCommand.ValueString(),
+		Drives:       drivesSpec(m.Drives),
 	}
 	for name, value := range m.Env.Elements() {
 		spec.Env[name] = value.(types.String).ValueString()
@@ -224,6 +227,7 @@ func (m templateModel) from(t client.Template) templateModel {
 	m.MemoryMB = optionalInt(m.MemoryMB, t.Spec.MemoryMB)
 	m.DiskMB = optionalInt(m.DiskMB, t.Spec.DiskMB)
 	m.Env = optionalMap(m.Env, t.Spec.Env)
+	m.Drives = optionalDrives(m.Drives, t.Spec.Drives)
 	m.Run = optionalList(m.Run, t.Spec.Run)
 	m.StartCommand = optionalString(m.StartCommand, t.Spec.StartCommand)
 	m.ReadyCommand = optionalString(m.ReadyCommand, t.Spec.ReadyCommand)

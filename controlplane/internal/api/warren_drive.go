@@ -1,0 +1,48 @@
+package api
+
+import (
+	"path"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/imageref"
+)
+
+const maxDrivePathBytes = 1024
+
+// guestMounts are the directories that every guest mounts a file system of its own on.
+var guestMounts = []string{"dev", "proc", "run", "sys"}
+
+// readDrives checks each drive by itself. The leader checks them against each other and the parent's.
+func readDrives(given []client.Drive) (drives []state.Drive, _ error) {
+	if err := checkRange("the number of drives", len(given), 0, hostrpc.MaxDrives); err != nil {
+		return nil, err
+	}
+	for i, d := range given {
+		top, _, _ := strings.Cut(strings.TrimPrefix(d.Path, "/"), "/")
+		switch _, err := imageref.Parse(d.Image); {
+		case err != nil:
+			return nil, invalidf("the image of drive %d: %v", i+1, err)
+		case !path.IsAbs(d.Path) || path.Clean(d.Path) != d.Path || len(d.Path) > maxDrivePathBytes || strings.ContainsFunc(d.Path, unicode.IsControl):
+			return nil, invalidf(`the path of drive %d is %.100q, and must be absolute, at most %d bytes, and without "..", a final "/" or a control character`,
+				i+1, d.Path, maxDrivePathBytes)
+		case top == "" || slices.Contains(guestMounts, top):
+			return nil, invalidf("the path of drive %d is %.100q, and cannot be / or lie in /dev, /proc, /run or /sys", i+1, d.Path)
+		case slices.ContainsFunc(drives, func(other state.Drive) bool { return other.Path == d.Path }):
+			return nil, invalidf("two drives have the path %.100q", d.Path)
+		}
+		drives = append(drives, state.Drive(d))
+	}
+	return drives, nil
+}
+
+func wireDrives(drives []state.Drive) (wire []client.Drive) {
+	for _, d := range drives {
+		wire = append(wire, client.Drive(d))
+	}
+	return wire
+}

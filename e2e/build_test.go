@@ -51,7 +51,7 @@ COPY --chown=user lib lib
 RUN <<END
 cat /proc/sys/kernel/random/uuid > first
 mkdir /run/kept
-sleep 1000 >/dev/null 2>&1 &
+sleep 1000 &
 END
 COPY main.txt .
 RUN cat /proc/sys/kernel/random/uuid > last && ! pgrep sleep

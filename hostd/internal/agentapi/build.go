@@ -25,6 +25,9 @@ const (
 	ArgumentParameter = "argument"
 )
 
+// StepTag is the tag of a command that ends with its own process, even if others hold its output open.
+const StepTag = "warren-build-step"
+
 // ScriptDir is where a step may keep a file that must not reach the disk.
 const ScriptDir = "/dev/.warren-step"
 

@@ -92,7 +92,7 @@ func (b *Builder) run(ctx context.Context, r runner, title string, run hostrpc.R
 	if len(argv) == 0 {
 		return errors.New("the command is empty")
 	}
-	cmd := envd.Command{Cmd: argv[0], Args: argv[1:], Timeout: stepTimeout}
+	cmd := envd.Command{Cmd: argv[0], Args: argv[1:], Tag: agentapi.StepTag, Timeout: stepTimeout}
 	if run.Optional {
 		cmd.Timeout = optionalTimeout
 	}

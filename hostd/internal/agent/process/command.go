@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
 )
 
@@ -77,8 +78,8 @@ func (s *Service) spawn(user string, req envd.StartRequest) (*command, error) {
 var privileged = os.Geteuid() == 0
 
 // supervise copies the output and publishes the result. A command ends when its process has exited
-// and its output is closed. A terminal, or a command that was killed, does not wait for other
-// processes that hold the output open.
+// and its output is closed. A terminal, a build's step, or a command that was killed, does not wait
+// for other processes that hold the output open.
 func (c *command) supervise() {
 	pumped := make(chan struct{}, len(c.stdio.sources))
 	for _, src := range c.stdio.sources {
@@ -88,7 +89,7 @@ func (c *command) supervise() {
 		}()
 	}
 	<-c.child.reaped
-	if c.stdio.pty {
+	if c.stdio.pty || c.tag == agentapi.StepTag {
 		c.stdio.cutOff()
 	}
 	killed := c.killed

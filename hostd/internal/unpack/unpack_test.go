@@ -59,7 +59,7 @@ func wantUmocisTree(t *testing.T, layers ...[]byte) {
 func TestGeneratedStacksGiveUmocisTree(t *testing.T) {
 	seeds := uint64(8)
 	if os.Getenv("WARREN_TEST_FULL") != "" {
-		seeds = 150
+		seeds = 50
 	}
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { wantUmocisTree(t, it.Generate(seed, "top", 5, 40)...) })

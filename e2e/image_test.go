@@ -165,7 +165,9 @@ func TestPullMakesATemplateOfAPrivateImageWithoutAShell(t *testing.T) {
 	pulled := harness.Exec(t, pull)
 	wantEqual(t, "the pull's output", pulled.OK(t), "shell-less")
 	t.Cleanup(func() { must(t, d.Client.DeleteTemplate(harness.Context(t), "shell-less")) })
-	t.Log(pulled.Stderr)
+	if !strings.Contains(pulled.Stderr, "layer 2 of 2: converted") {
+		t.Errorf("the pull's progress is:\n%s", pulled.Stderr)
+	}
 
 	sb := d.Create(t, client.CreateSandboxRequest{Template: "shell-less"})
 	wantUmocisTree(t, sb, archives...)
@@ -260,16 +262,17 @@ func TestAConversionSurvivesTheDeathOfHostd(t *testing.T) {
 
 func TestImagesOfDebianStoreTheirBaseOnce(t *testing.T) {
 	if !harness.Size(false, true) {
-		t.Skip("it boots 20 images: set WARREN_TEST_FULL=1")
+		t.Skip("it boots several images: set WARREN_TEST_FULL=1")
 	}
 	d, registry := harness.Shared(t), startDockerRegistry(t, false)
 	debian, err := it.TarOfDisk(assetdir.DebianIn(cmp.Or(os.Getenv("WARREN_ASSETS_DIR"), assetdir.Default)).BaseImage())
 	must(t, err)
 	const ballastBytes = 128 << 20 // more than a booted image's memory takes
 	base := []it.Layer{it.Zstd(debian), it.Plain(listerLayer(t)), randomLayer("ballast", ballastBytes)}
+	const images = 4 // package image converts 20, without booting each
 	var refs []string
 	own := func(i int) []byte { return it.Tar(it.File("task", 0o644, fmt.Sprint(i))) }
-	for i := range 20 {
+	for i := range images {
 		refs = append(refs, registry.push(t, d, fmt.Sprint("task:", i), it.Image{Layers: append(base[:3:3], it.Gzip(own(i)))}.Manifest()))
 	}
 	before := bytesInStore(t, d)
@@ -279,7 +282,7 @@ func TestImagesOfDebianStoreTheirBaseOnce(t *testing.T) {
 		wantEqual(t, "the task", fileIn(t, sb, "/task"), fmt.Sprint(i+1))
 		sb.Delete(t)
 	}
-	each := (bytesInStore(t, d) - one) / 19
+	each := (bytesInStore(t, d) - one) / (images - 1)
 	t.Logf("the first image takes %d MiB in the store, and each further one %d MiB, its booted memory included", (one-before)>>20, each>>20)
 	if one-before < ballastBytes || each > ballastBytes/2 {
 		t.Error("the base is not stored exactly once")

@@ -199,7 +199,8 @@ func (p *pull) ensureLayer(ctx context.Context, i int) error {
 		}
 		err = p.log.Apply(put)
 	default:
-		// A try that hostd did not survive may have used its capture's ID, so each has its own.
+		// A try that hostd did not survive may have used its capture's ID, so each has its own. The
+		// next waits for a report, since a process that is dying still accepts connections.
 		for try := 1; put.Capture.ID == ""; try++ {
 			var done func()
 			req.Capture, done = p.newCapture()
@@ -208,7 +209,7 @@ func (p *pull) ensureLayer(ctx context.Context, i int) error {
 			result, failed := fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.ConvertLayer, req)
 			if stop(); failed == nil {
 				put.Capture = p.diskCapture(req.Capture, state.SystemTeam, result)
-			} else if !fleet.Broken(failed) || ctx.Err() != nil || try == fleet.MaxTries {
+			} else if !fleet.Broken(failed) || try == fleet.MaxTries || !p.fleet.AwaitReport(ctx, p.host.ID, time.Now()) {
 				return p.explain(step, failed)
 			}
 		}

@@ -72,6 +72,9 @@ func (r runner) execute(ctx context.Context, title string, cmd envd.Command, sta
 		return context.Cause(ctx)
 	case errors.Is(err, envd.DeadlineExceeded):
 		failed.outcome = fmt.Sprintf("did not finish within %s", cmd.Timeout)
+	case errors.Is(err, envd.Unauthenticated) && stream == nil && len(cmd.Args) > 0:
+		// The user is unknown. These are the words that E2B's clients know for it.
+		failed.outcome = fmt.Sprintf("failed to run command '%.200s': command failed: unauthenticated: %v", cmd.Args[len(cmd.Args)-1], err)
 	case err != nil && stream == nil:
 		failed.outcome = "could not start: " + r.vm.Explain(err).Error()
 	case err != nil:

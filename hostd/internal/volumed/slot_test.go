@@ -147,9 +147,21 @@ func TestLenientMemoryIgnoresHoles(t *testing.T) {
 	v.wantFiles()
 	f := v.open("mem", os.O_RDWR)
 	check(t, unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(c.memory))))
-	_, err := f.WriteAt(noise(2, 4096), 0)
-	wantError(t, err, unix.EPERM, "")
 	v.wantFiles()
+}
+
+func TestAWriteToSharedMemoryFailsItsSlotsAndReachesNoOther(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c, lenient := h.template(), volumeapi.AttachRequest{LenientMemory: true}
+	writer, sibling := h.attach(c, lenient), h.attach(c, lenient)
+	sibling.wantFiles()
+	_, err := writer.open("mem", os.O_RDWR).WriteAt(noise(2, 4096), 0)
+	wantError(t, err, unix.EPERM, "")
+	if fault := h.awaitFault(sibling.slot); !strings.Contains(fault, "wrote to memory") {
+		t.Errorf("the sibling's fault is %q", fault)
+	}
+	h.attach(c, lenient).wantFiles()
 }
 
 func TestFailedCaptureIsFollowedByACorrectOne(t *testing.T) {

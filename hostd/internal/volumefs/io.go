@@ -43,6 +43,9 @@ func (n *node) read(ctx context.Context, p []byte, off int64) error {
 
 func (h *handler) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	n := h.node(in.NodeId)
+	if n != nil && n.memory != nil {
+		h.spoil(n.memory)
+	}
 	if code := n.writable(); !code.Ok() {
 		return 0, code
 	}

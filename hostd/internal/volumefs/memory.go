@@ -1,6 +1,8 @@
 package volumefs
 
 import (
+	"errors"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -21,6 +23,7 @@ type memoryKey struct {
 	layers  string // the IDs of all, joined
 	bytes   int64
 	lenient bool
+	spoiled uint64 // the inode, once no new slot may have it
 }
 
 // memory is a read-only file that is one inode in many directories.
@@ -43,14 +46,14 @@ type lookup struct {
 
 // AddMemory adds a read-only file that keeps its page cache. Files of the same layers and size are
 // one inode. A lenient file can be opened for writing and have holes punched in it, to no effect.
-// A failed read is a fault.
+// A failed read is a fault, and so is a write.
 func (d *Dir) AddMemory(name string, stack *volume.Stack, bytes int64, lenient bool) {
 	var layers []byte
 	for _, l := range stack.Layers() {
 		id := l.ID()
 		layers = append(layers, id[:]...)
 	}
-	fs, key := d.fs, memoryKey{string(layers), bytes, lenient}
+	fs, key := d.fs, memoryKey{layers: string(layers), bytes: bytes, lenient: lenient}
 	fs.mu.Lock()
 	m := fs.memories[key]
 	if m == nil {
@@ -76,6 +79,22 @@ func (fs *FS) leaveMemory(m *memory, d *Dir) {
 	if delete(m.users, d); len(m.users) == 0 {
 		m.source.Swap(nil).Release()
 		m.idleSince = time.Now()
+	}
+}
+
+// spoil answers a write. Some kernels keep the bytes of a refused write in the page cache, where
+// every slot would see them, so those that have the inode fail and later ones get another.
+func (fs *FS) spoil(m *memory) {
+	fs.mu.Lock()
+	if fs.memories[m.key] == m {
+		delete(fs.memories, m.key)
+		m.key.spoiled = m.node.id
+		fs.memories[m.key] = m
+	}
+	users := slices.Collect(maps.Keys(m.users))
+	fs.mu.Unlock()
+	for _, d := range users {
+		d.setFault("write", m.node.name, errors.New("a VMM wrote to memory that sandboxes share"))
 	}
 }
 

@@ -51,6 +51,11 @@ func lockDir(dir string) (*os.File, error) {
 	return lock, nil
 }
 
+// unlockDir does not leave it to the close, since a child that is just starting shares the file.
+func unlockDir(lock *os.File) error {
+	return errors.Join(syscall.Flock(int(lock.Fd()), syscall.LOCK_UN), lock.Close())
+}
+
 func (c *Cluster) recordPID(name string, pid int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -76,7 +76,7 @@ func Start(ctx context.Context, cfg Config) (*Cluster, error) {
 	c := &Cluster{cfg: cfg, lock: lock, failed: make(chan error, 3), pids: map[string]int{}}
 	c.log = slog.New(slog.NewTextHandler(prefixed{cfg.Log, "dev"}, nil))
 	if err := awaitOrphans(ctx, cfg.DataDir); err != nil {
-		return nil, errors.Join(err, lock.Close())
+		return nil, errors.Join(err, unlockDir(lock))
 	}
 	if err := c.launch(ctx); err != nil {
 		return nil, errors.Join(err, c.Close())
@@ -277,5 +277,5 @@ func (c *Cluster) Close() error {
 	if err := os.Remove(filepath.Join(c.cfg.DataDir, pidsFile)); !errors.Is(err, os.ErrNotExist) {
 		errs = append(errs, err)
 	}
-	return errors.Join(append(errs, c.lock.Close())...)
+	return errors.Join(append(errs, unlockDir(c.lock))...)
 }

@@ -15,6 +15,7 @@ import (
 type batch struct {
 	conn  *nftables.Conn
 	table *nftables.Table
+	sets  uint32
 	err   error
 }
 
@@ -75,7 +76,11 @@ func (b *batch) set(name string) *nftables.Set {
 }
 
 func (b *batch) addSet(name string, members spans) {
-	b.err = errors.Join(b.err, b.conn.AddSet(b.set(name), nil))
+	// Without an ID, the library takes one from a counter that it does not lock.
+	b.sets++
+	set := b.set(name)
+	set.ID = b.sets
+	b.err = errors.Join(b.err, b.conn.AddSet(set, nil))
 	b.fill(name, members)
 }
 

@@ -153,7 +153,7 @@ func TestE2BBuildsWithSignedUploads(t *testing.T) {
 	files := "/templates/" + b.TemplateID + "/files/abc"
 	c.want(201, "GET", files, "").into(&link)
 	signed := must(url.Parse(link.URL)).RequestURI()
-	c.want(403, "PUT", strings.Replace(signed, "team=default", "team=warren", 1), "x", "X-API-Key", "")
+	c.want(403, "PUT", strings.Replace(signed, "key=k", "key=x", 1), "x", "X-API-Key", "")
 	c.want(403, "PUT", strings.Replace(signed, "/abc", "/abd", 1), "x", "X-API-Key", "")
 	absent := !link.Present
 	c.want(200, "PUT", signed, "files", "X-API-Key", "")

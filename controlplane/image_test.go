@@ -4,21 +4,15 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"log/slog"
-	"net"
 	"net/http"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/consensus"
-	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/simhost"
-	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -45,18 +39,10 @@ func (c *cluster) restartWith(configure func(*controlplane.Config)) {
 	c.awaitHealth()
 }
 
-// addTeam returns a client with a key of a new team. It restarts the control plane.
+// addTeam returns a client with a key of a new team.
 func (c *cluster) addTeam(team string) *client.Client {
-	c.stop()
-	node := must(consensus.Open(filepath.Join(c.dir, "raft"), state.NewStore(), consensus.NewStream(&net.TCPAddr{}), slog.New(slog.DiscardHandler)))
-	key := ids.NewAPIKey()
-	eventually(c.t, "the key is recorded", func() bool {
-		return node.Apply(state.AddKey{Key: state.Key{ID: team, Team: team, Role: state.RoleAdmin, Hash: ids.Hash(key)}}) == nil
-	})
-	check(c.t, node.Close())
-	c.start()
-	c.awaitHealth()
-	return must(client.New(client.Config{Endpoint: c.endpoint, APIKey: key, HTTPClient: c.http, MaxRetries: -1}))
+	must(c.CreateTeam(c.ctx, client.TeamSpec{Name: team}))
+	return c.as(c.newKey(team, client.RoleAdmin)).Client
 }
 
 func (c *cluster) wantCalls(method string, want int) {

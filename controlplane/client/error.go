@@ -13,12 +13,14 @@ var (
 	ErrInvalid = errors.New("invalid request")
 	// ErrUnauthorized is status 401: the API key is missing or wrong.
 	ErrUnauthorized = errors.New("unauthorized")
+	// ErrForbidden is status 403: the key's role is too low, or a quota that waiting does not free is used up.
+	ErrForbidden = errors.New("forbidden")
 	// ErrNotFound is status 404 from Warren itself: the object does not exist. A 404 from a proxy,
 	// or one with the ErrorCode "unknown_route", does not match.
 	ErrNotFound = errors.New("not found")
 	// ErrConflict is status 409: the name is taken, or the object is in use or in the wrong state.
 	ErrConflict = errors.New("conflict")
-	// ErrBusy is status 429, after the last retry: the cluster or the pool is full.
+	// ErrBusy is status 429, after the last retry: the cluster, the pool or the team's quota is full.
 	ErrBusy = errors.New("busy")
 	// ErrUnavailable is status 503: the cluster has no leader or no working host.
 	ErrUnavailable = errors.New("unavailable")
@@ -49,6 +51,8 @@ func (e *Error) Is(target error) bool {
 		return target == ErrInvalid
 	case http.StatusUnauthorized:
 		return target == ErrUnauthorized
+	case http.StatusForbidden:
+		return target == ErrForbidden
 	case http.StatusNotFound:
 		return target == ErrNotFound && e.ErrorCode != codeUnknownRoute && e.ErrorCode != codeUnexpectedReply
 	case http.StatusConflict:

@@ -39,9 +39,9 @@ func (m Method[Req, Resp]) Call(ctx context.Context, c Client, req Req) (Resp, e
 	if err != nil {
 		return resp, fmt.Errorf("encode %s: %w", m, err)
 	}
-	r, err := http.NewRequestWithContext(ctx, http.MethodPost, c.Base+string(m), bytes.NewReader(body))
+	r, err := c.post(ctx, string(m), bytes.NewReader(body))
 	if err != nil {
-		return resp, fmt.Errorf("call %s: %w", m, err)
+		return resp, err
 	}
 	r.Header.Set("Content-Type", "application/json")
 	res, err := c.HTTP.Do(r)

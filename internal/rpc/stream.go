@@ -82,9 +82,9 @@ func (s Stream[Req, Event, Resp]) Handle(mux *http.ServeMux, f func(ctx context.
 // with WriteError.
 func (c Client) Post(ctx context.Context, path string, body io.Reader) (io.ReadCloser, error) {
 	const maxErrorBytes = 64 << 10
-	r, err := http.NewRequestWithContext(ctx, http.MethodPost, c.Base+path, body)
+	r, err := c.post(ctx, path, body)
 	if err != nil {
-		return nil, fmt.Errorf("call %s: %w", path, err)
+		return nil, err
 	}
 	res, err := c.HTTP.Do(r)
 	if err != nil {

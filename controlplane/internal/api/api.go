@@ -3,15 +3,18 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"net/http"
 	"net/url"
+	"slices"
+	"time"
 
 	"github.com/gorilla/mux"
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
-	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -28,19 +31,28 @@ type Config struct {
 	// Domain is the one under which sandboxes' ports are reached. It may be empty.
 	Domain string
 	Logger *slog.Logger
+	// Metrics may be nil.
+	Metrics prometheus.Registerer
+	// MaxRequests bounds the requests in progress: reads, deletes and other changes each.
+	MaxRequests int
 }
 
 type api struct {
 	Config
+	gates   map[lane]*gate
+	metrics metrics
 }
 
 // request is an authenticated request.
 type request struct {
 	*http.Request
 	w    http.ResponseWriter
+	id   string
+	key  state.Key
 	team string
 	// leader is nil for a GET.
-	leader *leader.Leader
+	leader  *leader.Leader
+	results *[]string
 }
 
 // param returns a variable of the route's path.
@@ -49,7 +61,8 @@ func (r request) param(name string) string {
 	return value
 }
 
-// reply is a successful answer. Its body is sent as JSON, unless it is nil.
+// reply is a successful answer. Its body is sent as JSON, unless it is nil. The zero reply says
+// that the handler has answered by itself.
 type reply struct {
 	status int
 	body   any
@@ -57,68 +70,99 @@ type reply struct {
 
 var noContent = reply{status: http.StatusNoContent}
 
-// route is a route that needs an API key.
 type route struct {
 	method, path string
+	least        role
 	serve        func(request) (reply, error)
 }
 
+// routes lists every route but the health check. The first that matches a request serves it.
+func (a *api) routes() []route {
+	own := slices.Concat(
+		a.accessRoutes(),
+		a.buildRoutes(),
+		a.warrenRoutes(),
+	)
+	for i := range own {
+		own[i].path = "/warren/v1" + own[i].path
+	}
+	return slices.Concat(
+		own,
+		a.e2bTemplateRoutes(),
+		a.e2bRoutes(),
+		refusedRoutes(),
+	)
+}
+
 // New returns the handler of both APIs.
-func New(cfg Config) http.Handler {
-	a := &api{cfg}
+func New(cfg Config) *mux.Router {
+	a := &api{Config: cfg, gates: map[lane]*gate{}}
+	for _, name := range []lane{reads, deletes, changes} {
+		a.gates[name] = &gate{limit: cmp.Or(cfg.MaxRequests, DefaultMaxRequests), teams: map[string]int{}}
+	}
+	a.register()
 	router := mux.NewRouter().UseEncodedPath().SkipClean(true)
 	router.HandleFunc("/health", a.health).Methods(http.MethodGet, http.MethodHead)
-	router.HandleFunc(signedUploadPath, a.putSignedUpload).Methods(http.MethodPut)
-	for _, rt := range a.buildRoutes() {
-		router.Handle("/warren/v1"+rt.path, a.handle(rt)).Methods(rt.method)
-	}
-	for _, rt := range a.e2bTemplateRoutes() {
-		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
-	}
-	for _, rt := range a.warrenRoutes() {
-		router.Handle("/warren/v1"+rt.path, a.handle(rt)).Methods(rt.method)
-	}
-	for _, rt := range a.e2bRoutes() {
-		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
-	}
-	for _, rt := range refusedRoutes() {
+	for _, rt := range a.routes() {
+		if rt.least == 0 {
+			panic(rt.method + " " + rt.path + " does not say who may call it")
+		}
 		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
 	}
 	unknown := func(status int) http.HandlerFunc {
-		return func(w http.ResponseWriter, r *http.Request) {
-			a.fail(w, r, statusErrorf(status, "unknown_route", "Warren does not serve %s %.200q", r.Method, r.URL.Path))
-		}
+		return a.handle(route{"other", "unknown", anyone, func(r request) (reply, error) {
+			return reply{}, statusErrorf(status, "unknown_route", "Warren does not serve %s %.200q", r.Method, r.URL.Path)
+		}})
 	}
 	router.NotFoundHandler, router.MethodNotAllowedHandler = unknown(http.StatusNotFound), unknown(http.StatusMethodNotAllowed)
 	return router
 }
 
 func (a *api) handle(rt route) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		answer, err := a.serve(rt, request{Request: r, w: w})
+	return func(w http.ResponseWriter, raw *http.Request) {
+		id, began := requestID(raw), time.Now()
+		w.Header().Set(rpc.HeaderRequestID, id)
+		r := request{Request: raw.WithContext(rpc.WithRequestID(raw.Context(), id)), w: w, id: id, results: new([]string)}
+		answer, err := a.serve(rt, &r)
 		if err != nil {
-			a.fail(w, r, err)
+			a.account(rt, r, began, wireError(err).Code, err)
+			fail(w, err)
 			return
 		}
-		writeJSON(w, answer.status, answer.body)
+		if a.account(rt, r, began, cmp.Or(answer.status, http.StatusOK), nil); answer.status != 0 {
+			writeJSON(w, answer.status, answer.body)
+		}
 	}
 }
 
-func (a *api) serve(rt route, r request) (_ reply, err error) {
-	secret := r.Header.Get("X-API-Key")
-	if secret == "" {
-		return reply{}, statusErrorf(http.StatusUnauthorized, "", "the X-API-Key header is missing")
-	}
-	key, ok := a.Store.View().KeyByHash(ids.Hash(secret))
-	if !ok {
-		return reply{}, statusErrorf(http.StatusUnauthorized, "", "the API key is not valid")
-	}
-	if r.team = key.Team; r.Method != http.MethodGet {
-		if r.leader, err = a.Leader(r.Context()); err != nil {
+// serve completes r, and calls the route if the caller may and there is room.
+func (a *api) serve(rt route, r *request) (_ reply, err error) {
+	if rt.least != anyone {
+		if r.key, err = a.authenticate(rt.least, *r); err != nil {
 			return reply{}, err
 		}
+		r.team = r.key.Team
 	}
-	return rt.serve(r)
+	gate := a.gates[laneOf(rt.method)]
+	if err := gate.enter(r.team); err != nil {
+		return reply{}, err
+	}
+	defer gate.leave(r.team)
+	if rt.least == anyone {
+		return rt.serve(*r)
+	}
+	if laneOf(rt.method) != reads {
+		l, err := a.Leader(r.Context())
+		if err != nil {
+			return reply{}, err
+		}
+		r.leader = l.For(r.id)
+	}
+	// This comes after the leader is known, so that a refusal is in the audit log.
+	if err := rt.least.check(r.key); err != nil {
+		return reply{}, err
+	}
+	return rt.serve(*r)
 }
 
 func (a *api) health(w http.ResponseWriter, r *http.Request) {
@@ -127,7 +171,7 @@ func (a *api) health(w http.ResponseWriter, r *http.Request) {
 		err = l.Health()
 	}
 	if err != nil {
-		a.fail(w, r, rpc.Errorf(rpc.Unavailable, "%v", err))
+		fail(w, rpc.Errorf(rpc.Unavailable, "%v", err))
 		return
 	}
 	writeJSON(w, http.StatusOK, map[string]string{"status": "ok"})

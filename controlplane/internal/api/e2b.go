@@ -22,27 +22,27 @@ const (
 
 func (a *api) e2bRoutes() []route {
 	return []route{
-		{http.MethodPost, "/sandboxes", a.e2bCreate(legacyTimeout)},
-		{http.MethodPost, "/v2/sandboxes", a.e2bCreate(v2Timeout)},
-		{http.MethodGet, "/sandboxes", a.e2bListRunning},
-		{http.MethodGet, "/v2/sandboxes", a.e2bList},
-		{http.MethodGet, "/sandboxes/metrics", a.e2bLatestMetrics},
-		{http.MethodGet, "/sandboxes/{id}", a.e2bGet},
-		{http.MethodGet, "/sandboxes/{id}/metrics", a.e2bMetrics},
-		{http.MethodGet, "/sandboxes/{id}/logs", a.e2bLogs},
-		{http.MethodGet, "/v2/sandboxes/{id}/logs", a.e2bLogsV2},
-		{http.MethodPost, "/sandboxes/{id}/refreshes", a.e2bRefresh},
-		{http.MethodDelete, "/sandboxes/{id}", a.deleteSandbox},
-		{http.MethodPost, "/sandboxes/{id}/connect", a.e2bConnect},
-		{http.MethodPost, "/v2/sandboxes/{id}/connect", a.e2bConnect},
-		{http.MethodPost, "/sandboxes/{id}/timeout", a.e2bSetTimeout},
-		{http.MethodPost, "/sandboxes/{id}/pause", a.e2bPause},
-		{http.MethodPost, "/sandboxes/{id}/resume", a.e2bResume},
-		{http.MethodPost, "/sandboxes/{id}/fork", a.e2bFork},
-		{http.MethodPut, "/sandboxes/{id}/network", a.e2bSetNetwork},
-		{http.MethodPost, "/sandboxes/{id}/snapshots", a.e2bSnapshot},
-		{http.MethodGet, "/snapshots", a.e2bListSnapshots},
-		{http.MethodDelete, "/templates/{ref}", a.e2bDeleteTemplate},
+		{http.MethodPost, "/sandboxes", user, a.e2bCreate(legacyTimeout)},
+		{http.MethodPost, "/v2/sandboxes", user, a.e2bCreate(v2Timeout)},
+		{http.MethodGet, "/sandboxes", user, a.e2bListRunning},
+		{http.MethodGet, "/v2/sandboxes", user, a.e2bList},
+		{http.MethodGet, "/sandboxes/metrics", user, a.e2bLatestMetrics},
+		{http.MethodGet, "/sandboxes/{id}", user, a.e2bGet},
+		{http.MethodGet, "/sandboxes/{id}/metrics", user, a.e2bMetrics},
+		{http.MethodGet, "/sandboxes/{id}/logs", user, a.e2bLogs},
+		{http.MethodGet, "/v2/sandboxes/{id}/logs", user, a.e2bLogsV2},
+		{http.MethodPost, "/sandboxes/{id}/refreshes", user, a.e2bRefresh},
+		{http.MethodDelete, "/sandboxes/{id}", user, a.deleteSandbox},
+		{http.MethodPost, "/sandboxes/{id}/connect", user, a.e2bConnect},
+		{http.MethodPost, "/v2/sandboxes/{id}/connect", user, a.e2bConnect},
+		{http.MethodPost, "/sandboxes/{id}/timeout", user, a.e2bSetTimeout},
+		{http.MethodPost, "/sandboxes/{id}/pause", user, a.e2bPause},
+		{http.MethodPost, "/sandboxes/{id}/resume", user, a.e2bResume},
+		{http.MethodPost, "/sandboxes/{id}/fork", user, a.e2bFork},
+		{http.MethodPut, "/sandboxes/{id}/network", user, a.e2bSetNetwork},
+		{http.MethodPost, "/sandboxes/{id}/snapshots", user, a.e2bSnapshot},
+		{http.MethodGet, "/snapshots", user, a.e2bListSnapshots},
+		{http.MethodDelete, "/templates/{ref}", user, a.e2bDeleteTemplate},
 	}
 }
 
@@ -185,7 +185,7 @@ func (a *api) e2bPause(r request) (reply, error) {
 	if err := r.decodeFields(fields{"memory": &memory}); err != nil {
 		return reply{}, err
 	}
-	_, err := r.leader.Pause(r.Context(), r.team, r.param("id"), !memory, false)
+	_, err := pause(r, !memory, false)
 	return noContent, err
 }
 
@@ -199,7 +199,7 @@ func (a *api) e2bFork(r request) (reply, error) {
 	if err = cmp.Or(err, checkRange("count", count, 1, leader.MaxForks)); err != nil {
 		return reply{}, err
 	}
-	children, err := r.leader.Fork(r.Context(), r.team, r.param("id"), count, timeout)
+	children, err := fork(r, count, timeout)
 	results := make([]struct {
 		Sandbox *e2bSandbox   `json:"sandbox,omitempty"`
 		Error   *client.Error `json:"error,omitempty"`
@@ -241,8 +241,15 @@ func (a *api) e2bSnapshot(r request) (reply, error) {
 func (a *api) e2bDeleteTemplate(r request) (reply, error) {
 	ref := plainRef(r.team, r.param("ref"))
 	err := r.leader.DeleteSnapshot(r.team, ref)
-	if errors.Is(err, rpc.NotFound) {
-		err = r.leader.DeleteTemplate(r.team, ref)
+	if !errors.Is(err, rpc.NotFound) {
+		return noContent, err
 	}
-	return noContent, err
+	// Users may delete snapshots, which E2B's clients do here, and not templates.
+	if _, err := a.Store.View().Template(r.team, ref); err != nil {
+		return reply{}, err
+	}
+	if err := operator.check(r.key); err != nil {
+		return reply{}, err
+	}
+	return noContent, r.leader.DeleteTemplate(r.team, ref)
 }

@@ -47,6 +47,7 @@ func (a *api) e2bReserveBuild(r request) (reply, error) {
 		return reply{}, err
 	}
 	t, buildID, err := r.leader.ReserveBuild(r.team, name, want)
+	r.made(t.ID)
 	return reply{http.StatusAccepted, map[string]any{
 		"templateID": t.ID, "buildID": buildID, "public": false, "names": e2bNames(t), "aliases": []string{name}, "tags": want.Tags,
 	}}, err

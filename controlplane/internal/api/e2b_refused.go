@@ -13,7 +13,7 @@ func refusedRoutes() (routes []route) {
 			return reply{}, statusErrorf(http.StatusBadRequest, "unsupported", "%s %s is not supported: Warren has no %s", r.Method, feature.path, feature.name)
 		}
 		for _, method := range []string{http.MethodGet, http.MethodPost, http.MethodDelete} {
-			routes = append(routes, route{method, feature.path, refuse}, route{method, feature.path + "/{ref}", refuse})
+			routes = append(routes, route{method, feature.path, user, refuse}, route{method, feature.path + "/{ref}", user, refuse})
 		}
 	}
 	return routes

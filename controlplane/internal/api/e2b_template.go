@@ -19,17 +19,18 @@ var tagPattern = regexp.MustCompile(`^[a-z0-9_][a-z0-9._-]{0,127}$`)
 
 func (a *api) e2bTemplateRoutes() []route {
 	return []route{
-		{http.MethodPost, "/v3/templates", a.e2bReserveBuild},
-		{http.MethodGet, "/templates/aliases/{ref}", a.e2bGetAlias},
-		{http.MethodGet, "/templates/{ref}/files/{name}", a.e2bGetUploadURL},
-		{http.MethodPost, "/v2/templates/{ref}/builds/{id}", a.e2bStartBuild},
-		{http.MethodGet, "/templates/{ref}/builds/{id}/status", a.e2bBuildStatus},
-		{http.MethodPost, "/templates/tags", a.e2bAssignTags},
-		{http.MethodDelete, "/templates/tags", a.e2bRemoveTags},
-		{http.MethodGet, "/templates/{ref}/tags", a.e2bListTags},
-		{http.MethodGet, "/templates", a.e2bListTemplates},
-		{http.MethodPatch, "/templates/{ref}", a.e2bPublish},
-		{http.MethodPatch, "/v2/templates/{ref}", a.e2bPublish},
+		{http.MethodPost, "/v3/templates", operator, a.e2bReserveBuild},
+		{http.MethodGet, "/templates/aliases/{ref}", user, a.e2bGetAlias},
+		{http.MethodGet, "/templates/{ref}/files/{name}", operator, a.e2bGetUploadURL},
+		{http.MethodPut, signedUploadPath, uploader, a.putSignedUpload},
+		{http.MethodPost, "/v2/templates/{ref}/builds/{id}", operator, a.e2bStartBuild},
+		{http.MethodGet, "/templates/{ref}/builds/{id}/status", operator, a.e2bBuildStatus},
+		{http.MethodPost, "/templates/tags", operator, a.e2bAssignTags},
+		{http.MethodDelete, "/templates/tags", operator, a.e2bRemoveTags},
+		{http.MethodGet, "/templates/{ref}/tags", user, a.e2bListTags},
+		{http.MethodGet, "/templates", user, a.e2bListTemplates},
+		{http.MethodPatch, "/templates/{ref}", operator, a.e2bPublish},
+		{http.MethodPatch, "/v2/templates/{ref}", operator, a.e2bPublish},
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -23,11 +24,16 @@ func wireError(err error) *client.Error {
 		return e
 	}
 	e = &client.Error{Code: http.StatusInternalServerError, Message: err.Error()}
+	if errors.As(err, new(state.QuotaError)) {
+		e.ErrorCode = "quota"
+	}
 	switch {
 	case errors.Is(err, leader.ErrKeyMismatch):
 		e.Code, e.ErrorCode = http.StatusConflict, "idempotency_request_mismatch"
 	case errors.Is(err, rpc.Invalid):
 		e.Code = http.StatusBadRequest
+	case errors.Is(err, rpc.Denied):
+		e.Code = http.StatusForbidden
 	case errors.Is(err, rpc.NotFound):
 		e.Code = http.StatusNotFound
 	case errors.Is(err, rpc.Conflict):
@@ -40,7 +46,7 @@ func wireError(err error) *client.Error {
 	return e
 }
 
-func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
+func fail(w http.ResponseWriter, err error) {
 	e := wireError(err)
 	switch e.Code {
 	case http.StatusTooManyRequests:
@@ -48,9 +54,6 @@ func (a *api) fail(w http.ResponseWriter, r *http.Request, err error) {
 	case http.StatusInternalServerError:
 		// The call may have taken effect.
 		w.Header().Set("Should-Retry", "false")
-		if r.Context().Err() == nil {
-			a.Logger.Error("request failed", "method", r.Method, "path", r.URL.Path, "error", err)
-		}
 	}
 	writeJSON(w, e.Code, e)
 }

@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"encoding/json"
+	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
@@ -27,7 +28,28 @@ func create(r request, source string, settings state.Settings) (state.Sandbox, e
 		}
 		req.IdempotencyKey, req.RequestHash = key, ids.Hash(string(meaning))
 	}
-	return r.leader.Create(r.Context(), req)
+	sb, err := r.leader.Create(r.Context(), req)
+	r.made(sb.ID)
+	return sb, err
+}
+
+func pause(r request, diskOnly, waitDurable bool) (state.Sandbox, error) {
+	release, err := r.leader.PromisePause(r.team, r.param("id"))
+	if err != nil {
+		return state.Sandbox{}, err
+	}
+	defer release()
+	return r.leader.Pause(r.Context(), r.team, r.param("id"), diskOnly, waitDurable)
+}
+
+func fork(r request, count int, timeout time.Duration) ([]leader.Child, error) {
+	children, err := r.leader.Fork(r.Context(), r.team, r.param("id"), count, timeout)
+	for _, c := range children {
+		if c.Err == nil {
+			r.made(c.Sandbox.ID)
+		}
+	}
+	return children, err
 }
 
 // setTimeout takes a pointer because a missing timeout must not be read as "end it now".
@@ -48,5 +70,7 @@ func takeSnapshot(r request, name string, diskOnly bool) (state.Snapshot, error)
 			return state.Snapshot{}, err
 		}
 	}
-	return r.leader.Snapshot(r.Context(), r.team, r.param("id"), name, diskOnly)
+	s, err := r.leader.Snapshot(r.Context(), r.team, r.param("id"), name, diskOnly)
+	r.made(s.ID)
+	return s, err
 }

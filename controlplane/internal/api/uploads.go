@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -92,10 +93,10 @@ func (b *uploadBody) end() (err error) {
 }
 
 // uploadSignature is keyed by the cluster's own secret, so that any node can check it.
-func (a *api) uploadSignature(team, name, expires string) string {
+func (a *api) uploadSignature(keyID, name, expires string) string {
 	cluster, _ := a.Store.View().Cluster()
 	mac := hmac.New(sha256.New, cluster.AuthorityKey)
-	fmt.Fprintf(mac, "upload %q %q %q", team, name, expires)
+	fmt.Fprintf(mac, "upload %q %q %q", keyID, name, expires)
 	return hex.EncodeToString(mac.Sum(nil))
 }
 
@@ -106,23 +107,23 @@ func (a *api) uploadURL(r request, name string) string {
 	if r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
 		u.Scheme = "https"
 	}
-	u.RawQuery = url.Values{"team": {r.team}, "expires": {expires}, "token": {a.uploadSignature(r.team, name, expires)}}.Encode()
+	u.RawQuery = url.Values{"key": {r.key.ID}, "expires": {expires}, "token": {a.uploadSignature(r.key.ID, name, expires)}}.Encode()
 	return u.String()
 }
 
-func (a *api) putSignedUpload(w http.ResponseWriter, raw *http.Request) {
-	query := raw.URL.Query()
-	r := request{Request: raw, w: w, team: query.Get("team")}
+// uploadKey returns the key that the request's URL was signed for, if both are still good.
+func (a *api) uploadKey(r request) (state.Key, error) {
+	query := r.URL.Query()
+	key, known := a.Store.View().Key(query.Get("key"))
 	expires, err := strconv.ParseInt(query.Get("expires"), 10, 64)
-	if want := a.uploadSignature(r.team, r.param("name"), query.Get("expires")); err != nil ||
+	if want := a.uploadSignature(key.ID, r.param("name"), query.Get("expires")); err != nil || !known || key.Expired(time.Now()) ||
 		!hmac.Equal([]byte(want), []byte(query.Get("token"))) || time.Now().Unix() > expires {
-		a.fail(w, raw, statusErrorf(http.StatusForbidden, "", "the upload's URL is not valid, or has expired"))
-		return
+		return state.Key{}, statusErrorf(http.StatusForbidden, "", "the upload's URL is not valid, or has expired")
 	}
-	if r.leader, err = a.Leader(raw.Context()); err == nil {
-		_, err = a.putUpload(r)
-	}
-	if err != nil {
-		a.fail(w, raw, err)
-	}
+	return key, nil
+}
+
+func (a *api) putSignedUpload(r request) (reply, error) {
+	_, err := a.putUpload(r)
+	return reply{status: http.StatusOK}, err
 }

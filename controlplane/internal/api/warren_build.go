@@ -19,10 +19,10 @@ const logPage = 1000
 
 func (a *api) buildRoutes() []route {
 	return []route{
-		{http.MethodPost, "/builds", a.startBuild},
-		{http.MethodGet, "/templates/{ref}/builds/{id}/log", a.getBuildLog},
-		{http.MethodGet, "/uploads/{name}", a.getUpload},
-		{http.MethodPut, "/uploads/{name}", a.putUpload},
+		{http.MethodPost, "/builds", operator, a.startBuild},
+		{http.MethodGet, "/templates/{ref}/builds/{id}/log", operator, a.getBuildLog},
+		{http.MethodGet, "/uploads/{name}", operator, a.getUpload},
+		{http.MethodPut, "/uploads/{name}", operator, a.putUpload},
 	}
 }
 
@@ -55,6 +55,7 @@ func (a *api) startBuild(r request) (reply, error) {
 		return reply{}, err
 	}
 	t, err := r.leader.Rebuild(r.team, req.Spec.Name, recipe, req.NoCache)
+	r.made(t.ID)
 	return reply{http.StatusAccepted, wireTemplate(t)}, err
 }
 

@@ -86,6 +86,7 @@ func (a *api) putTemplate(r request) (_ reply, err error) {
 	} else {
 		t, err = r.leader.UpdateTemplate(r.team, r.param("ref"), s.Name, recipe)
 	}
+	r.made(t.ID)
 	return reply{putStatus(r, http.StatusAccepted), wireTemplate(t)}, err
 }
 
@@ -166,6 +167,7 @@ func (a *api) putPool(r request) (reply, error) {
 		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
 		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut},
 	})
+	r.made(p.ID)
 	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err
 }
 
@@ -201,6 +203,7 @@ func (a *api) putPolicy(r request) (reply, error) {
 		Team: r.team, Name: s.Name, Interval: state.Duration(s.Interval), KeepLast: s.KeepLast, MaxAge: state.Duration(s.MaxAge),
 		PauseAfterIdle: state.Duration(s.PauseAfterIdle), WaitDurable: s.WaitDurable, OnHostLoss: s.OnHostLoss,
 	})
+	r.made(p.ID)
 	return reply{putStatus(r, http.StatusCreated), wirePolicy(p)}, err
 }
 

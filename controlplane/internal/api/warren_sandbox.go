@@ -93,7 +93,7 @@ func (a *api) pause(r request) (reply, error) {
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
 	}
-	sb, err := r.leader.Pause(r.Context(), r.team, r.param("id"), req.DiskOnly, req.WaitDurable)
+	sb, err := pause(r, req.DiskOnly, req.WaitDurable)
 	return ok(a.wireSandbox(sb)), err
 }
 
@@ -120,7 +120,7 @@ func (a *api) fork(r request) (reply, error) {
 	if err = cmp.Or(err, checkRange("count", count, 1, leader.MaxForks)); err != nil {
 		return reply{}, err
 	}
-	children, err := r.leader.Fork(r.Context(), r.team, r.param("id"), count, timeout)
+	children, err := fork(r, count, timeout)
 	return reply{http.StatusCreated, whole(slices.Values(children), func(c leader.Child) client.ForkResult {
 		if c.Err != nil {
 			return client.ForkResult{Error: wireError(c.Err)}

@@ -21,6 +21,8 @@ const (
 	Policy   Kind = "r"
 	Sandbox  Kind = "i"
 	Snapshot Kind = "s"
+	// Request is a call of the API.
+	Request Kind = "q"
 	// Built is a capture that a build made.
 	Built Kind = "b"
 )

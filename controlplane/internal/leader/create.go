@@ -73,7 +73,7 @@ func unbuilt(t state.Template) error {
 // Create returns a running sandbox: a warm one if its template has a pool, or else a new one.
 func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, error) {
 	if req.IdempotencyKey != "" {
-		unlock, err := l.lock(ctx, "create "+req.Team+" "+req.IdempotencyKey)
+		unlock, err := l.queueFor(ctx, "create "+req.Team+" "+req.IdempotencyKey)
 		if err != nil {
 			return state.Sandbox{}, err
 		}
@@ -144,7 +144,7 @@ func handOver(sb *state.Sandbox, timeout time.Duration) {
 func (l *Leader) startNew(queue context.Context, src source, req CreateRequest) (state.Sandbox, error) {
 	sb := newSandbox(req.Team, src.Origin)
 	sb.Settings, sb.IdempotencyKey, sb.RequestHash, sb.Snapshot = req.Settings, req.IdempotencyKey, req.RequestHash, src.snapshot.ID
-	sb.Env = mergeEnv(src.snapshot.Env, sb.Env)
+	sb.Env, sb.Machine = mergeEnv(src.snapshot.Env, sb.Env), src.captures[0].Machine
 	release, err := l.prepare(sb)
 	if err != nil {
 		return sb, err
@@ -167,7 +167,7 @@ func mergeEnv(under, over map[string]string) map[string]string {
 	return env
 }
 
-// prepare takes the lock of a sandbox that is about to start or be claimed, and its room in the pool.
+// prepare takes the lock of a sandbox that is about to start or be claimed, and room for it.
 func (l *Leader) prepare(sb state.Sandbox) (release func(), err error) {
 	unreserve, err := l.reserve(sb)
 	if err != nil {
@@ -181,8 +181,8 @@ func (l *Leader) prepare(sb state.Sandbox) (release func(), err error) {
 	return func() { unlock(); unreserve() }, nil
 }
 
-// reserve holds room in the sandbox's pool, so that a burst does not start VMs that Raft will refuse.
-func (l *Leader) reserve(sb state.Sandbox) (release func(), err error) {
+// reserveInPool holds room in the sandbox's pool, so that a burst does not start VMs that Raft will refuse.
+func (l *Leader) reserveInPool(sb state.Sandbox) (release func(), err error) {
 	pool, _ := l.store.View().PoolOf(sb.Team, sb.TemplateID)
 	if pool.MaxSandboxes == 0 {
 		return func() {}, nil

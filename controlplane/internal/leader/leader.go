@@ -57,7 +57,12 @@ type Config struct {
 // Leader is safe for concurrent use. Its methods' errors carry an rpc.Code where one fits.
 type Leader struct {
 	// ctx ends with the term.
-	ctx    context.Context
+	ctx context.Context
+	*shared
+}
+
+// shared is the same for all requests of a term.
+type shared struct {
 	term   uint64
 	store  *state.Store
 	log    Log
@@ -71,6 +76,8 @@ type Leader struct {
 	images  imageWork
 
 	buildLogs buildLogs
+	promises  promises
+	auditor   auditor
 
 	captureSlots chan struct{}
 	buildSlots   chan struct{}
@@ -91,8 +98,9 @@ type Leader struct {
 
 // New returns the leader of a term that ends with ctx. The store must have caught up with the log.
 func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
-	l := &Leader{
-		ctx: ctx, term: term, store: cfg.Store, log: cfg.Log, fleet: cfg.Fleet, logger: cfg.Logger,
+	l := &Leader{ctx: ctx}
+	l.shared = &shared{
+		term: term, store: cfg.Store, log: cfg.Log, fleet: cfg.Fleet, logger: cfg.Logger,
 		jobs:         newJobs(ctx, cfg.Logger),
 		captureSlots: make(chan struct{}, maxBackgroundCaptures),
 		buildSlots:   make(chan struct{}, maxBuilds),
@@ -102,6 +110,7 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 		building:     map[string]string{},
 		unsynced:     map[string]bool{},
 	}
+	l.auditor.waiting = make(chan struct{}, 1)
 	l.images.init(cfg.Images)
 	view := l.store.View()
 	for h := range view.Hosts() {
@@ -137,6 +146,7 @@ func (l *Leader) Run() {
 	wg.Go(func() { l.repeat(100*time.Millisecond, l.applyPolicies) })
 	wg.Go(l.collectRegularly)
 	wg.Go(l.evictRegularly)
+	wg.Go(l.auditRegularly)
 	wg.Wait()
 	l.jobs.wait()
 }

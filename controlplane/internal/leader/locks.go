@@ -68,7 +68,7 @@ func (l *Leader) operate(ctx context.Context, team, id string, f func(state.Sand
 	if sb, err := l.store.View().Sandbox(team, id); err != nil {
 		return sb, err
 	}
-	unlock, err := l.lock(ctx, id)
+	unlock, err := l.queueFor(ctx, id)
 	if err != nil {
 		return state.Sandbox{}, err
 	}

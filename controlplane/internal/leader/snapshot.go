@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -29,7 +30,8 @@ func (l *Leader) Fork(ctx context.Context, team, id string, count int, timeout t
 		if source, err = l.wake(ctx, source); err != nil {
 			return err
 		}
-		if err := l.store.View().CheckRoom(team, source.TemplateID, 1); err != nil {
+		view := l.store.View()
+		if err := cmp.Or(view.CheckRoom(team, source.TemplateID, 1), view.CheckQuota(team, state.Usage{}, source.Usage())); err != nil {
 			return err
 		}
 		c, err := l.capture(source, false, false)
@@ -56,7 +58,7 @@ func (l *Leader) startChildren(queue context.Context, source state.Sandbox, c st
 		child := &children[i]
 		child.Sandbox = newSandbox(source.Team, source.Origin)
 		child.Sandbox.Settings = source.Settings
-		child.Sandbox.Timeout = timeout
+		child.Sandbox.Timeout, child.Sandbox.Machine = timeout, source.Machine
 		var release func()
 		if release, child.Err = l.prepare(child.Sandbox); child.Err == nil {
 			defer release()
@@ -85,7 +87,8 @@ func (l *Leader) startChildren(queue context.Context, source state.Sandbox, c st
 // Snapshot captures a sandbox and leaves it as it was. It returns once the capture is in the store.
 // A name that an earlier snapshot has moves to the new one.
 func (l *Leader) Snapshot(ctx context.Context, team, id, name string, diskOnly bool) (state.Snapshot, error) {
-	if err := l.store.View().CheckSnapshotName(team, name); err != nil {
+	view := l.store.View()
+	if err := cmp.Or(view.CheckSnapshotName(team, name), view.CheckQuota(team, state.Usage{}, state.Usage{Snapshots: 1})); err != nil {
 		return state.Snapshot{}, err
 	}
 	var capture string

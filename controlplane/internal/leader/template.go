@@ -53,6 +53,9 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 }
 
 func newBuild(view state.View, team string, r state.Recipe) (state.Build, error) {
+	if err := checkBuildQueue(view, team); err != nil {
+		return state.Build{}, err
+	}
 	if r.Image != "" || r.Dockerfile != "" {
 		traits, err := inherit(imageTraits(hostrpc.BaseDiskMiB), r)
 		return state.Build{ID: uuid.NewString(), Recipe: r, Traits: traits, StartedAt: now()}, err

@@ -21,16 +21,6 @@ func (c InitCluster) apply(tx *tx) error {
 	return nil
 }
 
-// AddKey records an API key.
-type AddKey struct {
-	Key Key `json:"key"`
-}
-
-func (c AddKey) apply(tx *tx) error {
-	keys.put(tx.txn, c.Key)
-	return nil
-}
-
 // AddJoinToken records a token that admits hosts.
 type AddJoinToken struct {
 	Hash string `json:"hash"`

@@ -71,32 +71,10 @@ func (c PutImage) apply(tx *tx) error {
 		}
 		// Of two pulls of a tag that overlap, the one that asked the registry last is right.
 		if old, _ := tx.Image(img.ID); old.Checked <= img.Checked {
-			tx.deleteImage(img.ID)
-			images.put(tx.txn, img)
-			tx.count(imageCounter, 1)
+			tx.putImage(img)
 		}
 	}
 	return nil
-}
-
-const imageCounter = "images"
-
-// ImageCount says how many images there are.
-func (v View) ImageCount() int {
-	c, _ := counters.first(v.txn, byID, imageCounter)
-	return c.n
-}
-
-func (tx *tx) deleteImage(id string) {
-	img, ok := tx.Image(id)
-	if !ok {
-		return
-	}
-	for c := range captures.where(tx.txn, byContent, img.Content) {
-		tx.dropped = append(tx.dropped, c.ID)
-	}
-	images.delete(tx.txn, img)
-	tx.count(imageCounter, -1)
 }
 
 // AddImageCapture records an image's booted machine.
@@ -121,7 +99,7 @@ type TouchImage struct {
 func (c TouchImage) apply(tx *tx) error {
 	if img, ok := tx.Image(c.ID); ok {
 		img.Used = max(img.Used, c.At)
-		images.put(tx.txn, img)
+		tx.putImage(img)
 	}
 	return nil
 }

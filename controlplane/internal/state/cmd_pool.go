@@ -34,8 +34,11 @@ func (c PutPool) apply(tx *tx) error {
 			return err
 		}
 	}
-	pools.put(tx.txn, p)
-	return nil
+	old, _ := tx.Pool(p.Team, p.ID)
+	if pools.put(tx.txn, p); p.Warm <= old.Warm && p.TemplateID == old.TemplateID {
+		return nil
+	}
+	return tx.checkWarm(p.Team)
 }
 
 // DeletePool deletes a pool and its warm sandboxes.

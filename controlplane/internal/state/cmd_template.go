@@ -117,6 +117,7 @@ func (tx *tx) deleteTemplate(t Template) error {
 		return rpc.Errorf(rpc.Conflict, "template %q is used by pool %q", t.Name, p.Name)
 	}
 	tx.dropped = append(tx.dropped, t.captures()...)
+	tx.use(t.Team, -1, t.usage())
 	templates.delete(tx.txn, t)
 	tx.releaseCache(t.ID)
 	return nil

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"reflect"
-	"slices"
 )
 
 // FormatVersion is written in every log entry and snapshot. A release reads its own version and
@@ -23,6 +22,10 @@ type Command interface {
 var commandTypes = map[string]reflect.Type{
 	"init_cluster":          reflect.TypeFor[InitCluster](),
 	"add_key":               reflect.TypeFor[AddKey](),
+	"revoke_key":            reflect.TypeFor[RevokeKey](),
+	"put_team":              reflect.TypeFor[PutTeam](),
+	"delete_team":           reflect.TypeFor[DeleteTeam](),
+	"record_audit":          reflect.TypeFor[RecordAudit](),
 	"add_join_token":        reflect.TypeFor[AddJoinToken](),
 	"add_host":              reflect.TypeFor[AddHost](),
 	"add_template":          reflect.TypeFor[AddTemplate](),
@@ -154,27 +157,39 @@ func (s *Store) Restore(r io.Reader) error {
 	}
 	db := newDB()
 	tx := &tx{View: View{db.Txn(true)}}
-	for {
-		var l line[json.RawMessage]
+	loaders := map[string]func(json.RawMessage) error{}
+	var finishers []func()
+	for _, t := range storedTables {
+		load, finish := t.loader(tx)
+		loaders[t.tableName()], finishers = load, append(finishers, finish)
+	}
+	for l := header; ; {
+		l = line[json.RawMessage]{Record: l.Record[:0]}
 		if err := dec.Decode(&l); err != nil {
 			return fmt.Errorf("read the snapshot: %w", err)
 		}
 		if l.End {
 			break
 		}
-		i := slices.IndexFunc(storedTables, func(t anyTable) bool { return t.tableName() == l.Table })
-		if i < 0 {
+		load, ok := loaders[l.Table]
+		if !ok {
 			return fmt.Errorf("the snapshot holds the table %q, which needs a newer release", l.Table)
 		}
-		if err := storedTables[i].load(tx.txn, l.Record); err != nil {
+		if err := load(l.Record); err != nil {
 			return fmt.Errorf("read a %s from the snapshot: %w", l.Table, err)
 		}
+	}
+	for _, finish := range finishers {
+		finish()
 	}
 	for sb := range sandboxes.under(tx.txn, byID, "") {
 		tx.count(sb.counterKey(), 1)
 	}
-	for range images.under(tx.txn, byID, "") {
-		tx.count(imageCounter, 1)
+	for r := range auditRuns.under(tx.txn, byID, "") {
+		tx.countAudit(r)
+	}
+	for team, u := range tx.countUsage() {
+		usages.put(tx.txn, teamUsage{team, u})
 	}
 	tx.txn.Commit()
 	s.db.Store(db)

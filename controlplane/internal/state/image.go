@@ -1,7 +1,6 @@
 package state
 
 import (
-	"fmt"
 	"iter"
 	"time"
 
@@ -56,17 +55,10 @@ type PullOptions struct {
 
 const (
 	byContent = "content"
-	byLayer   = "layer"
 	byUse     = "use"
 )
 
 var (
-	images = table[Image]{name: "image", id: func(i *Image) string { return i.ID }, indexes: map[string]func(*Image) []string{
-		byContent: func(i *Image) []string { return []string{i.Content} },
-		byLayer:   func(i *Image) []string { return []string{i.Layer} },
-		byUse:     func(i *Image) []string { return []string{fmt.Sprintf("%012d", i.Used)} },
-	}}
-
 	imageLayers = table[ImageLayer]{name: "image_layer", id: func(l *ImageLayer) string { return l.Key }, indexes: map[string]func(*ImageLayer) []string{
 		byParent:  func(l *ImageLayer) []string { return []string{l.Parent} },
 		byCapture: func(l *ImageLayer) []string { return []string{l.Capture} },
@@ -74,12 +66,6 @@ var (
 
 	registryLogins = table[RegistryLogin]{name: "registry_login", id: func(l *RegistryLogin) string { return key(l.Team, l.Registry) }}
 )
-
-// Image returns one image.
-func (v View) Image(id string) (Image, bool) { return images.first(v.txn, byID, id) }
-
-// ImagesByUse yields all images, the least recently used first.
-func (v View) ImagesByUse() iter.Seq[Image] { return images.under(v.txn, byUse, "") }
 
 // ImageCaptures returns the disk of an image's content, and its booted machine for each class of host.
 func (v View) ImageCaptures(content string) (disk Capture, booted []Capture) {
@@ -101,11 +87,11 @@ func (v View) ImageLayers() iter.Seq[ImageLayer] { return imageLayers.under(v.tx
 
 // ImageLayerInUse reports whether an image or another layer lies on the layer.
 func (v View) ImageLayerInUse(key string) bool {
-	return images.has(v.txn, byLayer, key) || imageLayers.has(v.txn, byParent, key)
+	return v.counted(layerCounter(key)) > 0 || imageLayers.has(v.txn, byParent, key)
 }
 
 func (v View) heldByImage(c Capture) bool {
-	return imageLayers.has(v.txn, byCapture, c.ID) || c.Image != "" && images.has(v.txn, byContent, c.Image)
+	return imageLayers.has(v.txn, byCapture, c.ID) || c.Image != "" && v.counted(contentCounter(c.Image)) > 0
 }
 
 // RegistryLogin returns the team's credentials for a registry.

@@ -29,18 +29,6 @@ type Cluster struct {
 	CreatedAt       time.Time `json:"created_at"`
 }
 
-// RoleAdmin is the role of a key that may do everything.
-const RoleAdmin = "admin"
-
-// Key is an API key, known only by its hash.
-type Key struct {
-	ID        string    `json:"id"`
-	Team      string    `json:"team"`
-	Role      string    `json:"role"`
-	Hash      string    `json:"hash"`
-	CreatedAt time.Time `json:"created_at"`
-}
-
 // Host is a host that has reported at least once. What it reports stays out of Raft.
 type Host struct {
 	ID       string    `json:"id"`

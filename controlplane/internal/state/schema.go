@@ -30,10 +30,6 @@ var (
 	clusters = table[Cluster]{name: "cluster", id: func(c *Cluster) string { return c.ID }}
 	hosts    = table[Host]{name: "host", id: func(h *Host) string { return h.ID }}
 
-	keys = table[Key]{name: "key", id: func(k *Key) string { return k.ID }, indexes: map[string]func(*Key) []string{
-		byHash: func(k *Key) []string { return []string{k.Hash} },
-	}}
-
 	captures = table[Capture]{name: "capture", id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
 		byHost:    func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
 		byContent: func(c *Capture) []string { return []string{c.Image} },
@@ -75,10 +71,10 @@ var (
 		byPending:    func(s *Snapshot) []string { return keyIf(s.Pending, s.ID) },
 	}}
 
-	// counters follow from the sandboxes, and are not stored.
+	// counters follow from the other tables, and are not stored.
 	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
 
-	storedTables = []anyTable{clusters, images, imageLayers, registryLogins, hosts, keys, captures, cached, templates, pools, policies, sandboxes, snapshots}
+	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, registryLogins, hosts, keys, captures, cached, templates, pools, policies, sandboxes, snapshots}
 )
 
 type counter struct {
@@ -107,9 +103,10 @@ func (t Template) captures() []string {
 }
 
 func newDB() *memdb.MemDB {
-	schema := &memdb.DBSchema{Tables: map[string]*memdb.TableSchema{counters.name: counters.schema()}}
+	schema := &memdb.DBSchema{Tables: map[string]*memdb.TableSchema{counters.name: counters.schema(), usages.name: usages.schema()}}
 	for _, t := range storedTables {
-		schema.Tables[t.tableName()] = t.schema()
+		s := t.schema()
+		schema.Tables[s.Name] = s
 	}
 	return must(memdb.NewMemDB(schema))
 }

@@ -219,7 +219,9 @@ func checkInvariants(v View) error {
 		used[l.Capture] = true
 	}
 	for img := range v.ImagesByUse() {
-		counts[imageCounter]++
+		for _, k := range img.counterKeys() {
+			counts[k]++
+		}
 		for c := range captures.where(v.txn, byContent, img.Content) {
 			used[c.ID] = true
 		}
@@ -244,6 +246,20 @@ func checkInvariants(v View) error {
 			return fmt.Errorf("the ancestor %s is gone", id)
 		}
 	}
+	for r := range auditRuns.under(v.txn, byID, "") {
+		counts[r.stream()] += len(r.Entries)
+		counts[auditedCounter] += len(r.Entries)
+		counts[auditSeqCounter] = max(counts[auditSeqCounter], int(r.Entries[len(r.Entries)-1].Seq))
+	}
+	want := v.countUsage()
+	for u := range usages.under(v.txn, byID, "") {
+		want[u.team] = want[u.team].Plus(-1, u.Usage)
+	}
+	for team, off := range want {
+		if off != (Usage{}) {
+			return fmt.Errorf("the usage of team %q is off by %+v", team, off)
+		}
+	}
 	for c := range counters.under(v.txn, byID, "") {
 		if counts[c.key] -= c.n; counts[c.key] == 0 {
 			delete(counts, c.key)
@@ -261,7 +277,8 @@ func TestReplicasAgreeAndKeepTheInvariants(t *testing.T) {
 	for seed := range uint64(3) {
 		r, direct, replica := rand.New(rand.NewPCG(seed, 0)), withTemplate(t), withTemplate(t)
 		for _, s := range []*Store{direct, replica} {
-			apply(t, s, PutPool{Pool: Pool{ID: "p", Team: "a", Name: "p", TemplateID: "t", MaxSandboxes: 8}})
+			apply(t, s, PutPool{Pool: Pool{ID: "p", Team: "a", Name: "p", TemplateID: "t", MaxSandboxes: 8}},
+				PutTeam{Team: Team{Name: "a", Quota: Usage{Snapshots: 12}}})
 		}
 		for step := range 400 {
 			c := randomCommand(r, direct.View(), step)

@@ -49,6 +49,9 @@ func (s *Store) Apply(c Command) error {
 	if err := c.apply(tx); err != nil {
 		return err
 	}
+	if err := tx.settleUsage(); err != nil {
+		return err
+	}
 	released := tx.releaseCaptures()
 	tx.txn.Commit()
 	if released {

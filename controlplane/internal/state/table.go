@@ -2,7 +2,6 @@ package state
 
 import (
 	"encoding/json"
-	"fmt"
 	"iter"
 	"strings"
 	"time"
@@ -26,18 +25,21 @@ type anyTable interface {
 	schema() *memdb.TableSchema
 	tableName() string
 	dump(txn *memdb.Txn) iter.Seq[any]
-	load(txn *memdb.Txn, data json.RawMessage) error
+	// loader reads the table's records. finish follows the last.
+	loader(tx *tx) (load func(json.RawMessage) error, finish func())
 }
 
 // keyIndex terminates each key, so that none is a prefix of another.
 type keyIndex struct{}
 
 func (keyIndex) FromArgs(args ...any) ([]byte, error) {
-	return fmt.Appendf(nil, "%s\x00", args[0]), nil
+	key, _ := args[0].(string)
+	return append(append(make([]byte, 0, len(key)+1), key...), 0), nil
 }
 
 func (keyIndex) PrefixFromArgs(args ...any) ([]byte, error) {
-	return fmt.Appendf(nil, "%s", args[0]), nil
+	prefix, _ := args[0].(string)
+	return []byte(prefix), nil
 }
 
 type idIndex[T any] struct {
@@ -158,11 +160,13 @@ func (t table[T]) dump(txn *memdb.Txn) iter.Seq[any] {
 	}
 }
 
-func (t table[T]) load(txn *memdb.Txn, data json.RawMessage) error {
-	var record T
-	if err := json.Unmarshal(data, &record); err != nil {
-		return err
-	}
-	t.put(txn, record)
-	return nil
+func (t table[T]) loader(tx *tx) (load func(json.RawMessage) error, finish func()) {
+	return func(data json.RawMessage) error {
+		var record T
+		if err := json.Unmarshal(data, &record); err != nil {
+			return err
+		}
+		t.put(tx.txn, record)
+		return nil
+	}, func() {}
 }

@@ -21,6 +21,8 @@ type tx struct {
 	View
 	// dropped lists captures that have lost a reference, or have just been added.
 	dropped []string
+	// growth is what the command adds to each team's usage.
+	growth []teamUsage
 }
 
 // releaseCaptures removes the records that nothing refers to any more.
@@ -63,14 +65,17 @@ func (tx *tx) count(key string, delta int) {
 func (tx *tx) putSandbox(sb Sandbox) {
 	if old, ok := tx.SandboxByID(sb.ID); ok {
 		tx.count(old.counterKey(), -1)
+		tx.use(old.Team, -1, old.Usage())
 		tx.dropped = append(tx.dropped, old.Capture)
 	}
 	tx.count(sb.counterKey(), 1)
+	tx.use(sb.Team, 1, sb.Usage())
 	sandboxes.put(tx.txn, sb)
 }
 
 func (tx *tx) deleteSandbox(sb Sandbox) {
 	tx.count(sb.counterKey(), -1)
+	tx.use(sb.Team, -1, sb.Usage())
 	tx.dropped = append(tx.dropped, sb.Capture)
 	sandboxes.delete(tx.txn, sb)
 }
@@ -89,7 +94,7 @@ func (tx *tx) endSandbox(sb Sandbox, end End) {
 	}
 	for {
 		oldest, _ := sandboxes.first(tx.txn, byEnd+"_prefix", "")
-		if c, _ := counters.first(tx.txn, byID, endedCounter); c.n <= MaxEnded && end.At.Sub(oldest.End.At) <= EndedKeptFor {
+		if tx.counted(endedCounter) <= MaxEnded && end.At.Sub(oldest.End.At) <= EndedKeptFor {
 			return
 		}
 		tx.deleteSandbox(oldest)
@@ -111,12 +116,15 @@ func (tx *tx) deleteSnapshot(id string) {
 		tx.putSandbox(sb)
 	}
 	tx.dropped = append(tx.dropped, s.Capture)
+	tx.use(s.Team, -1, s.usage())
 	snapshots.delete(tx.txn, s)
 }
 
 func (tx *tx) putTemplate(t Template) {
 	if old, ok := templates.first(tx.txn, byID, t.ID); ok {
 		tx.dropped = append(tx.dropped, old.captures()...)
+	} else {
+		tx.use(t.Team, 1, t.usage())
 	}
 	templates.put(tx.txn, t)
 }

@@ -23,9 +23,6 @@ func notFound(kind, ref string) error {
 // Cluster returns the cluster's record, once there is one.
 func (v View) Cluster() (Cluster, bool) { return clusters.first(v.txn, byID+"_prefix", "") }
 
-// KeyByHash returns the API key with that hash.
-func (v View) KeyByHash(hash string) (Key, bool) { return keys.first(v.txn, byHash, hash) }
-
 // Host returns one host.
 func (v View) Host(id string) (Host, bool) { return hosts.first(v.txn, byID, id) }
 
@@ -182,7 +179,11 @@ func (v View) SandboxesOf(p Pool, phase Phase) iter.Seq[Sandbox] {
 
 // Count says how many sandboxes SandboxesOf would yield.
 func (v View) Count(p Pool, phase Phase) int {
-	c, _ := counters.first(v.txn, byID, key(string(phase), p.Team, p.TemplateID))
+	return v.counted(key(string(phase), p.Team, p.TemplateID))
+}
+
+func (v View) counted(key string) int {
+	c, _ := counters.first(v.txn, byID, key)
 	return c.n
 }
 

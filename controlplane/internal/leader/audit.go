@@ -1,0 +1,87 @@
+package leader
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/state"
+)
+
+const (
+	// auditDelay gathers routine entries into one commit, off the path of the calls that made them.
+	auditDelay = 100 * time.Millisecond
+	// maxUnrecorded is the number of waiting entries at which a caller commits them itself.
+	maxUnrecorded = 4096
+)
+
+// auditor holds the entries that are not in Raft yet.
+type auditor struct {
+	// recording is held through a commit, which keeps the entries in order.
+	recording sync.Mutex
+	// waiting receives when there are entries.
+	waiting chan struct{}
+
+	mu      sync.Mutex
+	runs    []state.AuditRun
+	entries int
+}
+
+// Audit adds to the team's audit log. An entry that is not routine is committed before it returns.
+func (l *Leader) Audit(team string, routine bool, e state.AuditEntry) {
+	a := &l.auditor
+	a.mu.Lock()
+	var run *state.AuditRun
+	for i, r := range slices.Backward(a.runs) {
+		if r.Team == team {
+			run = &a.runs[i]
+			break
+		}
+	}
+	if run != nil && run.Routine == routine {
+		run.Entries = append(run.Entries, e)
+	} else {
+		a.runs = append(a.runs, state.AuditRun{Team: team, Routine: routine, Entries: []state.AuditEntry{e}})
+	}
+	a.entries++
+	full := a.entries >= maxUnrecorded
+	a.mu.Unlock()
+
+	if !routine || full || l.ctx.Err() != nil {
+		l.RecordAudit()
+		return
+	}
+	select {
+	case a.waiting <- struct{}{}:
+	default:
+	}
+}
+
+// RecordAudit commits the entries that wait. If it cannot, they are left only in this node's log.
+func (l *Leader) RecordAudit() {
+	a := &l.auditor
+	a.recording.Lock()
+	defer a.recording.Unlock()
+	a.mu.Lock()
+	runs, entries := a.runs, a.entries
+	a.runs, a.entries = nil, 0
+	a.mu.Unlock()
+	if entries == 0 {
+		return
+	}
+	if err := l.log.Apply(state.RecordAudit{Runs: runs}); err != nil {
+		l.logger.Warn("cannot record entries of the audit log", "entries", entries, "error", err)
+	}
+}
+
+// auditRegularly is the duty that commits routine entries, for the last time when the term ends.
+func (l *Leader) auditRegularly() {
+	for over := false; !over; l.RecordAudit() {
+		select {
+		case <-l.auditor.waiting:
+			sleep(l.ctx, auditDelay)
+		case <-l.ctx.Done():
+			over = true
+		}
+	}
+}

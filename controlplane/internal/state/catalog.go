@@ -1,0 +1,265 @@
+package state
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"encoding/json"
+	"fmt"
+	"iter"
+	"math"
+	"slices"
+	"strings"
+
+	"github.com/hashicorp/go-memdb"
+)
+
+// This file keeps the images' records. In a table of their own each would take kilobytes of index
+// nodes, all of which the garbage collector must visit. So they are packed on shelves, by the
+// beginning of their ID, and counters say which contents and layers are in use.
+
+// shelfPrefix gives 32,768 shelves, since an ID is a letter and a hash in base 32.
+const shelfPrefix = 4
+
+type shelf struct {
+	prefix string
+	// oldest is the least Used of the shelf's images.
+	oldest int64
+	// packed holds the images by ID.
+	packed []byte
+}
+
+var shelves = table[shelf]{name: "shelf", id: func(s *shelf) string { return s.prefix }, indexes: map[string]func(*shelf) []string{
+	byUse: func(s *shelf) []string { return []string{fmt.Sprintf("%012d", s.oldest)} },
+}}
+
+// packedImage is Used and Checked in 8 bytes each, the length of the whole in 4, and then the ID,
+// team, content and layer with NULs between them. It is never stored.
+type packedImage []byte
+
+const packedHeader = 20
+
+func pack(to []byte, img Image) []byte {
+	text := img.ID + "\x00" + img.Team + "\x00" + img.Content + "\x00" + img.Layer
+	to = binary.LittleEndian.AppendUint64(to, uint64(img.Used))
+	to = binary.LittleEndian.AppendUint64(to, uint64(img.Checked))
+	return append(binary.LittleEndian.AppendUint32(to, uint32(packedHeader+len(text))), text...)
+}
+
+func (p packedImage) used() int64 { return int64(binary.LittleEndian.Uint64(p)) }
+
+func (p packedImage) id() []byte {
+	id, _, _ := bytes.Cut(p[packedHeader:], []byte{0})
+	return id
+}
+
+func (p packedImage) unpack() Image {
+	img := Image{Used: p.used(), Checked: int64(binary.LittleEndian.Uint64(p[8:]))}
+	rest := string(p[packedHeader:])
+	img.ID, rest, _ = strings.Cut(rest, "\x00")
+	img.Team, rest, _ = strings.Cut(rest, "\x00")
+	img.Content, img.Layer, _ = strings.Cut(rest, "\x00")
+	return img
+}
+
+// images yields each image with its offset.
+func (s shelf) images() iter.Seq2[int, packedImage] {
+	return func(yield func(int, packedImage) bool) {
+		for at := 0; at < len(s.packed); {
+			end := at + int(binary.LittleEndian.Uint32(s.packed[at+16:]))
+			if !yield(at, s.packed[at:end]) {
+				return
+			}
+			at = end
+		}
+	}
+}
+
+// find returns where the image is or belongs, and nil if it is not there.
+func (s shelf) find(id string) (int, packedImage) {
+	for at, p := range s.images() {
+		if other := p.id(); string(other) == id {
+			return at, p
+		} else if string(other) > id {
+			return at, nil
+		}
+	}
+	return len(s.packed), nil
+}
+
+func shelfFor(txn *memdb.Txn, id string) shelf {
+	prefix := id[:min(len(id), shelfPrefix)]
+	s, _ := shelves.first(txn, byID, prefix)
+	s.prefix = prefix
+	return s
+}
+
+func putShelf(txn *memdb.Txn, s shelf) {
+	if len(s.packed) == 0 {
+		shelves.delete(txn, s)
+		return
+	}
+	s.oldest = math.MaxInt64
+	for _, p := range s.images() {
+		s.oldest = min(s.oldest, p.used())
+	}
+	shelves.put(txn, s)
+}
+
+// Image returns one image.
+func (v View) Image(id string) (Image, bool) {
+	if _, p := shelfFor(v.txn, id).find(id); p != nil {
+		return p.unpack(), true
+	}
+	return Image{}, false
+}
+
+func allImages(txn *memdb.Txn) iter.Seq[Image] {
+	return func(yield func(Image) bool) {
+		for s := range shelves.under(txn, byID, "") {
+			for _, p := range s.images() {
+				if !yield(p.unpack()) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// ImagesByUse yields all images, the least recently used first. Its cost follows the number taken.
+func (v View) ImagesByUse() iter.Seq[Image] {
+	return func(yield func(Image) bool) {
+		// open holds what is left of the shelves that were reached. Both levels have the oldest last.
+		var open [][]packedImage
+		oldest := func(rest []packedImage) int64 { return rest[len(rest)-1].used() }
+		keep := func(rest []packedImage) {
+			if len(rest) > 0 {
+				i, _ := slices.BinarySearchFunc(open, oldest(rest), func(other []packedImage, used int64) int {
+					return cmp.Or(cmp.Compare(used, oldest(other)), -1)
+				})
+				open = slices.Insert(open, i, rest)
+			}
+		}
+		yieldUpTo := func(used int64) bool {
+			for len(open) > 0 && oldest(open[len(open)-1]) <= used {
+				rest := open[len(open)-1]
+				open = open[:len(open)-1]
+				if keep(rest[:len(rest)-1]); !yield(rest[len(rest)-1].unpack()) {
+					return false
+				}
+			}
+			return true
+		}
+		for s := range shelves.under(v.txn, byUse, "") {
+			if !yieldUpTo(s.oldest) {
+				return
+			}
+			var all []packedImage
+			for _, p := range s.images() {
+				all = append(all, p)
+			}
+			slices.SortFunc(all, func(a, b packedImage) int { return cmp.Compare(b.used(), a.used()) })
+			keep(all)
+		}
+		yieldUpTo(math.MaxInt64)
+	}
+}
+
+const imageCounter = "images"
+
+func contentCounter(content string) string { return key("content", content) }
+func layerCounter(layer string) string     { return key("layer", layer) }
+
+func (img Image) counterKeys() [3]string {
+	return [3]string{imageCounter, contentCounter(img.Content), layerCounter(img.Layer)}
+}
+
+// ImageCount says how many images there are.
+func (v View) ImageCount() int { return v.counted(imageCounter) }
+
+// replaceImage puts the packed image, or nothing, in the place of the one with that ID.
+func (tx *tx) replaceImage(id string, with packedImage) {
+	s := shelfFor(tx.txn, id)
+	at, old := s.find(id)
+	if old == nil && with == nil {
+		return
+	}
+	if old != nil {
+		img := old.unpack()
+		for _, k := range img.counterKeys() {
+			tx.count(k, -1)
+		}
+		for c := range captures.where(tx.txn, byContent, img.Content) {
+			tx.dropped = append(tx.dropped, c.ID)
+		}
+	}
+	if with != nil {
+		for _, k := range with.unpack().counterKeys() {
+			tx.count(k, 1)
+		}
+	}
+	s.packed = slices.Concat(s.packed[:at], with, s.packed[at+len(old):])
+	putShelf(tx.txn, s)
+}
+
+func (tx *tx) putImage(img Image)    { tx.replaceImage(img.ID, pack(nil, img)) }
+func (tx *tx) deleteImage(id string) { tx.replaceImage(id, nil) }
+
+// imageTable is the images as a snapshot has them: one record each.
+type imageTable struct{}
+
+func (imageTable) tableName() string          { return "image" }
+func (imageTable) schema() *memdb.TableSchema { return shelves.schema() }
+
+func (imageTable) dump(txn *memdb.Txn) iter.Seq[any] {
+	return func(yield func(any) bool) {
+		var img Image
+		for img = range allImages(txn) {
+			if !yield(&img) {
+				return
+			}
+		}
+	}
+}
+
+// loader gathers a shelf's images before it writes the shelf, since a snapshot has them in order.
+func (imageTable) loader(tx *tx) (load func(json.RawMessage) error, finish func()) {
+	var s shelf
+	var last string
+	contents, layers, total := map[string]int{}, map[string]int{}, 0
+	flush := func() {
+		if len(s.packed) > 0 {
+			putShelf(tx.txn, shelf{prefix: s.prefix, packed: bytes.Clone(s.packed)})
+		}
+	}
+	load = func(data json.RawMessage) error {
+		var img Image
+		if err := json.Unmarshal(data, &img); err != nil {
+			return err
+		}
+		if img.ID <= last {
+			return fmt.Errorf("%q is out of order", img.ID)
+		}
+		if prefix := img.ID[:min(len(img.ID), shelfPrefix)]; prefix != s.prefix {
+			flush()
+			s.prefix, s.packed = prefix, s.packed[:0]
+		}
+		s.packed, last = pack(s.packed, img), img.ID
+		contents[img.Content]++
+		layers[img.Layer]++
+		total++
+		return nil
+	}
+	return load, func() {
+		flush()
+		for content, n := range contents {
+			tx.count(contentCounter(content), n)
+		}
+		for layer, n := range layers {
+			tx.count(layerCounter(layer), n)
+		}
+		if total > 0 {
+			tx.count(imageCounter, total)
+		}
+	}
+}

@@ -17,24 +17,43 @@ import (
 	"github.com/warren-vm/warren/internal/pki"
 )
 
-// bootstrap makes the cluster if there is none, and gives this node its identity and its files.
-// Each step can be repeated after a crash.
-func (n *node) bootstrap() (err error) {
+// bootstrap begins each term. It makes the cluster if there is none, and gives a founder its identity
+// and its files. Each step can be repeated after a crash.
+func (n *node) bootstrap() error {
 	if _, ok := n.store.View().Cluster(); !ok {
 		if err := n.initCluster(); err != nil {
 			return fmt.Errorf("make the cluster: %w", err)
 		}
 	}
-	cluster, _ := n.store.View().Cluster()
-	if n.authority, err = pki.ParseAuthority(cluster.AuthorityCert, cluster.AuthorityKey); err != nil {
+	authority, err := n.authority()
+	if err != nil {
 		return err
 	}
-	if n.identity, err = n.authority.Issue(pki.Node, n.raft.ID); err != nil {
+	if n.identity == nil {
+		identity, err := authority.Issue(pki.Node, n.raft.ID)
+		if err == nil {
+			err = identity.Save(raftDir(n.cfg.DataDir))
+		}
+		if err != nil {
+			return fmt.Errorf("make this node's identity: %w", err)
+		}
+		n.setIdentity(identity)
+	}
+	// This also puts a command in every term, which is what other nodes catch up with.
+	if err := n.recordNode(n.raft.ID, hostname()); err != nil {
 		return err
 	}
-	n.stream.SetIdentity(n.identity)
+	if n.hasSecrets || len(n.cfg.Join) > 0 {
+		return nil
+	}
+	err = n.ensureSecrets(authority)
+	n.hasSecrets = err == nil
+	return err
+}
 
-	err = n.ensureSecret("admin.key", ids.NewAPIKey, func(hash string) bool {
+func (n *node) ensureSecrets(authority *pki.Authority) error {
+	cluster, _ := n.store.View().Cluster()
+	err := n.ensureSecret("admin.key", ids.NewAPIKey, func(hash string) bool {
 		_, ok := n.store.View().KeyByHash(hash)
 		return ok
 	}, func(hash string) state.Command {
@@ -43,7 +62,7 @@ func (n *node) bootstrap() (err error) {
 	if err != nil {
 		return err
 	}
-	return n.ensureSecret("join.token", n.authority.NewToken,
+	return n.ensureSecret("join.token", authority.NewToken,
 		func(hash string) bool { return slices.Contains(cluster.JoinTokenHashes, hash) },
 		func(hash string) state.Command { return state.AddJoinToken{Hash: hash} })
 }

@@ -26,13 +26,22 @@ import (
 
 // Config says where a node keeps its state and where it listens.
 type Config struct {
-	// DataDir holds the Raft log. The first start writes admin.key and join.token to it, and every
-	// start writes addresses.json once the node serves.
+	// DataDir holds the Raft log. A node that founds a cluster writes admin.key and join.token to it,
+	// and every start writes addresses.json once the node serves.
 	DataDir string
 	// Listen is the address of the API and the gateway. The default is 127.0.0.1:8000.
 	Listen string
 	// ClusterListen is the address for hosts and other nodes. The default is 127.0.0.1:8001.
 	ClusterListen string
+	// ClusterAdvertise is where other nodes and hosts reach ClusterListen, if not at that address.
+	ClusterAdvertise string
+	// Join lists cluster addresses of other nodes. With it a new node joins their cluster, by the
+	// token in JoinTokenFile. Without it a new node founds a cluster.
+	Join          []string
+	JoinTokenFile string
+	// CertLifetime is how long the certificates of nodes and hosts are valid, by default 30 days.
+	// They are renewed after a third of it.
+	CertLifetime time.Duration
 	// TLSCertFile and TLSKeyFile, if set, make Listen serve TLS.
 	TLSCertFile string
 	TLSKeyFile  string
@@ -47,6 +56,9 @@ type Config struct {
 	MaxImages  int
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
+
+	// dial, if set, connects to other nodes. Tests partition a cluster with it.
+	dial func(ctx context.Context, network, address string) (net.Conn, error)
 }
 
 const (
@@ -61,6 +73,11 @@ const (
 func Run(ctx context.Context, cfg Config) (err error) {
 	if cfg.DataDir == "" {
 		return errors.New("no data directory was given")
+	}
+	for _, address := range append([]string{cmp.Or(cfg.ClusterAdvertise, "unset:1")}, cfg.Join...) {
+		if host, port, err := net.SplitHostPort(address); err != nil || host == "" || port == "" {
+			return fmt.Errorf("%q is not a node's cluster address, such as 10.0.0.1:8001", address)
+		}
 	}
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
 	apiTLS, err := loadAPITLS(cfg)
@@ -82,8 +99,11 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 	defer clusterListener.Close()
 
-	n, err := openNode(cfg, clusterListener.Addr())
+	n, err := openNode(ctx, cfg, cmp.Or(cfg.ClusterAdvertise, clusterListener.Addr().String()))
 	if err != nil {
+		if errors.Is(err, context.Canceled) {
+			return nil
+		}
 		return err
 	}
 	defer func() { err = errors.Join(err, n.close()) }()
@@ -121,13 +141,14 @@ func loadAPITLS(cfg Config) (*tls.Config, error) {
 
 func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.Config, clusterListener net.Listener) error {
 	g, ctx := errgroup.WithContext(ctx)
-	apiConfig := api.Config{Store: n.store, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
-	gatewayConfig := gateway.Config{Directory: api.NewDirectory(apiConfig), Domain: n.cfg.Domain, Logger: n.cfg.Logger}
-	apiServer := n.newServer(gateway.New(gatewayConfig, n.track(api.New(apiConfig))), apiTLS)
+	apiConfig := api.Config{Cluster: n, Store: n.store, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	gatewayConfig := gateway.Config{Directory: directory{n}, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	routes := n.track(api.New(apiConfig))
+	apiServer := n.newServer(gateway.New(gatewayConfig, n.anywhere(routes)), apiTLS)
 
 	clusterTLS := n.identity.ClusterTLS()
 	clusterTLS.NextProtos = []string{consensus.Protocol, "http/1.1"}
-	clusterServer := n.newServer(n.clusterHandler(), clusterTLS)
+	clusterServer := n.newServer(n.clusterHandler(routes), clusterTLS)
 	clusterServer.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){consensus.Protocol: n.stream.ServeConn}
 
 	endpoint := "http://" + apiListener.Addr().String()
@@ -136,15 +157,21 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	}
 	g.Go(func() error { return serveOn(apiServer, apiListener) })
 	g.Go(func() error { return serveOn(clusterServer, clusterListener) })
+	g.Go(func() error { return n.keepPlace(ctx) })
+	g.Go(func() error {
+		n.keepCertificate(ctx)
+		return nil
+	})
 	g.Go(func() error {
 		<-ctx.Done()
 		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
 		defer cancel()
 		_ = apiServer.Shutdown(drain) // Close ends what is left
+		n.stepAside(context.WithoutCancel(ctx))
 		return errors.Join(apiServer.Close(), clusterServer.Close())
 	})
 	g.Go(func() error {
-		addresses, err := json.Marshal(map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String()})
+		addresses, err := json.Marshal(map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String(), "node": n.raft.ID})
 		if err != nil {
 			return err
 		}

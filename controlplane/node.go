@@ -2,29 +2,21 @@ package controlplane
 
 import (
 	"context"
-	"net"
 	"net/http"
 	"path/filepath"
-	"slices"
 	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
-	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
-const (
-	// electionWait is how long a request waits for there to be a leader.
-	electionWait = 5 * time.Second
-	// maxJoinBytes bounds a request from a caller that has proved nothing yet.
-	maxJoinBytes = 16 << 10
-)
+// electionWait is how long a request waits for there to be a leader.
+const electionWait = 5 * time.Second
 
 // node ties one replica to its log, its hosts and, while it leads, its leader.
 type node struct {
@@ -33,14 +25,23 @@ type node struct {
 	stream *consensus.Stream
 	raft   *consensus.Node
 
-	// ready is closed once the fields below it are set.
-	ready     chan struct{}
-	authority *pki.Authority
-	identity  *pki.Identity
-	fleet     *fleet.Fleet
+	// identity is set before ready is closed, and the fields below it with it.
+	identity *pki.Identity
+	fleet    *fleet.Fleet
+	hosts    *hostLinks
+	// peers reaches the other nodes.
+	peers *http.Transport
+
+	// ready is closed when the node can serve: at once, or in a cluster of one when it leads.
+	ready    chan struct{}
+	setReady func()
+	// hasSecrets says that this process has seen to admin.key and join.token.
+	hasSecrets bool
 
 	// requests is held for reading by each request to the API, which can outlast its connection.
 	requests sync.RWMutex
+	// membership is held through each change of the set of nodes.
+	membership sync.Mutex
 
 	mu      sync.Mutex
 	current *leader.Leader
@@ -48,10 +49,36 @@ type node struct {
 	elected chan struct{}
 }
 
-func openNode(cfg Config, clusterAddr net.Addr) (_ *node, err error) {
-	n := &node{cfg: cfg, store: state.NewStore(), stream: consensus.NewStream(clusterAddr), ready: make(chan struct{}), elected: make(chan struct{})}
-	n.raft, err = consensus.Open(filepath.Join(cfg.DataDir, "raft"), n.store, n.stream, cfg.Logger)
-	return n, err
+// raftDir holds the log and the identity. A node that has lost the one must not come back under the other.
+func raftDir(dataDir string) string { return filepath.Join(dataDir, "raft") }
+
+func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
+	n := &node{cfg: cfg, store: state.NewStore(), stream: consensus.NewStream(address), ready: make(chan struct{}), elected: make(chan struct{})}
+	n.setReady = sync.OnceFunc(func() { close(n.ready) })
+	identity, err := loadOrJoin(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	if identity != nil {
+		n.setIdentity(identity)
+	}
+	if n.raft, err = consensus.Open(raftDir(cfg.DataDir), n.store, n.stream, cfg.Logger); err != nil {
+		return nil, err
+	}
+	if identity != nil && !n.raft.Alone() {
+		n.setReady()
+	}
+	return n, nil
+}
+
+func (n *node) setIdentity(id *pki.Identity) {
+	id.Removed = func(name string) bool { return n.store.View().Removed(name) }
+	n.identity, n.fleet, n.peers = id, fleet.New(id.HostTLS), gateway.NewTransport(id.ClientTLS())
+	n.hosts = newHostLinks(n.store, id)
+	if n.cfg.dial != nil {
+		n.peers.DialContext, n.stream.DialContext = n.cfg.dial, n.cfg.dial
+	}
+	n.stream.SetIdentity(id)
 }
 
 // track makes close wait for the handler's requests.
@@ -64,22 +91,22 @@ func (n *node) track(h http.Handler) http.Handler {
 }
 
 func (n *node) close() error {
-	if n.fleet != nil {
+	if n.identity != nil {
 		n.fleet.Close()
+		n.hosts.close()
+		n.peers.CloseIdleConnections()
 	}
+	// Raft goes first, since a request may be waiting for a majority that is gone.
+	err := n.raft.Close()
 	n.requests.Lock()
 	defer n.requests.Unlock()
-	return n.raft.Close()
+	return err
 }
 
 // lead lasts for one term.
 func (n *node) lead(ctx context.Context, term uint64) error {
-	if n.fleet == nil {
-		if err := n.bootstrap(); err != nil {
-			return err
-		}
-		n.fleet = fleet.New(n.identity.HostTLS)
-		close(n.ready)
+	if err := n.bootstrap(); err != nil {
+		return err
 	}
 	l, err := leader.New(ctx, term, leader.Config{
 		Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
@@ -90,6 +117,8 @@ func (n *node) lead(ctx context.Context, term uint64) error {
 	}
 	n.setLeader(l)
 	defer n.setLeader(nil)
+	n.setReady()
+	n.cfg.Logger.Info("leading", "node", n.raft.ID, "term", term)
 	l.Run()
 	return nil
 }
@@ -102,69 +131,47 @@ func (n *node) setLeader(l *leader.Leader) {
 	n.elected = make(chan struct{})
 }
 
-func (n *node) leader(ctx context.Context) (*leader.Leader, error) {
+// leading returns the leader that this node runs, if any. It may have been deposed.
+func (n *node) leading() (_ *leader.Leader, elected <-chan struct{}) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.current, n.elected
+}
+
+// leader is for handlers behind atLeader, which has confirmed the leadership.
+func (n *node) leader(context.Context) (*leader.Leader, error) {
+	if l, _ := n.leading(); l != nil {
+		return l, nil
+	}
+	return nil, consensus.ErrNotLeader
+}
+
+// findLeader says who leads. If that is this node, a majority has confirmed it during the call, and
+// the Leader is not nil. It waits out an election, but not one that has already taken too long.
+func (n *node) findLeader(ctx context.Context, deadline time.Time) (*leader.Leader, consensus.Leadership, error) {
 	for {
-		n.mu.Lock()
-		l, elected := n.current, n.elected
-		n.mu.Unlock()
-		if l != nil {
-			return l, nil
+		l, elected := n.leading()
+		led := n.raft.Leader()
+		wait := time.Until(deadline)
+		switch led.ID {
+		case "":
+			wait = min(wait, time.Until(led.Since.Add(electionWait)))
+		case n.raft.ID:
+			if l != nil && n.raft.Confirm(ctx) == nil {
+				if again, _ := n.leading(); again == l {
+					return l, led, nil
+				}
+			}
+		default:
+			return nil, led, nil
 		}
 		select {
 		case <-elected:
-		case <-time.After(electionWait):
-			return nil, consensus.ErrNotLeader
+		case <-led.Changed:
+		case <-time.After(wait):
+			return nil, led, consensus.ErrNotLeader
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return nil, led, ctx.Err()
 		}
 	}
-}
-
-type hostKey struct{}
-
-// clusterHandler serves hosts. Only joining needs no certificate.
-func (n *node) clusterHandler() http.Handler {
-	open, members := http.NewServeMux(), http.NewServeMux()
-	pki.Join.Handle(open, n.join)
-	hostrpc.SendReport.Handle(members, n.report)
-	hostrpc.ReadLogin.Handle(members, n.readLogin)
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == string(pki.Join) {
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerTimeout))
-			r.Body = http.MaxBytesReader(w, r.Body, maxJoinBytes)
-			open.ServeHTTP(w, r)
-		} else if host, ok := pki.Peer(r.TLS, pki.Host); ok {
-			members.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), hostKey{}, host)))
-		} else {
-			rpc.WriteError(w, rpc.Errorf(rpc.Denied, "this call needs a host's certificate"))
-		}
-	})
-}
-
-func (n *node) join(_ context.Context, req pki.JoinRequest) (pki.JoinReply, error) {
-	if cluster, _ := n.store.View().Cluster(); !slices.Contains(cluster.JoinTokenHashes, ids.Hash(req.Token)) {
-		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token is not valid")
-	}
-	_, reply, err := n.authority.Admit(req)
-	return reply, err
-}
-
-func (n *node) report(ctx context.Context, r hostrpc.Report) (rpc.Empty, error) {
-	if _, _, err := net.SplitHostPort(r.Address); err != nil {
-		return rpc.Empty{}, rpc.Errorf(rpc.Invalid, "the host's address: %v", err)
-	}
-	l, err := n.leader(ctx)
-	if err != nil {
-		return rpc.Empty{}, err
-	}
-	host, _ := ctx.Value(hostKey{}).(string)
-	return rpc.Empty{}, l.Observe(host, r)
-}
-
-func (n *node) readLogin(ctx context.Context, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
-	l, err := n.leader(ctx)
-	if err != nil {
-		return hostrpc.RegistryLogin{}, err
-	}
-	return l.ReadLogin(ref), nil
 }

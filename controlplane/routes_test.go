@@ -2,6 +2,7 @@ package controlplane_test
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -154,6 +155,12 @@ var routeCases = []routeCase{
 	{"DELETE /volumes/x -> 400", user, own},
 
 	{"GET /warren/v1/hosts", operator, whole},
+	{"GET /warren/v1/cluster/nodes", operator, whole},
+	{"DELETE /warren/v1/cluster/nodes/<node> -> 409", admin, whole},
+	{`POST /warren/v1/cluster/join-tokens {"role":"host"}`, admin, whole},
+	{"POST /warren/v1/cluster/backups", admin, whole},
+	{"GET /warren/v1/cluster/backups", operator, whole},
+	{"DELETE /warren/v1/cluster/backups/<backup>", admin, whole},
 	{"POST /warren/v1/cluster/verify", operator, whole},
 	{"POST /warren/v1/cluster/collect", operator, whole},
 	{"POST /warren/v1/cluster/pause-all", admin, whole},
@@ -177,6 +184,10 @@ func (r *records) make(kind string) (id string) {
 		return must(r.CreateTeam(r.ctx, client.TeamSpec{Name: name})).Spec.Name
 	case "<build>":
 		return r.template.Build.ID
+	case "<node>":
+		return must(r.Nodes(r.ctx))[0].ID
+	case "<backup>":
+		id = must(r.CreateBackup(r.ctx, io.Discard))
 	case "<key>":
 		id = must(r.CreateKey(r.ctx, client.CreateKeyRequest{Role: user})).ID
 	case "<template>":

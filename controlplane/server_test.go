@@ -67,7 +67,7 @@ func TestOnlyHostsWithTheTokenJoinAndReport(t *testing.T) {
 	wantError(t, errOf(pki.Enroll(c.ctx, t.TempDir(), c.clusterAddress(), token+"0")), rpc.Denied, "token")
 
 	anonymous := must(pki.Enroll(c.ctx, t.TempDir(), c.clusterAddress(), token)).ClientTLS()
-	anonymous.Certificates = nil
+	anonymous.GetClientCertificate = nil
 	to := rpc.Client{HTTP: &http.Client{Transport: &http.Transport{TLSClientConfig: anonymous}}, Base: "https://" + c.clusterAddress()}
 	wantError(t, errOf(hostrpc.SendReport.Call(c.ctx, to, hostrpc.Report{Address: "127.0.0.1:1"})), rpc.Denied, "certificate")
 	if hosts := must(c.Hosts(c.ctx)); len(hosts) != 0 {

@@ -3,7 +3,6 @@ package client
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -76,24 +75,9 @@ func (c *Client) HasUpload(ctx context.Context, name string) (bool, error) {
 //
 // PUT /warren/v1/uploads/{name}, 204.
 func (c *Client) Upload(ctx context.Context, name string, archive io.Reader) error {
-	r := at("uploads", name)
-	if r.err != nil {
-		return r.err
-	}
-	req, err := http.NewRequestWithContext(ctx, http.MethodPut, c.cfg.Endpoint+r.path, archive)
-	if err != nil {
-		return fmt.Errorf("PUT %s: %w", r.path, err)
-	}
-	req.Header.Set("X-API-Key", c.cfg.APIKey)
-	req.Header.Set("User-Agent", c.cfg.UserAgent)
-	res, err := c.cfg.HTTPClient.Do(req)
+	res, err := c.stream(ctx, http.MethodPut, at("uploads", name), archive)
 	if err != nil {
 		return err
 	}
-	defer res.Body.Close()
-	if res.StatusCode/100 == 2 {
-		return nil
-	}
-	reply, _ := io.ReadAll(io.LimitReader(res.Body, maxReplyBytes)) // a cut reply is reported by its status
-	return decodeError(res.StatusCode, reply)
+	return res.Body.Close()
 }

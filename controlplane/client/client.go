@@ -20,6 +20,7 @@ import (
 	"net/url"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 )
 
@@ -31,7 +32,9 @@ const (
 
 // Config says how to reach a cluster.
 type Config struct {
-	// Endpoint is the API's address, such as "https://warren.example.com".
+	// Endpoint is the API's address, such as "https://warren.example.com", or the addresses of
+	// several nodes, separated by commas. Calls stay with one until it fails. A call then goes to
+	// the next only if it did nothing or is safe to repeat, as reads and creating a sandbox are.
 	Endpoint string
 	// APIKey is required.
 	APIKey string
@@ -40,20 +43,22 @@ type Config struct {
 	// UserAgent defaults to "warren-go".
 	UserAgent string
 	// MaxRetries bounds how often a call is repeated after a 429 with Retry-After. Zero means 8,
-	// and a negative number means never. Nothing else is repeated.
+	// and a negative number means never. Nothing else is repeated at one endpoint.
 	MaxRetries int
 }
 
 // Client calls one cluster. It is safe for concurrent use.
 type Client struct {
-	cfg Config
+	cfg       Config
+	endpoints []string
+	current   atomic.Int32
 }
 
 // New checks cfg and returns a client. It makes no request.
 func New(cfg Config) (*Client, error) {
-	u, err := url.Parse(cfg.Endpoint)
-	if err != nil || (u.Scheme != "http" && u.Scheme != "https") || u.Host == "" || u.RawQuery != "" || u.Fragment != "" {
-		return nil, fmt.Errorf("the endpoint %q is not an address such as http://127.0.0.1:8000", cfg.Endpoint)
+	endpoints, err := parseEndpoints(cfg.Endpoint)
+	if err != nil {
+		return nil, err
 	}
 	if cfg.APIKey == "" {
 		return nil, errors.New("the API key is empty")
@@ -61,7 +66,6 @@ func New(cfg Config) (*Client, error) {
 	if strings.ContainsFunc(cfg.APIKey, func(r rune) bool { return r <= ' ' || r > '~' }) {
 		return nil, errors.New("the API key holds white space or a character that is not printable ASCII")
 	}
-	cfg.Endpoint = strings.TrimRight(cfg.Endpoint, "/")
 	if cfg.HTTPClient == nil {
 		// Following a redirect would hand the key to another server.
 		cfg.HTTPClient = &http.Client{
@@ -74,7 +78,7 @@ func New(cfg Config) (*Client, error) {
 	if cfg.MaxRetries == 0 {
 		cfg.MaxRetries = 8
 	}
-	return &Client{cfg: cfg}, nil
+	return &Client{cfg: cfg, endpoints: endpoints}, nil
 }
 
 // Page is the body of every reply that lists something. To get the next page, repeat the request
@@ -90,6 +94,10 @@ type route struct {
 	path  string
 	query url.Values
 	err   error
+	// idempotencyKey makes the server carry out the request only once, however often it is sent.
+	idempotencyKey string
+	// awaitLeader repeats the request after CodeNoLeader even if there is only one endpoint.
+	awaitLeader bool
 }
 
 // at joins path segments below the API's prefix, so that a name always stays one segment.
@@ -186,20 +194,11 @@ func (c *Client) do(ctx context.Context, method string, r route, in, out any) er
 }
 
 func (c *Client) send(ctx context.Context, method string, r route, body []byte) (*http.Response, []byte, error) {
-	target := c.cfg.Endpoint + r.path
-	if len(r.query) > 0 {
-		target += "?" + r.query.Encode()
-	}
-	req, err := http.NewRequestWithContext(ctx, method, target, bytes.NewReader(body))
-	if err != nil {
-		return nil, nil, fmt.Errorf("%s %s: %w", method, r.path, err)
-	}
-	req.Header.Set("X-API-Key", c.cfg.APIKey)
-	req.Header.Set("User-Agent", c.cfg.UserAgent)
+	var contentType string
 	if body != nil {
-		req.Header.Set("Content-Type", "application/json")
+		contentType = "application/json"
 	}
-	res, err := c.cfg.HTTPClient.Do(req)
+	res, err := c.open(ctx, method, r, contentType, func() io.Reader { return bytes.NewReader(body) })
 	if err != nil {
 		return nil, nil, err
 	}

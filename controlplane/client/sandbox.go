@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"crypto/rand"
 	"net/http"
 	"strconv"
 	"strings"
@@ -77,7 +78,11 @@ type CreateSandboxRequest struct {
 //
 // POST /warren/v1/sandboxes, 201.
 func (c *Client) CreateSandbox(ctx context.Context, req CreateSandboxRequest) (Sandbox, error) {
-	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes"), req)
+	r := at("sandboxes")
+	if len(c.endpoints) > 1 {
+		r.idempotencyKey = rand.Text()
+	}
+	return call[Sandbox](ctx, c, http.MethodPost, r, req)
 }
 
 // Sandbox returns one sandbox, in any state. A deleted one is ErrNotFound.
@@ -204,7 +209,8 @@ func (c *Client) Rollback(ctx context.Context, id string, req RollbackRequest) (
 const AgentPort = 49983
 
 // Gateway returns the base URL and the headers with which an HTTP request reaches a port of the
-// sandbox. The access token is included for AgentPort alone, so that no workload sees it.
+// sandbox. The access token is included for AgentPort alone, so that no workload sees it. Of
+// several endpoints, it gives the one that last answered.
 func (c *Client) Gateway(sb Sandbox, port int) (baseURL string, header http.Header) {
 	header = http.Header{}
 	header.Set("E2b-Sandbox-Id", sb.ID)
@@ -212,5 +218,5 @@ func (c *Client) Gateway(sb Sandbox, port int) (baseURL string, header http.Head
 	if port == AgentPort {
 		header.Set("X-Access-Token", sb.AccessToken)
 	}
-	return c.cfg.Endpoint, header
+	return c.endpoint(), header
 }

@@ -85,7 +85,7 @@ func (a *app) root() *cobra.Command {
 	root.SetErr(a.stderr)
 	root.SetVersionTemplate("warren {{.Version}}\n")
 	flags := root.PersistentFlags()
-	flags.StringVar(&a.endpoint, "endpoint", "", "the API's `URL` (default $WARREN_ENDPOINT, or http://"+defaultListen+")")
+	flags.StringVar(&a.endpoint, "endpoint", "", "the API's `URL`, or several with commas between (default $WARREN_ENDPOINT, or http://"+defaultListen+")")
 	flags.StringVar(&a.apiKey, "api-key", "", "the API `key` (default $WARREN_API_KEY)")
 	flags.VarP(&a.output, "output", "o", "table or json")
 

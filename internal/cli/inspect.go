@@ -153,5 +153,5 @@ func (a *app) cluster() *cobra.Command {
 		}
 		return a.result(r, fmt.Sprintf("Deleted %d objects, %s.", r.Objects, mib(r.Bytes)))
 	})
-	return group("cluster", "Check and clean the store", verify, collect)
+	return group("cluster", "Manage the nodes, backups and the store", a.nodes(), a.joinToken(), a.removeNode(), a.backup(), a.restore(), verify, collect)
 }

@@ -4,13 +4,17 @@ import (
 	"errors"
 	"log/slog"
 	"os/signal"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/controlplane"
+	"github.com/warren-vm/warren/internal/pki"
 )
+
+const defaultServerDir = "/var/lib/warren-server"
 
 func (a *app) server() *cobra.Command {
 	var cfg controlplane.Config
@@ -18,15 +22,25 @@ func (a *app) server() *cobra.Command {
 		if cfg.TrustTags <= 0 || cfg.KeepImages <= 0 || cfg.MaxImages <= 0 {
 			return errors.New("--trust-tags, --keep-images and --max-images must be positive")
 		}
+		if cfg.CertLifetime < time.Minute {
+			return errors.New("--cert-lifetime must be a minute or more")
+		}
+		for i, address := range cfg.Join {
+			cfg.Join[i] = strings.TrimSpace(address)
+		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
 		cfg.Logger = slog.New(slog.NewTextHandler(a.stderr, nil))
 		return controlplane.Run(ctx, cfg)
 	})
 	flags := cmd.Flags()
-	flags.StringVar(&cfg.DataDir, "data-dir", "/var/lib/warren-server", "the `directory` of the Raft log, admin.key and join.token")
+	flags.StringVar(&cfg.DataDir, "data-dir", defaultServerDir, "the `directory` of the Raft log, admin.key and join.token")
 	flags.StringVar(&cfg.Listen, "listen", defaultListen, "the `address` of the API and the gateway")
-	flags.StringVar(&cfg.ClusterListen, "cluster-listen", "127.0.0.1:8001", "the `address` that hosts connect to")
+	flags.StringVar(&cfg.ClusterListen, "cluster-listen", "127.0.0.1:8001", "the `address` that hosts and other nodes connect to")
+	flags.StringVar(&cfg.ClusterAdvertise, "cluster-advertise", "", "the `address` at which they reach this node, if not --cluster-listen")
+	flags.StringSliceVar(&cfg.Join, "join", nil, "cluster `addresses` of other nodes; without them a new node founds a cluster")
+	flags.StringVar(&cfg.JoinTokenFile, "join-token-file", "", "the `file` with a token for nodes, needed on the first start with --join")
+	flags.DurationVar(&cfg.CertLifetime, "cert-lifetime", pki.DefaultLifetime, "how long the certificates of nodes and hosts are valid")
 	flags.StringVar(&cfg.TLSCertFile, "tls-cert", "", "a PEM `file` with the API's certificate chain")
 	flags.StringVar(&cfg.TLSKeyFile, "tls-key", "", "a PEM `file` with the certificate's key")
 	flags.StringVar(&cfg.Domain, "domain", "", "the `domain` under which PORT-SANDBOX names reach the gateway")

@@ -1,11 +1,13 @@
 // Package pki gives a cluster's nodes and hosts their identities for mutual TLS.
 //
 // A cluster has one certificate authority. Each certificate names a role and a member, and carries
-// no network address, so members can move. A host joins with a token that both proves its right
-// to join and pins the authority, so the token is never sent to a stranger.
+// no network address, so members can move. A member joins with a token that both proves its right
+// to join and pins the authority, so the token is never sent to a stranger. It keeps its key and
+// its name for life, and has its certificate renewed.
 package pki
 
 import (
+	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/rand"
@@ -27,6 +29,9 @@ const (
 	Host Role = "host"
 )
 
+// DefaultLifetime is how long a member's certificate is valid.
+const DefaultLifetime = 30 * 24 * time.Hour
+
 const (
 	validity = 20 * 365 * 24 * time.Hour
 	// clockSkew is how far behind the authority's clock a member's may be.
@@ -43,6 +48,9 @@ func serverName(role Role, name string) string {
 
 // Authority signs a cluster's certificates.
 type Authority struct {
+	// Lifetime is that of the certificates that it signs. Zero means DefaultLifetime.
+	Lifetime time.Duration
+
 	cert *x509.Certificate
 	key  *ecdsa.PrivateKey
 }
@@ -116,7 +124,7 @@ func (a *Authority) sign(role Role, name string, key *ecdsa.PublicKey) ([]byte, 
 		Subject:     pkix.Name{CommonName: name, OrganizationalUnit: []string{string(role)}},
 		DNSNames:    []string{serverName(role, ""), serverName(role, name)},
 		NotBefore:   time.Now().Add(-clockSkew),
-		NotAfter:    a.cert.NotAfter,
+		NotAfter:    time.Now().Add(cmp.Or(a.Lifetime, DefaultLifetime)),
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	}, a.cert, key, a.key)

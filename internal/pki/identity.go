@@ -9,8 +9,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const (
@@ -23,11 +25,13 @@ type Identity struct {
 	// Name is unique in the cluster, and made of lower-case letters and digits.
 	Name      string
 	ClusterID string
+	// Removed, if set, names the members whose certificates no longer count. Set it before use.
+	Removed func(name string) bool
 
 	authority *x509.Certificate
 	roots     *x509.CertPool
 	key       *ecdsa.PrivateKey
-	cert      tls.Certificate
+	cert      atomic.Pointer[tls.Certificate]
 }
 
 type storedIdentity struct {
@@ -42,27 +46,32 @@ func newIdentity(authorityDER, certDER []byte, key *ecdsa.PrivateKey) (*Identity
 	if err != nil {
 		return nil, fmt.Errorf("parse the cluster's certificate: %w", err)
 	}
-	leaf, err := x509.ParseCertificate(certDER)
+	id := &Identity{ClusterID: authority.Subject.CommonName, authority: authority, roots: x509.NewCertPool(), key: key}
+	id.roots.AddCert(authority)
+	if err := id.setCertificate(certDER); err != nil {
+		return nil, err
+	}
+	id.Name = id.leaf().Subject.CommonName
+	return id, nil
+}
+
+func (id *Identity) leaf() *x509.Certificate { return id.cert.Load().Leaf }
+
+// setCertificate takes effect for new connections, also in configurations that were made earlier.
+func (id *Identity) setCertificate(der []byte) error {
+	leaf, err := x509.ParseCertificate(der)
 	if err != nil {
-		return nil, fmt.Errorf("parse the member's certificate: %w", err)
+		return fmt.Errorf("parse the member's certificate: %w", err)
 	}
-	if err := leaf.CheckSignatureFrom(authority); err != nil {
-		return nil, fmt.Errorf("the certificate is not from this cluster: %w", err)
+	if err := leaf.CheckSignatureFrom(id.authority); err != nil {
+		return fmt.Errorf("the certificate is not from this cluster: %w", err)
 	}
-	if !key.PublicKey.Equal(leaf.PublicKey) {
-		return nil, errors.New("the key does not match the certificate")
+	if !id.key.PublicKey.Equal(leaf.PublicKey) {
+		return errors.New("the key does not match the certificate")
 	}
-	roots := x509.NewCertPool()
-	roots.AddCert(authority)
-	return &Identity{
-		Name:      leaf.Subject.CommonName,
-		ClusterID: authority.Subject.CommonName,
-		authority: authority,
-		roots:     roots,
-		key:       key,
-		// The chain includes the authority, which a joining host knows only by its digest.
-		cert: tls.Certificate{Certificate: [][]byte{certDER, authorityDER}, PrivateKey: key, Leaf: leaf},
-	}, nil
+	// The chain includes the authority, which a joining member knows only by its digest.
+	id.cert.Store(&tls.Certificate{Certificate: [][]byte{der, id.authority.Raw}, PrivateKey: id.key, Leaf: leaf})
+	return nil
 }
 
 // Load reads the identity that Save wrote. If there is none, the error is fs.ErrNotExist.
@@ -96,7 +105,7 @@ func (id *Identity) Save(dir string) error {
 	if err != nil {
 		return fmt.Errorf("encode the key: %w", err)
 	}
-	data, err := json.Marshal(storedIdentity{identityVersion, id.authority.Raw, id.cert.Leaf.Raw, key})
+	data, err := json.Marshal(storedIdentity{identityVersion, id.authority.Raw, id.leaf().Raw, key})
 	if err != nil {
 		return fmt.Errorf("encode the identity: %w", err)
 	}
@@ -108,10 +117,11 @@ func (id *Identity) Save(dir string) error {
 
 func (id *Identity) config() *tls.Config {
 	return &tls.Config{
-		MinVersion:   tls.VersionTLS13,
-		Certificates: []tls.Certificate{id.cert},
-		RootCAs:      id.roots,
-		ClientCAs:    id.roots,
+		MinVersion:           tls.VersionTLS13,
+		GetCertificate:       func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return id.cert.Load(), nil },
+		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return id.cert.Load(), nil },
+		RootCAs:              id.roots,
+		ClientCAs:            id.roots,
 	}
 }
 
@@ -120,16 +130,14 @@ func (id *Identity) ServerTLS() *tls.Config {
 	c := id.config()
 	c.ClientAuth = tls.RequireAndVerifyClientCert
 	c.VerifyConnection = func(cs tls.ConnectionState) error {
-		if _, ok := Peer(&cs, Node); !ok {
-			return errors.New("the client is not a control-plane node")
-		}
-		return nil
+		_, err := id.Admit(&cs, Node)
+		return err
 	}
 	return c
 }
 
 // ClusterTLS is for a node's cluster listener. It also admits clients without a certificate, so
-// that they can join: every other handler must ask Peer.
+// that they can join: every other handler must ask Admit.
 func (id *Identity) ClusterTLS() *tls.Config {
 	c := id.config()
 	c.ClientAuth = tls.VerifyClientCertIfGiven
@@ -137,27 +145,43 @@ func (id *Identity) ClusterTLS() *tls.Config {
 }
 
 // ClientTLS is for a client that trusts only control-plane nodes, at any address.
-func (id *Identity) ClientTLS() *tls.Config {
-	c := id.config()
-	c.ServerName = serverName(Node, "")
-	return c
-}
+func (id *Identity) ClientTLS() *tls.Config { return id.clientOf(Node, "") }
+
+// NodeTLS is for a client that trusts only the named node, at any address.
+func (id *Identity) NodeTLS(name string) *tls.Config { return id.clientOf(Node, name) }
 
 // HostTLS is for a client that trusts only the named host, at any address.
-func (id *Identity) HostTLS(name string) *tls.Config {
+func (id *Identity) HostTLS(name string) *tls.Config { return id.clientOf(Host, name) }
+
+func (id *Identity) clientOf(role Role, name string) *tls.Config {
 	c := id.config()
-	c.ServerName = serverName(Host, name)
+	c.ServerName = serverName(role, name)
+	c.VerifyConnection = func(cs tls.ConnectionState) error {
+		if _, err := id.Admit(&cs, role); err != nil {
+			// Without its code, which would say that the server has refused this client.
+			return errors.New(err.Error())
+		}
+		return nil
+	}
 	return c
 }
 
-// Peer returns the name of the connection's other end, if it has proved that it has the role.
-func Peer(cs *tls.ConnectionState, role Role) (name string, ok bool) {
-	if cs == nil || len(cs.VerifiedChains) == 0 {
-		return "", false
+// Admit returns the name of the connection's other end, if it has proved that it has the role and
+// has not been removed. The error is rpc.Denied. Connections outlast removals, so ask for each request.
+func (id *Identity) Admit(cs *tls.ConnectionState, role Role) (string, error) {
+	if cs == nil || len(cs.VerifiedChains) == 0 || roleOf(cs.VerifiedChains[0][0]) != role {
+		return "", rpc.Errorf(rpc.Denied, "this call needs a %s's certificate", role)
 	}
-	subject := cs.VerifiedChains[0][0].Subject
-	if len(subject.OrganizationalUnit) != 1 || subject.OrganizationalUnit[0] != string(role) {
-		return "", false
+	name := cs.VerifiedChains[0][0].Subject.CommonName
+	if id.Removed != nil && id.Removed(name) {
+		return "", rpc.Errorf(rpc.Denied, "%s %s was removed from the cluster", role, name)
 	}
-	return subject.CommonName, true
+	return name, nil
+}
+
+func roleOf(cert *x509.Certificate) Role {
+	if units := cert.Subject.OrganizationalUnit; len(units) == 1 {
+		return Role(units[0])
+	}
+	return ""
 }

@@ -1,6 +1,7 @@
 package pki
 
 import (
+	"cmp"
 	"context"
 	"crypto/ecdsa"
 	"crypto/rand"
@@ -11,7 +12,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"net/http"
+	"os"
 	"strings"
 	"time"
 
@@ -24,6 +27,8 @@ const Join rpc.Method[JoinRequest, JoinReply] = "/control/v1/join"
 // JoinRequest is the argument of Join.
 type JoinRequest struct {
 	Token string `json:"token"`
+	// Role is what the caller wants to be. Empty means Host.
+	Role Role `json:"role,omitempty"`
 	// Request is a PKCS #10 certificate request. Only its key is used.
 	Request []byte `json:"request"`
 }
@@ -36,6 +41,7 @@ type JoinReply struct {
 
 const (
 	tokenPrefix = "warren1"
+	dialTimeout = 3 * time.Second
 	joinTimeout = 30 * time.Second
 )
 
@@ -50,35 +56,73 @@ func (a *Authority) NewToken() string {
 func pinOf(token string) (string, error) {
 	parts := strings.Split(token, "-")
 	if len(parts) != 3 || parts[0] != tokenPrefix || len(parts[1]) != 2*sha256.Size {
-		return "", rpc.Errorf(rpc.Denied, "the join token is malformed; copy join.token from the server's data directory")
+		return "", rpc.Errorf(rpc.Denied, "the join token is malformed; `warren cluster token` makes one")
 	}
 	return parts[1], nil
 }
 
-// Admit signs a joining host's request and returns the name that it gave the host. The caller has
-// checked the token.
+// Admit signs a joining member's request and returns the name that it gave the member. The caller
+// has checked that the token is for the role.
 func (a *Authority) Admit(req JoinRequest) (name string, reply JoinReply, err error) {
-	csr, err := x509.ParseCertificateRequest(req.Request)
+	key, err := keyOf(req.Request)
+	if err != nil {
+		return "", reply, err
+	}
+	info, err := x509.MarshalPKIXPublicKey(key)
+	if err != nil {
+		return "", reply, rpc.Errorf(rpc.Invalid, "bad certificate request: %v", err)
+	}
+	// A name that follows from the key cannot be claimed by another member.
+	role := cmp.Or(req.Role, Host)
+	name = string(role[:1]) + digest(info)[:19]
+	cert, err := a.sign(role, name, key)
+	return name, JoinReply{Authority: a.cert.Raw, Certificate: cert}, err
+}
+
+func keyOf(request []byte) (*ecdsa.PublicKey, error) {
+	csr, err := x509.ParseCertificateRequest(request)
 	if err == nil {
 		err = csr.CheckSignature()
 	}
 	if err != nil {
-		return "", reply, rpc.Errorf(rpc.Invalid, "bad certificate request: %v", err)
+		return nil, rpc.Errorf(rpc.Invalid, "bad certificate request: %v", err)
 	}
 	key, ok := csr.PublicKey.(*ecdsa.PublicKey)
 	if !ok {
-		return "", reply, rpc.Errorf(rpc.Invalid, "the certificate request's key is not ECDSA")
+		return nil, rpc.Errorf(rpc.Invalid, "the certificate request's key is not ECDSA")
 	}
-	// A name that follows from the key cannot be claimed by another host.
-	name = "h" + digest(csr.RawSubjectPublicKeyInfo)[:19]
-	cert, err := a.sign(Host, name, key)
-	return name, JoinReply{Authority: a.cert.Raw, Certificate: cert}, err
+	return key, nil
 }
 
-// Enroll loads a host's identity from dir. If there is none, it joins the cluster at server
+func requestFor(key *ecdsa.PrivateKey) ([]byte, error) {
+	csr, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
+	if err != nil {
+		return nil, fmt.Errorf("make a certificate request: %w", err)
+	}
+	return csr, nil
+}
+
+// ReadToken reads a file that holds a join token. If there is none, the error is fs.ErrNotExist.
+func ReadToken(path string) (string, error) {
+	if path == "" {
+		return "", nil
+	}
+	token, err := os.ReadFile(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return "", rpc.Errorf(rpc.Invalid, "read the join token: %v", err)
+	}
+	return strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff")), err
+}
+
+// Enroll is EnrollAs for a host.
+func Enroll(ctx context.Context, dir, server, token string) (*Identity, error) {
+	return EnrollAs(ctx, Host, dir, server, token)
+}
+
+// EnrollAs loads a member's identity from dir. If there is none, it joins the cluster at server
 // (host:port) with the token and saves the result. It tries once. An error that is rpc.Denied
 // means that the token is missing, wrong or for another cluster, so trying again cannot help.
-func Enroll(ctx context.Context, dir, server, token string) (*Identity, error) {
+func EnrollAs(ctx context.Context, role Role, dir, server, token string) (*Identity, error) {
 	token = strings.TrimSpace(token)
 	id, err := Load(dir)
 	switch {
@@ -90,41 +134,42 @@ func Enroll(ctx context.Context, dir, server, token string) (*Identity, error) {
 	case !errors.Is(err, fs.ErrNotExist):
 		return nil, err
 	case token == "":
-		return nil, rpc.Errorf(rpc.Denied, "this host has not joined a cluster, and no join token was given")
-	}
-	if id, err = join(ctx, server, token); err != nil {
-		return nil, fmt.Errorf("join the cluster at %s: %w", server, err)
-	}
-	if err := id.Save(dir); err != nil {
-		return nil, fmt.Errorf("save the host's identity: %w", err)
-	}
-	return id, nil
-}
-
-func join(ctx context.Context, server, token string) (*Identity, error) {
-	pin, err := pinOf(token)
-	if err != nil {
-		return nil, err
+		return nil, rpc.Errorf(rpc.Denied, "this %s has not joined a cluster, and no join token was given", role)
 	}
 	key, err := newKey()
 	if err != nil {
 		return nil, err
 	}
-	csr, err := x509.CreateCertificateRequest(rand.Reader, &x509.CertificateRequest{}, key)
+	reply, err := join(ctx, role, key, server, token)
 	if err != nil {
-		return nil, fmt.Errorf("make a certificate request: %w", err)
+		return nil, fmt.Errorf("join the cluster at %s: %w", server, err)
 	}
-	transport := &http.Transport{DisableKeepAlives: true, TLSClientConfig: &tls.Config{
+	if id, err = newIdentity(reply.Authority, reply.Certificate, key); err != nil {
+		return nil, err
+	}
+	if err := id.Save(dir); err != nil {
+		return nil, fmt.Errorf("save the %s's identity: %w", role, err)
+	}
+	return id, nil
+}
+
+func join(ctx context.Context, role Role, key *ecdsa.PrivateKey, server, token string) (JoinReply, error) {
+	pin, err := pinOf(token)
+	if err != nil {
+		return JoinReply{}, err
+	}
+	csr, err := requestFor(key)
+	if err != nil {
+		return JoinReply{}, err
+	}
+	transport := &http.Transport{DisableKeepAlives: true, DialContext: (&net.Dialer{Timeout: dialTimeout}).DialContext, TLSClientConfig: &tls.Config{
 		MinVersion:         tls.VersionTLS13,
+		ServerName:         serverName(Node, ""),
 		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection checks the chain against the token's pin
 		VerifyConnection:   func(cs tls.ConnectionState) error { return verifyPinned(cs.PeerCertificates, pin) },
 	}}
 	client := rpc.Client{HTTP: &http.Client{Transport: transport, Timeout: joinTimeout}, Base: "https://" + server, MaxReplyBytes: 64 << 10}
-	reply, err := Join.Call(ctx, client, JoinRequest{Token: token, Request: csr})
-	if err != nil {
-		return nil, err
-	}
-	return newIdentity(reply.Authority, reply.Certificate, key)
+	return Join.Call(ctx, client, JoinRequest{Token: token, Role: role, Request: csr})
 }
 
 func verifyPinned(chain []*x509.Certificate, pin string) error {

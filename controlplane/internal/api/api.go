@@ -1,5 +1,5 @@
 // Package api serves Warren's own HTTP API under /warren/v1/, and E2B's control API at the root.
-// Reads come from the local replica of the state, and changes go through the leader.
+// It runs on a leader that a majority has just confirmed, so what it reads is linearizable.
 package api
 
 import (
@@ -22,8 +22,9 @@ import (
 
 // Config holds what the API works with.
 type Config struct {
-	Store *state.Store
-	Fleet *fleet.Fleet
+	Store   *state.Store
+	Fleet   *fleet.Fleet
+	Cluster Cluster
 	// Leader returns the leader, after waiting briefly if there is none.
 	Leader func(context.Context) (*leader.Leader, error)
 	// Stopping ends when the server begins to shut down, and long polls with it.
@@ -81,6 +82,7 @@ func (a *api) routes() []route {
 	own := slices.Concat(
 		a.accessRoutes(),
 		a.buildRoutes(),
+		a.clusterRoutes(),
 		a.warrenRoutes(),
 	)
 	for i := range own {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -30,6 +31,8 @@ func wireError(err error) *client.Error {
 	switch {
 	case errors.Is(err, leader.ErrKeyMismatch):
 		e.Code, e.ErrorCode = http.StatusConflict, "idempotency_request_mismatch"
+	case errors.Is(err, consensus.ErrUnknownOutcome):
+		e.ErrorCode = client.CodeUnknownOutcome
 	case errors.Is(err, rpc.Invalid):
 		e.Code = http.StatusBadRequest
 	case errors.Is(err, rpc.Denied):

@@ -2,12 +2,14 @@
 package consensus
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -24,6 +26,9 @@ const (
 	heartbeatTimeout = time.Second
 	enqueueTimeout   = 30 * time.Second
 	transportTimeout = 10 * time.Second
+	dialTimeout      = 3 * time.Second
+	logFile          = "log.db"
+	termKey          = "CurrentTerm"
 	keptSnapshots    = 2
 	cachedEntries    = 1024
 	nodeIDKey        = "WarrenNodeID"
@@ -45,17 +50,26 @@ type Node struct {
 	fsm       *fsm
 	log       *raftboltdb.BoltStore
 	transport *raft.NetworkTransport
+
+	// term is nil unless this node leads and has caught up.
+	term atomic.Pointer[term]
+	// leaderChanged is raised when Leader's result changes, which it last did at changedAt.
+	leaderChanged signal
+	changedAt     atomic.Pointer[time.Time]
 }
 
-// Open starts a node whose log is in dir and whose replica is store. A node with no log becomes a
-// cluster of one. The node owns the stream.
-func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
+// Exists reports whether a node has ever been opened in dir.
+func Exists(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, logFile))
+	return err == nil
+}
+
+func openLog(dir string) (*raftboltdb.BoltStore, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{})}}
-	n.log, err = raftboltdb.New(raftboltdb.Options{
-		Path:        filepath.Join(dir, "log.db"),
+	log, err := raftboltdb.New(raftboltdb.Options{
+		Path:        filepath.Join(dir, logFile),
 		BoltOptions: &bbolt.Options{Timeout: time.Second, NoFreelistSync: true, FreelistType: bbolt.FreelistMapType},
 	})
 	if errors.Is(err, bolterrors.ErrTimeout) {
@@ -63,19 +77,35 @@ func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (
 	} else if err != nil {
 		return nil, fmt.Errorf("open the Raft log in %s: %w", dir, err)
 	}
+	return log, nil
+}
+
+// Open starts a node whose log is in dir and whose replica is store. A node with no log waits to be
+// added to a cluster if the stream has an identity, and otherwise becomes a cluster of one. The node
+// owns the stream.
+func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
+	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{})}}
+	if n.log, err = openLog(dir); err != nil {
+		return nil, err
+	}
 	config := raft.DefaultConfig()
 	config.Logger = newRaftLogger(logger)
 	n.transport = raft.NewNetworkTransportWithLogger(stream, 3, transportTimeout, config.Logger)
-	if err := n.start(dir, config); err != nil {
+	var joinedAs string
+	if id := stream.identity.Load(); id != nil {
+		joinedAs = id.Name
+	}
+	if err := n.start(dir, joinedAs, config); err != nil {
 		return nil, errors.Join(fmt.Errorf("start Raft in %s: %w", dir, err), n.Close())
 	}
+	stream.nameAt.Store(new(n.nameAt))
 	return n, nil
 }
 
-func (n *Node) start(dir string, config *raft.Config) error {
+func (n *Node) start(dir, joinedAs string, config *raft.Config) error {
 	id, err := n.log.Get([]byte(nodeIDKey))
 	if errors.Is(err, raftboltdb.ErrKeyNotFound) {
-		id = []byte(ids.New(ids.Node))
+		id = []byte(cmp.Or(joinedAs, ids.New(ids.Node)))
 		err = n.log.Set([]byte(nodeIDKey), id)
 	}
 	if err != nil {
@@ -85,6 +115,9 @@ func (n *Node) start(dir string, config *raft.Config) error {
 	config.LocalID = raft.ServerID(id)
 	config.BatchApplyCh = true
 	config.NoLegacyTelemetry = true
+	config.ShutdownOnRemove = false
+	// Nothing relies on this lease, and a shorter one only deposes leaders that are busy.
+	config.LeaderLeaseTimeout = heartbeatTimeout
 	// Lowering the timeout to its real value, below, makes Raft look at its timer at once.
 	config.HeartbeatTimeout = heartbeatTimeout + time.Millisecond
 	config.ElectionTimeout = config.HeartbeatTimeout
@@ -93,8 +126,10 @@ func (n *Node) start(dir string, config *raft.Config) error {
 	if err != nil {
 		return err
 	}
-	if err := n.bootstrap(config, snapshots); err != nil {
-		return err
+	if n.fsm.snapshots = snapshots; joinedAs == "" {
+		if err := n.bootstrap(config, snapshots); err != nil {
+			return err
+		}
 	}
 	cache, err := raft.NewLogCache(cachedEntries, n.log)
 	if err != nil {
@@ -103,7 +138,8 @@ func (n *Node) start(dir string, config *raft.Config) error {
 	if n.raft, err = raft.NewRaft(config, n.fsm, cache, n.log, snapshots, n.transport); err != nil {
 		return errors.Join(err, n.fsm.failure())
 	}
-	if len(n.raft.GetConfiguration().Configuration().Servers) > 1 {
+	n.watchLeader()
+	if !n.Alone() {
 		return nil
 	}
 	// A node that is alone has no leader to wait for.
@@ -122,7 +158,7 @@ func (n *Node) bootstrap(config *raft.Config, snapshots raft.SnapshotStore) erro
 	if saved, err := snapshots.List(); err != nil || len(saved) > 0 {
 		return err
 	}
-	if err := n.log.SetUint64([]byte("CurrentTerm"), 1); err != nil {
+	if err := n.log.SetUint64([]byte(termKey), 1); err != nil {
 		return err
 	}
 	alone := raft.Configuration{Servers: []raft.Server{{ID: config.LocalID, Address: n.transport.LocalAddr()}}}
@@ -141,19 +177,32 @@ func (n *Node) Close() error {
 // Apply commits a command and returns its refusal, if any. Once it returns, the local replica
 // shows the result. Commands from concurrent callers share their write to disk.
 func (n *Node) Apply(c state.Command) error {
+	_, err := n.apply(c)
+	return err
+}
+
+func (n *Node) apply(c state.Command) (any, error) {
 	data, err := state.Encode(c)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	future := n.raft.Apply(data, enqueueTimeout)
+	if err := outcome(future); err != nil {
+		return nil, err
+	}
+	refusal, _ := future.Response().(error)
+	return future.Response(), refusal
+}
+
+// outcome waits for an entry to be committed.
+func outcome(future raft.Future) error {
 	switch err := future.Error(); {
-	case errors.Is(err, raft.ErrNotLeader), errors.Is(err, raft.ErrEnqueueTimeout):
+	case errors.Is(err, raft.ErrNotLeader), errors.Is(err, raft.ErrEnqueueTimeout), errors.Is(err, raft.ErrLeadershipTransferInProgress):
 		return ErrNotLeader
 	case err != nil:
 		return fmt.Errorf("%w: %w", ErrUnknownOutcome, err)
 	}
-	refusal, _ := future.Response().(error)
-	return refusal
+	return nil
 }
 
 // Barrier commits an empty entry. When it returns, this node was the leader at some instant during
@@ -211,12 +260,13 @@ func (n *Node) serveTerm(ctx context.Context, lead func(context.Context, uint64)
 	if n.raft.CurrentTerm() != term {
 		return ErrNotLeader
 	}
-	for _, s := range n.raft.GetConfiguration().Configuration().Servers {
-		if address := n.transport.LocalAddr(); string(s.ID) == n.ID && s.Address != address {
-			if err := n.raft.AddVoter(s.ID, address, 0, enqueueTimeout).Error(); err != nil {
-				return fmt.Errorf("%w: record this node's new address: %w", ErrNotLeader, err)
-			}
+	if self, _ := n.Member(n.ID); self.Address != n.Address() {
+		if err := n.Add(Member{ID: n.ID, Address: n.Address(), Voter: true}); err != nil {
+			return fmt.Errorf("record this node's new address: %w", err)
 		}
 	}
+	t := newTerm(ctx, n, term)
+	n.term.Store(t)
+	defer n.term.Store(nil)
 	return lead(ctx, term)
 }

@@ -4,9 +4,9 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"slices"
@@ -31,7 +31,7 @@ func must[T any](v T, err error) T {
 // leadOnce opens a node, calls f once it leads, and closes it.
 func leadOnce(t *testing.T, dir string, port int, f func(n *Node, view state.View, term uint64)) error {
 	store, began := state.NewStore(), time.Now()
-	n := must(Open(dir, store, NewStream(&net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: port}), slog.New(slog.DiscardHandler)))
+	n := must(Open(dir, store, NewStream(fmt.Sprint("127.0.0.1:", port)), slog.New(slog.DiscardHandler)))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	err := n.Lead(ctx, func(_ context.Context, term uint64) error {
@@ -79,9 +79,10 @@ func TestANodeStopsAtAnEntryThatItCannotRead(t *testing.T) {
 
 func TestOnlyNodesSpeakRaft(t *testing.T) {
 	authority := must(pki.NewAuthority("c"))
-	listening := NewStream(nil)
+	listening := NewStream("")
 	server := httptest.NewUnstartedServer(nil)
-	server.TLS = must(authority.Issue(pki.Node, "n1")).ClusterTLS()
+	listening.SetIdentity(must(authority.Issue(pki.Node, "n1")))
+	server.TLS = listening.identity.Load().ClusterTLS()
 	server.TLS.NextProtos = []string{Protocol}
 	server.Config.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){Protocol: listening.ServeConn}
 	server.StartTLS()
@@ -94,7 +95,7 @@ func TestOnlyNodesSpeakRaft(t *testing.T) {
 		}
 	}()
 	for role, want := range map[pki.Role]string{pki.Node: "welcome", pki.Host: ""} {
-		dialing := NewStream(nil)
+		dialing := NewStream("")
 		dialing.SetIdentity(must(authority.Issue(role, "m2")))
 		c := must(dialing.Dial(raft.ServerAddress(server.Listener.Addr().String()), time.Minute))
 		if got, _ := io.ReadAll(c); string(got) != want {

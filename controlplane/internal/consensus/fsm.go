@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hashicorp/raft"
 
@@ -13,7 +14,11 @@ import (
 
 // fsm adapts the store to Raft. After something that it cannot read, it applies nothing more.
 type fsm struct {
-	store *state.Store
+	store     *state.Store
+	snapshots raft.SnapshotStore
+	// applied is the index of the last command or snapshot in the store.
+	applied  atomic.Uint64
+	advanced signal
 
 	once   sync.Once
 	broken chan struct{}
@@ -45,7 +50,19 @@ func (f *fsm) Apply(entry *raft.Log) any {
 	if err != nil {
 		return f.fail(fmt.Errorf("apply entry %d of the Raft log: %w", entry.Index, err))
 	}
-	return f.store.Apply(c)
+	defer f.advance(entry.Index)
+	if err := f.store.Apply(c); err != nil {
+		return err
+	}
+	if _, ok := c.(state.AddBackup); ok {
+		return Backup{View: f.store.View(), Term: entry.Term}
+	}
+	return nil
+}
+
+func (f *fsm) advance(index uint64) {
+	f.applied.Store(index)
+	f.advanced.raise()
 }
 
 func (f *fsm) Snapshot() (raft.FSMSnapshot, error) {
@@ -56,6 +73,10 @@ func (f *fsm) Restore(r io.ReadCloser) error {
 	defer r.Close()
 	if err := f.store.Restore(r); err != nil {
 		return f.fail(err)
+	}
+	// Raft restores only its newest snapshot.
+	if saved, err := f.snapshots.List(); err == nil && len(saved) > 0 {
+		f.advance(saved[0].Index)
 	}
 	return nil
 }

@@ -20,25 +20,37 @@ const Protocol = "warren-raft/1"
 
 // Stream carries Raft's traffic between nodes, over mutual TLS.
 type Stream struct {
-	addr     net.Addr
+	// DialContext makes the TCP connections. Change it only before SetIdentity.
+	DialContext func(ctx context.Context, network, address string) (net.Conn, error)
+
+	addr     address
 	identity atomic.Pointer[pki.Identity]
+	// nameAt gives the member that should be at an address. A node that has taken over a dead one's
+	// address must not vote and acknowledge in its name.
+	nameAt   atomic.Pointer[func(address string) string]
 	accepted chan net.Conn
 	once     sync.Once
 	closed   chan struct{}
 }
 
-// NewStream returns a stream for a node whose cluster listener is at addr.
-func NewStream(addr net.Addr) *Stream {
-	return &Stream{addr: addr, accepted: make(chan net.Conn), closed: make(chan struct{})}
+// address is a host and a port. The host can be a name.
+type address string
+
+func (address) Network() string  { return "tcp" }
+func (a address) String() string { return string(a) }
+
+// NewStream returns a stream for a node whose cluster listener the others reach at addr.
+func NewStream(addr string) *Stream {
+	return &Stream{DialContext: new(net.Dialer).DialContext, addr: address(addr), accepted: make(chan net.Conn), closed: make(chan struct{})}
 }
 
-// SetIdentity lets the stream dial. A new cluster has no authority until its first node leads.
+// SetIdentity lets the stream dial and accept. A new cluster has no authority until its first node leads.
 func (s *Stream) SetIdentity(id *pki.Identity) { s.identity.Store(id) }
 
 // ServeConn is the http.Server.TLSNextProto handler for Protocol. It admits only nodes.
 func (s *Stream) ServeConn(_ *http.Server, c *tls.Conn, _ http.Handler) {
 	cs := c.ConnectionState()
-	if _, ok := pki.Peer(&cs, pki.Node); !ok {
+	if _, err := s.identity.Load().Admit(&cs, pki.Node); err != nil {
 		return
 	}
 	// The server closes the connection when this returns.
@@ -89,7 +101,22 @@ func (s *Stream) Dial(address raft.ServerAddress, timeout time.Duration) (net.Co
 	if id == nil {
 		return nil, errors.New("this node has no certificate yet")
 	}
-	dialer := tls.Dialer{NetDialer: &net.Dialer{Timeout: timeout}, Config: id.ClientTLS()}
-	dialer.Config.NextProtos = []string{Protocol}
-	return dialer.DialContext(context.Background(), "tcp", string(address))
+	var name string
+	if nameAt := s.nameAt.Load(); nameAt != nil {
+		name = (*nameAt)(string(address))
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), min(timeout, dialTimeout))
+	defer cancel()
+	raw, err := s.DialContext(ctx, "tcp", string(address))
+	if err != nil {
+		return nil, err
+	}
+	config := id.NodeTLS(name)
+	config.NextProtos = []string{Protocol}
+	c := tls.Client(raw, config)
+	if err := c.HandshakeContext(ctx); err != nil {
+		_ = raw.Close()
+		return nil, err
+	}
+	return c, nil
 }

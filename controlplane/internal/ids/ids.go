@@ -15,6 +15,7 @@ type Kind string
 const (
 	Cluster  Kind = "w"
 	Node     Kind = "n"
+	Backup   Kind = "a"
 	Key      Kind = "k"
 	Template Kind = "t"
 	Pool     Kind = "p"

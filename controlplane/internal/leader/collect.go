@@ -133,7 +133,7 @@ func (l *Leader) collect(ctx context.Context) (result hostrpc.SweepResult, err e
 	if err := l.checkAbsentHosts(view, hosts); err != nil {
 		return result, err
 	}
-	sweep := hostrpc.SweepRequest{Collection: pass, Roots: durableCaptures(view)}
+	sweep := hostrpc.SweepRequest{Collection: pass, Roots: view.WithBackedUp(durableCaptures(view))}
 	crashpoint.Reach("collect-marked")
 
 	var mu sync.Mutex

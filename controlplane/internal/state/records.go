@@ -35,6 +35,8 @@ type Host struct {
 	Team     string    `json:"team"`
 	Hostname string    `json:"hostname"`
 	JoinedAt time.Time `json:"joined_at"`
+	// Address is the one exception: gateways need it on nodes that get no reports.
+	Address string `json:"address,omitempty"`
 }
 
 // Capture exists for as long as a template, a snapshot or a sandbox refers to it. Once the record

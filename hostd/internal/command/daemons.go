@@ -52,7 +52,7 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	imageFlags(cmd, &cfg.Images)
 	dataDirFlag(f, &cfg.DataDir)
 	platformFlags(f, &cfg.Options)
-	f.StringVar(&cfg.Server, "server", daemon.DefaultServer, "the control plane's cluster address")
+	f.StringVar(&cfg.Server, "server", daemon.DefaultServer, "cluster addresses of the control plane's nodes, separated by commas")
 	f.StringVar(&cfg.JoinTokenFile, "join-token-file", "", "file with the token that admits this host, needed on its first start")
 	f.StringVar(&cfg.Listen, "listen", daemon.DefaultListen, "address on which to serve the control plane")
 	f.StringVar(&cfg.Advertise, "advertise", "", "host:port at which the control plane reaches this host, if not --listen")

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net"
 	"net/netip"
 	"path/filepath"
 	"strings"
@@ -44,8 +45,18 @@ type Config struct {
 	Logger        *slog.Logger
 }
 
+// servers returns the addresses in Server, which commas separate.
+func (c *Config) servers() []string {
+	return strings.Split(strings.ReplaceAll(c.Server, " ", ""), ",")
+}
+
 func (c *Config) complete() (err error) {
 	c.Server = cmp.Or(c.Server, DefaultServer)
+	for _, server := range c.servers() {
+		if _, _, err := net.SplitHostPort(server); err != nil {
+			return fmt.Errorf("--server: %q is not a node's cluster address, such as 10.0.0.1:8001", server)
+		}
+	}
 	c.Listen = cmp.Or(c.Listen, DefaultListen)
 	c.CacheBytes = cmp.Or(c.CacheBytes, DefaultCacheBytes)
 	c.MaxSandboxes = cmp.Or(c.MaxSandboxes, DefaultMaxSandboxes)

@@ -7,14 +7,12 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"net"
 	"net/http"
 	"os"
 	"path/filepath"
 	"runtime"
-	"strings"
 	"sync"
 	"time"
 
@@ -30,7 +28,6 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/slot"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // ErrStopVMs makes Run end every VM and undo its changes to the host, when it is the cause of the
@@ -41,6 +38,7 @@ type daemon struct {
 	cfg      Config
 	platform platform.Platform
 	identity *pki.Identity
+	link     *link
 	address  string
 
 	volumes   *volumeLink
@@ -113,9 +111,10 @@ func (d *daemon) lockDataDir() (*os.File, error) {
 
 func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	cfg := d.cfg
-	if err := d.enroll(ctx); err != nil {
-		return fmt.Errorf("join the cluster at %s: %w", cfg.Server, err)
+	if d.link, err = openLink(ctx, cfg); err != nil {
+		return err
 	}
+	d.identity = d.link.identity
 	if d.address, err = advertised(cfg, listening); err != nil {
 		return err
 	}
@@ -156,26 +155,6 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	return err
 }
 
-func (d *daemon) enroll(ctx context.Context) error {
-	return retry(ctx, d.cfg.Logger, "the control plane", isFinal, func() (err error) {
-		// The file is not needed after the first start, and is not there before the server's.
-		var token []byte
-		if d.cfg.JoinTokenFile != "" {
-			token, err = os.ReadFile(d.cfg.JoinTokenFile)
-		}
-		if err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return rpc.Errorf(rpc.Invalid, "read the join token: %v", err)
-		}
-		missing := err
-		text := strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff"))
-		d.identity, err = pki.Enroll(ctx, filepath.Join(d.cfg.DataDir, "identity"), d.cfg.Server, text)
-		if err != nil && missing != nil {
-			return missing
-		}
-		return err
-	})
-}
-
 // advertised returns the address at which the control plane can reach this host.
 func advertised(cfg Config, listening *net.TCPAddr) (string, error) {
 	if cfg.Advertise != "" {
@@ -187,7 +166,7 @@ func advertised(cfg Config, listening *net.TCPAddr) (string, error) {
 	if !listening.IP.IsUnspecified() {
 		return listening.String(), nil
 	}
-	route, err := net.Dial("udp", cfg.Server) // sends nothing
+	route, err := net.Dial("udp", cfg.servers()[0]) // sends nothing
 	if err != nil {
 		return "", fmt.Errorf("find this host's address, which --advertise can give: %w", err)
 	}
@@ -199,7 +178,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	server := &http.Server{
-		Handler:           d.routes(),
+		Handler:           d.link.onlyNodes(d.routes()),
 		ReadHeaderTimeout: 30 * time.Second,
 		ErrorLog:          slog.NewLogLogger(d.cfg.Logger.Handler(), slog.LevelDebug),
 	}
@@ -213,6 +192,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	})
 	tasks.Go(func() { d.slots.Run(running) })
 	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
+	tasks.Go(func() { d.link.run(running) })
 	tasks.Go(func() { d.report(running) })
 	tasks.Go(func() { d.relayLogins(running) })
 	<-running.Done()

@@ -2,7 +2,6 @@ package daemon
 
 import (
 	"context"
-	"net/http"
 	"sync"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
@@ -12,9 +11,6 @@ import (
 
 // relayLogins gives the volume server the logins that overlaybd images need, until ctx ends.
 func (d *daemon) relayLogins(ctx context.Context) {
-	transport := &http.Transport{TLSClientConfig: d.identity.ClientTLS()}
-	defer transport.CloseIdleConnections()
-	server := rpc.Client{HTTP: &http.Client{Transport: transport, Timeout: reportTimeout}, Base: "https://" + d.cfg.Server}
 	var mirrors []string
 	for _, m := range d.cfg.Images.Mirrors {
 		mirrors = append(mirrors, m.For+"="+m.URL.String())
@@ -31,7 +27,7 @@ func (d *daemon) relayLogins(ctx context.Context) {
 		}
 		answers.Go(func() {
 			var err error
-			if access.Login, err = hostrpc.ReadLogin.Call(ctx, server, access.LoginRef); err == nil {
+			if access.Login, err = hostrpc.ReadLogin.Call(ctx, d.link.client, access.LoginRef); err == nil {
 				_, err = volumeapi.GiveLogin.Call(ctx, d.volumes.client, access)
 			}
 			if err != nil && ctx.Err() == nil { // the volume server asks again

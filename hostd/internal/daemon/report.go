@@ -3,7 +3,6 @@ package daemon
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"os"
 	"runtime"
 	"strings"
@@ -11,14 +10,10 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
-const (
-	reportTimeout = 10 * time.Second
-	// reportGap keeps a stream of changes from becoming a stream of reports.
-	reportGap = 20 * time.Millisecond
-)
+// reportGap keeps a stream of changes from becoming a stream of reports.
+const reportGap = 20 * time.Millisecond
 
 func (d *daemon) reportSoon() {
 	select {
@@ -29,12 +24,9 @@ func (d *daemon) reportSoon() {
 
 // report tells the control plane what the host has, until ctx ends.
 func (d *daemon) report(ctx context.Context) {
-	transport := &http.Transport{TLSClientConfig: d.identity.ClientTLS()}
-	defer transport.CloseIdleConnections()
-	client := rpc.Client{HTTP: &http.Client{Transport: transport, Timeout: reportTimeout}, Base: "https://" + d.cfg.Server}
 	for ctx.Err() == nil {
 		_ = retry(ctx, d.cfg.Logger, "the control plane", func(error) bool { return false }, func() error {
-			_, err := hostrpc.SendReport.Call(ctx, client, d.snapshot())
+			_, err := hostrpc.SendReport.Call(ctx, d.link.client, d.snapshot())
 			return err
 		})
 		gap := time.After(reportGap)

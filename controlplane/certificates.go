@@ -1,0 +1,180 @@
+package controlplane
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/consensus"
+	"github.com/warren-vm/warren/controlplane/internal/ids"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/pki"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	// joinRest spaces a new node's tries to reach the cluster.
+	joinRest = 500 * time.Millisecond
+
+	authorityFile    = "authority.json"
+	authorityVersion = 1
+)
+
+// storedAuthority is a copy of what the log holds. A replica is filled only once there is a leader,
+// so without it nodes that were all down until their certificates expired could never elect one.
+type storedAuthority struct {
+	Version     int    `json:"version"`
+	Certificate []byte `json:"certificate"`
+	Key         []byte `json:"key"`
+}
+
+// loadOrJoin returns the node's identity, or nil for a node that gets one by leading a cluster of one.
+func loadOrJoin(ctx context.Context, cfg Config) (*pki.Identity, error) {
+	dir := raftDir(cfg.DataDir)
+	id, err := pki.Load(dir)
+	if isNew := errors.Is(err, fs.ErrNotExist); isNew && (len(cfg.Join) == 0 || consensus.Exists(dir)) {
+		return nil, nil
+	} else if err != nil && !isNew || len(cfg.Join) == 0 {
+		return id, err
+	}
+	for try := 0; ; try++ {
+		// The file is not needed after the first start.
+		token, unread := pki.ReadToken(cfg.JoinTokenFile)
+		id, err := pki.EnrollAs(ctx, pki.Node, dir, cfg.Join[try%len(cfg.Join)], token)
+		switch {
+		case err == nil:
+			return id, nil
+		case unread != nil:
+			return nil, fmt.Errorf("read the join token: %w", unread)
+		case errors.Is(err, rpc.Denied), errors.Is(err, rpc.Invalid):
+			return nil, err
+		case try%60 == 0:
+			cfg.Logger.Warn("waiting for the cluster", "error", err)
+		}
+		select {
+		case <-time.After(joinRest):
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// authority returns the cluster's, from the replica or else from the node's copy. If the node has
+// neither yet, the error is fs.ErrNotExist.
+func (n *node) authority() (*pki.Authority, error) {
+	cluster, ok := n.store.View().Cluster()
+	stored := storedAuthority{authorityVersion, cluster.AuthorityCert, cluster.AuthorityKey}
+	if !ok {
+		path := filepath.Join(raftDir(n.cfg.DataDir), authorityFile)
+		data, err := os.ReadFile(path)
+		if err != nil {
+			return nil, err
+		}
+		if err := json.Unmarshal(data, &stored); err != nil {
+			return nil, fmt.Errorf("read %s: %w", path, err)
+		}
+		if stored.Version != authorityVersion {
+			return nil, fmt.Errorf("%s has format version %d, and this release reads %d", path, stored.Version, authorityVersion)
+		}
+	}
+	a, err := pki.ParseAuthority(stored.Certificate, stored.Key)
+	if err != nil {
+		return nil, err
+	}
+	a.Lifetime = n.cfg.CertLifetime
+	return a, nil
+}
+
+// keepCertificate renews the node's certificate until ctx ends.
+func (n *node) keepCertificate(ctx context.Context) {
+	for {
+		// Not longer than a minute, since the clock can jump.
+		wait := time.Second
+		if err := n.renewCertificate(); err == nil {
+			wait = min(max(time.Until(n.identity.RenewalDue()), joinRest), time.Minute)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			n.cfg.Logger.Error("cannot renew this node's certificate", "expiry", n.identity.Expiry(), "error", err)
+			wait = time.Minute
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (n *node) renewCertificate() error {
+	a, err := n.authority()
+	if err != nil {
+		return err
+	}
+	dir := raftDir(n.cfg.DataDir)
+	if _, err := os.Stat(filepath.Join(dir, authorityFile)); err != nil {
+		stored := storedAuthority{Version: authorityVersion}
+		if stored.Certificate, stored.Key, err = a.Marshal(); err != nil {
+			return err
+		}
+		data, _ := json.Marshal(stored) // numbers and bytes always encode
+		if err := atomicfile.Write(filepath.Join(dir, authorityFile), data, 0o600); err != nil {
+			return err
+		}
+	}
+	if time.Now().Before(n.identity.RenewalDue()) {
+		return nil
+	}
+	return n.identity.RenewFrom(a, dir)
+}
+
+// NewJoinToken implements api.Cluster.
+func (n *node) NewJoinToken(role pki.Role, life time.Duration) (client.JoinToken, error) {
+	a, err := n.authority()
+	if err != nil {
+		return client.JoinToken{}, err
+	}
+	now := time.Now().UTC()
+	t := client.JoinToken{Token: a.NewToken(), Role: string(role), ExpiresAt: now.Add(life)}
+	record := state.JoinToken{Hash: ids.Hash(t.Token), Team: state.SystemTeam, Role: t.Role, ExpiresAt: t.ExpiresAt}
+	return t, n.raft.Apply(state.PutJoinToken{Token: record, At: now})
+}
+
+// join admits a node or a host. A node gets all of the cluster's secrets, so a token is for one role.
+func (n *node) join(_ context.Context, req pki.JoinRequest) (pki.JoinReply, error) {
+	view, hash := n.store.View(), ids.Hash(req.Token)
+	token, _ := view.JoinToken(hash)
+	if cluster, _ := view.Cluster(); slices.Contains(cluster.JoinTokenHashes, hash) {
+		token = state.JoinToken{Role: string(pki.Host), ExpiresAt: time.Now().Add(time.Hour)}
+	}
+	switch role := cmp.Or(req.Role, pki.Host); {
+	case time.Now().After(token.ExpiresAt):
+		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token is not valid, or has expired")
+	case token.Role != string(role):
+		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token admits %ss only; `warren cluster token` makes one for another role", token.Role)
+	}
+	a, err := n.authority()
+	if err != nil {
+		return pki.JoinReply{}, err
+	}
+	name, reply, err := a.Admit(req)
+	if view.Removed(name) {
+		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "%s was removed from the cluster", name)
+	}
+	return reply, err
+}
+
+func (n *node) renewHost(ctx context.Context, req pki.RenewRequest) (pki.JoinReply, error) {
+	a, err := n.authority()
+	if err != nil {
+		return pki.JoinReply{}, err
+	}
+	return a.Renew(pki.Host, callerOf(ctx), req)
+}

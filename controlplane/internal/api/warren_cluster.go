@@ -1,0 +1,89 @@
+package api
+
+import (
+	"cmp"
+	"context"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/pki"
+)
+
+const (
+	defaultTokenSeconds = 3600
+	maxTokenSeconds     = 366 * 24 * 3600
+)
+
+// Cluster is what the leader's node does about the control plane itself.
+type Cluster interface {
+	Nodes(ctx context.Context) []client.Node
+	RemoveNode(ctx context.Context, id string) error
+	NewJoinToken(role pki.Role, life time.Duration) (client.JoinToken, error)
+	// Backup protects the stored captures, and returns a function that writes the backup's file.
+	Backup(ctx context.Context) (id string, write func(io.Writer) error, err error)
+	DeleteBackup(id string) error
+}
+
+// clusterRoutes are below /warren/v1.
+func (a *api) clusterRoutes() []route {
+	return []route{
+		{http.MethodGet, "/cluster/nodes", clusterOperator, a.listNodes},
+		{http.MethodDelete, "/cluster/nodes/{id}", clusterAdmin, a.removeNode},
+		{http.MethodPost, "/cluster/join-tokens", clusterAdmin, a.createJoinToken},
+		{http.MethodPost, "/cluster/backups", clusterAdmin, a.createBackup},
+		{http.MethodGet, "/cluster/backups", clusterOperator, a.listBackups},
+		{http.MethodDelete, "/cluster/backups/{id}", clusterAdmin, a.deleteBackup},
+	}
+}
+
+func (a *api) listNodes(r request) (reply, error) {
+	return ok(client.Page[client.Node]{Items: a.Cluster.Nodes(r.Context())}), nil
+}
+
+func (a *api) removeNode(r request) (reply, error) {
+	return noContent, a.Cluster.RemoveNode(r.Context(), r.param("id"))
+}
+
+func (a *api) createJoinToken(r request) (reply, error) {
+	var req client.JoinTokenRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	member := pki.Role(req.Role)
+	if member != pki.Node && member != pki.Host {
+		return reply{}, invalidf(`role is %.100q, and must be "node" or "host"`, req.Role)
+	}
+	if req.TTLSeconds < 0 || req.TTLSeconds > maxTokenSeconds {
+		return reply{}, invalidf("ttl_seconds is %d, and must be from 0 to %d", req.TTLSeconds, maxTokenSeconds)
+	}
+	token, err := a.Cluster.NewJoinToken(member, time.Duration(cmp.Or(req.TTLSeconds, defaultTokenSeconds))*time.Second)
+	return reply{http.StatusCreated, token}, err
+}
+
+func (a *api) createBackup(r request) (reply, error) {
+	id, write, err := a.Cluster.Backup(r.Context())
+	if err != nil {
+		return reply{}, err
+	}
+	r.made(id)
+	r.w.Header().Set("Content-Type", "application/gzip")
+	r.w.Header().Set(client.HeaderBackupID, id)
+	r.w.WriteHeader(http.StatusCreated)
+	if write(r.w) != nil {
+		panic(http.ErrAbortHandler) // so that a part of the file is not taken for the whole
+	}
+	return reply{}, nil
+}
+
+func (a *api) listBackups(request) (reply, error) {
+	return ok(whole(a.Store.View().Backups(), func(b state.Backup) client.Backup {
+		return client.Backup{ID: b.ID, Captures: len(b.Captures), CreatedAt: b.CreatedAt}
+	})), nil
+}
+
+func (a *api) deleteBackup(r request) (reply, error) {
+	return noContent, a.Cluster.DeleteBackup(r.param("id"))
+}

@@ -1,0 +1,124 @@
+package controlplane
+
+import (
+	"context"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/pki"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// maxJoinBytes bounds a request from a caller that has proved nothing yet.
+const maxJoinBytes = 16 << 10
+
+// callerKey holds, in a request's context, the ID of the host or node that made the call.
+type callerKey struct{}
+
+func withCaller(r *http.Request, id string) *http.Request {
+	return r.WithContext(context.WithValue(r.Context(), callerKey{}, id))
+}
+
+func callerOf(ctx context.Context) string {
+	id, _ := ctx.Value(callerKey{}).(string)
+	return id
+}
+
+// clusterHandler serves hosts and other nodes. Only joining needs no certificate, and every call is
+// answered by a confirmed leader.
+func (n *node) clusterHandler(api http.Handler) http.Handler {
+	strangers, hosts, nodes := http.NewServeMux(), http.NewServeMux(), http.NewServeMux()
+	pki.Join.Handle(strangers, n.join)
+
+	pki.Renew.Handle(hosts, n.renewHost)
+	hostrpc.ListNodes.Handle(hosts, n.listNodes)
+	hostrpc.SendReport.Handle(hosts, n.report)
+	hostrpc.ReadLogin.Handle(hosts, n.readLogin)
+
+	enlist.Handle(nodes, n.enlist)
+	findSandbox.Handle(nodes, withLeader(n, n.findSandbox))
+	readApplied.Handle(nodes, withLeader(n, n.readApplied))
+
+	fromNode := func(w http.ResponseWriter, r *http.Request, id string) {
+		switch caller := r.Header.Get(headerCaller); caller {
+		case callerUser:
+			n.asLeader(w, r, api)
+		case callerStranger:
+			n.asLeader(w, r, strangers)
+		case callerNode:
+			n.asLeader(w, withCaller(r, id), nodes)
+		default:
+			// The node that passed the call on may not know of the removal yet.
+			if n.store.View().Removed(caller) {
+				rpc.WriteError(w, rpc.Errorf(rpc.Denied, "host %s was removed from the cluster", caller))
+				return
+			}
+			n.asLeader(w, withCaller(r, caller), hosts)
+		}
+	}
+	serve := func(w http.ResponseWriter, r *http.Request) error {
+		if r.Header.Get(headerCaller) != "" {
+			id, err := n.identity.Admit(r.TLS, pki.Node)
+			if err == nil {
+				fromNode(w, r, id)
+			}
+			return err
+		}
+		if r.URL.Path == string(pki.Join) {
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerTimeout))
+			r.Body = http.MaxBytesReader(w, r.Body, maxJoinBytes)
+			return n.atLeader(w, r, callerStranger, strangers)
+		}
+		host, err := n.identity.Admit(r.TLS, pki.Host)
+		if err != nil {
+			return err
+		}
+		return n.atLeader(w, withCaller(r, host), host, hosts)
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if err := serve(w, r); err != nil {
+			rpc.WriteError(w, err)
+		}
+	})
+}
+
+// withLeader makes a method's handler of a function that askLeader can also call directly.
+func withLeader[Req, Resp any](n *node, f func(context.Context, *leader.Leader, Req) (Resp, error)) func(context.Context, Req) (Resp, error) {
+	return func(ctx context.Context, req Req) (resp Resp, err error) {
+		l, err := n.leader(ctx)
+		if err != nil {
+			return resp, err
+		}
+		return f(ctx, l, req)
+	}
+}
+
+func (n *node) report(ctx context.Context, r hostrpc.Report) (reply rpc.Empty, err error) {
+	if _, _, err := net.SplitHostPort(r.Address); err != nil {
+		return reply, rpc.Errorf(rpc.Invalid, "the host's address: %v", err)
+	}
+	l, err := n.leader(ctx)
+	if err != nil {
+		return reply, err
+	}
+	host := callerOf(ctx)
+	if err = l.Observe(host, r); err != nil {
+		return reply, err
+	}
+	if h, _ := n.store.View().Host(host); h.Address != r.Address {
+		err = n.raft.Apply(state.SetHostAddress{ID: host, Address: r.Address})
+	}
+	return reply, err
+}
+
+func (n *node) readLogin(ctx context.Context, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
+	l, err := n.leader(ctx)
+	if err != nil {
+		return hostrpc.RegistryLogin{}, err
+	}
+	return l.ReadLogin(ref), nil
+}

@@ -1,0 +1,205 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/pki"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	// callTimeout is how long one node gets to answer, before the next call goes to another.
+	callTimeout = 3 * time.Second
+	// refreshInterval is how often a host asks which nodes there are.
+	refreshInterval = 5 * time.Second
+
+	nodesFile    = "nodes.json"
+	nodesVersion = 1
+)
+
+type storedNodes struct {
+	Version int `json:"version"`
+	hostrpc.NodeList
+}
+
+// link is the host's way to the control plane. It keeps the host's certificate fresh, and knows
+// the nodes also after all those of --server have been replaced.
+type link struct {
+	cfg      Config
+	dir      string
+	identity *pki.Identity
+	// client tries one node for each call. After a failure, the next call goes to the next node.
+	client    rpc.Client
+	transport *http.Transport
+
+	mu      sync.Mutex
+	nodes   hostrpc.NodeList
+	current string
+}
+
+// openLink joins the cluster, unless the host has done so before.
+func openLink(ctx context.Context, cfg Config) (*link, error) {
+	l := &link{cfg: cfg, dir: filepath.Join(cfg.DataDir, "identity"), current: cfg.servers()[0]}
+	if err := l.load(); err != nil {
+		return nil, err
+	}
+	if err := retry(ctx, cfg.Logger, "the control plane", isFinal, func() error {
+		return l.withToken(func(server, token string) (err error) {
+			l.identity, err = pki.Enroll(ctx, l.dir, server, token)
+			return err
+		})
+	}); err != nil {
+		return nil, fmt.Errorf("join the cluster at %s: %w", cfg.Server, err)
+	}
+	l.identity.Removed = l.removed
+	l.transport = &http.Transport{TLSClientConfig: l.identity.ClientTLS(), DialContext: (&net.Dialer{Timeout: callTimeout}).DialContext, TLSHandshakeTimeout: callTimeout}
+	l.client = rpc.Client{HTTP: &http.Client{Transport: l, Timeout: callTimeout}, Base: "https://control-plane"}
+	return l, nil
+}
+
+func (l *link) withToken(f func(server, token string) error) error {
+	// The file is not needed after the first start, and is not there before the server's.
+	token, unread := pki.ReadToken(l.cfg.JoinTokenFile)
+	if unread != nil && !errors.Is(unread, fs.ErrNotExist) {
+		return unread
+	}
+	server := l.server()
+	err := f(server, token)
+	if err == nil {
+		return nil
+	}
+	if l.failed(server); unread != nil {
+		return unread
+	}
+	return err
+}
+
+func (l *link) load() error {
+	path := filepath.Join(l.dir, nodesFile)
+	data, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	var stored storedNodes
+	if err == nil {
+		err = json.Unmarshal(data, &stored)
+	}
+	if err != nil {
+		return fmt.Errorf("read %s: %w", path, err)
+	}
+	if stored.Version != nodesVersion {
+		return fmt.Errorf("%s has format version %d, and this release reads %d", path, stored.Version, nodesVersion)
+	}
+	l.nodes = stored.NodeList
+	return nil
+}
+
+func (l *link) removed(node string) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return slices.Contains(l.nodes.Removed, node)
+}
+
+// server returns the address of the node that calls go to now.
+func (l *link) server() string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.current
+}
+
+// failed moves on from a node, unless another call has done so.
+func (l *link) failed(server string) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.current == server {
+		all := slices.Compact(slices.Sorted(slices.Values(slices.Concat(l.cfg.servers(), l.nodes.Addresses))))
+		l.current = all[(slices.Index(all, server)+1)%len(all)]
+	}
+}
+
+func (l *link) RoundTrip(r *http.Request) (*http.Response, error) {
+	r = r.Clone(r.Context())
+	r.URL.Host = l.server()
+	res, err := l.transport.RoundTrip(r)
+	if err == nil {
+		if _, err = l.identity.Admit(res.TLS, pki.Node); err != nil {
+			_ = res.Body.Close()
+		}
+	}
+	if err != nil || res.StatusCode != http.StatusOK {
+		l.failed(r.URL.Host)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("at %s: %w", r.URL.Host, err)
+	}
+	return res, nil
+}
+
+// run refreshes the certificate and the list of nodes until ctx ends.
+func (l *link) run(ctx context.Context) {
+	defer l.transport.CloseIdleConnections()
+	for ctx.Err() == nil {
+		_ = retry(ctx, l.cfg.Logger, "the control plane", func(error) bool { return false }, func() error {
+			if err := l.renew(ctx); err != nil {
+				return err
+			}
+			return l.refresh(ctx)
+		})
+		select {
+		case <-time.After(min(refreshInterval, max(time.Until(l.identity.RenewalDue()), time.Second))):
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (l *link) renew(ctx context.Context) error {
+	switch now := time.Now(); {
+	case now.After(l.identity.Expiry()):
+		return l.withToken(func(server, token string) error { return l.identity.Rejoin(ctx, server, token, l.dir) })
+	case now.After(l.identity.RenewalDue()):
+		return l.identity.RenewAt(ctx, l.client, l.dir)
+	}
+	return nil
+}
+
+func (l *link) refresh(ctx context.Context) error {
+	nodes, err := hostrpc.ListNodes.Call(ctx, l.client, rpc.Empty{})
+	if err != nil {
+		return err
+	}
+	l.mu.Lock()
+	old := l.nodes
+	// A cluster that was restored from a backup has forgotten the removals that came after it.
+	nodes.Removed = slices.Compact(slices.Sorted(slices.Values(slices.Concat(nodes.Removed, old.Removed))))
+	l.nodes = nodes
+	l.mu.Unlock()
+	if slices.Equal(nodes.Addresses, old.Addresses) && slices.Equal(nodes.Removed, old.Removed) {
+		return nil
+	}
+	data, _ := json.Marshal(storedNodes{nodesVersion, nodes}) // strings always encode
+	return atomicfile.Write(filepath.Join(l.dir, nodesFile), data, 0o600)
+}
+
+// onlyNodes refuses a node that has been removed since it connected.
+func (l *link) onlyNodes(h http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if _, err := l.identity.Admit(r.TLS, pki.Node); err != nil {
+			rpc.WriteError(w, err)
+			return
+		}
+		h.ServeHTTP(w, r)
+	})
+}

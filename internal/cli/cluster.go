@@ -1,0 +1,123 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane"
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+func (a *app) nodes() *cobra.Command {
+	type T = client.Node
+	cmd := listCommand(a, "the control plane's nodes", []column[T]{
+		{"ID", func(n T) any { return n.ID }},
+		{"Hostname", func(n T) any { return n.Hostname }},
+		{"Address", func(n T) any { return n.Address }},
+		{"Role", func(n T) any { return n.Role }},
+		{"Reachable", func(n T) any { return n.Reachable }},
+		{"Joined", func(n T) any { return n.JoinedAt }},
+	}, (*client.Client).Nodes)
+	cmd.Use, cmd.Aliases = "nodes", nil
+	return cmd
+}
+
+func (a *app) joinToken() *cobra.Command {
+	ttl := seconds(3600)
+	cmd := a.remote("token ROLE", `Print a new token that lets a "node" or a "host" join`, func(ctx context.Context, args []string) error {
+		t, err := a.api.CreateJoinToken(ctx, client.JoinTokenRequest{Role: args[0], TTLSeconds: int(ttl)})
+		if err != nil {
+			return err
+		}
+		return a.result(t, t.Token)
+	})
+	cmd.Flags().Var(&ttl, "ttl", "how long the token is valid")
+	return cmd
+}
+
+func (a *app) removeNode() *cobra.Command {
+	return a.remote("remove NODE", "Take a node, alive or dead, out of the cluster for good", func(ctx context.Context, args []string) error {
+		if err := a.api.RemoveNode(ctx, args[0]); err != nil {
+			return orList(err, "cluster nodes")
+		}
+		return a.result(map[string]string{"id": args[0]}, "Removed node "+args[0]+".")
+	})
+}
+
+func (a *app) backup() *cobra.Command {
+	type T = client.Backup
+	cmd := a.remote("backup FILE", "Write the control plane's state to a new file, and keep its data in the store", func(ctx context.Context, args []string) error {
+		id, err := a.saveBackup(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		return a.result(map[string]string{"id": id, "file": args[0]},
+			fmt.Sprintf("Wrote backup %s to %s. The store keeps its data until `warren cluster backup delete %[1]s`.", id, args[0]))
+	})
+	cmd.AddCommand(
+		listCommand(a, "the backups whose data the store keeps", []column[T]{
+			{"ID", func(b T) any { return b.ID }},
+			{"Captures", func(b T) any { return b.Captures }},
+			{"Created", func(b T) any { return b.CreatedAt }},
+		}, (*client.Client).Backups),
+		a.remote("delete BACKUP", "Stop keeping a backup's data, which makes its file useless", func(ctx context.Context, args []string) error {
+			if err := a.api.DeleteBackup(ctx, args[0]); err != nil {
+				return orList(err, "cluster backup list")
+			}
+			return a.result(map[string]string{"id": args[0]}, "Deleted backup "+args[0]+".")
+		}))
+	return cmd
+}
+
+// saveBackup leaves a whole file that only its owner can read, or none.
+func (a *app) saveBackup(ctx context.Context, path string) (id string, err error) {
+	if _, err := os.Lstat(path); err == nil {
+		return "", fmt.Errorf("%s exists already; name a new file", path)
+	}
+	ctx, stop := interruptible(ctx)
+	defer stop()
+	draft, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+"-*")
+	if err != nil {
+		return "", fmt.Errorf("write %s: %w", path, err)
+	}
+	id, err = a.api.CreateBackup(ctx, draft)
+	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
+		err = os.Rename(draft.Name(), path)
+	}
+	if err == nil {
+		return id, nil
+	}
+	if err = errors.Join(err, os.Remove(draft.Name())); id != "" {
+		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+		defer cancel()
+		if a.api.DeleteBackup(cleanup, id) != nil {
+			err = fmt.Errorf("%w\nRun `warren cluster backup delete %s`, or the store keeps its data", err, id)
+		}
+	}
+	return "", err
+}
+
+func (a *app) restore() *cobra.Command {
+	var dir string
+	cmd := local("restore FILE", "Make the first node of a cluster from a backup, in an empty data directory", func(cmd *cobra.Command) error {
+		file, err := os.Open(cmd.Flags().Arg(0))
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		b, err := controlplane.Restore(dir, file)
+		if err != nil {
+			return err
+		}
+		return a.result(b, fmt.Sprintf("Restored backup %s of %s. Start `warren server --data-dir %s`, without --join.",
+			b.ID, b.CreatedAt.Local().Format(time.RFC3339), shellQuote(dir)))
+	})
+	cmd.Flags().StringVar(&dir, "data-dir", defaultServerDir, "the new node's data `directory`")
+	return cmd
+}

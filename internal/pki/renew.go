@@ -1,0 +1,81 @@
+package pki
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// Renew is served by the control plane, to hosts whose certificate is still valid.
+const Renew rpc.Method[RenewRequest, JoinReply] = "/control/v1/renew"
+
+// RenewRequest is the argument of Renew.
+type RenewRequest struct {
+	// Request is as in JoinRequest.
+	Request []byte `json:"request"`
+}
+
+// Renew signs a new certificate for a member that has proved its name.
+func (a *Authority) Renew(role Role, name string, req RenewRequest) (JoinReply, error) {
+	key, err := keyOf(req.Request)
+	if err != nil {
+		return JoinReply{}, err
+	}
+	cert, err := a.sign(role, name, key)
+	return JoinReply{Authority: a.cert.Raw, Certificate: cert}, err
+}
+
+// Expiry returns the end of the certificate's validity.
+func (id *Identity) Expiry() time.Time { return id.leaf().NotAfter }
+
+// RenewalDue returns the time at which a third of the certificate's life has passed.
+func (id *Identity) RenewalDue() time.Time {
+	leaf := id.leaf()
+	issued := leaf.NotBefore.Add(clockSkew)
+	return issued.Add(leaf.NotAfter.Sub(issued) / 3)
+}
+
+// RenewFrom gives a node a new certificate from the authority that it holds, and saves it in dir.
+func (id *Identity) RenewFrom(a *Authority, dir string) error {
+	der, err := a.sign(roleOf(id.leaf()), id.Name, &id.key.PublicKey)
+	if err != nil {
+		return err
+	}
+	return id.replace(der, dir)
+}
+
+// RenewAt gets a host a new certificate from the control plane, and saves it in dir.
+func (id *Identity) RenewAt(ctx context.Context, server rpc.Client, dir string) error {
+	csr, err := requestFor(id.key)
+	if err != nil {
+		return err
+	}
+	reply, err := Renew.Call(ctx, server, RenewRequest{Request: csr})
+	if err != nil {
+		return fmt.Errorf("renew the certificate: %w", err)
+	}
+	return id.replace(reply.Certificate, dir)
+}
+
+// Rejoin is RenewAt for a host whose certificate has expired. It needs a join token, and the host
+// keeps its name.
+func (id *Identity) Rejoin(ctx context.Context, server, token, dir string) error {
+	expired := id.Expiry().Format(time.RFC3339)
+	if token == "" {
+		return rpc.Errorf(rpc.Denied, "the certificate expired at %s, and no join token was given to get another", expired)
+	}
+	reply, err := join(ctx, roleOf(id.leaf()), id.key, server, token)
+	if err != nil {
+		return fmt.Errorf("replace the certificate that expired at %s: %w", expired, err)
+	}
+	return id.replace(reply.Certificate, dir)
+}
+
+func (id *Identity) replace(der []byte, dir string) error {
+	if err := id.setCertificate(der); err != nil {
+		return err
+	}
+	return id.Save(dir)
+}

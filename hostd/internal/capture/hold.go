@@ -23,7 +23,8 @@ type hold struct {
 
 	// Unset if the capture was durable at start-up:
 	cancel context.CancelFunc
-	done   chan struct{} // closed when the upload has ended, with err
+	hurry  context.CancelFunc // ends the upload's delay
+	done   chan struct{}      // closed when the upload has ended, with err
 	err    error
 
 	durable bool // guarded by Keeper.mu

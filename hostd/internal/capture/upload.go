@@ -19,6 +19,9 @@ import (
 const (
 	parallelUploads = 16 // captures
 	parallelLayers  = 4  // of each
+	// uploadDelay leaves the CPUs and the disk to the rest of the call that made a capture, unless
+	// someone waits for the upload.
+	uploadDelay = 100 * time.Millisecond
 	// syncAfter is when a capture that is still not in the store is synced to this host's disk.
 	// Most are uploaded sooner, and their files never need to reach the disk.
 	syncAfter = 5 * time.Second
@@ -32,7 +35,8 @@ type stall struct {
 
 func (k *Keeper) startUpload(h *hold) {
 	ctx, cancel := context.WithCancel(k.ctx)
-	h.cancel, h.done = cancel, make(chan struct{})
+	delay, hurry := context.WithTimeout(ctx, uploadDelay)
+	h.cancel, h.hurry, h.done = cancel, hurry, make(chan struct{})
 	k.work.Go(func() {
 		defer cancel()
 		var syncer sync.WaitGroup
@@ -43,6 +47,7 @@ func (k *Keeper) startUpload(h *hold) {
 			case <-h.done:
 			}
 		})
+		<-delay.Done()
 		h.err = k.upload(ctx, h)
 		close(h.done)
 		syncer.Wait()
@@ -178,6 +183,7 @@ func (k *Keeper) WaitDurable(ctx context.Context, id string) error {
 }
 
 func (k *Keeper) awaitUpload(ctx context.Context, h *hold) error {
+	h.hurry()
 	defer k.cfg.Pacer.Hurry()()
 	limit := k.cfg.Store.OutageLimit()
 	tick := time.NewTicker(limit)

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -77,8 +78,8 @@ func (s *Server) setIdentity(ctx context.Context, identity agentapi.Identity) (a
 	return agentapi.Hello{Version: agentapi.Version}, nil
 }
 
-// publishIdentity replaces the file in one step. It is on the path of every start, so it makes the
-// four system calls itself.
+// publishIdentity replaces the file in one step. It is on the path of every start, so it rewrites a
+// spare file and swaps the two, which costs the kernel much less than making and deleting one.
 func publishIdentity(path string, identity agentapi.Identity) error {
 	text, err := json.Marshal(struct {
 		SandboxID string `json:"sandbox_id"`
@@ -87,15 +88,31 @@ func publishIdentity(path string, identity agentapi.Identity) error {
 	if err != nil {
 		return err
 	}
-	next := path + ".next"
-	fd, err := unix.Open(next, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC|unix.O_CLOEXEC|unix.O_NONBLOCK, 0o644)
+	text = append(text, '\n')
+	spare := filepath.Join(filepath.Dir(path), ".identity")
+	if err := rewrite(spare, text); err != nil {
+		return err
+	}
+	err = unix.Renameat2(unix.AT_FDCWD, spare, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE)
+	if err == nil {
+		return nil
+	}
+	return errors.Join(unix.Rename(spare, path), rewrite(spare, text))
+}
+
+// rewrite keeps the file's page, which opening it with O_TRUNC would free.
+func rewrite(path string, text []byte) error {
+	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC|unix.O_NONBLOCK, 0o644)
 	if err != nil {
 		return err
 	}
-	_, err = unix.Write(fd, append(text, '\n')) // less than a page, so all or nothing
-	_ = unix.Close(fd)
-	if err != nil {
+	defer unix.Close(fd)
+	if _, err := unix.Write(fd, text); err != nil { // less than a page, so all or nothing
 		return err
 	}
-	return unix.Rename(next, path)
+	var st unix.Stat_t
+	if err := unix.Fstat(fd, &st); err != nil || st.Size == int64(len(text)) {
+		return err
+	}
+	return unix.Ftruncate(fd, int64(len(text)))
 }

@@ -41,6 +41,10 @@ func TestIdentityMakesAForkDistinct(t *testing.T) {
 	g.become("child")
 	equal(t, g.output(sh("echo $E2B_SANDBOX_ID")), "child\n")
 	equal(t, read(t, g.runDir+"/identity"), `{"sandbox_id":"child","epoch":7}`+"\n")
+	for _, id := range []string{"a-longer-name", "b", "c"} {
+		g.become(id)
+		equal(t, read(t, g.runDir+"/identity"), `{"sandbox_id":"`+id+`","epoch":7}`+"\n")
+	}
 }
 
 func TestIdentityResetsOtherConnectionsButNoCommand(t *testing.T) {

@@ -45,9 +45,11 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return nil
 	})
 	command(s, mux, volumeapi.Attach, func(ctx context.Context, st *storage, req volumeapi.AttachRequest) error {
+		s.reserve.fillSoon()
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.attach(ctx, st, req) })
 	})
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
+		s.reserve.spend()
 		err = s.withSlot(req.Name, func(slot *slot) (err error) {
 			reply.Full, err = slot.beginCapture(st, req.DiskOnly)
 			return err
@@ -58,6 +60,7 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return s.withSlot(req.Name, (*slot).seal)
 	})
 	command(s, mux, volumeapi.Commit, func(ctx context.Context, st *storage, req volumeapi.CommitRequest) error {
+		s.reserve.fillSoon()
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.commit(ctx, st, req) })
 	})
 }

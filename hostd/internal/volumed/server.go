@@ -29,6 +29,7 @@ type server struct {
 	dir        string
 	fs         *volumefs.FS
 	pacer      layer.Pacer
+	reserve    *reserve
 	registries *linked.Registries
 
 	calls       sync.RWMutex // shared by calls, so that close waits for them
@@ -54,6 +55,7 @@ type storage struct {
 func newServer(cfg Config) *server {
 	return &server{
 		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{}, registries: linked.New(cfg.Logger),
+		reserve: newReserve(reportsFreePages()),
 		// A watcher must not mistake a new process for the old one.
 		version: uint64(time.Now().UnixMicro()), changes: make(chan struct{}),
 	}
@@ -63,6 +65,7 @@ func (s *server) close() error {
 	s.calls.Lock()
 	defer s.calls.Unlock()
 	s.closed = true
+	s.reserve.close()
 	err := s.fs.Close()
 	for _, slot := range s.slots {
 		slot.close()

@@ -20,10 +20,10 @@ TEST_TIMEOUT := 20m
 GO_TEST = scripts/isolate.sh go test -count=1 -vet=off -timeout $(TEST_TIMEOUT)
 # The longest come first, so that the others run beside them.
 PACKAGES := ./e2e ./hostd/internal/vmm ./...
-# The provider starts no goroutine, and the end-to-end tests exercise other processes.
-UNRACED := ./provider/... ./cmd/... ./e2e/...
+# With RACE=1 all but these run under the race detector. They spend their time in other processes.
+UNRACED := ./e2e/... ./hostd/internal/vmm ./provider/... ./cmd/...
 
-.PHONY: build deps demo lint test test-race test-full test-lab test-bin docs docs-check dist clean root
+.PHONY: build deps demo lint cross test test-full test-lab test-bin docs docs-check dist clean root
 
 build:
 	@scripts/deps.sh build
@@ -45,24 +45,29 @@ test-bin: root build
 	bin/warren setup
 	@go list -deps -test ./... >/dev/null # downloads modules while there is a network
 
-test test-race test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
+test test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
 
 RUN_TESTS = $(GO_TEST) $(PACKAGES) $(TESTFLAGS)
 RUN_LAB = scripts/isolate.sh go run ./e2e/lab -v
 
+# The end-to-end tests leave one core idle much of the time, which the race detector gets.
 test: test-bin
+ifdef RACE
+	@status=0; \
+	$(GO_TEST) $(UNRACED) $(TESTFLAGS) & unraced=$$!; \
+	CGO_ENABLED=1 $(GO_TEST) -race -p 1 $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS) || status=1; \
+	wait $$unraced || status=1; \
+	exit $$status
+else
 	$(RUN_TESTS)
-
-# A target of its own, since it compiles every dependency a second time.
-test-race: test-bin
-	CGO_ENABLED=1 $(GO_TEST) -race $$(go list ./... | grep -vxFf <(go list $(UNRACED))) $(TESTFLAGS)
+endif
 
 # The lab has one processor, so it runs beside the other tests. All end-to-end tests take it about
 # an hour, so here it runs those that depend most on the driver.
 LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer)
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
-test-full: test-bin
+test-full: cross test-bin
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
 		{ $(RUN_LAB) ./hostd/internal/vmm/... ./hostd/internal/cgroup ./hostd/internal/network && \
@@ -84,14 +89,17 @@ lint:
 	@scripts/deps.sh lint
 	go vet -tags crashpoints ./...
 	golangci-lint run
-	GOOS=darwin GOARCH=arm64 go build ./cmd/terraform-provider-warren ./cmd/warren
-	GOOS=windows GOARCH=amd64 go build -o /dev/null ./cmd/terraform-provider-warren
 	terraform fmt -check -diff -recursive examples
 	'$(TOOLS)/venv/bin/ruff' check
 	'$(TOOLS)/venv/bin/ruff' format --check examples e2e
 	'$(TOOLS)/venv/bin/mypy'
 	node_modules/.bin/tsc
 	node_modules/.bin/eslint
+
+cross:
+	@scripts/deps.sh build
+	GOOS=darwin GOARCH=arm64 go build ./cmd/terraform-provider-warren ./cmd/warren
+	GOOS=windows GOARCH=amd64 go build -o /dev/null ./cmd/terraform-provider-warren
 
 docs: build
 	@scripts/deps.sh docs

@@ -30,7 +30,7 @@ func (r Result) OK(t testing.TB) string {
 
 // Command prepares a program on the host as the instance's user would run it. Its environment is
 // PATH, an empty HOME and what `warren env` prints.
-func (d *Dev) Command(t testing.TB, program string, args ...string) *exec.Cmd {
+func (d *Instance) Command(t testing.TB, program string, args ...string) *exec.Cmd {
 	t.Helper()
 	home := filepath.Join(d.dir, "home")
 	if err := os.MkdirAll(home, 0o700); err != nil {
@@ -46,7 +46,7 @@ func (d *Dev) Command(t testing.TB, program string, args ...string) *exec.Cmd {
 }
 
 // Warren runs the CLI against the instance.
-func (d *Dev) Warren(t testing.TB, args ...string) Result {
+func (d *Instance) Warren(t testing.TB, args ...string) Result {
 	t.Helper()
 	return Exec(t, d.Command(t, d.warren, args...))
 }

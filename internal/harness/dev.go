@@ -29,22 +29,30 @@ type Options struct {
 	Env []string
 }
 
+// Instance is a Warren as its users see it.
+type Instance struct {
+	// Endpoint and APIKey are what `warren env` prints.
+	Endpoint, APIKey string
+	Client           *client.Client
+
+	warren, dir string
+	exports     []string
+	running     func() bool
+}
+
 // Dev is one `warren dev`. Its address, key and client stay the same across restarts.
 type Dev struct {
+	Instance
 	// Options apply to the next start.
 	Options Options
 	// DataDir holds server/, host/ and store/.
 	DataDir string
-	// Endpoint and APIKey come from `warren env`.
-	Endpoint, APIKey string
-	Client           *client.Client
 	// CgroupParent is the relative cgroup path that holds the sandboxes.
 	CgroupParent string
 
-	warren, dir, listen string
-	exports             []string
-	cmd                 *exec.Cmd
-	exited              chan struct{} // closed once cmd has ended
+	listen string
+	cmd    *exec.Cmd
+	exited chan struct{} // closed once cmd has ended
 }
 
 var instances atomic.Int32
@@ -56,15 +64,16 @@ func newDev(t testing.TB, opts Options) *Dev {
 	Bin(t, "warren-guest")
 	n := int(instances.Add(1))
 	dir := filepath.Join(testnet.Dir(), fmt.Sprint(n))
-	return &Dev{
+	d := &Dev{
+		Instance:     Instance{warren: Bin(t, "warren"), dir: dir},
 		Options:      opts,
 		DataDir:      filepath.Join(dir, "data"),
 		CgroupParent: fmt.Sprintf("%s/%d", testnet.CgroupParent(), n),
-		warren:       Bin(t, "warren"),
-		dir:          dir,
 		// The network is the tests' own, and ports that the kernel picks are higher.
 		listen: net.JoinHostPort("127.0.0.1", fmt.Sprint(18000+n)),
 	}
+	d.running = func() bool { return d.cmd != nil }
+	return d
 }
 
 // Start runs an instance for one test, and returns once `base` can start. It costs a cold boot,
@@ -160,7 +169,7 @@ func (d *Dev) start() error {
 		"WARREN_CGROUP_PARENT=" + d.CgroupParent,
 		"WARREN_DNS=" + testnet.DNSIP,
 		crashpoint.Variable + "=" + d.crashpoints(),
-		d.mark(),
+		mark(d.dir),
 	}, d.Options.Env)
 	cmd.Stdout, cmd.Stderr = log, log
 	if err := cmd.Start(); err != nil {
@@ -232,7 +241,7 @@ func (d *Dev) readEnv() error {
 }
 
 // Env returns what `warren env` exports, as NAME=value pairs.
-func (d *Dev) Env() []string { return slices.Clone(d.exports) }
+func (d *Instance) Env() []string { return slices.Clone(d.exports) }
 
 func (d *Dev) stop() (err error) {
 	if d.cmd == nil {

@@ -78,14 +78,19 @@ func Context(t testing.TB) context.Context {
 // Eventually waits until check returns nil. If it never does, the test fails with its last error.
 func Eventually(t testing.TB, check func() error) {
 	t.Helper()
-	deadline := time.Now().Add(patience())
+	eventuallyWithin(t, patience(), check)
+}
+
+func eventuallyWithin(t testing.TB, limit time.Duration, check func() error) {
+	t.Helper()
+	deadline := time.Now().Add(limit)
 	for pause := 10 * time.Millisecond; ; pause = min(2*pause, Scale(200*time.Millisecond)) {
 		err := check()
 		if err == nil {
 			return
 		}
 		if time.Now().After(deadline) {
-			t.Fatalf("after %s: %v", patience(), err)
+			t.Fatalf("after %s: %v", limit, err)
 		}
 		time.Sleep(pause)
 	}

@@ -16,11 +16,11 @@ import (
 type Sandbox struct {
 	client.Sandbox
 	Agent envd.Client
-	dev   *Dev
+	dev   *Instance
 }
 
 // Create starts a sandbox that is deleted after the test. By default it has an hour to live.
-func (d *Dev) Create(t testing.TB, req client.CreateSandboxRequest) *Sandbox {
+func (d *Instance) Create(t testing.TB, req client.CreateSandboxRequest) *Sandbox {
 	t.Helper()
 	if req.TimeoutSeconds == 0 {
 		req.TimeoutSeconds = 3600
@@ -33,15 +33,15 @@ func (d *Dev) Create(t testing.TB, req client.CreateSandboxRequest) *Sandbox {
 }
 
 // Attach wraps a sandbox that was made another way, such as by a fork, and deletes it after the test.
-func (d *Dev) Attach(t testing.TB, sb client.Sandbox) *Sandbox {
+func (d *Instance) Attach(t testing.TB, sb client.Sandbox) *Sandbox {
 	d.removeLater(t, "sandbox "+sb.ID, func() error { return d.Client.DeleteSandbox(Context(t), sb.ID) })
 	base, header := d.Client.Gateway(sb, client.AgentPort)
 	return &Sandbox{Sandbox: sb, Agent: envd.Client{Base: base, Header: header}, dev: d}
 }
 
-func (d *Dev) removeLater(t testing.TB, what string, remove func() error) {
+func (d *Instance) removeLater(t testing.TB, what string, remove func() error) {
 	t.Cleanup(func() {
-		if d.cmd == nil {
+		if !d.running() {
 			return
 		}
 		if err := remove(); err != nil && !errors.Is(err, client.ErrNotFound) {
@@ -115,7 +115,7 @@ func Request(t testing.TB, method, url string, header http.Header, body io.Reade
 }
 
 // Build builds a template that is deleted after the test. It costs a cold boot.
-func (d *Dev) Build(t testing.TB, spec client.TemplateSpec) client.Template {
+func (d *Instance) Build(t testing.TB, spec client.TemplateSpec) client.Template {
 	t.Helper()
 	tpl, err := d.Client.CreateTemplate(Context(t), spec)
 	if err != nil {
@@ -134,7 +134,7 @@ func (d *Dev) Build(t testing.TB, spec client.TemplateSpec) client.Template {
 }
 
 // Pool makes a pool that is deleted after the test, and waits until it is full.
-func (d *Dev) Pool(t testing.TB, spec client.PoolSpec) client.Pool {
+func (d *Instance) Pool(t testing.TB, spec client.PoolSpec) client.Pool {
 	t.Helper()
 	pool, err := d.Client.CreatePool(Context(t), spec)
 	if err != nil {
@@ -146,7 +146,7 @@ func (d *Dev) Pool(t testing.TB, spec client.PoolSpec) client.Pool {
 }
 
 // AwaitPool waits until a pool has the given status.
-func (d *Dev) AwaitPool(t testing.TB, ref string, want client.PoolStatus) {
+func (d *Instance) AwaitPool(t testing.TB, ref string, want client.PoolStatus) {
 	t.Helper()
 	Eventually(t, func() error {
 		pool, err := d.Client.Pool(Context(t), ref)

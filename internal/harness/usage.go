@@ -25,12 +25,14 @@ type Process struct {
 }
 
 // mark is in the environment of an instance's daemons.
-func (d *Dev) mark() string { return "WARREN_TEST_INSTANCE=" + d.dir }
+func mark(dir string) string { return "WARREN_TEST_INSTANCE=" + dir }
 
 // Processes lists the instance's daemons and VMMs.
-func (d *Dev) Processes() []Process {
+func (d *Dev) Processes() []Process { return processes(d.dir, d.CgroupParent) }
+
+func processes(instanceDir, cgroupParent string) []Process {
 	member := map[string][]string{}
-	for _, dir := range testnet.Cgroups(d.CgroupParent) {
+	for _, dir := range testnet.Cgroups(cgroupParent) {
 		procs, _ := os.ReadFile(filepath.Join(dir, "cgroup.procs"))
 		for pid := range strings.FieldsSeq(string(procs)) {
 			member[pid] = append(member[pid], dir)
@@ -43,7 +45,7 @@ func (d *Dev) Processes() []Process {
 		if err != nil {
 			continue
 		}
-		if member[e.Name()] != nil || slices.Contains(strings.Split(procFile(pid, "environ"), "\x00"), d.mark()) {
+		if member[e.Name()] != nil || slices.Contains(strings.Split(procFile(pid, "environ"), "\x00"), mark(instanceDir)) {
 			found = append(found, Process{PID: pid, Name: strings.TrimSpace(procFile(pid, "comm")), Cgroups: member[e.Name()]})
 		}
 	}
@@ -56,10 +58,10 @@ func procFile(pid int, name string) string {
 	return string(data)
 }
 
-func (d *Dev) mounts() []string {
+func mounts(dir string) []string {
 	var found []string
 	for line := range strings.Lines(procFile(os.Getpid(), "mountinfo")) {
-		if f := strings.Fields(line); len(f) > 4 && strings.HasPrefix(f[4], d.dir+"/") {
+		if f := strings.Fields(line); len(f) > 4 && strings.HasPrefix(f[4], dir+"/") {
 			found = append(found, f[4])
 		}
 	}
@@ -73,7 +75,7 @@ func (d *Dev) sweep() error {
 		errs = append(errs, fmt.Errorf("warren dev left process %d, %s", p.PID, p.Name))
 		_ = syscall.Kill(p.PID, syscall.SIGKILL)
 	}
-	for _, path := range slices.Backward(d.mounts()) {
+	for _, path := range slices.Backward(mounts(d.dir)) {
 		errs = append(errs, fmt.Errorf("warren dev left the mount %s", path))
 		_ = syscall.Unmount(path, syscall.MNT_DETACH)
 	}
@@ -91,7 +93,7 @@ type Usage map[string]int
 func (d *Dev) Usage(t testing.TB) Usage {
 	t.Helper()
 	processes := d.Processes()
-	u := Usage{"processes": len(processes), "mounts": len(d.mounts()), "cgroups": len(testnet.Cgroups(d.CgroupParent)), "veths": 0}
+	u := Usage{"processes": len(processes), "mounts": len(mounts(d.dir)), "cgroups": len(testnet.Cgroups(d.CgroupParent)), "veths": 0}
 	namespaces := map[string]bool{}
 	for _, p := range processes {
 		links, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.PID))

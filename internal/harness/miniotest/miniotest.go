@@ -1,6 +1,6 @@
 // Package miniotest runs a real MinIO for a test, behind a proxy that can fail.
 //
-// It uses only loopback. Call it from tests that testnet confines.
+// It uses only loopback, unless EnvAt is called. Call it from tests that testnet confines.
 package miniotest
 
 import (
@@ -101,9 +101,24 @@ func Start(t testing.TB) *Server {
 func (s *Server) URL(prefix string) string { return "s3://" + Bucket + "/" + prefix }
 
 // Env returns the variables that point an AWS client at the proxy, and nowhere else.
-func (s *Server) Env() []string {
+func (s *Server) Env() []string { return s.env(s.server.URL) }
+
+// EnvAt is Env for clients in other namespaces. It makes the proxy listen on that address of this one.
+func (s *Server) EnvAt(t testing.TB, ip string) []string {
+	t.Helper()
+	ln, err := net.Listen("tcp", net.JoinHostPort(ip, "0"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	server := &http.Server{Handler: s.server.Config.Handler, ReadHeaderTimeout: time.Minute}
+	go func() { _ = server.Serve(ln) }()
+	t.Cleanup(func() { _ = server.Close() })
+	return s.env("http://" + ln.Addr().String())
+}
+
+func (s *Server) env(endpoint string) []string {
 	return []string{
-		"AWS_ENDPOINT_URL=" + s.server.URL, "AWS_REGION=" + region,
+		"AWS_ENDPOINT_URL=" + endpoint, "AWS_REGION=" + region,
 		"AWS_ACCESS_KEY_ID=" + user, "AWS_SECRET_ACCESS_KEY=" + s.password,
 		"AWS_EC2_METADATA_DISABLED=true", "AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
 	}

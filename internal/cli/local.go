@@ -101,6 +101,8 @@ func (a *app) dev() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringVar(&cfg.DataDir, "data-dir", dev.DefaultDataDir, "the `directory` of all state")
 	flags.StringVar(&cfg.Listen, "listen", defaultListen, "the `address` of the API and the gateway")
+	flags.IntVar(&cfg.Nodes, "nodes", 0, "the `number` of control-plane nodes (default 1, or as many as before)")
+	flags.IntVar(&cfg.Hosts, "hosts", 0, "the `number` of hosts (default 1, or as many as before)")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
 	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
 		"registry-mirror", "max-layer-size", "max-layer-files")
@@ -164,7 +166,7 @@ func (a *app) env() *cobra.Command {
 		vars := map[string]string{}
 		var lines []string
 		for _, v := range [][2]string{
-			{"WARREN_ENDPOINT", endpoint}, {"WARREN_API_KEY", access.APIKey},
+			{"WARREN_ENDPOINT", access.Endpoints}, {"WARREN_API_KEY", access.APIKey},
 			{"E2B_API_URL", endpoint}, {"E2B_SANDBOX_URL", endpoint}, {"E2B_VOLUME_API_URL", endpoint},
 			{"E2B_API_KEY", access.APIKey}, {"E2B_DOMAIN", domain},
 		} {

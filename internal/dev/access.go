@@ -21,9 +21,8 @@ type addresses struct {
 	Cluster string `json:"cluster"`
 }
 
-func readAddresses(serverDir string) (addresses, error) {
+func readAddresses(path string) (addresses, error) {
 	var a addresses
-	path := filepath.Join(serverDir, addressesFile)
 	data, err := os.ReadFile(path)
 	if err != nil {
 		return a, err
@@ -36,32 +35,51 @@ func readAddresses(serverDir string) (addresses, error) {
 
 // Access is what a client on this machine needs.
 type Access struct {
-	Endpoint *url.URL
-	APIKey   string
+	// Endpoint is the first node's, and Endpoints has every node's, with commas between.
+	Endpoint  *url.URL
+	Endpoints string
+	APIKey    string
 }
 
 // ReadAccess reads the data directory of `warren dev` or of `warren server`. It returns
 // os.ErrNotExist if no server has started there.
 func ReadAccess(dir string) (Access, error) {
-	if _, err := os.Stat(serverDir(dir)); err == nil {
+	_, err := os.Stat(serverDir(dir))
+	isDev := err == nil
+	if isDev {
 		dir = serverDir(dir)
 	}
-	addrs, err := readAddresses(dir)
+	endpoint, err := readEndpoint(dir)
 	if err != nil {
 		return Access{}, err
-	}
-	endpoint, err := url.Parse(addrs.API)
-	if err != nil || endpoint.Host == "" {
-		return Access{}, fmt.Errorf("%s holds no API address", filepath.Join(dir, addressesFile))
-	}
-	if host := endpoint.Hostname(); host == "" || net.ParseIP(host).IsUnspecified() {
-		endpoint.Host = net.JoinHostPort("127.0.0.1", endpoint.Port())
 	}
 	key, err := os.ReadFile(filepath.Join(dir, "admin.key"))
 	if err != nil {
 		return Access{}, err
 	}
-	return Access{Endpoint: endpoint, APIKey: strings.TrimSpace(string(key))}, nil
+	a := Access{Endpoint: endpoint, Endpoints: endpoint.String(), APIKey: strings.TrimSpace(string(key))}
+	for i := 1; isDev && i < maxMembers; i++ {
+		if other, err := readEndpoint(numbered(dir, i)); err == nil {
+			a.Endpoints += "," + other.String()
+		}
+	}
+	return a, nil
+}
+
+func readEndpoint(serverDir string) (*url.URL, error) {
+	path := filepath.Join(serverDir, addressesFile)
+	addrs, err := readAddresses(path)
+	if err != nil {
+		return nil, err
+	}
+	endpoint, err := url.Parse(addrs.API)
+	if err != nil || endpoint.Host == "" {
+		return nil, fmt.Errorf("%s holds no API address", path)
+	}
+	if host := endpoint.Hostname(); host == "" || net.ParseIP(host).IsUnspecified() {
+		endpoint.Host = net.JoinHostPort("127.0.0.1", endpoint.Port())
+	}
+	return endpoint, nil
 }
 
 // ownServerClient calls the supervisor's own child, on a socket of this machine that the child has

@@ -47,11 +47,8 @@ func (c *Cluster) supervise(name string, signal syscall.Signal, args []string) *
 // setArgs sets the command line of the next start.
 func (ch *child) setArgs(args []string) { ch.args.Store(&args) }
 
-// stop ends the program for good. A nil child was never started.
+// stop ends the program for good.
 func (ch *child) stop() error {
-	if ch == nil {
-		return nil
-	}
 	close(ch.stopping)
 	return <-ch.done
 }

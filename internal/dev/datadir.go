@@ -95,5 +95,8 @@ func awaitOrphans(ctx context.Context, dir string) error {
 func servesDir(pid int, dir string) bool {
 	cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)) // empty once it has exited
 	args := strings.Split(string(cmdline), "\x00")
-	return slices.Contains(args, serverDir(dir)) || slices.Contains(args, HostDir(dir))
+	return slices.ContainsFunc(args, func(arg string) bool {
+		arg = strings.TrimRight(arg, "0123456789")
+		return arg == serverDir(dir) || arg == HostDir(dir)
+	})
 }

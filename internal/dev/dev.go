@@ -2,7 +2,7 @@
 // as child processes that it restarts when they die.
 //
 // The data directory holds server/, host/, store/, logs/, a lock, and pids.json, which names the
-// children.
+// children. Further nodes and hosts have server2/, host2/ and so on.
 package dev
 
 import (
@@ -19,7 +19,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -34,6 +33,8 @@ type Config struct {
 	DataDir string
 	// Listen is the API's address. Port 0 picks a free one.
 	Listen string
+	// Nodes and Hosts default to as many as DataDir has, or one.
+	Nodes, Hosts int
 	// Store defaults to a directory inside DataDir.
 	Store string
 	// HostFlags are further flags of hostd, by name.
@@ -55,7 +56,8 @@ type Cluster struct {
 	log  *slog.Logger
 	lock *os.File
 
-	server, volumes, hostd *child
+	servers []*child
+	hosts   []host
 	// failed receives the error of each child that gave up.
 	failed chan error
 
@@ -73,7 +75,7 @@ func Start(ctx context.Context, cfg Config) (*Cluster, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Cluster{cfg: cfg, lock: lock, failed: make(chan error, 3), pids: map[string]int{}}
+	c := &Cluster{cfg: cfg, lock: lock, failed: make(chan error, cfg.Nodes+2*cfg.Hosts), pids: map[string]int{}}
 	c.log = slog.New(slog.NewTextHandler(prefixed{cfg.Log, "dev"}, nil))
 	if err := awaitOrphans(ctx, cfg.DataDir); err != nil {
 		return nil, errors.Join(err, unlockDir(lock))
@@ -97,6 +99,12 @@ func (cfg *Config) complete() (err error) {
 	if cfg.DataDir, err = filepath.Abs(cfg.DataDir); err != nil {
 		return err
 	}
+	if cfg.Nodes, err = count("nodes", cfg.Nodes, serverDir(cfg.DataDir)); err != nil {
+		return err
+	}
+	if cfg.Hosts, err = count("hosts", cfg.Hosts, HostDir(cfg.DataDir)); err != nil {
+		return err
+	}
 	if cfg.Log == nil {
 		cfg.Log = io.Discard
 	}
@@ -112,56 +120,6 @@ func (cfg *Config) complete() (err error) {
 	return err
 }
 
-func (c *Cluster) launch(ctx context.Context) error {
-	serverDir, hostDir := serverDir(c.cfg.DataDir), HostDir(c.cfg.DataDir)
-	store := c.cfg.Store
-	if store == "" {
-		store = StoreDir(c.cfg.DataDir)
-		if err := os.MkdirAll(store, 0o700); err != nil {
-			return err
-		}
-	}
-	if err := os.Remove(filepath.Join(serverDir, addressesFile)); err != nil && !errors.Is(err, os.ErrNotExist) {
-		return err
-	}
-
-	serverArgs := func(api, cluster string) []string {
-		return []string{c.cfg.Warren, "server", "--data-dir", serverDir, "--listen", api, "--cluster-listen", cluster}
-	}
-	c.server = c.supervise("server", syscall.SIGTERM, serverArgs(c.cfg.Listen, "127.0.0.1:0"))
-	var addrs addresses
-	if err := c.await(ctx, func() (done bool, err error) {
-		addrs, err = readAddresses(serverDir)
-		if errors.Is(err, os.ErrNotExist) {
-			return false, nil
-		}
-		return true, err
-	}); err != nil {
-		return err
-	}
-	var err error
-	if c.Access, err = ReadAccess(serverDir); err != nil {
-		return err
-	}
-	// A restarted server must be where its clients and hostd last found it.
-	host, _, _ := net.SplitHostPort(c.cfg.Listen)
-	c.server.setArgs(serverArgs(net.JoinHostPort(host, c.Access.Endpoint.Port()), addrs.Cluster))
-
-	c.HTTP = ownServerClient()
-	c.Client, err = client.New(client.Config{Endpoint: c.Access.Endpoint.String(), APIKey: c.Access.APIKey, HTTPClient: c.HTTP})
-	if err != nil {
-		return err
-	}
-
-	hostdArgs := []string{
-		c.cfg.Hostd, "--data-dir", hostDir, "--server", addrs.Cluster, "--listen", "127.0.0.1:0",
-		"--join-token-file", filepath.Join(serverDir, "join.token"), "--store", store,
-	}
-	c.volumes = c.supervise("volumes", syscall.SIGTERM, []string{c.cfg.Hostd, "volumes", "--data-dir", hostDir})
-	c.hostd = c.supervise("hostd", teardown, append(hostdArgs, FlagArgs(c.cfg.HostFlags)...))
-	return nil
-}
-
 // FlagArgs spells flags as a command line.
 func FlagArgs(flags map[string]string) []string {
 	var args []string
@@ -173,7 +131,7 @@ func FlagArgs(flags map[string]string) []string {
 
 // childEnv is the environment without the variables of the flags that wire the children together.
 func childEnv() []string {
-	wiring := []string{"data-dir", "listen", "cluster-listen", "advertise", "server", "join-token-file", "endpoint", "api-key"}
+	wiring := []string{"data-dir", "listen", "cluster-listen", "cluster-advertise", "advertise", "server", "join", "join-token-file", "endpoint", "api-key"}
 	return slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
 		return slices.ContainsFunc(wiring, func(flag string) bool { return flagenv.Name(flag) == name })
@@ -187,6 +145,9 @@ func (c *Cluster) WaitReady(ctx context.Context) error {
 		probe, cancel := context.WithTimeout(ctx, 2*time.Second)
 		defer cancel()
 		err := c.Client.Health(probe)
+		if err == nil && c.cfg.Nodes+c.cfg.Hosts > 2 {
+			err = c.checkWhole(probe)
+		}
 		if errors.Is(err, client.ErrUnavailable) && err.Error() != reason {
 			reason = err.Error()
 			c.log.Info("not ready yet", "reason", reason)
@@ -268,12 +229,14 @@ func (c *Cluster) Close() error {
 	if c.HTTP != nil {
 		c.HTTP.CloseIdleConnections()
 	}
-	// hostd needs the other two while it cleans up.
-	errs := []error{c.hostd.stop(), c.volumes.stop()}
-	if c.volumes != nil {
-		errs = append(errs, unmount(filepath.Join(HostDir(c.cfg.DataDir), "mnt")))
+	var errs []error
+	for _, h := range c.hosts {
+		// hostd needs the others while it cleans up.
+		errs = append(errs, h.hostd.stop(), h.volumes.stop(), unmount(filepath.Join(h.dir, "mnt")))
 	}
-	errs = append(errs, c.server.stop())
+	for _, server := range slices.Backward(c.servers) {
+		errs = append(errs, server.stop())
+	}
 	if err := os.Remove(filepath.Join(c.cfg.DataDir, pidsFile)); !errors.Is(err, os.ErrNotExist) {
 		errs = append(errs, err)
 	}

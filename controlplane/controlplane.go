@@ -54,6 +54,11 @@ type Config struct {
 	// past which the least recently used are evicted sooner, by default two million.
 	KeepImages time.Duration
 	MaxImages  int
+	// HostLease is how long a host that hears nothing runs the sandboxes whose policy is to restore
+	// them, by default 15 seconds. HostLostAfter is the silence after which a host's other sandboxes
+	// end, by default 5 minutes.
+	HostLease     time.Duration
+	HostLostAfter time.Duration
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 

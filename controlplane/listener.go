@@ -97,7 +97,7 @@ func withLeader[Req, Resp any](n *node, f func(context.Context, *leader.Leader, 
 	}
 }
 
-func (n *node) report(ctx context.Context, r hostrpc.Report) (reply rpc.Empty, err error) {
+func (n *node) report(ctx context.Context, r hostrpc.Report) (reply hostrpc.ReportReply, err error) {
 	if _, _, err := net.SplitHostPort(r.Address); err != nil {
 		return reply, rpc.Errorf(rpc.Invalid, "the host's address: %v", err)
 	}
@@ -106,7 +106,7 @@ func (n *node) report(ctx context.Context, r hostrpc.Report) (reply rpc.Empty, e
 		return reply, err
 	}
 	host := callerOf(ctx)
-	if err = l.Observe(host, r); err != nil {
+	if reply, err = l.Observe(host, r); err != nil {
 		return reply, err
 	}
 	if h, _ := n.store.View().Host(host); h.Address != r.Address {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/api"
+	"github.com/warren-vm/warren/controlplane/internal/simhost"
 )
 
 // scope says what a route acts on, and so what another team's admin gets from it.
@@ -161,6 +162,11 @@ var routeCases = []routeCase{
 	{"POST /warren/v1/cluster/backups", admin, whole},
 	{"GET /warren/v1/cluster/backups", operator, whole},
 	{"DELETE /warren/v1/cluster/backups/<backup>", admin, whole},
+	{"GET /warren/v1/hosts/<host>", operator, whole},
+	{"POST /warren/v1/hosts/<host>/uncordon", operator, whole},
+	{"POST /warren/v1/hosts/<host>/cordon", operator, whole},
+	{"POST /warren/v1/hosts/<host>/drain", operator, whole},
+	{"DELETE /warren/v1/hosts/<host>", admin, whole},
 	{"POST /warren/v1/cluster/verify", operator, whole},
 	{"POST /warren/v1/cluster/collect", operator, whole},
 	{"POST /warren/v1/cluster/pause-all", admin, whole},
@@ -188,6 +194,8 @@ func (r *records) make(kind string) (id string) {
 		return must(r.Nodes(r.ctx))[0].ID
 	case "<backup>":
 		id = must(r.CreateBackup(r.ctx, io.Discard))
+	case "<host>":
+		id = r.join(simhost.Config{CPU: name}).ID()
 	case "<key>":
 		id = must(r.CreateKey(r.ctx, client.CreateKeyRequest{Role: user})).ID
 	case "<template>":

@@ -172,7 +172,7 @@ func TestBadRequestsGetJSONErrorsAndLeaveNothing(t *testing.T) {
 		{"POST /warren/v1/pools", `{"name":"a","template_id":"x","warm":2,"max_sandboxes":1}`, 400, "max_sandboxes"},
 		{"POST /warren/v1/snapshot-policies", `{"name":"a","interval":"often"}`, 400, "interval"},
 		{"POST /warren/v1/snapshot-policies", `{"name":"a","max_age":"-1h"}`, 400, "max_age"},
-		{"POST /warren/v1/snapshot-policies", `{"name":"a","on_host_loss":"restore"}`, 400, "restore"},
+		{"POST /warren/v1/snapshot-policies", `{"name":"a","on_host_loss":"retry"}`, 400, "restore"},
 	} {
 		method, path, _ := strings.Cut(bad.route, " ")
 		res := c.send(method, path, bad.body)

@@ -3,43 +3,7 @@ package client
 import (
 	"context"
 	"net/http"
-	"time"
 )
-
-// Host is a machine that runs sandboxes.
-type Host struct {
-	ID       string    `json:"id"`
-	Hostname string    `json:"hostname"`
-	Address  string    `json:"address"`
-	Class    HostClass `json:"class"`
-	// Ready says that the host reports on time and has no fault.
-	Ready bool `json:"ready"`
-	// Fault says why the host cannot start sandboxes.
-	Fault             string `json:"fault,omitempty"`
-	CPUCount          int    `json:"cpu_count"`
-	MemoryMB          int    `json:"memory_mb"`
-	MemoryAvailableMB int    `json:"memory_available_mb"`
-	// Sandboxes counts the running VMs, warm ones included.
-	Sandboxes    int       `json:"sandboxes"`
-	MaxSandboxes int       `json:"max_sandboxes"`
-	LastSeenAt   time.Time `json:"last_seen_at,omitzero"`
-}
-
-// HostClass is what two hosts must have in common for one to restore the other's memory.
-type HostClass struct {
-	VMM         string `json:"vmm"`         // "firecracker" or "qemu"
-	Version     string `json:"version"`     // the VMM's
-	Accelerator string `json:"accelerator"` // "kvm" or "tcg"
-	Arch        string `json:"arch"`
-	CPU         string `json:"cpu"`
-}
-
-// Hosts returns all hosts.
-//
-// GET /warren/v1/hosts, 200 with a [Page].
-func (c *Client) Hosts(ctx context.Context) ([]Host, error) {
-	return list[Host](ctx, c, at("hosts"))
-}
 
 // Health returns nil if the template "base" can start, and otherwise ErrUnavailable with the reason.
 //

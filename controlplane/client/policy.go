@@ -21,8 +21,8 @@ type SnapshotPolicySpec struct {
 	PauseAfterIdle string `json:"pause_after_idle,omitempty"`
 	// WaitDurable makes every pause wait until its capture is in the store.
 	WaitDurable bool `json:"wait_durable,omitempty"`
-	// OnHostLoss is what becomes of a sandbox whose host is lost: "end", the default, or "restore".
-	// A server that cannot honour the value refuses it.
+	// OnHostLoss is what becomes of a sandbox whose host is lost: "end", the default, or "restore",
+	// which brings it back on another host from its last durable capture.
 	OnHostLoss string `json:"on_host_loss,omitempty"`
 }
 

@@ -46,6 +46,8 @@ type Sandbox struct {
 	CreatedAt   time.Time         `json:"created_at"`
 	// Deadline is when a running sandbox is ended, or paused if AutoPause is set.
 	Deadline time.Time `json:"deadline,omitzero"`
+	// Restored is set once the sandbox has been set back to an earlier capture by its policy.
+	Restored *SandboxRestore `json:"restored,omitempty"`
 	// End is set in the state SandboxEnded.
 	End *SandboxEnd `json:"end,omitempty"`
 }

@@ -81,6 +81,7 @@ func (a *app) pool() *cobra.Command {
 		{"In-use", func(p T) any { return p.Status.InUse }},
 		{"Max", func(p T) any { return bound(p.Spec.MaxSandboxes) }},
 		{"Policy", func(p T) any { return p.Spec.SnapshotPolicyID }},
+		{"Hosts", func(p T) any { return pairs(p.Spec.HostSelector) }},
 	}
 	return group("pool", "Inspect pools",
 		listCommand(a, "pools", columns, (*client.Client).Pools),
@@ -110,21 +111,6 @@ func bound(n int) any {
 		return ""
 	}
 	return n
-}
-
-func (a *app) host() *cobra.Command {
-	type T = client.Host
-	columns := []column[T]{
-		{"ID", func(h T) any { return h.ID }},
-		{"Hostname", func(h T) any { return h.Hostname }},
-		{"VMM", func(h T) any { return h.Class.VMM + "/" + h.Class.Version + "/" + h.Class.Accelerator }},
-		{"CPUs", func(h T) any { return h.CPUCount }},
-		{"Free-memory", func(h T) any { return fmt.Sprintf("%d/%dMiB", h.MemoryAvailableMB, h.MemoryMB) }},
-		{"Sandboxes", func(h T) any { return fmt.Sprintf("%d/%d", h.Sandboxes, h.MaxSandboxes) }},
-		{"Ready", func(h T) any { return h.Ready }},
-		{"Fault", func(h T) any { return h.Fault }},
-	}
-	return group("host", "Inspect hosts", listCommand(a, "hosts", columns, (*client.Client).Hosts))
 }
 
 func (a *app) cluster() *cobra.Command {

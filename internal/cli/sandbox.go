@@ -28,6 +28,8 @@ func note(s client.Sandbox) string {
 	switch {
 	case s.End != nil:
 		return s.End.Cause + ": " + s.End.Reason
+	case s.Restored != nil && s.State == client.SandboxRunning:
+		return "restored to its state of " + cell(s.Restored.StateOf)
 	case s.State == client.SandboxPaused && s.Durable:
 		return "durable"
 	case s.State == client.SandboxPaused:

@@ -28,6 +28,9 @@ func (a *app) server() *cobra.Command {
 		for i, address := range cfg.Join {
 			cfg.Join[i] = strings.TrimSpace(address)
 		}
+		if cfg.HostLease < 5*time.Second || cfg.HostLostAfter < 2*cfg.HostLease {
+			return errors.New("--host-lease must be at least 5s, and --host-lost-after at least twice that lease")
+		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
 		cfg.Logger = slog.New(slog.NewTextHandler(a.stderr, nil))
@@ -47,5 +50,7 @@ func (a *app) server() *cobra.Command {
 	flags.DurationVar(&cfg.TrustTags, "trust-tags", 5*time.Minute, "how long a create uses what an image's tag last resolved to")
 	flags.DurationVar(&cfg.KeepImages, "keep-images", 7*24*time.Hour, "how long an unused image is kept")
 	flags.IntVar(&cfg.MaxImages, "max-images", 2_000_000, "the `number` of images past which the least recently used are evicted")
+	flags.DurationVar(&cfg.HostLease, "host-lease", 15*time.Second, `how long a host that is cut off runs sandboxes with on_host_loss = "restore"`)
+	flags.DurationVar(&cfg.HostLostAfter, "host-lost-after", 5*time.Minute, "the silence after which a host's other sandboxes end")
 	return cmd
 }

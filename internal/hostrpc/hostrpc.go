@@ -8,7 +8,7 @@ import "github.com/warren-vm/warren/internal/rpc"
 
 // SendReport is served by the control plane. A host calls it every ReportInterval, and at once
 // when a VM ends or a capture becomes durable. Its certificate says which host it is.
-const SendReport rpc.Method[Report, rpc.Empty] = "/control/v1/report"
+const SendReport rpc.Method[Report, ReportReply] = "/control/v1/report"
 
 // Methods that hostd serves for VMs. Each finishes its work even if the caller goes away.
 const (

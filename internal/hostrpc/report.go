@@ -12,6 +12,7 @@ type Report struct {
 	Address  string `json:"address"`
 	Hostname string `json:"hostname"`
 	Class    Class  `json:"class"`
+	Labels   Labels `json:"labels,omitempty"`
 	// Fault says why the host cannot start VMs now. While it is set, Captures can be incomplete.
 	Fault string `json:"fault,omitempty"`
 	// HasBaseImage says whether a Build with no From can run here.
@@ -27,6 +28,16 @@ type Report struct {
 	// Waiting names the captures for which VMMs are kept waiting. The control plane calls Forget
 	// for those that Raft has no record of, which frees their layers.
 	Waiting []string `json:"waiting,omitempty"`
+}
+
+// LiveVMs counts the VMs that have not ended.
+func (r Report) LiveVMs() (n int) {
+	for _, vm := range r.VMs {
+		if vm.End == nil {
+			n++
+		}
+	}
+	return n
 }
 
 // Class is what two hosts must have in common for one to restore the other's memory.

@@ -22,6 +22,8 @@ type Settings struct {
 	TemplateID string            `json:"template_id"`
 	Env        map[string]string `json:"env,omitempty"`
 	Egress     Egress            `json:"egress,omitzero"`
+	// Lease, unless it is 0, is how long the VM may run without a renewal. See ReportReply.
+	Lease time.Duration `json:"lease,omitempty"`
 }
 
 // StartRequest is the argument of Start.
@@ -40,6 +42,8 @@ type StartRequest struct {
 type UpdateRequest struct {
 	VM
 	Settings
+	// Closed refuses the VM's traffic, as if it had ended, until an Update without it.
+	Closed bool `json:"closed,omitempty"`
 }
 
 // CaptureRequest is the argument of Capture.
@@ -50,6 +54,8 @@ type CaptureRequest struct {
 	DiskOnly bool `json:"disk_only,omitempty"`
 	// Pause ends the VM at the captured instant, with the cause Paused.
 	Pause bool `json:"pause,omitempty"`
+	// Grace is how long to wait, with new requests held, for those in flight to finish.
+	Grace time.Duration `json:"grace,omitempty"`
 }
 
 // VMStatus describes a VM that runs, or that has ended and was not yet stopped.
@@ -57,6 +63,10 @@ type VMStatus struct {
 	VM
 	// IdleFor is the time since a request for the guest was last open. It is 0 while one is.
 	IdleFor time.Duration `json:"idle_for,omitempty"`
+	// Lease is the one in the VM's Settings.
+	Lease time.Duration `json:"lease,omitempty"`
+	// Closed is as the last Update left it.
+	Closed bool `json:"closed,omitempty"`
 	// End is nil while the VM runs. A host keeps it across its own restart, until Stop.
 	End *End `json:"end,omitempty"`
 }

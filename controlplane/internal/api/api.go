@@ -83,6 +83,7 @@ func (a *api) routes() []route {
 		a.accessRoutes(),
 		a.buildRoutes(),
 		a.clusterRoutes(),
+		a.hostRoutes(),
 		a.warrenRoutes(),
 	)
 	for i := range own {

@@ -44,6 +44,8 @@ func (a *api) sandboxLog(r request) ([]sandboxLogEntry, error) {
 	if sb.RunningSince.After(sb.CreatedAt) {
 		add(sb.RunningSince, "info", "sandbox", "Sandbox resumed", nil)
 	}
+	add(sb.Restored.At, "warn", "sandbox", "Sandbox restored from its last durable checkpoint",
+		map[string]string{"reason": sb.Restored.Reason, "stateOf": sb.Restored.StateOf.Format(time.RFC3339Nano)})
 	add(sb.PausedAt, "info", "sandbox", "Sandbox paused", nil)
 	level := "info"
 	if sb.End.Cause == state.WorkloadFault || sb.End.Cause == state.PlatformFault {

@@ -1,6 +1,8 @@
 package api
 
 import (
+	"maps"
+	"strconv"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -82,6 +84,12 @@ func e2bListedOf(sb state.Sandbox) e2bListed {
 	}
 	if !sb.Awake() {
 		w.EndAt = sb.PausedAt
+	}
+	// Metadata is the one field in which E2B's SDKs show something that E2B does not have.
+	if sb.Restored.Count > 0 {
+		w.Metadata = map[string]string{}
+		maps.Copy(w.Metadata, sb.Metadata)
+		w.Metadata["warren.restores"], w.Metadata["warren.restored_to"] = strconv.Itoa(sb.Restored.Count), sb.Restored.StateOf.Format(time.RFC3339Nano)
 	}
 	w.EndAt = w.EndAt.Truncate(time.Millisecond)
 	return w

@@ -9,6 +9,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
 // Limits on what a request may ask for. docs/api.md lists them.
@@ -115,7 +116,7 @@ func checkPool(s client.PoolSpec) error {
 	case s.MaxSandboxes > 0 && s.Warm > s.MaxSandboxes:
 		return invalidf("warm is %d, which is more than max_sandboxes", s.Warm)
 	}
-	return cmp.Or(checkName(s.Name), checkRange("warm", s.Warm, 0, maxWarm),
+	return cmp.Or(checkName(s.Name), checkRange("warm", s.Warm, 0, maxWarm), hostrpc.Labels(s.HostSelector).Check("host_selector"),
 		checkEgress(state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, "allow_out", "deny_out"))
 }
 
@@ -131,10 +132,8 @@ func checkPolicy(s client.SnapshotPolicySpec) error {
 	switch {
 	case s.KeepLast < 0:
 		return invalidf("keep_last is negative")
-	case s.OnHostLoss == "restore":
-		return invalidf(`on_host_loss = "restore" is not supported: this release does not move sandboxes off a lost host`)
-	case s.OnHostLoss != "" && s.OnHostLoss != "end":
-		return invalidf(`on_host_loss is %.100q, and must be "end"`, s.OnHostLoss)
+	case s.OnHostLoss != "" && s.OnHostLoss != "end" && s.OnHostLoss != state.OnHostLossRestore:
+		return invalidf(`on_host_loss is %.100q, and must be "end" or "restore"`, s.OnHostLoss)
 	}
 	return cmp.Or(checkName(s.Name), checkDuration("interval", s.Interval), checkDuration("max_age", s.MaxAge),
 		checkDuration("pause_after_idle", s.PauseAfterIdle))

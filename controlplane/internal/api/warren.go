@@ -5,7 +5,6 @@ import (
 	"net/http"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/state"
 )
 
 // warrenRoutes are below /warren/v1. Package client defines their bodies and statuses.
@@ -51,7 +50,6 @@ func (a *api) warrenRoutes() []route {
 		{http.MethodDelete, "/snapshots/{ref}", user, a.deleteSnapshot},
 		{http.MethodGet, "/snapshots/{ref}/ancestry", user, a.getAncestry},
 
-		{http.MethodGet, "/hosts", clusterOperator, a.listHosts},
 		{http.MethodPost, "/cluster/verify", clusterOperator, a.verify},
 		{http.MethodPost, "/cluster/collect", clusterOperator, a.collect},
 		{http.MethodPost, "/cluster/pause-all", clusterAdmin, a.pauseAll},
@@ -67,28 +65,6 @@ func whole[R, W any](records iter.Seq[R], wire func(R) W) client.Page[W] {
 		items = append(items, wire(r))
 	}
 	return client.Page[W]{Items: items}
-}
-
-func (a *api) listHosts(request) (reply, error) {
-	return ok(whole(a.Store.View().Hosts(), func(h state.Host) client.Host {
-		s := a.Fleet.Status(h.ID)
-		w := client.Host{
-			ID: h.ID, Hostname: h.Hostname, Address: s.Address, Class: client.HostClass(s.Class), Ready: s.Ready(), Fault: s.Fault,
-			CPUCount: s.CPUs, MemoryMB: s.MemoryMiB, MemoryAvailableMB: s.MemoryAvailableMiB, MaxSandboxes: s.MaxVMs, LastSeenAt: s.SeenAt.UTC(),
-		}
-		if s.Hostname != "" {
-			w.Hostname = s.Hostname
-		}
-		if !s.Up() {
-			w.Fault = "it does not report"
-		}
-		for _, vm := range s.VMs {
-			if vm.End == nil {
-				w.Sandboxes++
-			}
-		}
-		return w
-	})), nil
 }
 
 func (a *api) verify(r request) (reply, error) {

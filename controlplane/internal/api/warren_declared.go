@@ -143,12 +143,12 @@ func (a *api) wirePool(p state.Pool) client.Pool {
 		ID: p.ID,
 		Spec: client.PoolSpec{
 			Name: p.Name, TemplateID: p.TemplateID, Warm: p.Warm, MaxSandboxes: p.MaxSandboxes, SnapshotPolicyID: p.PolicyID,
-			AllowOut: p.Egress.Allow, DenyOut: p.Egress.Deny,
+			AllowOut: p.Egress.Allow, DenyOut: p.Egress.Deny, HostSelector: p.HostSelector,
 		},
 		Status: client.PoolStatus{InUse: view.Count(p, state.Running)}, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt,
 	}
 	for sb := range view.SandboxesOf(p, state.Warm) {
-		if a.Fleet.Status(sb.Host).Ready() {
+		if h := a.Fleet.Status(sb.Host); h.Ready() && !h.Cordoned {
 			w.Status.Ready++
 		}
 	}
@@ -165,7 +165,7 @@ func (a *api) putPool(r request) (reply, error) {
 	}
 	p, err := r.leader.PutPool(r.param("ref"), state.Pool{
 		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
-		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut},
+		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, HostSelector: s.HostSelector,
 	})
 	r.made(p.ID)
 	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err

@@ -34,12 +34,15 @@ func (f *Fleet) newTransport(id string) *http.Transport {
 			status, reported := f.hosts[id].status(), f.hosts[id].reported
 			f.mu.Unlock()
 			cause := errors.New("it has not reported")
-			if status.Address != "" {
+			if status.Address != "" && !status.severed {
 				c, err := dial(ctx, network, status.Address)
 				if err == nil {
-					return c, nil
+					return f.track(id, c), nil
 				}
 				cause = err
+				f.mu.Lock()
+				f.hosts[id].refusing = true
+				f.mu.Unlock()
 			}
 			if !status.Gone() {
 				select {

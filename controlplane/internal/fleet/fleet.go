@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
+	"maps"
 	"net/http"
 	"slices"
 	"sync"
@@ -32,17 +33,22 @@ type Status struct {
 	hostrpc.Report
 	SeenAt time.Time
 	// Silence is the time since the last report, or since one was first expected.
-	Silence time.Duration
+	Silence  time.Duration
+	Cordoned bool
+	// Starting counts the starts that run or wait on the host.
+	Starting int
+
+	severed bool
 }
 
 // Up reports whether the host reports on time.
-func (s Status) Up() bool { return !s.SeenAt.IsZero() && s.Silence < upFor }
+func (s Status) Up() bool { return !s.SeenAt.IsZero() && s.Silence < upFor && !s.severed }
 
 // Ready reports whether the host can start VMs.
 func (s Status) Ready() bool { return s.Up() && s.Fault == "" }
 
-// Gone reports whether the host has been silent for longer than a restart takes.
-func (s Status) Gone() bool { return s.Silence > goneAfter }
+// Gone reports whether the host has been silent for longer than a restart takes, or was given up on.
+func (s Status) Gone() bool { return s.Silence > goneAfter || s.severed }
 
 // Fleet is safe for concurrent use.
 type Fleet struct {
@@ -53,31 +59,50 @@ type Fleet struct {
 	mu      sync.Mutex
 	hosts   map[string]*host
 	changed chan struct{}
+	// all lists the hosts that were not removed.
+	all []*host
+	// cached holds, by capture, the hosts that have it among their recent ones.
+	cached  map[string]map[*host]bool
+	scratch []candidate
+}
+
+// usage counts VMs, and the memory that they were configured with.
+type usage struct{ vms, memoryMiB int }
+
+func (u *usage) add(other usage, times int) {
+	u.vms, u.memoryMiB = u.vms+times*other.vms, u.memoryMiB+times*other.memoryMiB
 }
 
 type host struct {
+	fleet     *Fleet
 	id        string
+	conns     map[*conn]bool
 	transport *http.Transport
 	report    hostrpc.Report
 	seenAt    time.Time
 	since     time.Time
 	// reported is closed by the next report.
 	reported chan struct{}
+	liveVMs  int
+	// refusing says that a connection has failed since the last report.
+	refusing bool
+
+	cordoned, severed, removed bool
 
 	// slots bounds concurrent starts. It is made on the first report, which gives the host's size.
 	slots     *semaphore.Weighted
 	slotCount int
 	// starting counts the starts that run or wait for a slot.
-	starting int
-	// placedMiB is the memory of VMs placed here since the last report.
-	placedMiB int
+	starting usage
+	// placed counts those, and the VMs that have started since the last report.
+	placed usage
 	// recent lists captures whose data the host probably has, newest last.
 	recent []string
 }
 
 // New returns a fleet with no hosts. tlsFor gives the client configuration for one host.
 func New(tlsFor func(host string) *tls.Config) *Fleet {
-	f := &Fleet{tlsFor: tlsFor, hosts: map[string]*host{}, changed: make(chan struct{})}
+	f := &Fleet{tlsFor: tlsFor, hosts: map[string]*host{}, changed: make(chan struct{}), cached: map[string]map[*host]bool{}}
 	f.ctx, f.cancel = context.WithCancel(context.Background())
 	return f
 }
@@ -86,8 +111,9 @@ func New(tlsFor func(host string) *tls.Config) *Fleet {
 func (f *Fleet) Close() {
 	f.cancel()
 	f.mu.Lock()
-	defer f.mu.Unlock()
-	for _, h := range f.hosts {
+	all := slices.Collect(maps.Values(f.hosts))
+	f.mu.Unlock()
+	for _, h := range all {
 		h.transport.CloseIdleConnections()
 	}
 }
@@ -96,32 +122,57 @@ func (f *Fleet) Close() {
 func (f *Fleet) host(id string) *host {
 	h, ok := f.hosts[id]
 	if !ok {
-		h = &host{id: id, since: time.Now(), reported: make(chan struct{}), transport: f.newTransport(id)}
-		f.hosts[id] = h
+		h = &host{fleet: f, id: id, conns: map[*conn]bool{}, since: time.Now(), reported: make(chan struct{}), transport: f.newTransport(id)}
+		f.hosts[id], f.all = h, append(f.all, h)
 	}
 	return h
 }
 
-func (h *host) status() Status {
-	return Status{ID: h.id, Report: h.report, SeenAt: h.seenAt, Silence: time.Since(h.since)}
+func (h *host) status() Status { return h.statusAt(time.Now()) }
+
+func (h *host) statusAt(at time.Time) Status {
+	return Status{
+		ID: h.id, Report: h.report, SeenAt: h.seenAt, Silence: at.Sub(h.since),
+		Cordoned: h.cordoned, Starting: h.starting.vms, severed: h.severed,
+	}
+}
+
+// wake and notify need f.mu.
+func (h *host) wake() {
+	close(h.reported)
+	h.reported = make(chan struct{})
+}
+
+func (f *Fleet) notify() {
+	close(f.changed)
+	f.changed = make(chan struct{})
 }
 
 // Observe takes in a host's report.
 func (f *Fleet) Observe(id string, r hostrpc.Report) {
+	live := r.LiveVMs()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	h := f.host(id)
+	if h.removed {
+		return
+	}
 	before := h.status()
-	h.report, h.seenAt, h.since, h.placedMiB = r, time.Now(), time.Now(), 0
+	h.report, h.seenAt, h.since, h.liveVMs, h.placed = r, time.Now(), time.Now(), live, h.starting
+	h.severed, h.refusing = false, false
 	if h.slots == nil {
 		h.slotCount = max(minStartSlots, startSlotsPerCPU*r.CPUs)
 		h.slots = semaphore.NewWeighted(int64(h.slotCount))
 	}
-	close(h.reported)
-	h.reported = make(chan struct{})
-	if !before.Up() || before.Fault != r.Fault || before.Class != r.Class || before.HasBaseImage != r.HasBaseImage {
-		close(f.changed)
-		f.changed = make(chan struct{})
+	// This is how a new leader learns where the templates are cached.
+	for _, capture := range r.Waiting {
+		if !f.cached[capture][h] {
+			h.remember(capture)
+		}
+	}
+	h.wake()
+	if !before.Up() || before.Fault != r.Fault || before.Class != r.Class || before.HasBaseImage != r.HasBaseImage || !maps.Equal(before.Labels, r.Labels) {
+		f.notify()
 	}
 }
 
@@ -139,13 +190,14 @@ func (f *Fleet) Status(id string) Status {
 	return f.host(id).status()
 }
 
-// Ready returns the hosts that can start VMs, by ID.
+// Ready returns the hosts that can start VMs and are not cordoned, by ID. It copies them all, so
+// it is not for the path of a request.
 func (f *Fleet) Ready() []Status {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var ready []Status
-	for _, h := range f.hosts {
-		if s := h.status(); s.Ready() {
+	for _, h := range f.all {
+		if s := h.status(); s.Ready() && !s.Cordoned {
 			ready = append(ready, s)
 		}
 	}

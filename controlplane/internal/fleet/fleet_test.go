@@ -19,12 +19,12 @@ func newFleet(t *testing.T) *Fleet {
 	return f
 }
 
-var anyHost = Need{MemoryMiB: 512, CaptureFor: func(Status) (string, bool) { return "c", true }}
+var anyHost = Need{MemoryMiB: 512, Captures: []string{"c"}, CaptureFor: func(Status) (string, bool) { return "c", true }}
 
 func TestPlacementPrefersRoomThenCachedDataThenFreeMemory(t *testing.T) {
 	f := newFleet(t)
 	for id, free := range map[string]int{"full": 100, "cached": 1000, "large": 9000, "small": 2000} {
-		f.Observe(id, hostrpc.Report{MemoryAvailableMiB: free})
+		f.Observe(id, hostrpc.Report{CPUs: 4, MemoryAvailableMiB: free})
 	}
 	f.Observe("faulty", hostrpc.Report{MemoryAvailableMiB: 9999, Fault: "no disk"})
 	f.Remember("full", "c")
@@ -41,11 +41,7 @@ func TestPlacementPrefersRoomThenCachedDataThenFreeMemory(t *testing.T) {
 		}
 	}
 	wantOrder("cached large small full")
-	done, err := f.Admit(t.Context(), "cached", "c", 512)
-	if err != nil {
-		t.Fatal(err)
-	}
-	done()
+	place(t, f, anyHost).Done(true)
 	wantOrder("large small cached full")
 }
 
@@ -65,7 +61,7 @@ func TestNothingWaitsForAHostThatIsLongGone(t *testing.T) {
 	f := newFleet(t)
 	f.Status("h")
 	f.hosts["h"].since = time.Now().Add(-2 * goneAfter)
-	if _, hope, err := f.rank(anyHost); hope || !errors.Is(err, rpc.Unavailable) {
+	if _, hope, err := f.find(&anyHost); hope || !errors.Is(err, rpc.Unavailable) {
 		t.Errorf("placement gives %v, and would wait: %v", err, hope)
 	}
 	if _, err := Call(t.Context(), f, "h", hostrpc.Stop, hostrpc.VM{}); !errors.Is(err, ErrHostDown) || Broken(err) {
@@ -82,7 +78,10 @@ func TestTheQueueOfStartsIsBounded(t *testing.T) {
 	var wg sync.WaitGroup
 	for range cap(results) {
 		wg.Go(func() {
-			_, err := f.Admit(ctx, "h", "c", 0)
+			spot, err := f.Place(ctx, anyHost)
+			if err == nil {
+				err = spot.Wait(ctx)
+			}
 			results <- err
 		})
 	}

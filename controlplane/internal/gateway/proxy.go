@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httputil"
@@ -102,6 +103,9 @@ func (e *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
 			return res, nil
 		}
 		_ = res.Body.Close()
+		if why == hostrpc.RefusalFrozen {
+			return nil, errors.New("it is frozen until its host hears from the control plane")
+		}
 		if why != hostrpc.RefusalNoVM {
 			reply := refusal{Code: http.StatusBadGateway, Message: messagePortClosed, Sandbox: e.to.sandbox, Port: e.to.port}
 			if why != hostrpc.RefusalPortClosed {

@@ -242,22 +242,34 @@ func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, re
 	return record(state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, CreatedAt: now()}, result)
 }
 
-// classCapture starts to give the template's active build a capture for the class of a ready host.
+// classCapture starts to give the template's active build a capture for the class of a ready host
+// with the labels, unless a host that can restore it has room.
 // It boots the disk that the build made and runs the start command, so no step runs twice.
-func (l *Leader) classCapture(t state.Template) *job {
+func (l *Leader) classCapture(t state.Template, selector hostrpc.Labels) *job {
 	active := func(view state.View) bool {
 		current, _ := view.Template(t.Team, t.ID)
 		return current.Active.ID == t.Active.ID
 	}
-	return l.jobs.start("capture another class of "+t.ID+" "+t.Active.ID, func() error {
+	return l.jobs.start("capture another class of "+t.ID+" "+t.Active.ID+" "+selector.String(), func() error {
 		return l.while(active, func(ctx context.Context) error {
 			src, err := findSource(l.store.View(), t.Team, t.ID)
-			if err != nil || l.fleet.Check(src.need()) == nil {
+			if err != nil || len(src.captures) == 0 {
 				return err
 			}
+			need := src.need(false)
+			need.Selector = selector
+			room, noHost := l.fleet.Room(need)
+			if room {
+				return nil
+			}
 			from, hosts := src.captures[0], l.fleet.Ready()
-			i := slices.IndexFunc(hosts, func(h fleet.Status) bool { return h.Class.Arch == from.Class.Arch })
-			if i < 0 {
+			i := slices.IndexFunc(hosts, func(h fleet.Status) bool {
+				_, has := need.CaptureFor(h)
+				return !has && h.Class.Arch == from.Class.Arch && h.Labels.Match(selector)
+			})
+			if i < 0 && noHost == nil {
+				return nil
+			} else if i < 0 {
 				return rpc.Errorf(rpc.Unavailable, "template %q was built for %s, and no such host is ready", t.Name, from.Class.Arch)
 			}
 			req := forTemplate(hostrpc.BuildRequest{From: from.ID}, t.Active.Traits)
@@ -271,8 +283,8 @@ func (l *Leader) classCapture(t state.Template) *job {
 	})
 }
 
-func (l *Leader) awaitClassCapture(ctx context.Context, t state.Template) error {
-	j := l.classCapture(t)
+func (l *Leader) awaitClassCapture(ctx context.Context, t state.Template, selector hostrpc.Labels) error {
+	j := l.classCapture(t, selector)
 	select {
 	case <-j.done:
 		return j.err
@@ -288,8 +300,8 @@ func (l *Leader) Health() error {
 		return err
 	}
 	if len(src.captures) > 0 {
-		if err = l.fleet.Check(src.need()); errors.Is(err, fleet.ErrNoMatch) {
-			l.classCapture(src.template)
+		if err = l.fleet.Check(src.need(false)); errors.Is(err, fleet.ErrNoMatch) {
+			l.classCapture(src.template, nil)
 			return errors.New(`template "base" is being prepared for a new class of host`)
 		}
 		return err

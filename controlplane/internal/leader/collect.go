@@ -184,7 +184,9 @@ func eachHost(hosts []string, action string, f func(host string) error) error {
 }
 
 func (l *Leader) anyHost(ctx context.Context) (string, error) {
-	hosts, err := l.fleet.Candidates(ctx, fleet.Need{CaptureFor: func(fleet.Status) (string, bool) { return "", true }})
+	need := needAny(nil)
+	need.OrCordoned = true
+	hosts, err := l.fleet.Candidates(ctx, need)
 	if err != nil {
 		return "", err
 	}

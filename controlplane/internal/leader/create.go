@@ -112,7 +112,7 @@ func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, 
 			sb, err = l.startNew(queue, src, req)
 		}
 		if errors.Is(err, errOtherClass) && src.template.ID != "" {
-			if err = l.awaitClassCapture(queue, src.template); err == nil {
+			if err = l.awaitClassCapture(queue, src.template, selectorOf(l.store.View(), sb)); err == nil {
 				continue
 			}
 		}
@@ -221,7 +221,7 @@ func (l *Leader) claim(src source, req CreateRequest) (state.Sandbox, error) {
 		return state.Sandbox{}, errNoneWarm
 	}
 	for warm := range view.SandboxesOf(pool, state.Warm) {
-		if warm.BuildID != src.BuildID || !l.fleet.Status(warm.Host).Ready() {
+		if h := l.fleet.Status(warm.Host); warm.BuildID != src.BuildID || !h.Ready() || !keepsWarm(h, pool) {
 			continue
 		}
 		// The sandbox's own lock will not do here: it is also held for moments by others than claimants.

@@ -34,12 +34,14 @@ func hostEgress(rules state.Egress) hostrpc.Egress {
 
 // poolEgress returns the rules of the sandbox's pool. They also bind sandboxes that were created
 // from snapshots of the pool's, or taking a snapshot would be a way out.
-func poolEgress(view state.View, sb state.Sandbox) state.Egress {
+func poolEgress(view state.View, sb state.Sandbox) state.Egress { return bindingPool(view, sb).Egress }
+
+func bindingPool(view state.View, sb state.Sandbox) state.Pool {
 	pool, ok := view.PoolOf(sb.Team, sb.TemplateID)
 	if !ok {
 		pool, _ = view.PoolOf(sb.Team, sb.RootTemplateID)
 	}
-	return pool.Egress
+	return pool
 }
 
 // spreadRules gives VMs the rules of the pools of some templates, which have just changed. A VM

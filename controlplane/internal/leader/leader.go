@@ -7,8 +7,8 @@
 //     crash leaves only VMs that Raft does not know, and reconciliation stops those.
 //   - The exception is a pause, whose host keeps the outcome until it is recorded.
 //   - An operation holds its sandbox's lock from before the first call to the host until after the
-//     commit, and reconciliation takes the same lock. Delete takes none: it makes the commit of
-//     whatever is in flight fail.
+//     commit, and reconciliation takes the same lock. Delete and the loss of a host take none: they
+//     make the commit of whatever is in flight fail.
 //   - A caller's context bounds only waiting in line. Work that has begun runs to its end.
 package leader
 
@@ -52,6 +52,7 @@ type Config struct {
 	Fleet  *fleet.Fleet
 	Logger *slog.Logger
 	Images ImageLimits
+	Hosts  HostTimes
 }
 
 // Leader is safe for concurrent use. Its methods' errors carry an rpc.Code where one fits.
@@ -78,6 +79,11 @@ type shared struct {
 	buildLogs buildLogs
 	promises  promises
 	auditor   auditor
+
+	hostTimes HostTimes
+	leases    leases
+	// drains holds a *drain for each draining host.
+	drains sync.Map
 
 	captureSlots chan struct{}
 	buildSlots   chan struct{}
@@ -112,10 +118,10 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 	}
 	l.auditor.waiting = make(chan struct{}, 1)
 	l.images.init(cfg.Images)
+	l.hostTimes = cfg.Hosts.orDefaults()
+	l.leases.init()
 	view := l.store.View()
-	for h := range view.Hosts() {
-		l.fleet.Status(h.ID)
-	}
+	l.expectHosts(view)
 	// The last leader may have died between loosening a VM's rules and recording that, or before it
 	// had passed on a change to a pool's.
 	for sb := range view.SandboxesIn(state.Running) {
@@ -144,6 +150,9 @@ func (l *Leader) Run() {
 	wg.Go(func() { l.repeat(time.Second, l.expireCached) })
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.runBuilds) })
 	wg.Go(func() { l.repeat(100*time.Millisecond, l.applyPolicies) })
+	wg.Go(func() { l.repeat(20*time.Millisecond, l.drainHosts) })
+	wg.Go(func() { l.repeat(20*time.Millisecond, l.wakeDisplaced) })
+	wg.Go(l.watchHosts)
 	wg.Go(l.collectRegularly)
 	wg.Go(l.evictRegularly)
 	wg.Go(l.auditRegularly)

@@ -107,11 +107,12 @@ func (l *Leader) pause(sb state.Sandbox, diskOnly, dozing bool) error {
 		return err
 	}
 	crashpoint.Reach("pause-captured")
-	return l.recordPause(sb, c, dozing)
+	return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: dozing})
 }
 
-func (l *Leader) recordPause(sb state.Sandbox, c state.Capture, dozing bool) error {
-	if err := l.log.Apply(state.PauseSandbox{VM: sb.VM(), Capture: c, Dozing: dozing}); err != nil {
+func (l *Leader) recordPause(sb state.Sandbox, c state.PauseSandbox) error {
+	c.VM = sb.VM()
+	if err := l.log.Apply(c); err != nil {
 		return err
 	}
 	crashpoint.Reach("pause-recorded")
@@ -183,7 +184,8 @@ func (l *Leader) resume(ctx context.Context, sb state.Sandbox, timeout time.Dura
 	if !ok {
 		return state.ErrStale
 	}
-	err := l.rerun(ctx, sb, launch{captures: []state.Capture{c}, boot: boot}, "", timeout)
+	// To its owner a dozing sandbox runs, so a cordon must not keep it from waking.
+	err := l.rerun(ctx, sb, launch{captures: []state.Capture{c}, boot: boot, near: sb.Host, orCordoned: sb.Dozing}, "", timeout)
 	if errors.Is(err, rpc.Damaged) {
 		return errors.Join(err, l.end(sb, state.PlatformFault, "its only copy is lost or damaged: "+err.Error()))
 	}
@@ -206,6 +208,13 @@ func (l *Leader) rerun(ctx context.Context, old state.Sandbox, la launch, snapsh
 		return err
 	}
 	crashpoint.Reach("resume-started")
+	if snapshot != "" && old.HasVM() {
+		defer l.reopenIfCurrent(old)
+		if err := l.closeVM(old); err != nil {
+			l.stop(sb)
+			return err
+		}
+	}
 	at := now()
 	deadline := at.Add(timeout)
 	if old.Awake() {
@@ -238,8 +247,17 @@ func (l *Leader) Rollback(ctx context.Context, team, id, snapshot string) (state
 		if err != nil {
 			return err
 		}
-		c, _ := view.Capture(s.Capture)
-		return l.rerun(ctx, sb, launch{captures: []state.Capture{c}}, s.ID, wakeTimeout(sb))
+		// Otherwise the loss of the host could restore the very state that this undoes.
+		if l.leaseFor(view, sb) > 0 {
+			if err := l.waitDurable(ctx, s.Capture); err != nil {
+				return err
+			}
+		}
+		c, ok := l.store.View().Capture(s.Capture)
+		if !ok {
+			return state.ErrCaptureGone
+		}
+		return l.rerun(ctx, sb, launch{captures: []state.Capture{c}, near: sb.Host, orCordoned: sb.Awake()}, s.ID, wakeTimeout(sb))
 	})
 }
 
@@ -260,7 +278,7 @@ func (l *Leader) Route(ctx context.Context, id string, wake bool, refused uint64
 				return err
 			}
 		}
-		if sb.Phase == state.Paused && wake && (sb.Dozing || sb.AutoResume) {
+		if sb.Displaced || sb.Phase == state.Paused && wake && (sb.Dozing || sb.AutoResume) {
 			return l.resume(ctx, sb, wakeTimeout(sb), false)
 		}
 		return nil

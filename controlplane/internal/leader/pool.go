@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -76,17 +77,22 @@ func (l *Leader) fillPools(view state.View, _ time.Time) time.Time {
 	for pool := range view.AllPools() {
 		kept := 0
 		for sb := range view.SandboxesOf(pool, state.Warm) {
-			if kept < pool.Warm && !l.fleet.Status(sb.Host).Gone() {
+			if kept < pool.Warm && keepsWarm(l.fleet.Status(sb.Host), pool) {
 				kept++
 			} else {
 				l.tend("retire", sb.ID, l.retire)
 			}
 		}
-		if t, _ := view.Template(pool.Team, pool.TemplateID); kept < pool.Warm && t.Active.ID != "" && len(l.fleet.Ready()) > 0 {
+		if t, _ := view.Template(pool.Team, pool.TemplateID); kept < pool.Warm && t.Active.ID != "" && l.fleet.Check(needAny(pool.HostSelector)) == nil {
 			l.jobs.start("refill "+pool.ID, func() error { return l.refill(pool.Team, pool.ID) })
 		}
 	}
 	return time.Time{}
+}
+
+// keepsWarm reports whether the pool's warm sandboxes are of use on the host.
+func keepsWarm(h fleet.Status, pool state.Pool) bool {
+	return !h.Gone() && !h.Cordoned && (h.SeenAt.IsZero() || h.Labels.Match(pool.HostSelector))
 }
 
 func (l *Leader) retire(sb state.Sandbox) error {
@@ -112,6 +118,10 @@ func (l *Leader) refill(team, id string) error {
 	if err != nil || len(src.captures) == 0 {
 		return err
 	}
+	src.spread = map[string]int{}
+	for sb := range view.SandboxesOf(pool, state.Warm) {
+		src.spread[sb.Host]++
+	}
 	var g errgroup.Group
 	for range min(pool.Warm-view.Count(pool, state.Warm), refillBatch) {
 		g.Go(func() error {
@@ -127,7 +137,7 @@ func (l *Leader) refill(team, id string) error {
 	}
 	switch err := g.Wait(); {
 	case errors.Is(err, errOtherClass):
-		return l.awaitClassCapture(l.ctx, src.template)
+		return l.awaitClassCapture(l.ctx, src.template, pool.HostSelector)
 	case errors.Is(err, state.ErrStale), errors.Is(err, state.ErrCaptureGone):
 		return nil // the pool or its build changed meanwhile
 	default:

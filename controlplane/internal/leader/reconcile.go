@@ -20,10 +20,10 @@ const probeTimeout = 5 * time.Second
 
 // Observe takes in a host's report, and starts a job for each difference from the state. A report
 // can be older than the last operation, so each job looks again, under the sandbox's lock.
-func (l *Leader) Observe(host string, r hostrpc.Report) error {
+func (l *Leader) Observe(host string, r hostrpc.Report) (hostrpc.ReportReply, error) {
 	if _, known := l.store.View().Host(host); !known {
 		if err := l.log.Apply(state.AddHost{Host: state.Host{ID: host, Team: state.SystemTeam, Hostname: r.Hostname, JoinedAt: now()}}); err != nil {
-			return err
+			return hostrpc.ReportReply{}, err
 		}
 		l.logger.Info("host joined", "host", host, "hostname", r.Hostname, "class", r.Class.String())
 	}
@@ -31,7 +31,7 @@ func (l *Leader) Observe(host string, r hostrpc.Report) error {
 	view := l.store.View()
 	l.reconcileVMs(view, host, r.VMs)
 	l.reconcileCaptures(view, host, r)
-	return nil
+	return l.renew(host, r.VMs)
 }
 
 func wants(sb state.Sandbox, host string, vm hostrpc.VM) bool {
@@ -49,12 +49,14 @@ func (l *Leader) reconcileVMs(view state.View, host string, vms []hostrpc.VMStat
 	for sb := range view.SandboxesOn(host) {
 		vm, ok := reported[sb.VM()]
 		switch {
-		case !ok || vm.End != nil:
+		case !ok || vm.End != nil || vm.Closed:
 			l.tend("settle", sb.ID, func(sb state.Sandbox) error {
 				_, err := l.settle(sb)
 				return err
 			})
-		case l.isUnsynced(sb.ID):
+		case l.leaseOutdated(view, sb):
+			l.tend("change the lease of", sb.ID, l.updateLease)
+		case vm.Lease != sb.Lease || l.isUnsynced(sb.ID):
 			l.tend("update", sb.ID, l.resync)
 		case isIdle(view, sb, vm):
 			l.tendCapture("pause idle", sb.ID, l.pauseIfIdle)
@@ -92,6 +94,7 @@ func (l *Leader) resync(sb state.Sandbox) error {
 		if _, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: l.settingsOf(sb)}); err != nil {
 			return err
 		}
+		l.leases.noteGrant(sb)
 	}
 	l.setUnsynced(sb.ID, false)
 	return nil

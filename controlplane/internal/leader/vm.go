@@ -16,83 +16,6 @@ import (
 // stopTimeout is how long a caller waits for a VM that Raft has already let go of.
 const stopTimeout = 3 * time.Second
 
-// launch describes a VM to start.
-type launch struct {
-	// captures are the same machine for different classes of host.
-	captures []state.Capture
-	boot     bool
-	shared   bool
-}
-
-func (la launch) need() fleet.Need {
-	return fleet.Need{MemoryMiB: la.captures[0].Machine.MemoryMiB, CaptureFor: func(h fleet.Status) (string, bool) {
-		for _, c := range la.captures {
-			fits := c.Class == h.Class || (la.boot || c.DiskOnly) && c.Class.Arch == h.Class.Arch
-			if fits && (c.Durable() || c.Holder == h.ID) {
-				return c.ID, true
-			}
-		}
-		return "", false
-	}}
-}
-
-// start places and starts a VM for the sandbox, whose lock the caller holds. It sets the sandbox's
-// run and capture, and records nothing. If a try leaves a VM behind, reconciliation stops it.
-func (l *Leader) start(queue context.Context, sb *state.Sandbox, la launch) error {
-	need, began := la.need(), time.Now()
-	for broken := 0; ; {
-		hosts, err := l.fleet.Candidates(queue, need)
-		if errors.Is(err, fleet.ErrNoMatch) {
-			return l.explainNoMatch(la.captures[0])
-		} else if err != nil {
-			return err
-		}
-		var host fleet.Status
-		for _, host = range hosts {
-			capture, _ := need.CaptureFor(host)
-			if err = l.startOn(queue, host, sb, capture, la); !errors.Is(err, rpc.Busy) && !errors.Is(err, rpc.Unavailable) {
-				break
-			}
-		}
-		switch {
-		case err == nil:
-			return nil
-		case fleet.Broken(err) && broken+1 < fleet.MaxTries && l.ctx.Err() == nil:
-			broken++
-		case errors.Is(err, rpc.Unavailable) && l.fleet.AwaitReport(queue, host.ID, began):
-		default:
-			return hostError("start the sandbox", host.ID, err)
-		}
-	}
-}
-
-func (l *Leader) startOn(queue context.Context, host fleet.Status, sb *state.Sandbox, capture string, la launch) error {
-	machine := la.captures[0].Machine
-	done, err := l.fleet.Admit(queue, host.ID, capture, machine.MemoryMiB)
-	if err != nil {
-		return err
-	}
-	defer done()
-	vm := hostrpc.VM{Sandbox: sb.ID, Epoch: l.newEpoch()}
-	req := hostrpc.StartRequest{VM: vm, Settings: l.settingsOf(*sb), Capture: capture, Boot: la.boot, Shared: la.shared}
-	if _, err := callOnce(l, host.ID, hostrpc.Start, req); err != nil {
-		return err
-	}
-	sb.Run, sb.Capture = state.Run{Host: host.ID, Epoch: vm.Epoch, Class: host.Class, Machine: machine}, capture
-	return nil
-}
-
-// errOtherClass marks the refusal to start a capture on hosts of another class.
-var errOtherClass = rpc.Errorf(rpc.Conflict, "no host can restore its memory")
-
-func (l *Leader) explainNoMatch(c state.Capture) error {
-	if !c.Durable() && !l.fleet.Status(c.Holder).Ready() {
-		return rpc.Errorf(rpc.Unavailable, "the only copy of the capture is on host %s, which is not ready", c.Holder)
-	}
-	return fmt.Errorf("the capture was made on %s, and %w; a paused sandbox can still boot from its disk "+
-		`(resume it with "memory": false, or disk-only)`, c.Class, errOtherClass)
-}
-
 // hostError keeps a host's code only if it means the same to a user. A host's NotFound, for one,
 // does not say that the user's sandbox is missing.
 func hostError(action, host string, err error) error {
@@ -106,7 +29,7 @@ func hostError(action, host string, err error) error {
 }
 
 func (l *Leader) settingsOf(sb state.Sandbox) hostrpc.Settings {
-	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb)}
+	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb), Lease: sb.Lease}
 }
 
 // commitStarted records VMs that have just started, and stops them if Raft refuses.
@@ -145,6 +68,31 @@ func (l *Leader) stopLater(host string, vm hostrpc.VM) *job {
 	})
 }
 
+// closeVM shuts traffic out of a VM that is about to be replaced. Stopping it afterwards would not
+// do: the call can be lost, and a gateway that is cut off from the leader goes on naming its epoch.
+func (l *Leader) closeVM(sb state.Sandbox) error {
+	_, err := call(l, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: l.settingsOf(sb), Closed: true})
+	if err != nil && !errors.Is(err, rpc.NotFound) {
+		return hostError("close the sandbox's present VM", sb.Host, err)
+	}
+	return nil
+}
+
+// reopenIfCurrent undoes closeVM if the VM is sure not to have been replaced. If it cannot, the
+// host's next report has it done.
+func (l *Leader) reopenIfCurrent(sb state.Sandbox) {
+	current := func() bool {
+		recorded, _ := l.store.View().SandboxByID(sb.ID)
+		return wants(recorded, sb.Host, sb.VM())
+	}
+	if current() && l.log.Barrier() == nil && current() {
+		_ = l.resync(sb)
+	}
+}
+
+// errReopened answers a request that met a VM which an earlier leader had closed.
+var errReopened = rpc.Errorf(rpc.Unavailable, "a rollback of the sandbox was interrupted, and has just been undone")
+
 // inspect returns the status of the sandbox's VM. One that its host does not know has ended.
 func (l *Leader) inspect(sb state.Sandbox) (hostrpc.VMStatus, error) {
 	status, err := call(l, sb.Host, hostrpc.Inspect, sb.VM())
@@ -162,6 +110,10 @@ func (l *Leader) settle(sb state.Sandbox) (state.Sandbox, error) {
 		return sb, nil
 	}
 	status, err := l.inspect(sb)
+	if err == nil && status.End == nil && status.Closed {
+		l.reopenIfCurrent(sb)
+		return sb, errReopened
+	}
 	if err != nil || status.End == nil {
 		return sb, err
 	}
@@ -171,9 +123,17 @@ func (l *Leader) settle(sb state.Sandbox) (state.Sandbox, error) {
 }
 
 func (l *Leader) recordEnd(sb state.Sandbox, end hostrpc.End) error {
+	view := l.store.View()
 	if end.Cause == hostrpc.Paused && sb.Phase == state.Running {
-		// Whoever asked for this pause was never told that it worked.
-		return l.recordPause(sb, newCapture(sb, end.Capture, end.DiskOnly), true)
+		// Whoever asked for this pause was never told that it worked. A move may have recorded its capture.
+		c, recorded := view.Capture(end.Capture)
+		if !recorded {
+			c = newCapture(sb, end.Capture, end.DiskOnly)
+		}
+		return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: isDraining(view, sb.Host)})
+	}
+	if end.Cause == hostrpc.PlatformFault && view.Restorable(sb) && time.Since(sb.Restored.At) > restoreRest {
+		return l.restore(sb, end.Reason)
 	}
 	cause := state.PlatformFault
 	if end.Cause == hostrpc.WorkloadFault {
@@ -210,12 +170,16 @@ func newCapture(sb state.Sandbox, id string, diskOnly bool) state.Capture {
 // capture is the one way in which a running sandbox is captured. The caller holds its lock, and
 // records the result.
 func (l *Leader) capture(sb state.Sandbox, diskOnly, pause bool) (state.Capture, error) {
+	return l.captureAs(sb, hostrpc.CaptureRequest{DiskOnly: diskOnly, Pause: pause})
+}
+
+func (l *Leader) captureAs(sb state.Sandbox, req hostrpc.CaptureRequest) (state.Capture, error) {
 	for try := 1; ; try++ {
-		req := hostrpc.CaptureRequest{VM: sb.VM(), Capture: ids.NewCapture(sb.ID), DiskOnly: diskOnly, Pause: pause}
+		req.VM, req.Capture = sb.VM(), ids.NewCapture(sb.ID)
 		_, failure := callOnce(l, sb.Host, hostrpc.Capture, req)
 		if failure == nil {
 			l.fleet.Remember(sb.Host, req.Capture)
-			return newCapture(sb, req.Capture, diskOnly), nil
+			return newCapture(sb, req.Capture, req.DiskOnly), nil
 		}
 		reply := hostError("capture the sandbox", sb.Host, failure)
 		if errors.Is(failure, fleet.ErrHostDown) {
@@ -228,7 +192,7 @@ func (l *Leader) capture(sb state.Sandbox, diskOnly, pause bool) (state.Capture,
 			if !fleet.Broken(failure) || try == fleet.MaxTries {
 				return state.Capture{}, reply
 			}
-		case status.End.Cause == hostrpc.Paused && pause:
+		case status.End.Cause == hostrpc.Paused && req.Pause:
 			return newCapture(sb, status.End.Capture, status.End.DiskOnly), nil
 		default:
 			if err := l.recordEnd(sb, *status.End); err != nil {

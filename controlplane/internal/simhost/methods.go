@@ -65,14 +65,17 @@ func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 	case img.class != h.class():
 		return none, rpc.Errorf(rpc.Invalid, "the capture is of another class")
 	}
-	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, lastUsed: time.Now()}
+	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, lastUsed: time.Now(), expiry: time.Now().Add(req.Lease)}
 	return none, nil
 }
 
 func (h *Host) update(req hostrpc.UpdateRequest) (none rpc.Empty, _ error) {
 	v, err := h.running(req.VM)
 	if err == nil {
-		v.Settings = req.Settings
+		if v.Lease != req.Lease {
+			v.expiry = time.Now().Add(req.Lease)
+		}
+		v.Settings, v.closed = req.Settings, req.Closed
 	}
 	return none, err
 }

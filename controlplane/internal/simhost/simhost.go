@@ -40,6 +40,14 @@ type Config struct {
 	CPU string
 	// MaxVMs defaults to 10000.
 	MaxVMs int
+	// MemoryMiB defaults to a TiB. Each VM uses UsedMiB of it.
+	MemoryMiB, UsedMiB int
+	Labels             hostrpc.Labels
+	// ReportInterval defaults to 25 ms.
+	ReportInterval time.Duration
+	// Unfenced breaks the contract, to show that a test would notice: the host gives traffic to
+	// VMs that are closed, or whose leases have lapsed.
+	Unfenced bool
 }
 
 // Guest is all there is to a simulated VM.
@@ -65,16 +73,22 @@ type Host struct {
 	held    map[string]image
 	// stalled keeps captures from reaching the store.
 	stalled bool
-	hooks   map[string]Hook
-	calls   map[string]int
-	builds  []hostrpc.BuildRequest
-	pass    pass
+	// muted keeps reports from being sent. reportErr is the outcome of the last that was.
+	muted     bool
+	reportErr error
+	hooks     map[string]Hook
+	calls     map[string]int
+	builds    []hostrpc.BuildRequest
+	pass      pass
 }
 
 type vm struct {
 	Guest
 	end      *hostrpc.End
 	lastUsed time.Time
+	// expiry is the end of the lease, if the VM has one.
+	expiry time.Time
+	closed bool
 }
 
 // Join enrols a host and brings it up.
@@ -83,7 +97,8 @@ func Join(ctx context.Context, cfg Config) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	cfg.MaxVMs = cmp.Or(cfg.MaxVMs, 10000)
+	cfg.MaxVMs, cfg.MemoryMiB = cmp.Or(cfg.MaxVMs, 10000), cmp.Or(cfg.MemoryMiB, 1<<20)
+	cfg.ReportInterval = cmp.Or(cfg.ReportInterval, reportInterval)
 	h := &Host{
 		cfg: cfg, identity: identity, vms: map[hostrpc.VM]*vm{}, stopped: map[hostrpc.VM]bool{},
 		held: map[string]image{}, hooks: map[string]Hook{}, calls: map[string]int{},
@@ -124,31 +139,41 @@ func (h *Host) class() hostrpc.Class {
 func (h *Host) reportUntil(ctx context.Context, address string) {
 	transport := &http.Transport{TLSClientConfig: h.identity.ClientTLS()}
 	defer transport.CloseIdleConnections()
-	for {
+	for first := true; ; first = false {
+		if !first && !pause(ctx, h.cfg.ReportInterval-reportInterval) {
+			return
+		}
 		h.mu.Lock()
 		r := hostrpc.Report{
-			Address: address, Hostname: "simulated", Class: h.class(), HasBaseImage: true,
-			CPUs: 2, MemoryMiB: 1 << 20, MemoryAvailableMiB: 1 << 20, MaxVMs: h.cfg.MaxVMs,
+			Address: address, Hostname: "simulated", Class: h.class(), Labels: h.cfg.Labels, HasBaseImage: true,
+			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
 		}
 		for id, v := range h.vms {
 			r.VMs = append(r.VMs, v.status(id))
 		}
+		r.MemoryAvailableMiB = r.MemoryMiB - r.LiveVMs()*h.cfg.UsedMiB
 		for id := range h.held {
 			r.Captures = append(r.Captures, hostrpc.CaptureStatus{ID: id, Durable: h.cfg.Store.Has(id)})
 		}
 		h.mu.Unlock()
 		// Each report is sent late, as a real one can be.
-		select {
-		case <-time.After(reportInterval):
-		case <-ctx.Done():
+		if !pause(ctx, reportInterval) {
 			return
 		}
-		_, _ = hostrpc.SendReport.Call(ctx, rpc.Client{HTTP: &http.Client{Transport: transport}, Base: "https://" + h.cfg.Server()}, r)
+		h.send(ctx, rpc.Client{HTTP: &http.Client{Transport: transport}, Base: "https://" + h.cfg.Server()}, r)
 	}
 }
 
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
 func (v *vm) status(id hostrpc.VM) hostrpc.VMStatus {
-	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end}
+	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed}
 }
 
 // locked serves a method under the host's mutex.
@@ -208,9 +233,9 @@ func (h *Host) serveGuest(w http.ResponseWriter, r *http.Request) {
 	body, _ := io.ReadAll(r.Body)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	v, err := h.running(hostrpc.VM{Sandbox: r.Header.Get(hostrpc.HeaderSandbox), Epoch: epoch})
-	if err != nil {
-		w.Header().Set(hostrpc.HeaderRefusal, hostrpc.RefusalNoVM)
+	v, refusal := h.addressee(hostrpc.VM{Sandbox: r.Header.Get(hostrpc.HeaderSandbox), Epoch: epoch})
+	if v == nil {
+		w.Header().Set(hostrpc.HeaderRefusal, refusal)
 		w.WriteHeader(http.StatusBadGateway)
 		return
 	}

@@ -56,13 +56,14 @@ func (c MarkDurable) apply(tx *tx) error {
 		if capture, ok := tx.Capture(id); ok && !capture.Lost {
 			capture.Holder = ""
 			captures.put(tx.txn, capture)
+			tx.advanceFallbacks(capture)
 		}
 	}
 	return nil
 }
 
 // LoseCapture records that the only copy of a capture that was not durable is gone. Paused
-// sandboxes in it end, and snapshots of it are deleted.
+// sandboxes in it are set back if they are restorable and else end, and snapshots of it are deleted.
 type LoseCapture struct {
 	Capture string    `json:"capture"`
 	Reason  string    `json:"reason"`
@@ -80,7 +81,9 @@ func (c LoseCapture) apply(tx *tx) error {
 		tx.deleteSnapshot(s.ID)
 	}
 	for _, sb := range slices.Collect(sandboxes.where(tx.txn, byCapture, c.Capture)) {
-		if sb.Phase == Paused {
+		if sb.Phase == Paused && tx.Restorable(sb) {
+			tx.setBack(sb, c.Reason, c.At)
+		} else if sb.Phase == Paused {
 			tx.endSandbox(sb, End{Cause: PlatformFault, Reason: c.Reason, At: c.At})
 		}
 	}

@@ -64,7 +64,7 @@ func (c AddSandboxes) apply(tx *tx) error {
 }
 
 func (tx *tx) admit(sb Sandbox) error {
-	if sandboxes.has(tx.txn, byID, sb.ID) {
+	if sandboxes.has(tx.txn, byID, sb.ID) || tx.Removed(sb.Host) {
 		return ErrStale
 	}
 	if err := tx.needCapture(sb.Capture); err != nil {
@@ -133,6 +133,8 @@ type PauseSandbox struct {
 	VM      hostrpc.VM `json:"vm"`
 	Capture Capture    `json:"capture"`
 	Dozing  bool       `json:"dozing,omitempty"`
+	// Displaced asks for a dozing sandbox to be woken as soon as it can be.
+	Displaced bool `json:"displaced,omitempty"`
 }
 
 func (c PauseSandbox) apply(tx *tx) error {
@@ -141,6 +143,7 @@ func (c PauseSandbox) apply(tx *tx) error {
 		return err
 	}
 	tx.addCapture(c.Capture)
+	sb.Displaced = c.Displaced
 	sb.Phase, sb.Dozing, sb.Capture, sb.PausedAt = Paused, c.Dozing, c.Capture.ID, c.Capture.CreatedAt
 	tx.putSandbox(sb)
 	return nil
@@ -175,6 +178,9 @@ func (c RunSandbox) apply(tx *tx) error {
 	sb, err := tx.current(c.VM)
 	if err != nil {
 		return err
+	}
+	if tx.Removed(c.Run.Host) {
+		return ErrStale
 	}
 	if sb.Phase == Paused {
 		if err := tx.CheckRoom(sb.Team, sb.TemplateID, 1); err != nil {

@@ -35,6 +35,7 @@ type Host struct {
 	Team     string    `json:"team"`
 	Hostname string    `json:"hostname"`
 	JoinedAt time.Time `json:"joined_at"`
+	Standing Standing  `json:"standing,omitempty"`
 	// Address is the one exception: gateways need it on nodes that get no reports.
 	Address string `json:"address,omitempty"`
 }
@@ -174,6 +175,8 @@ type Pool struct {
 	// MaxSandboxes bounds the running sandboxes, unless it is 0.
 	MaxSandboxes int    `json:"max_sandboxes,omitempty"`
 	PolicyID     string `json:"policy_id,omitempty"`
+	// HostSelector holds the labels that a host must have to start the pool's sandboxes.
+	HostSelector hostrpc.Labels `json:"host_selector,omitempty"`
 	// Egress binds the pool's sandboxes, beside their own rules.
 	Egress    Egress    `json:"egress,omitzero"`
 	CreatedAt time.Time `json:"created_at"`
@@ -226,6 +229,8 @@ type Sandbox struct {
 	Settings
 	// Capture is the one that the sandbox last started from or made.
 	Capture string `json:"capture,omitempty"`
+	// Fallback is a leased sandbox's last durable capture, for as long as Capture is not durable.
+	Fallback string `json:"fallback,omitempty"`
 	// Snapshot is the nearest snapshot that the sandbox descends from.
 	Snapshot     string `json:"snapshot,omitempty"`
 	AccessToken  string `json:"access_token"`
@@ -243,7 +248,10 @@ type Sandbox struct {
 	// Dozing marks a pause that the owner did not ask for, or was never told of. The sandbox keeps
 	// its deadline and wakes on its next request.
 	Dozing bool `json:"dozing,omitempty"`
-	End    End  `json:"end,omitzero"`
+	// Displaced marks a dozing sandbox that has lost its place. It wakes without a request.
+	Displaced bool     `json:"displaced,omitempty"`
+	Restored  Restored `json:"restored,omitzero"`
+	End       End      `json:"end,omitzero"`
 }
 
 // VM names the sandbox's present or last run.
@@ -261,6 +269,8 @@ type Run struct {
 	Epoch   uint64          `json:"epoch"`
 	Class   hostrpc.Class   `json:"class"`
 	Machine hostrpc.Machine `json:"machine"`
+	// Lease, unless it is 0, is how long the host runs the VM without word from the leader.
+	Lease time.Duration `json:"lease,omitempty"`
 }
 
 // Origin is what a sandbox was created from. A fork has its source's.

@@ -28,7 +28,9 @@ const (
 // The names of tables are part of the snapshot format. Indexes are not.
 var (
 	clusters = table[Cluster]{name: "cluster", id: func(c *Cluster) string { return c.ID }}
-	hosts    = table[Host]{name: "host", id: func(h *Host) string { return h.ID }}
+	hosts    = table[Host]{name: "host", id: func(h *Host) string { return h.ID }, indexes: map[string]func(*Host) []string{
+		byPhase: func(h *Host) []string { return []string{string(h.Standing)} },
+	}}
 
 	captures = table[Capture]{name: "capture", id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
 		byHost:    func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
@@ -52,7 +54,8 @@ var (
 	}}
 
 	sandboxes = table[Sandbox]{name: "sandbox", id: func(s *Sandbox) string { return s.ID }, indexes: map[string]func(*Sandbox) []string{
-		byCapture:     func(s *Sandbox) []string { return []string{s.Capture} },
+		byCapture:     func(s *Sandbox) []string { return []string{s.Capture, s.Fallback} },
+		byPending:     func(s *Sandbox) []string { return keyIf(s.Displaced, s.ID) },
 		byParent:      func(s *Sandbox) []string { return []string{s.Snapshot} },
 		byHost:        func(s *Sandbox) []string { return keyIf(s.HasVM(), s.Host) },
 		byPhase:       func(s *Sandbox) []string { return keyIf(s.Phase != Ended, string(s.Phase), s.Team, s.TemplateID) },

@@ -237,6 +237,9 @@ func checkInvariants(v View) error {
 		if counts[sb.counterKey()]++; sb.Phase != Ended {
 			used[sb.Capture], parents = true, append(parents, sb.Snapshot)
 		}
+		if sb.Fallback != "" {
+			used[sb.Fallback] = true
+		}
 	}
 	if want := strings.Join(slices.Sorted(maps.Keys(used)), " "); captureIDs(v) != want {
 		return fmt.Errorf("the captures are %q, and those in use %q", captureIDs(v), want)

@@ -67,7 +67,9 @@ func (tx *tx) putSandbox(sb Sandbox) {
 		tx.count(old.counterKey(), -1)
 		tx.use(old.Team, -1, old.Usage())
 		tx.dropped = append(tx.dropped, old.Capture)
+		tx.keepFallback(old, &sb)
 	}
+	sb.Displaced = sb.Displaced && sb.Dozing
 	tx.count(sb.counterKey(), 1)
 	tx.use(sb.Team, 1, sb.Usage())
 	sandboxes.put(tx.txn, sb)

@@ -26,9 +26,6 @@ func (v View) Cluster() (Cluster, bool) { return clusters.first(v.txn, byID+"_pr
 // Host returns one host.
 func (v View) Host(id string) (Host, bool) { return hosts.first(v.txn, byID, id) }
 
-// Hosts yields all hosts.
-func (v View) Hosts() iter.Seq[Host] { return hosts.under(v.txn, byID, "") }
-
 // HostInUse reports whether the host should have a VM, or the only copy of a capture.
 func (v View) HostInUse(id string) bool {
 	return sandboxes.has(v.txn, byHost, id) || captures.has(v.txn, byHost, id)

@@ -62,6 +62,7 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	f.StringVar(&sandboxNet, "sandbox-net", network.DefaultRange.String(), "unused IPv4 range for the links to sandboxes")
 	f.StringSliceVar(&dns, "dns", nil, "resolvers for guests, as IP or IP:port (default: the host's)")
 	f.StringSliceVar(&allowPrivate, "allow-private", nil, "private ranges that guests may reach")
+	f.StringToStringVar((*map[string]string)(&cfg.Labels), "labels", nil, "labels by which pools choose this host, as name=value,name=value")
 	f.IntVar(&cfg.SpareSlots, "spare-slots", daemon.DefaultSpareSlots, "empty slots to keep ready")
 	f.IntVar(&cfg.MaxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "most sandboxes to run at once")
 	return cmd

@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
 // Defaults of Config's fields.
@@ -41,6 +42,7 @@ type Config struct {
 	AllowPrivate  []netip.Prefix
 	SpareSlots    int
 	MaxSandboxes  int
+	Labels        hostrpc.Labels
 	Images        image.Options
 	Logger        *slog.Logger
 }
@@ -69,6 +71,9 @@ func (c *Config) complete() (err error) {
 		return fmt.Errorf("--spare-slots is %d, and must be from 0 to 1024", c.SpareSlots)
 	case c.MaxSandboxes < 0:
 		return fmt.Errorf("--max-sandboxes is %d, and must be positive", c.MaxSandboxes)
+	}
+	if err := c.Labels.Check("--labels"); err != nil {
+		return err
 	}
 	if !strings.Contains(c.Store, "://") {
 		if c.Store, err = filepath.Abs(c.Store); err != nil {

@@ -21,12 +21,14 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
 	"github.com/warren-vm/warren/hostd/internal/image"
+	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
 	"github.com/warren-vm/warren/hostd/internal/sandbox"
 	"github.com/warren-vm/warren/hostd/internal/slot"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
@@ -151,6 +153,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	}
 	d.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		Dir: filepath.Join(cfg.DataDir, "vms"), Host: d.host, MaxVMs: cfg.MaxSandboxes, Changed: d.reportSoon, Logger: cfg.Logger,
+		Leases: lease.Table(cfg.DataDir),
 	}, d.maker, served.Slots)
 	return err
 }
@@ -193,17 +196,22 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	tasks.Go(func() { d.slots.Run(running) })
 	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
 	tasks.Go(func() { d.link.run(running) })
-	tasks.Go(func() { d.report(running) })
+	tasks.Go(func() { lease.Table(d.cfg.DataDir).Enforce(running, d.cfg.Logger) })
+	tasks.Go(func() { stop(d.report(running)) })
 	tasks.Go(func() { d.relayLogins(running) })
 	<-running.Done()
 
-	stopVMs := errors.Is(context.Cause(ctx), ErrStopVMs)
+	removed := hostrpc.IsRemoved(context.Cause(running))
+	stopVMs := removed || errors.Is(context.Cause(ctx), ErrStopVMs)
 	d.sandboxes.Close(stopVMs)
 	_ = server.Close() // cancels the builds
 	tasks.Wait()
 	d.calls.Lock()
 	defer d.calls.Unlock()
 	d.slots.Close()
+	if removed {
+		serveErr = fmt.Errorf("this host was removed from the cluster, and has stopped its VMs; to join as a new one, stop the volume server and empty %s", d.cfg.DataDir)
+	}
 	if stopVMs {
 		return errors.Join(serveErr, d.maker.Network.Teardown(), d.maker.Cgroups.Remove())
 	}

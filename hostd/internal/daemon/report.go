@@ -22,13 +22,19 @@ func (d *daemon) reportSoon() {
 	}
 }
 
-// report tells the control plane what the host has, until ctx ends.
-func (d *daemon) report(ctx context.Context) {
+// report tells the control plane what the host has, until ctx ends or the host is removed.
+func (d *daemon) report(ctx context.Context) error {
 	for ctx.Err() == nil {
-		_ = retry(ctx, d.cfg.Logger, "the control plane", func(error) bool { return false }, func() error {
-			_, err := hostrpc.SendReport.Call(ctx, d.link.client, d.snapshot())
+		if err := retry(ctx, d.cfg.Logger, "the control plane", hostrpc.IsRemoved, func() error {
+			renew := d.sandboxes.Renewal()
+			reply, err := hostrpc.SendReport.Call(ctx, d.link.client, d.snapshot())
+			if err == nil {
+				renew(reply)
+			}
 			return err
-		})
+		}); err != nil {
+			return err
+		}
 		gap := time.After(reportGap)
 		select {
 		case <-d.changed:
@@ -37,11 +43,12 @@ func (d *daemon) report(ctx context.Context) {
 		case <-ctx.Done():
 		}
 	}
+	return nil
 }
 
 func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
-		Address: d.address, Class: d.host.Class, HasBaseImage: true,
+		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, HasBaseImage: true,
 		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(),
 	}

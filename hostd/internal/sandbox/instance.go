@@ -20,6 +20,9 @@ type instance struct {
 	env    map[string]string // what the guest was last given; nil if unknown
 	record record            // as it is on disk
 
+	tenure tenure
+	closed atomic.Bool // to traffic
+
 	meter  meter
 	called atomic.Bool // since the meter last looked
 
@@ -28,6 +31,9 @@ type instance struct {
 	end      *hostrpc.End
 	held     chan struct{} // closed when traffic may pass again; nil if it may now
 	requests int
+	// passed counts the requests that are not held. quiet, if anyone waits, is closed when none is left.
+	passed   int
+	quiet    chan struct{}
 	lastUsed time.Time
 }
 
@@ -62,9 +68,10 @@ func (in *instance) interrupt() {
 }
 
 func (in *instance) status() (status hostrpc.VMStatus, started bool) {
+	length := in.tenure.get()
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	status = hostrpc.VMStatus{VM: in.id, End: in.end}
+	status = hostrpc.VMStatus{VM: in.id, End: in.end, Lease: length, Closed: in.closed.Load()}
 	if in.vm != nil && in.requests == 0 {
 		status.IdleFor = time.Since(in.lastUsed)
 	}
@@ -106,7 +113,8 @@ func (in *instance) enter(ctx context.Context) *microvm.VM {
 		}
 		in.mu.Lock()
 	}
-	if ctx.Err() != nil || in.vm == nil || in.vm.Life().Err() != nil {
+	in.passed++
+	if ctx.Err() != nil || in.vm == nil || in.closed.Load() || in.vm.Life().Err() != nil {
 		return nil
 	}
 	return in.vm
@@ -117,4 +125,24 @@ func (in *instance) leave() {
 	defer in.mu.Unlock()
 	in.requests--
 	in.lastUsed = time.Now()
+	if in.passed--; in.passed == 0 && in.quiet != nil {
+		close(in.quiet)
+		in.quiet = nil
+	}
+}
+
+// awaitQuiet waits, no longer than limit, for the requests that passed before holdTraffic to end.
+func (in *instance) awaitQuiet(limit time.Duration) {
+	in.mu.Lock()
+	if in.passed == 0 || limit == 0 {
+		in.mu.Unlock()
+		return
+	}
+	quiet := make(chan struct{})
+	in.quiet = quiet
+	in.mu.Unlock()
+	select {
+	case <-quiet:
+	case <-time.After(limit):
+	}
 }

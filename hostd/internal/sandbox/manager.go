@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -27,6 +28,7 @@ type Config struct {
 	Dir    string
 	Host   *microvm.Host
 	MaxVMs int
+	Leases lease.Table
 	// Changed is called when a VM has ended.
 	Changed func()
 	Logger  *slog.Logger
@@ -115,8 +117,8 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 	if err != nil {
 		return nil, err
 	}
-	in.record = record{VM: req.VM, Slot: vm.Slot(), Meta: vm.Meta, Egress: recordedEgress(req.Egress)}
-	if err := m.records.put(in.record); err != nil {
+	in.record = record{VM: req.VM, Slot: vm.Slot(), Meta: vm.Meta, Egress: recordedEgress(req.Egress), Lease: req.Lease}
+	if err := errors.Join(m.setLease(in, vm, req.Lease), m.records.put(in.record)); err != nil {
 		vm.Destroy()
 		return nil, err
 	}
@@ -173,6 +175,9 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 	if in == nil {
 		return notRunning(id)
 	}
+	if vm := in.running(); vm != nil && !in.tenure.await(context.Background(), vm, thawWait) {
+		return errFrozen
+	}
 	in.op.Lock()
 	defer in.op.Unlock()
 	vm := in.running()
@@ -188,6 +193,9 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 // Update implements hostrpc.Update.
 func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
+		if err := m.setFence(in, vm, req); err != nil || req.Closed {
+			return err
+		}
 		if err := m.setEgress(in, vm, req.Egress); err != nil {
 			return err
 		}
@@ -235,6 +243,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
 		// A request must reach neither a guest whose clock is behind, nor one that will never answer.
 		defer in.holdTraffic()()
+		in.awaitQuiet(req.Grace)
 		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly}
 		if req.Pause {
 			o.Final = func() error {

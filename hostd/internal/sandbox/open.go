@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -59,19 +60,24 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi
 	return m, nil
 }
 
-// adopt resumes a VM in the background, so that one slow guest does not hold up the host.
+// adopt resumes a VM in the background, so that one slow or frozen guest does not hold up the host.
 func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta microvm.Meta) {
 	vm := m.cfg.Host.Adopt(s, meta)
 	if err := vm.RecallEgress(in.record.Egress); err != nil {
 		m.cfg.Logger.Error("the sandbox has no DNS until its rules are set again", "sandbox", in.id.Sandbox, "error", err)
 	}
+	m.recallLease(in)
+	in.closed.Store(in.record.Closed)
+	ctx, in.cancelStart = context.WithCancelCause(context.WithoutCancel(ctx))
 	in.op.Lock()
 	release := in.holdTraffic()
 	m.run(in, vm)
 	m.watchers.Go(func() {
 		defer in.op.Unlock()
 		defer release()
-		vm.Resume(ctx)
+		if in.tenure.await(ctx, vm, math.MaxInt64) {
+			vm.Resume(ctx)
+		}
 	})
 }
 

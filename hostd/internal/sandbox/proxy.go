@@ -37,6 +37,10 @@ func (m *Manager) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(hostrpc.RefusalNoVM)
 		return
 	}
+	if vm := in.running(); vm != nil && !in.tenure.await(r.Context(), vm, thawWait) {
+		refuse(hostrpc.RefusalFrozen)
+		return
+	}
 	vm := in.enter(r.Context())
 	defer in.leave()
 	if vm == nil {

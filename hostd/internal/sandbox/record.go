@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
+	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -25,6 +26,8 @@ type record struct {
 	Meta    microvm.Meta `json:"meta"`
 	// Egress is set if the rules name domains. The kernel holds all other rules by itself.
 	Egress *hostrpc.Egress `json:"egress,omitempty"`
+	Lease  time.Duration   `json:"lease,omitempty"`
+	Closed bool            `json:"closed,omitempty"`
 	End    *hostrpc.End    `json:"end,omitempty"`
 }
 

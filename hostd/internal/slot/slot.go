@@ -65,7 +65,7 @@ type Volumes interface {
 	Path(slot string) string
 }
 
-func (m *Maker) slotsDir() string { return filepath.Join(m.Dir, "slots") }
+func (m *Maker) slotsDir() string { return filepath.Join(m.Dir, vmm.JailsDir) }
 
 // newSlot describes a slot without touching the system.
 func (m *Maker) newSlot(name string, index int) *Slot {

@@ -136,29 +136,37 @@ func identify(pid int) (string, error) {
 	return fmt.Sprintf("%d %s %s", pid, fields[startTime], boot), nil
 }
 
-// FindProcess returns the VMM that was launched with dir as its Jail.Dir, or ErrGone.
-func FindProcess(dir string) (*Process, error) {
+func openPidfd(dir string) (int, *os.File, error) {
 	want, err := os.ReadFile(filepath.Join(dir, pidFile))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, ErrGone
+		return 0, nil, ErrGone
 	} else if err != nil {
-		return nil, err
+		return 0, nil, err
 	}
 	first, _, _ := strings.Cut(string(want), " ")
 	pid, err := strconv.Atoi(first)
 	if err != nil {
-		return nil, ErrGone
+		return 0, nil, ErrGone
 	}
 	fd, err := unix.PidfdOpen(pid, unix.PIDFD_NONBLOCK)
 	if errors.Is(err, unix.ESRCH) || errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) {
-		return nil, ErrGone
+		return 0, nil, ErrGone
 	} else if err != nil {
-		return nil, fmt.Errorf("open process %d: %w", pid, err)
+		return 0, nil, fmt.Errorf("open process %d: %w", pid, err)
 	}
 	pidfd := os.NewFile(uintptr(fd), "pidfd")
 	if got, _ := identify(pid); got != string(want) {
 		pidfd.Close()
-		return nil, ErrGone
+		return 0, nil, ErrGone
+	}
+	return pid, pidfd, nil
+}
+
+// FindProcess returns the VMM that was launched with dir as its Jail.Dir, or ErrGone.
+func FindProcess(dir string) (*Process, error) {
+	pid, pidfd, err := openPidfd(dir)
+	if err != nil {
+		return nil, err
 	}
 	fifo, err := os.OpenFile(filepath.Join(dir, consoleFile), os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {

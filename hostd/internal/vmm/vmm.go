@@ -53,7 +53,7 @@ type Driver interface {
 	// Open does all that can be done in an empty jail, before the guest is known.
 	Open(ctx context.Context, jail Jail) (VM, error)
 	// Adopt takes over a VM that outlived hostd, given its process from FindProcess. Its vCPUs
-	// can be stopped.
+	// can be stopped and its process frozen, so nothing is asked of it before Resume.
 	Adopt(ctx context.Context, jail Jail, p *Process) (VM, error)
 }
 

@@ -12,10 +12,12 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumefs"
 )
@@ -71,6 +73,12 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return fmt.Errorf("listen on %s: %w", socket, err)
 	}
 	defer os.Remove(socket)
+	// This process outlives hostd, so it is the one that freezes VMs when hostd cannot.
+	ctx, stop := context.WithCancel(ctx)
+	var watchdog sync.WaitGroup
+	defer watchdog.Wait()
+	defer stop()
+	watchdog.Go(func() { lease.Table(cfg.DataDir).Enforce(ctx, cfg.Logger) })
 	return s.serve(ctx, ln)
 }
 

@@ -50,8 +50,8 @@ func NewSnapshotPolicy() resource.Resource {
 				Default:             booldefault.StaticBool(false),
 			},
 			"on_host_loss": schema.StringAttribute{
-				MarkdownDescription: "What becomes of a sandbox whose host is lost: `end`, the default, or `restore`. " +
-					"A cluster that cannot restore on another host refuses `restore`.",
+				MarkdownDescription: "What becomes of a sandbox whose host is lost: `end`, the default, or `restore`, which brings it back " +
+					"on another host from its last durable snapshot. With `restore`, a host that cannot reach the control plane freezes the sandbox.",
 				Optional:   true,
 				Computed:   true,
 				Default:    stringdefault.StaticString(defaultOnHostLoss),

@@ -2,8 +2,10 @@ package resources
 
 import (
 	"context"
+	"regexp"
 
 	"github.com/hashicorp/terraform-plugin-framework-validators/int64validator"
+	"github.com/hashicorp/terraform-plugin-framework-validators/mapvalidator"
 	"github.com/hashicorp/terraform-plugin-framework-validators/setvalidator"
 	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
 	"github.com/hashicorp/terraform-plugin-framework/path"
@@ -22,9 +24,13 @@ type poolModel struct {
 	Warm             types.Int64  `tfsdk:"warm"`
 	MaxSandboxes     types.Int64  `tfsdk:"max_sandboxes"`
 	SnapshotPolicyID types.String `tfsdk:"snapshot_policy_id"`
+	HostSelector     types.Map    `tfsdk:"host_selector"`
 	AllowOut         types.Set    `tfsdk:"allow_out"`
 	DenyOut          types.Set    `tfsdk:"deny_out"`
 }
+
+var validLabel = stringvalidator.RegexMatches(regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$`),
+	"must be 1 to 63 letters, digits and characters of ._/-, beginning with a letter or a digit")
 
 // NewPool returns the resource warren_pool.
 func NewPool() resource.Resource {
@@ -55,6 +61,15 @@ func NewPool() resource.Resource {
 			"snapshot_policy_id": schema.StringAttribute{
 				MarkdownDescription: "The ID of the snapshot policy that rules the pool's sandboxes.",
 				Optional:            true,
+			},
+			"host_selector": schema.MapAttribute{
+				MarkdownDescription: "Labels that a host must have to start the pool's sandboxes, as given to `warren-hostd --labels`. " +
+					"At most 32. A change replaces warm sandboxes, and leaves those in use where they are.",
+				ElementType: types.StringType,
+				Optional:    true,
+				Validators: []validator.Map{
+					mapvalidator.SizeAtMost(32), mapvalidator.NoNullValues(), mapvalidator.KeysAre(validLabel), mapvalidator.ValueStringsAre(validLabel),
+				},
 			},
 			"deny_out": ruleSet("IPv4 addresses and CIDR ranges that the pool's sandboxes cannot reach, whatever their callers ask for. " +
 				"The rules also bind forks and sandboxes created from their snapshots, and a change reaches those that run."),
@@ -89,6 +104,7 @@ func (m poolModel) spec() client.PoolSpec {
 		Warm:             int(m.Warm.ValueInt64()),
 		MaxSandboxes:     int(m.MaxSandboxes.ValueInt64()),
 		SnapshotPolicyID: m.SnapshotPolicyID.ValueString(),
+		HostSelector:     mapOf(m.HostSelector),
 		AllowOut:         stringsOf(m.AllowOut),
 		DenyOut:          stringsOf(m.DenyOut),
 	}
@@ -101,6 +117,7 @@ func (m poolModel) from(p client.Pool) poolModel {
 	m.Warm = types.Int64Value(int64(p.Spec.Warm))
 	m.MaxSandboxes = optionalInt(m.MaxSandboxes, p.Spec.MaxSandboxes)
 	m.SnapshotPolicyID = optionalString(m.SnapshotPolicyID, p.Spec.SnapshotPolicyID)
+	m.HostSelector = optionalMap(m.HostSelector, p.Spec.HostSelector)
 	m.AllowOut = optionalSet(m.AllowOut, p.Spec.AllowOut)
 	m.DenyOut = optionalSet(m.DenyOut, p.Spec.DenyOut)
 	return m

@@ -193,13 +193,10 @@ func (m templateModel) spec() client.TemplateSpec {
 		CPUCount:     int(m.CPUCount.ValueInt64()),
 		MemoryMB:     int(m.MemoryMB.ValueInt64()),
 		DiskMB:       int(m.DiskMB.ValueInt64()),
-		Env:          map[string]string{},
+		Env:          mapOf(m.Env),
 		StartCommand: m.StartCommand.ValueString(),
 		ReadyCommand: m.ReadyCommand.ValueString(),
 		Drives:       drivesSpec(m.Drives),
-	}
-	for name, value := range m.Env.Elements() {
-		spec.Env[name] = value.(types.String).ValueString()
 	}
 	for _, command := range m.Run.Elements() {
 		spec.Run = append(spec.Run, command.(types.String).ValueString())

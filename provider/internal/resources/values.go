@@ -67,6 +67,16 @@ func stringsOf(set types.Set) (values []string) {
 	return values
 }
 
+func mapOf(m types.Map) map[string]string {
+	values := map[string]string{}
+	for key, element := range m.Elements() {
+		if s, ok := element.(types.String); ok {
+			values[key] = s.ValueString()
+		}
+	}
+	return values
+}
+
 func optionalMap(prior types.Map, values map[string]string) types.Map {
 	if len(values) == 0 && (prior.IsNull() || len(prior.Elements()) > 0) {
 		return types.MapNull(types.StringType)

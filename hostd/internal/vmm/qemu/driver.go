@@ -83,12 +83,8 @@ func (d *Driver) Open(_ context.Context, jail vmm.Jail) (vmm.VM, error) {
 }
 
 // Adopt implements vmm.Driver.
-func (d *Driver) Adopt(ctx context.Context, jail vmm.Jail, p *vmm.Process) (vmm.VM, error) {
-	v := &vm{driver: d, jail: jail, process: p}
-	if err := v.connect(ctx); err != nil {
-		return nil, err
-	}
-	return v, nil
+func (d *Driver) Adopt(_ context.Context, jail vmm.Jail, p *vmm.Process) (vmm.VM, error) {
+	return &vm{driver: d, jail: jail, process: p}, nil
 }
 
 // machineArgs describes the machine. Its devices and their order are frozen into every capture.

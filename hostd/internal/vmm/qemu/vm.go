@@ -78,7 +78,14 @@ func (v *vm) Restore(ctx context.Context) error {
 
 func (v *vm) Pause(ctx context.Context) error { return v.qmp.run(ctx, "stop", nil, nil) }
 
-func (v *vm) Resume(ctx context.Context) error { return v.qmp.run(ctx, "cont", nil, nil) }
+func (v *vm) Resume(ctx context.Context) error {
+	if v.qmp == nil { // adopted
+		if err := v.connect(ctx); err != nil {
+			return err
+		}
+	}
+	return v.qmp.run(ctx, "cont", nil, nil)
+}
 
 // Capture saves device state with the one command that leaves memory out. A migration would skip
 // memory only if its mapping were shared, and a restored guest's is private.

@@ -1,0 +1,86 @@
+package api
+
+import (
+	"cmp"
+	"net/http"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+)
+
+// hostRoutes are below /warren/v1.
+func (a *api) hostRoutes() []route {
+	return []route{
+		{http.MethodGet, "/hosts", clusterOperator, a.listHosts},
+		{http.MethodGet, "/hosts/{ref}", clusterOperator, a.getHost},
+		{http.MethodDelete, "/hosts/{ref}", clusterAdmin, a.removeHost},
+		{http.MethodPost, "/hosts/{ref}/cordon", clusterOperator, setStanding(state.Cordoned)},
+		{http.MethodPost, "/hosts/{ref}/uncordon", clusterOperator, setStanding(state.InService)},
+		{http.MethodPost, "/hosts/{ref}/drain", clusterOperator, setStanding(state.Draining)},
+	}
+}
+
+func wireHost(l *leader.Leader, h state.Host) client.Host {
+	s := l.HostState(h)
+	w := client.Host{
+		ID: h.ID, Hostname: cmp.Or(s.Hostname, h.Hostname), Address: s.Address, Class: client.HostClass(s.Class), Labels: s.Labels,
+		Ready: s.Ready(), Fault: s.Fault, Cordoned: h.Standing != state.InService, Lost: s.Lost,
+		CPUCount: s.CPUs, MemoryMB: s.MemoryMiB, MemoryAvailableMB: s.MemoryAvailableMiB,
+		Sandboxes: s.LiveVMs(), MaxSandboxes: s.MaxVMs, LastSeenAt: s.SeenAt.UTC(),
+	}
+	if !s.Up() {
+		w.Fault, w.Sandboxes = "it does not report", s.Running+s.Warm
+	}
+	if h.Standing == state.Draining {
+		w.Drain = &client.Drain{Done: s.Empty(), Sandboxes: s.Running, Uploads: s.Uploading, Building: s.Building}
+		if s.Blocked != nil {
+			w.Drain.Blocked = s.Blocked.Error()
+		}
+	}
+	return w
+}
+
+func (a *api) listHosts(r request) (reply, error) {
+	l, err := a.Leader(r.Context())
+	if err != nil {
+		return reply{}, err
+	}
+	return ok(whole(a.Store.View().Hosts(), func(h state.Host) client.Host { return wireHost(l, h) })), nil
+}
+
+func (a *api) getHost(r request) (reply, error) {
+	l, err := a.Leader(r.Context())
+	if err != nil {
+		return reply{}, err
+	}
+	h, err := a.Store.View().FindHost(r.param("ref"))
+	if err != nil {
+		return reply{}, err
+	}
+	return ok(wireHost(l, h)), nil
+}
+
+func (a *api) removeHost(r request) (reply, error) {
+	return noContent, r.leader.RemoveHost(r.Context(), r.param("ref"))
+}
+
+func setStanding(standing state.Standing) func(request) (reply, error) {
+	return func(r request) (reply, error) {
+		if err := r.decode(&struct{}{}); err != nil {
+			return reply{}, err
+		}
+		h, err := r.leader.SetStanding(r.Context(), r.param("ref"), standing)
+		if err != nil {
+			return reply{}, err
+		}
+		return ok(wireHost(r.leader, h)), nil
+	}
+}
+
+func wireRestored(r state.Restored) *client.SandboxRestore {
+	if r.Count == 0 {
+		return nil
+	}
+	return new(client.SandboxRestore(r))
+}

@@ -169,10 +169,11 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	})
 	g.Go(func() error {
 		<-ctx.Done()
+		n.stopping.Store(true)
 		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
 		defer cancel()
 		_ = apiServer.Shutdown(drain) // Close ends what is left
-		n.stepAside(context.WithoutCancel(ctx))
+		n.stepAside(drain)
 		return errors.Join(apiServer.Close(), clusterServer.Close())
 	})
 	g.Go(func() error {

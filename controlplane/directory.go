@@ -8,6 +8,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -95,7 +96,7 @@ func (d directory) Route(ctx context.Context, id string, opts gateway.RouteOptio
 		return gateway.Route{}, err
 	case at.Phase == state.Running:
 		// The transport knows the host's address, which can change under a request.
-		return gateway.Route{Address: at.Host, Transport: d.hosts.transport(at.Host), Epoch: at.Epoch}, nil
+		return gateway.Route{Address: at.Host, Transport: toRun{d.hosts, at.Host, hostrpc.VM{Sandbox: id, Epoch: at.Epoch}}, Epoch: at.Epoch}, nil
 	case at.Phase == state.Paused:
 		return gateway.Route{}, &gateway.NotRunningError{Reason: "it is paused"}
 	default:

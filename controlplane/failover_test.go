@@ -120,3 +120,15 @@ func TestTheClusterOutlivesItsLeaderAndComesBackFromNoQuorum(t *testing.T) {
 		t.Errorf("epoch %d follows %d", later.Epoch, created.Epoch)
 	}
 }
+
+func TestARequestStopsWaitingForAHostOnceItsSandboxIsDeleted(t *testing.T) {
+	c := startCluster(t)
+	sb := c.create("base")
+	c.host.Down()
+	var res response
+	wait := async(func() error { res = c.sendGuest(sb, http.MethodGet, ""); return nil })
+	check(t, c.DeleteSandbox(c.ctx, sb.ID))
+	if check(t, wait()); res.status != http.StatusBadGateway || !strings.Contains(res.body, "deleted") {
+		t.Errorf("got %d %s", res.status, res.body)
+	}
+}

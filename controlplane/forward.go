@@ -107,7 +107,7 @@ func (n *node) atLeader(w http.ResponseWriter, r *http.Request, caller string, h
 
 // asLeader is the other end of atLeader. It never passes a request on, so none can go round.
 func (n *node) asLeader(w http.ResponseWriter, r *http.Request, h http.Handler) {
-	if l, _, _ := n.findLeader(r.Context(), time.Now().Add(electionWait)); l == nil {
+	if l, _, _ := n.findLeader(r.Context(), time.Now().Add(electionWait)); l == nil || n.stopping.Load() && r.Header.Get(headerCaller) == callerUser {
 		w.WriteHeader(http.StatusMisdirectedRequest)
 		return
 	}

@@ -6,17 +6,29 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
-// hostPatience is how long a guest's traffic waits for a hostd that is restarting.
-const hostPatience = 15 * time.Second
+const (
+	// hostPatience is how long a guest's traffic waits for a hostd that is restarting.
+	hostPatience = 15 * time.Second
+	// runCheck is how often a request that has no reply yet looks whether its VM is still wanted.
+	runCheck = 200 * time.Millisecond
+	// lastWords is how many such looks a host gets to answer for a VM that is not. One that is up does
+	// so at once.
+	lastWords = 25
+)
+
+var errRunOver = errors.New("it did not answer, and the sandbox has ended or moved since")
 
 // hostLinks carries guests' traffic to hosts, at the addresses in the replica. Unlike the fleet it
 // needs no reports, so it works on every node, and without a leader.
@@ -67,6 +79,50 @@ func (h *hostLinks) dial(ctx context.Context, id string, dial func(ctx context.C
 		}
 		return nil, fmt.Errorf("%w (%s): %w", fleet.ErrHostDown, id, cause)
 	}
+}
+
+// toRun carries traffic to one VM. A host can be silent for good, so it stops waiting for one once the
+// replica shows that the sandbox has left that VM.
+type toRun struct {
+	links *hostLinks
+	host  string
+	vm    hostrpc.VM
+}
+
+func (t toRun) over() bool {
+	sb, _ := t.links.store.View().SandboxByID(t.vm.Sandbox)
+	return sb.Phase == state.Ended || sb.Epoch > t.vm.Epoch || sb.Epoch == t.vm.Epoch && sb.Phase == state.Paused
+}
+
+func (t toRun) RoundTrip(r *http.Request) (*http.Response, error) {
+	// The reply's body needs the context, which ends with the request's.
+	ctx, cancel := context.WithCancelCause(r.Context())
+	var connected atomic.Bool
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }})
+	answered := make(chan struct{})
+	defer close(answered)
+	defer time.AfterFunc(runCheck, func() {
+		for looks := 0; ; {
+			if t.over() {
+				if looks++; looks > lastWords || !connected.Load() {
+					cancel(errRunOver)
+					return
+				}
+			}
+			select {
+			case <-answered:
+				return
+			case <-time.After(runCheck):
+			}
+		}
+	}).Stop()
+	res, err := t.links.transport(t.host).RoundTrip(r.WithContext(ctx))
+	if err != nil && !connected.Load() && t.over() {
+		// No guest saw the request, so the gateway may follow the sandbox.
+		header := http.Header{hostrpc.HeaderRefusal: {hostrpc.RefusalNoVM}}
+		return &http.Response{StatusCode: http.StatusBadGateway, Header: header, Body: http.NoBody}, nil
+	}
+	return res, err
 }
 
 func (h *hostLinks) close() {

@@ -41,6 +41,30 @@ func ipOf(address string) net.IP {
 	return net.ParseIP(host)
 }
 
+// checkReach refuses the addresses of two nodes that plainly cannot reach each other.
+func checkReach(a, b string) error {
+	for _, address := range []string{a, b} {
+		if ipOf(address).IsUnspecified() {
+			return rpc.Errorf(rpc.Invalid, "other nodes cannot reach a node at %s: give that node --cluster-advertise", address)
+		}
+	}
+	if x, y := ipOf(a), ipOf(b); x != nil && y != nil && x.IsLoopback() != y.IsLoopback() {
+		return rpc.Errorf(rpc.Invalid, "nodes at %s and %s cannot reach each other: set --cluster-listen on both", a, b)
+	}
+	return nil
+}
+
+// checkOwnAddress keeps a node that was started with the wrong flags from being elected, and then
+// recording an address at which the others would look for their leader in vain.
+func (n *node) checkOwnAddress() error {
+	for _, m := range n.raft.Members() {
+		if err := checkReach(n.raft.Address(), m.Address); m.ID != n.raft.ID && err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
 // keepPlace sees to it that this node is a voter at its present address, until ctx ends. It fails if
 // the node has been removed, or can never be added.
 func (n *node) keepPlace(ctx context.Context) error {
@@ -136,13 +160,8 @@ func (n *node) checkEnlistment(id, address string) error {
 	if _, _, err := net.SplitHostPort(address); err != nil {
 		return rpc.Errorf(rpc.Invalid, "the node's address: %v", err)
 	}
-	for _, a := range []string{address, n.raft.Address()} {
-		if ipOf(a).IsUnspecified() {
-			return rpc.Errorf(rpc.Invalid, "other nodes cannot reach a node at %s: give that node --cluster-advertise", a)
-		}
-	}
-	if theirs, ours := ipOf(address), ipOf(n.raft.Address()); theirs != nil && ours != nil && theirs.IsLoopback() != ours.IsLoopback() {
-		return rpc.Errorf(rpc.Invalid, "a node at %s and the leader at %s cannot reach each other: set --cluster-listen on both", address, n.raft.Address())
+	if err := checkReach(address, n.raft.Address()); err != nil {
+		return err
 	}
 	others := slices.DeleteFunc(n.raft.Members(), func(m consensus.Member) bool { return m.ID == id })
 	for _, m := range others {
@@ -218,9 +237,20 @@ func (n *node) votersBesides(ctx context.Context, id string) (count int, up []co
 	return count, up
 }
 
-// stepAside spares the cluster an election when its leader shuts down.
-func (n *node) stepAside(ctx context.Context) {
-	if _, up := n.votersBesides(ctx, n.raft.ID); len(up) > 0 {
+// stepAside spares the cluster an election when its leader shuts down. The requests that other nodes
+// have passed on get until drain ends to finish first.
+func (n *node) stepAside(drain context.Context) {
+	idle := make(chan struct{})
+	go func() { // close waits for the same requests
+		n.requests.Lock()
+		defer n.requests.Unlock()
+		close(idle)
+	}()
+	select {
+	case <-idle:
+	case <-drain.Done():
+	}
+	if _, up := n.votersBesides(context.WithoutCancel(drain), n.raft.ID); len(up) > 0 {
 		_ = n.raft.HandOver(up[0]) // or else there is an election
 	}
 }

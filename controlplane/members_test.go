@@ -54,6 +54,9 @@ func TestNodesMoveLeaveAndAreReplaced(t *testing.T) {
 	mover, dead := followers[0], followers[1]
 
 	n.stopNode(mover)
+	astray := mover.cfg
+	astray.ClusterAdvertise = "0.0.0.0:8001"
+	wantError(t, controlplane.Run(n.ctx, astray), rpc.Invalid, "--cluster-advertise")
 	mover.cfg.ClusterListen = strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0"
 	n.startNode(mover)
 	n.awaitVoter(mover)

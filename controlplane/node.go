@@ -2,9 +2,11 @@ package controlplane
 
 import (
 	"context"
+	"errors"
 	"net/http"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
@@ -40,6 +42,8 @@ type node struct {
 
 	// requests is held for reading by each request to the API, which can outlast its connection.
 	requests sync.RWMutex
+	// stopping makes other nodes keep their users' requests for the next leader.
+	stopping atomic.Bool
 	// membership is held through each change of the set of nodes.
 	membership sync.Mutex
 
@@ -64,6 +68,9 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 	}
 	if n.raft, err = consensus.Open(raftDir(cfg.DataDir), n.store, n.stream, cfg.Logger); err != nil {
 		return nil, err
+	}
+	if err := n.checkOwnAddress(); err != nil {
+		return nil, errors.Join(err, n.close())
 	}
 	if identity != nil && !n.raft.Alone() {
 		n.setReady()

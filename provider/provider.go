@@ -39,7 +39,7 @@ func (warren) Schema(_ context.Context, _ provider.SchemaRequest, resp *provider
 			"Programs then get sandboxes from them through the E2B SDKs.",
 		Attributes: map[string]schema.Attribute{
 			"endpoint": schema.StringAttribute{
-				MarkdownDescription: "The address of the cluster's API, such as `http://127.0.0.1:8000`. Defaults to `WARREN_ENDPOINT`.",
+				MarkdownDescription: "The address of the cluster's API, such as `http://127.0.0.1:8000`, or those of several nodes, separated by commas. Defaults to `WARREN_ENDPOINT`.",
 				Optional:            true,
 			},
 			"api_key": schema.StringAttribute{

@@ -103,11 +103,10 @@ func (n *node) close() error {
 		n.hosts.close()
 		n.peers.CloseIdleConnections()
 	}
-	// Raft goes first, since a request may be waiting for a majority that is gone.
-	err := n.raft.Close()
+	// Raft goes last: once it has stopped, it never answers a command that a request has given it.
 	n.requests.Lock()
 	defer n.requests.Unlock()
-	return err
+	return n.raft.Close()
 }
 
 // lead lasts for one term.

@@ -49,6 +49,7 @@ func run(log *slog.Logger) error {
 		Machine:   machine,
 		EtcDir:    "/etc",
 		RunDir:    boot.RunDir,
+		EnvSocket: boot.RunDir + "/env",
 		Processes: process.Config{Cgroup: boot.WorkloadCgroup, ReapOrphans: true},
 		Logger:    log,
 	})

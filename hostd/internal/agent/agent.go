@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
@@ -41,7 +42,9 @@ type Config struct {
 	// EtcDir holds passwd and group.
 	EtcDir string
 	// RunDir receives the identity file.
-	RunDir    string
+	RunDir string
+	// EnvSocket is the path of the socket that gives out the sandbox's variables. Empty means none.
+	EnvSocket string
 	Processes process.Config
 	Logger    *slog.Logger
 }
@@ -56,6 +59,8 @@ type Server struct {
 	mux       *http.ServeMux
 	http      *http.Server
 	meter     meter
+	env       *net.UnixListener
+	envServed sync.WaitGroup
 }
 
 // Listen binds the agent's port.
@@ -67,6 +72,12 @@ func Listen(config Config) (*Server, error) {
 	}
 	if s.processes, err = process.Open(config.Processes, s.accounts); err != nil {
 		return nil, errors.Join(err, s.listener.Close())
+	}
+	if config.EnvSocket != "" {
+		if s.env, err = listenEnv(config.EnvSocket); err != nil {
+			return nil, errors.Join(err, s.listener.Close(), s.processes.Close())
+		}
+		s.envServed.Go(s.serveEnv)
 	}
 	s.files = files.New(s.accounts)
 
@@ -99,6 +110,10 @@ func (s *Server) Close() error {
 	s.listener.resetAllBut(nil)
 	err := s.http.Shutdown(context.Background())
 	s.files.Close()
+	if s.env != nil {
+		err = errors.Join(err, s.env.Close())
+		s.envServed.Wait()
+	}
 	return errors.Join(err, s.processes.Close())
 }
 

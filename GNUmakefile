@@ -68,6 +68,7 @@ LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
 test-full: cross test-bin
+	@scripts/deps.sh examples
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
 		{ $(RUN_LAB) ./hostd/internal/vmm/... ./hostd/internal/cgroup ./hostd/internal/network && \

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks.
 #
-#   scripts/deps.sh build|demo|test|lint|docs|dist ...
+#   scripts/deps.sh build|demo|test|examples|lint|docs|dist ...
 #
 # Debian packages go on the system. Every other program is installed under .tools, or linked there
 # if the machine has a suitable one, so .tools/bin is all that a caller adds to PATH.
@@ -179,7 +179,7 @@ need_node() {
 	cp package-lock.json node_modules/.installed-lock
 }
 
-(($#)) || die "name one or more of: build demo test lint docs dist"
+(($#)) || die "name one or more of: build demo test examples lint docs dist"
 need_go
 for group; do
 	case $group in
@@ -196,6 +196,7 @@ for group; do
 		need_image_tools
 		need_node
 		;;
+	examples) scripts/example-layers.sh ;;
 	lint)
 		need_golangci
 		need_terraform

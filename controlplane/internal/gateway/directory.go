@@ -40,8 +40,8 @@ type RouteOptions struct {
 	// Wake resumes a paused sandbox that has auto-resume, and waits for it.
 	Wake bool
 	// Refused, if not 0, is an epoch whose VM the host has just said is gone. Route then catches
-	// up and waits for any operation in flight. If it still returns that epoch, the gateway
-	// reports the sandbox as not found.
+	// up and waits for any operation in flight. It can return that epoch again, as after a
+	// rollback that failed.
 	Refused uint64
 }
 

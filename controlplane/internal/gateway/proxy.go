@@ -113,15 +113,11 @@ func (e *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
 			}
 			return nil, reply
 		}
-		refused := e.route.Epoch
-		if e.route, err = e.directory.Route(r.Context(), e.to.sandbox, RouteOptions{Wake: e.wake, Refused: refused}); err != nil {
+		if e.route, err = e.directory.Route(r.Context(), e.to.sandbox, RouteOptions{Wake: e.wake, Refused: e.route.Epoch}); err != nil {
 			return nil, err
 		}
-		if e.route.Epoch == refused {
-			return nil, &NotRunningError{}
-		}
 	}
-	return nil, fmt.Errorf("it moved to another VM %d times during the request", maxReroutes)
+	return nil, fmt.Errorf("its host refused the request %d times", maxReroutes)
 }
 
 func (e *exchange) send(r *http.Request) (res *http.Response, err error) {

@@ -191,6 +191,12 @@ func TestReroutingIsBounded(t *testing.T) {
 
 func TestRefusalReachesAClientThatIsStillSending(t *testing.T) {
 	f := start(t, moved(0))
+	f.routeWith(func(opts RouteOptions) (uint64, error) {
+		if opts.Refused != 0 {
+			return 0, &NotRunningError{}
+		}
+		return 1, nil
+	})
 	_, res := f.openStream()
 	if got := decode[refusal](t, res); got.Message != messageNotFound || !res.Close {
 		t.Errorf("got %+v, and the connection closes: %t", got, res.Close)

@@ -234,7 +234,8 @@ func (n *nodes) dial(ctx context.Context, from *member, network, address string)
 	defer n.mu.Unlock()
 	l := link{from: from, Conn: c}
 	for _, m := range n.all {
-		if m.cfg.ClusterListen == address {
+		// By IP address, since the leader calls a new node before the test has learnt its port.
+		if ip, _, _ := strings.Cut(m.cfg.ClusterListen, ":"); strings.HasPrefix(address, ip+":") {
 			l.to = m
 		}
 	}

@@ -81,6 +81,7 @@ linters:
           allow:
             - $gostd
             - github.com/creack/pty
+            - github.com/hanwen/go-fuse/v2/fuse
             - github.com/vishvananda/netlink
             - github.com/warren-vm/warren/hostd/guest
             - github.com/warren-vm/warren/hostd/internal/agent

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/api"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -43,6 +44,10 @@ type hostLinks struct {
 
 func newHostLinks(store *state.Store, identity *pki.Identity) *hostLinks {
 	return &hostLinks{store: store, identity: identity, closed: make(chan struct{}), transports: map[string]*http.Transport{}}
+}
+
+func (n *node) volumeRelay() api.VolumeRelay {
+	return api.VolumeRelay{Store: n.store, Transport: n.hosts.transport}
 }
 
 // transport reaches the host, whatever address a request names.

@@ -38,6 +38,8 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 	hostrpc.ListNodes.Handle(hosts, n.listNodes)
 	hostrpc.SendReport.Handle(hosts, n.report)
 	hostrpc.ReadLogin.Handle(hosts, n.readLogin)
+	mounts := n.volumeRelay()
+	hosts.Handle(hostrpc.TreeRelayPath, mounts)
 
 	enlist.Handle(nodes, n.enlist)
 	findSandbox.Handle(nodes, withLeader(n, n.findSandbox))
@@ -76,6 +78,10 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 		host, err := n.identity.Admit(r.TLS, pki.Host)
 		if err != nil {
 			return err
+		}
+		if mounts.Knows(r) {
+			mounts.ServeHTTP(w, r)
+			return nil
 		}
 		return n.atLeader(w, withCaller(r, host), host, hosts)
 	}

@@ -142,18 +142,29 @@ var routeCases = []routeCase{
 	{"POST /sandboxes/<sandbox>/snapshots", user, object},
 	{"GET /snapshots", user, own},
 
+	{`POST /warren/v1/volumes {"name":"<name>"}`, user, own},
+	{"GET /warren/v1/volumes/<volume>", user, object},
+	{"GET /warren/v1/volumes", user, own},
+	{`PUT /warren/v1/volumes/<volume> {"name":"<name>"}`, user, object},
+	{"DELETE /warren/v1/volumes/<volume>", user, object},
+	{`POST /volumes {"name":"<name>"}`, user, own},
+	{"GET /volumes/<volume>", user, object},
+	{"GET /volumes", user, own},
+	{"DELETE /volumes/<volume>", user, object},
+	{"GET /volumecontent/<volume>/file", "", token},
+	{"PUT /volumecontent/<volume>/file", "", token},
+	{"GET /volumecontent/<volume>/dir", "", token},
+	{"POST /volumecontent/<volume>/dir", "", token},
+	{"GET /volumecontent/<volume>/path", "", token},
+	{"PATCH /volumecontent/<volume>/path", "", token},
+	{"DELETE /volumecontent/<volume>/path", "", token},
+
 	{"GET /secrets -> 400", user, own},
 	{"POST /secrets -> 400", user, own},
 	{"DELETE /secrets -> 400", user, own},
 	{"GET /secrets/x -> 400", user, own},
 	{"POST /secrets/x -> 400", user, own},
 	{"DELETE /secrets/x -> 400", user, own},
-	{"GET /volumes -> 400", user, own},
-	{"POST /volumes -> 400", user, own},
-	{"DELETE /volumes -> 400", user, own},
-	{"GET /volumes/x -> 400", user, own},
-	{"POST /volumes/x -> 400", user, own},
-	{"DELETE /volumes/x -> 400", user, own},
 
 	{"GET /warren/v1/hosts", operator, whole},
 	{"GET /warren/v1/cluster/nodes", operator, whole},
@@ -219,6 +230,8 @@ func (r *records) make(kind string) (id string) {
 		id = must(r.CreatePool(r.ctx, client.PoolSpec{Name: name, TemplateID: r.make("<template>")})).ID
 	case "<policy>":
 		id = must(r.CreateSnapshotPolicy(r.ctx, client.SnapshotPolicySpec{Name: name})).ID
+	case "<volume>":
+		id = r.volume(name).ID
 	case "<sandbox>":
 		id = r.create("base").ID
 	case "<paused>":

@@ -156,7 +156,7 @@ func TestBadRequestsGetJSONErrorsAndLeaveNothing(t *testing.T) {
 		{create, `{"network":{"httpsPorts":[49983]}}`, 400, "httpsPorts"},
 		{create, `{"network":{"exposeLocalhostPorts":false}}`, 400, "exposeLocalhostPorts"},
 		{create, `{"network":{"maskRequestHost":"a\r\nb"}}`, 400, "maskRequestHost"},
-		{create, `{"volumeMounts":[{"name":"v","path":"/v"}]}`, 400, "volumeMounts"},
+		{create, `{"volumeMounts":[{"name":"v","path":"/v"}]}`, 400, "cannot mount"},
 		{create, `{"mcp":{}}`, 400, "mcp"},
 		{create, `{"iam":{"tokens":{"a":{}}}}`, 400, "iam"},
 		{"POST /warren/v1/templates", `{"name":"a","image":"Not Python"}`, 400, "image"},

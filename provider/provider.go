@@ -93,7 +93,7 @@ func setting(configured types.String, attribute, variable string, diags *diag.Di
 }
 
 func (warren) Resources(context.Context) []func() resource.Resource {
-	return []func() resource.Resource{resources.NewTemplate, resources.NewPool, resources.NewSnapshotPolicy}
+	return []func() resource.Resource{resources.NewTemplate, resources.NewPool, resources.NewSnapshotPolicy, resources.NewVolume}
 }
 
 func (warren) DataSources(context.Context) []func() datasource.DataSource { return nil }

@@ -43,6 +43,7 @@ type Sandbox struct {
 	Metadata    map[string]string `json:"metadata,omitempty"`
 	AutoPause   bool              `json:"auto_pause,omitempty"`
 	AutoResume  bool              `json:"auto_resume,omitempty"`
+	Mounts      []Mount           `json:"mounts,omitempty"`
 	CreatedAt   time.Time         `json:"created_at"`
 	// Deadline is when a running sandbox is ended, or paused if AutoPause is set.
 	Deadline time.Time `json:"deadline,omitzero"`
@@ -70,6 +71,8 @@ type CreateSandboxRequest struct {
 	TimeoutSeconds int               `json:"timeout_seconds,omitempty"`
 	Env            map[string]string `json:"env,omitempty"`
 	Metadata       map[string]string `json:"metadata,omitempty"`
+	// Mounts are persistent volumes. Forks have them too; sandboxes from a snapshot do not.
+	Mounts []Mount `json:"mounts,omitempty"`
 	// AutoPause pauses the sandbox at its deadline instead of ending it.
 	AutoPause bool `json:"auto_pause,omitempty"`
 	// AutoResume lets traffic wake the sandbox when it is paused.

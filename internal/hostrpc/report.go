@@ -17,6 +17,8 @@ type Report struct {
 	Fault string `json:"fault,omitempty"`
 	// HasBaseImage says whether a Build with no From can run here.
 	HasBaseImage bool `json:"has_base_image"`
+	// Site is the ID of the directory in which the host keeps trees.
+	Site string `json:"site,omitempty"`
 
 	CPUs               int `json:"cpus"`
 	MemoryMiB          int `json:"memory_mib"`

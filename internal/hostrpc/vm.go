@@ -22,6 +22,8 @@ type Settings struct {
 	TemplateID string            `json:"template_id"`
 	Env        map[string]string `json:"env,omitempty"`
 	Egress     Egress            `json:"egress,omitzero"`
+	// Mounts are set by Start. Update leaves them as they are.
+	Mounts []Mount `json:"mounts,omitempty"`
 	// Lease, unless it is 0, is how long the VM may run without a renewal. See ReportReply.
 	Lease time.Duration `json:"lease,omitempty"`
 }

@@ -84,6 +84,7 @@ func (a *api) routes() []route {
 		a.buildRoutes(),
 		a.clusterRoutes(),
 		a.hostRoutes(),
+		a.volumeRoutes(),
 		a.warrenRoutes(),
 	)
 	for i := range own {
@@ -93,6 +94,7 @@ func (a *api) routes() []route {
 		own,
 		a.e2bTemplateRoutes(),
 		a.e2bRoutes(),
+		a.e2bVolumeRoutes(),
 		refusedRoutes(),
 	)
 }

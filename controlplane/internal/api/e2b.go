@@ -67,6 +67,7 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		var s state.Settings
 		var template string
 		var mcp json.RawMessage
+		var mounts []e2bMount
 		timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
 		network := egressFields(&s.Egress)
 		network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
@@ -76,11 +77,12 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 			"secure":                new(bool), // every sandbox is
 			"allow_internet_access": &internet, "network": network,
 			"autoPause": &s.AutoPause, "autoPauseMemory": &keepMemory, "autoResume": fields{"enabled": &s.AutoResume},
-			"volumeMounts": unsupported("persistent volumes"), "iam": unsupported("IAM tokens"), "mcp": &mcp,
+			"volumeMounts": &mounts, "iam": unsupported("IAM tokens"), "mcp": &mcp,
 		})
 		if err != nil {
 			return reply{}, err
 		}
+		s.Mounts = mapped(mounts, readE2BMount)
 		s.Egress.NoInternet, s.PrivateTraffic, s.AutoPauseDiskOnly = !internet, !public, !keepMemory
 		switch {
 		case mcp != nil:

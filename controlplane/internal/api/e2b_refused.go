@@ -7,7 +7,6 @@ import "net/http"
 func refusedRoutes() (routes []route) {
 	for _, feature := range []struct{ path, name string }{
 		{"/secrets", "secrets"},
-		{"/volumes", "persistent volumes"},
 	} {
 		refuse := func(r request) (reply, error) {
 			return reply{}, statusErrorf(http.StatusBadRequest, "unsupported", "%s %s is not supported: Warren has no %s", r.Method, feature.path, feature.name)

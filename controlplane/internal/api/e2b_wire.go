@@ -30,11 +30,12 @@ type e2bSandbox struct {
 
 type e2bListed struct {
 	e2bIdentity
-	StartedAt  time.Time         `json:"startedAt"`
-	EndAt      time.Time         `json:"endAt"`
-	DiskSizeMB int               `json:"diskSizeMB"`
-	State      state.Phase       `json:"state"`
-	Metadata   map[string]string `json:"metadata,omitempty"`
+	StartedAt    time.Time         `json:"startedAt"`
+	EndAt        time.Time         `json:"endAt"`
+	DiskSizeMB   int               `json:"diskSizeMB"`
+	State        state.Phase       `json:"state"`
+	Metadata     map[string]string `json:"metadata,omitempty"`
+	VolumeMounts []e2bMount        `json:"volumeMounts,omitempty"`
 	// These are always null: a paused sandbox is kept until it is deleted.
 	PausedRetentionSeconds *int       `json:"pausedRetentionSeconds"`
 	ExpiresAt              *time.Time `json:"expiresAt"`
@@ -80,7 +81,7 @@ func e2bListedOf(sb state.Sandbox) e2bListed {
 	// Clients keep milliseconds, and send a start time back in the startedAfter filter.
 	w := e2bListed{
 		e2bIdentity: e2bIdentityOf(sb), StartedAt: sb.CreatedAt.Truncate(time.Millisecond), EndAt: sb.Deadline,
-		DiskSizeMB: sb.Machine.DiskMiB, State: sb.Phase, Metadata: sb.Metadata,
+		DiskSizeMB: sb.Machine.DiskMiB, State: sb.Phase, Metadata: sb.Metadata, VolumeMounts: mapped(sb.Mounts, e2bMountOf),
 	}
 	if !sb.Awake() {
 		w.EndAt = sb.PausedAt

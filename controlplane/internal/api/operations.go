@@ -13,7 +13,7 @@ import (
 // This file holds the steps that both APIs share once they have decoded a request.
 
 func create(r request, source string, settings state.Settings) (state.Sandbox, error) {
-	if err := checkSize("metadata", settings.Metadata, maxMetadataBytes); err != nil {
+	if err := cmp.Or(checkSize("metadata", settings.Metadata, maxMetadataBytes), checkMounts(settings.Mounts)); err != nil {
 		return state.Sandbox{}, err
 	}
 	req := leader.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings}

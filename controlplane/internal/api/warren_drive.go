@@ -1,6 +1,7 @@
 package api
 
 import (
+	"fmt"
 	"path"
 	"slices"
 	"strings"
@@ -12,7 +13,7 @@ import (
 	"github.com/warren-vm/warren/internal/imageref"
 )
 
-const maxDrivePathBytes = 1024
+const maxMountPointBytes = 1024
 
 // guestMounts are the directories that every guest mounts a file system of its own on.
 var guestMounts = []string{"dev", "proc", "run", "sys"}
@@ -23,21 +24,29 @@ func readDrives(given []client.Drive) (drives []state.Drive, _ error) {
 		return nil, err
 	}
 	for i, d := range given {
-		top, _, _ := strings.Cut(strings.TrimPrefix(d.Path, "/"), "/")
-		switch _, err := imageref.Parse(d.Image); {
-		case err != nil:
+		if _, err := imageref.Parse(d.Image); err != nil {
 			return nil, invalidf("the image of drive %d: %v", i+1, err)
-		case !path.IsAbs(d.Path) || path.Clean(d.Path) != d.Path || len(d.Path) > maxDrivePathBytes || strings.ContainsFunc(d.Path, unicode.IsControl):
-			return nil, invalidf(`the path of drive %d is %.100q, and must be absolute, at most %d bytes, and without "..", a final "/" or a control character`,
-				i+1, d.Path, maxDrivePathBytes)
-		case top == "" || slices.Contains(guestMounts, top):
-			return nil, invalidf("the path of drive %d is %.100q, and cannot be / or lie in /dev, /proc, /run or /sys", i+1, d.Path)
-		case slices.ContainsFunc(drives, func(other state.Drive) bool { return other.Path == d.Path }):
+		}
+		if err := checkMountPoint(fmt.Sprint("drive ", i+1), d.Path); err != nil {
+			return nil, err
+		}
+		if slices.ContainsFunc(drives, func(other state.Drive) bool { return other.Path == d.Path }) {
 			return nil, invalidf("two drives have the path %.100q", d.Path)
 		}
 		drives = append(drives, state.Drive(d))
 	}
 	return drives, nil
+}
+
+func checkMountPoint(of, p string) error {
+	switch top, _, _ := strings.Cut(strings.TrimPrefix(p, "/"), "/"); {
+	case !path.IsAbs(p) || path.Clean(p) != p || len(p) > maxMountPointBytes || strings.ContainsFunc(p, unicode.IsControl):
+		return invalidf(`the path of %s is %.100q, and must be absolute, at most %d bytes, and without "..", a final "/" or a control character`,
+			of, p, maxMountPointBytes)
+	case top == "" || slices.Contains(guestMounts, top):
+		return invalidf("the path of %s is %.100q, and cannot be / or lie in /dev, /proc, /run or /sys", of, p)
+	}
+	return nil
 }
 
 func wireDrives(drives []state.Drive) (wire []client.Drive) {

@@ -17,6 +17,7 @@ func listedSandbox(view state.View, sb state.Sandbox) client.Sandbox {
 		ID: sb.ID, TemplateID: sb.TemplateID, TemplateName: sb.TemplateName, PoolID: pool.ID, State: client.SandboxState(sb.Phase),
 		Host: sb.Host, Epoch: sb.Epoch, CPUCount: sb.Machine.CPUs, MemoryMB: sb.Machine.MemoryMiB, DiskMB: sb.Machine.DiskMiB,
 		Metadata: sb.Metadata, AutoPause: sb.AutoPause, AutoResume: sb.AutoResume, CreatedAt: sb.CreatedAt, Restored: wireRestored(sb.Restored),
+		Mounts: mapped(sb.Mounts, wireMount),
 	}
 	if sb.Awake() {
 		w.Deadline = sb.Deadline
@@ -47,6 +48,7 @@ func (a *api) createSandbox(r request) (reply, error) {
 	}
 	sb, err := create(r, req.Template, state.Settings{
 		Env: req.Env, Metadata: req.Metadata, AutoPause: req.AutoPause, AutoResume: req.AutoResume, Timeout: timeout,
+		Mounts: mapped(req.Mounts, readMount),
 	})
 	return reply{http.StatusCreated, a.wireSandbox(sb)}, err
 }

@@ -22,6 +22,7 @@ const (
 	Policy   Kind = "r"
 	Sandbox  Kind = "i"
 	Snapshot Kind = "s"
+	Volume   Kind = "v"
 	// Request is a call of the API.
 	Request Kind = "q"
 	// Built is a capture that a build made.

@@ -88,6 +88,10 @@ func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, 
 			return sb, nil
 		}
 	}
+	var err error
+	if req.Settings.Mounts, err = findMounts(l.store.View(), req.Team, req.Settings.Mounts); err != nil {
+		return state.Sandbox{}, err
+	}
 	queue, cancel := context.WithTimeout(ctx, queueTimeout)
 	defer cancel()
 	for {
@@ -217,7 +221,8 @@ var errNoneWarm = errors.New("no warm sandbox is free")
 func (l *Leader) claim(src source, req CreateRequest) (state.Sandbox, error) {
 	view := l.store.View()
 	pool, ok := view.PoolOf(req.Team, src.TemplateID)
-	if !ok {
+	// Mounts are made at a start, where a path that cannot be mounted on costs no warm sandbox.
+	if !ok || len(req.Settings.Mounts) > 0 {
 		return state.Sandbox{}, errNoneWarm
 	}
 	for warm := range view.SandboxesOf(pool, state.Warm) {

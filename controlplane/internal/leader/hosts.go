@@ -94,13 +94,15 @@ type HostState struct {
 	// Running, Warm and Uploading count what Raft has on the host.
 	Running, Warm, Uploading int
 	Building                 bool
-	// Blocked is why the last try to move one of its sandboxes failed.
+	// Home says that it serves persistent volumes.
+	Home bool
+	// Blocked is why the last try to move one of its sandboxes failed, or names a volume that stays.
 	Blocked error
 }
 
 // Empty reports whether the host could be switched off without loss.
 func (s HostState) Empty() bool {
-	return s.Running+s.Warm+s.Uploading+s.Starting == 0 && !s.Building && (!s.Up() || s.LiveVMs() == 0)
+	return s.Running+s.Warm+s.Uploading+s.Starting == 0 && !s.Building && !s.Home && (!s.Up() || s.LiveVMs() == 0)
 }
 
 // HostState describes a host.
@@ -113,6 +115,11 @@ func (l *Leader) HostState(h state.Host) HostState {
 			s.Warm++
 		} else if s.Running++; h.Standing == state.Draining && s.Blocked == nil {
 			s.Blocked = l.drainOf(h.ID).blocked(sb.ID)
+		}
+	}
+	if err := view.CheckNoVolumes(h.ID); err != nil {
+		if s.Home = true; h.Standing == state.Draining && s.Blocked == nil {
+			s.Blocked = err
 		}
 	}
 	for range view.CapturesHeldBy(h.ID) {

@@ -153,6 +153,7 @@ func (l *Leader) Run() {
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.drainHosts) })
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.wakeDisplaced) })
 	wg.Go(l.watchHosts)
+	wg.Go(func() { l.repeat(100*time.Millisecond, l.tendVolumes) })
 	wg.Go(l.collectRegularly)
 	wg.Go(l.evictRegularly)
 	wg.Go(l.auditRegularly)

@@ -29,7 +29,7 @@ func hostError(action, host string, err error) error {
 }
 
 func (l *Leader) settingsOf(sb state.Sandbox) hostrpc.Settings {
-	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb), Lease: sb.Lease}
+	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb), Mounts: mountsOf(sb), Lease: sb.Lease}
 }
 
 // commitStarted records VMs that have just started, and stops them if Raft refuses.

@@ -36,6 +36,8 @@ type Config struct {
 	Token  string
 	// Store is shared by the cluster's hosts.
 	Store *Store
+	// Site may be shared too. By default the host has its own.
+	Site *Site
 	// CPU tells classes apart.
 	CPU string
 	// MaxVMs defaults to 10000.
@@ -99,6 +101,7 @@ func Join(ctx context.Context, cfg Config) (*Host, error) {
 	}
 	cfg.MaxVMs, cfg.MemoryMiB = cmp.Or(cfg.MaxVMs, 10000), cmp.Or(cfg.MemoryMiB, 1<<20)
 	cfg.ReportInterval = cmp.Or(cfg.ReportInterval, reportInterval)
+	cfg.Site = cmp.Or(cfg.Site, &Site{ID: identity.Name})
 	h := &Host{
 		cfg: cfg, identity: identity, vms: map[hostrpc.VM]*vm{}, stopped: map[hostrpc.VM]bool{},
 		held: map[string]image{}, hooks: map[string]Hook{}, calls: map[string]int{},
@@ -145,7 +148,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		}
 		h.mu.Lock()
 		r := hostrpc.Report{
-			Address: address, Hostname: "simulated", Class: h.class(), Labels: h.cfg.Labels, HasBaseImage: true,
+			Address: address, Hostname: "simulated", Class: h.class(), Labels: h.cfg.Labels, HasBaseImage: true, Site: h.cfg.Site.ID,
 			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
 		}
 		for id, v := range h.vms {
@@ -202,6 +205,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Sweep, h.sweep)
 	hostrpc.WaitDurable.Handle(mux, h.waitDurable)
 	h.handleImages(mux)
+	h.handleTrees(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(hostrpc.HeaderSandbox) != "" {
 			h.serveGuest(w, r)

@@ -63,6 +63,9 @@ func (c SetStanding) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
+	if err := tx.CheckNoVolumes(h.ID); err != nil && c.Standing == Removed {
+		return err
+	}
 	h.Standing = c.Standing
 	if hosts.put(tx.txn, h); h.Standing == Removed {
 		return RemoveMember{h.ID, c.At}.apply(tx)

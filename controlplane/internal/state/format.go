@@ -58,6 +58,8 @@ var commandTypes = map[string]reflect.Type{
 	"start_reserved":        reflect.TypeFor[StartReserved](),
 	"assign_tags":           reflect.TypeFor[AssignTags](),
 	"remove_tags":           reflect.TypeFor[RemoveTags](),
+	"put_volume":            reflect.TypeFor[PutVolume](),
+	"forget_volume":         reflect.TypeFor[ForgetVolume](),
 	"put_pool":              reflect.TypeFor[PutPool](),
 	"delete_pool":           reflect.TypeFor[DeletePool](),
 	"put_policy":            reflect.TypeFor[PutPolicy](),

@@ -288,6 +288,7 @@ type Settings struct {
 	Env      map[string]string `json:"env,omitempty"`
 	Metadata map[string]string `json:"metadata,omitempty"`
 	Egress   Egress            `json:"egress,omitzero"`
+	Mounts   []Mount           `json:"mounts,omitempty"`
 	// PrivateTraffic puts the guest's ports behind a traffic token.
 	PrivateTraffic bool   `json:"private_traffic,omitempty"`
 	MaskHost       string `json:"mask_host,omitempty"`

@@ -145,6 +145,8 @@ func (v View) belongings(team string) string {
 		return "pools"
 	case u.Templates > 0:
 		return "templates"
+	case volumes.has(v.txn, byName+"_prefix", team+"/"):
+		return "volumes"
 	case policies.has(v.txn, byName+"_prefix", team+"/"):
 		return "snapshot policies"
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent/files"
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
 	"github.com/warren-vm/warren/hostd/internal/agent/serve"
+	"github.com/warren-vm/warren/hostd/internal/agent/treefs"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
 )
@@ -39,6 +40,7 @@ type Config struct {
 	// DialHosts are tried in order for agentapi.DialPath.
 	DialHosts []netip.Addr
 	Machine   Machine
+	Trees     *treefs.Table
 	// EtcDir holds passwd and group.
 	EtcDir string
 	// RunDir receives the identity file.

@@ -34,6 +34,9 @@ func (s *Server) registerControl() {
 	agentapi.MountDrive.Handle(s.mux, func(_ context.Context, m agentapi.Mount) (rpc.Empty, error) {
 		return rpc.Empty{}, s.config.Machine.MountDrive(m)
 	})
+	agentapi.MountTrees.Handle(s.mux, func(_ context.Context, mounts []hostrpc.Mount) ([]int, error) {
+		return s.config.Trees.Set(mounts)
+	})
 	agentapi.GetMetrics.Handle(s.mux, func(context.Context, rpc.Empty) (agentapi.Metrics, error) {
 		return s.meter.sample()
 	})

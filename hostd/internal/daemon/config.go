@@ -36,6 +36,7 @@ type Config struct {
 	Advertise     string
 	Store         string
 	CacheBytes    int64
+	PersistentDir string
 	CgroupParent  string
 	SandboxNet    netip.Prefix
 	DNS           []netip.AddrPort
@@ -81,5 +82,6 @@ func (c *Config) complete() (err error) {
 		}
 	}
 	c.DataDir, err = filepath.Abs(cmp.Or(c.DataDir, DefaultDataDir))
+	c.PersistentDir = cmp.Or(c.PersistentDir, filepath.Join(c.DataDir, "trees"))
 	return err
 }

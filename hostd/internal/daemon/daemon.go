@@ -20,6 +20,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
+	"github.com/warren-vm/warren/hostd/internal/filetree"
 	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
@@ -27,9 +28,11 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/platform"
 	"github.com/warren-vm/warren/hostd/internal/sandbox"
 	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/treelink"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // ErrStopVMs makes Run end every VM and undo its changes to the host, when it is the cause of the
@@ -50,6 +53,7 @@ type daemon struct {
 	builder   *build.Builder
 	images    *image.Converter
 	sandboxes *sandbox.Manager
+	trees     *filetree.Site
 
 	changed chan struct{} // asks for a report now
 	calls   sync.RWMutex  // read-locked through each call of the control plane
@@ -142,9 +146,13 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if err != nil {
 		return err
 	}
+	if d.trees, err = filetree.Open(filepath.Join(cfg.PersistentDir, d.identity.ClusterID), d.identity.Name, cfg.Logger); err != nil {
+		return fmt.Errorf("open --persistent-dir: %w", err)
+	}
 	d.slots = slot.NewPool(d.maker, cfg.SpareSlots)
 	d.host = &microvm.Host{
 		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Volumes: d.volumes.client, Logger: cfg.Logger,
+		Trees: &treelink.Router{Site: d.trees, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},
 	}
 	d.builder = build.New(d.host, d.platform.BaseImage, cfg.DataDir, max(2, runtime.NumCPU()/2))
 	d.builder.Tidy(ctx, served)
@@ -194,6 +202,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 		}
 	})
 	tasks.Go(func() { d.slots.Run(running) })
+	tasks.Go(func() { d.trees.Run(running) })
 	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
 	tasks.Go(func() { d.link.run(running) })
 	tasks.Go(func() { lease.Table(d.cfg.DataDir).Enforce(running, d.cfg.Logger) })
@@ -209,6 +218,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	d.calls.Lock()
 	defer d.calls.Unlock()
 	d.slots.Close()
+	d.trees.Close()
 	if removed {
 		serveErr = fmt.Errorf("this host was removed from the cluster, and has stopped its VMs; to join as a new one, stop the volume server and empty %s", d.cfg.DataDir)
 	}

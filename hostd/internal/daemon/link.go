@@ -66,6 +66,7 @@ func openLink(ctx context.Context, cfg Config) (*link, error) {
 	}
 	l.identity.Removed = l.removed
 	l.transport = &http.Transport{TLSClientConfig: l.identity.ClientTLS(), DialContext: (&net.Dialer{Timeout: callTimeout}).DialContext, TLSHandshakeTimeout: callTimeout}
+	l.transport.MaxIdleConnsPerHost = 64 // guests' mounts make many calls at once
 	l.client = rpc.Client{HTTP: &http.Client{Transport: l, Timeout: callTimeout}, Base: "https://control-plane"}
 	return l, nil
 }

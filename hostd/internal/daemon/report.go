@@ -48,7 +48,7 @@ func (d *daemon) report(ctx context.Context) error {
 
 func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
-		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, HasBaseImage: true,
+		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, HasBaseImage: true, Site: d.trees.ID,
 		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(),
 	}

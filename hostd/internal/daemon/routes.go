@@ -28,6 +28,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Metrics.Handle(mux, d.sandboxes.Metrics)
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	d.builder.Register(mux)
+	d.trees.Register(mux)
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {
 		d.slots.Forget(req.Captures)

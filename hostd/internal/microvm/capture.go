@@ -42,10 +42,13 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 			return fmt.Errorf("begin a capture: %w", err)
 		}
 		crashpoint.Reach("capture-begun")
+		release := v.holdTrees(ctx)
+		defer release()
 
 		err = v.stopAndSeal(ctx, o.DiskOnly, begun.Full)
 		stopped := err == nil && o.Final != nil
 		if !stopped {
+			release() // the guest reads this once it runs
 			v.Resume(ctx)
 		}
 		if err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/treelink"
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -26,6 +27,7 @@ type Host struct {
 	Class   hostrpc.Class
 	Kernel  vmm.Kernel
 	Volumes rpc.Client
+	Trees   *treelink.Router
 	Logger  *slog.Logger
 
 	mu      sync.Mutex
@@ -48,7 +50,8 @@ type Spec struct {
 type Guest struct {
 	hostrpc.VM
 	// Env is added to the template's variables.
-	Env map[string]string
+	Env    map[string]string
+	Mounts []hostrpc.Mount
 }
 
 // Start returns a VM whose agent has taken its identity.
@@ -72,7 +75,9 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		h.Slots.Release(s)
 		return nil, err
 	}
-	spec.Meta.Class = h.Class
+	if spec.Meta.Class = h.Class; boot {
+		spec.Meta.Mounts = nil
+	}
 	v := h.track(s, spec.Meta)
 	err = v.during(ctx, func(ctx context.Context) error {
 		if boot {
@@ -83,10 +88,14 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		if err != nil {
 			return err
 		}
-		if err = v.identify(ctx, spec.Guest); err != nil || !boot {
+		v.linkRestored(spec.Guest)
+		if err = v.identify(ctx, spec.Guest); err == nil && boot {
+			err = v.mountDrives(ctx)
+		}
+		if err != nil {
 			return err
 		}
-		return v.mountDrives(ctx)
+		return v.mountTrees(ctx, spec.Guest)
 	})
 	if err != nil {
 		defer v.Destroy()

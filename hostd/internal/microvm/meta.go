@@ -25,6 +25,8 @@ type Meta struct {
 	Defaults agentapi.Defaults `json:"defaults"`
 	// Drives are the extra drives, from drive 1 on. Their captures only tell where they came from.
 	Drives []hostrpc.Drive `json:"drives,omitempty"`
+	// Mounts are the persistent volumes that the guest's memory has mounted.
+	Mounts []Mounted `json:"mounts,omitempty"`
 	// FreshFrom names the kernel and agent that the guest was booted with, if it has run nothing
 	// since. Restoring it is then the same as booting them again.
 	FreshFrom string `json:"fresh_from,omitempty"`

@@ -20,6 +20,7 @@ type VM struct {
 	slot      *slot.Slot
 	process   *vmm.Process
 	transport *http.Transport
+	links     links
 
 	// life ends, with an *EndedError or ErrDestroyed as its cause, when the VM does.
 	life    context.Context
@@ -102,6 +103,7 @@ func (v *VM) close(release func()) {
 	v.once.Do(func() {
 		<-v.watched
 		v.host.untrack(v)
+		v.link(hostrpc.VM{}, nil)
 		v.transport.CloseIdleConnections()
 		release()
 	})

@@ -63,6 +63,7 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi
 // adopt resumes a VM in the background, so that one slow or frozen guest does not hold up the host.
 func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta microvm.Meta) {
 	vm := m.cfg.Host.Adopt(s, meta)
+	vm.Relink(in.id)
 	if err := vm.RecallEgress(in.record.Egress); err != nil {
 		m.cfg.Logger.Error("the sandbox has no DNS until its rules are set again", "sandbox", in.id.Sandbox, "error", err)
 	}

@@ -17,30 +17,39 @@ func (*Machine) MountDrive(m agentapi.Mount) error {
 	if err := awaitDevice(device); err != nil {
 		return err
 	}
-	if err := os.MkdirAll(m.Path, 0o755); err != nil {
-		return err
-	}
-	// A symbolic link in the image may lead where the path itself was not allowed to.
-	target, err := filepath.EvalSymlinks(m.Path)
+	target, err := MakeMountPoint(m.Path)
 	if err != nil {
 		return err
-	}
-	var root, dir unix.Stat_t
-	if unix.Stat("/", &root) != nil || unix.Stat(target, &dir) != nil || root.Dev != dir.Dev || target == "/" {
-		return fmt.Errorf("it leads to %s, which is the root or is not on the root drive", target)
-	}
-	table, err := os.ReadFile("/proc/self/mounts")
-	if err != nil {
-		return err
-	}
-	if strings.Contains(string(table), " "+mountTableEscapes.Replace(target)+"/") {
-		return fmt.Errorf("it leads to %s, where it would hide another drive", target)
 	}
 	flags := uintptr(rootFlags)
 	if m.ReadOnly {
 		flags |= unix.MS_RDONLY
 	}
 	return unix.Mount(device, target, "ext4", flags, "noinit_itable")
+}
+
+// MakeMountPoint makes the directory for a drive or a volume, and returns where it really is.
+func MakeMountPoint(path string) (string, error) {
+	if err := os.MkdirAll(path, 0o755); err != nil {
+		return "", err
+	}
+	// A symbolic link in the image may lead where the path itself was not allowed to.
+	target, err := filepath.EvalSymlinks(path)
+	if err != nil {
+		return "", err
+	}
+	var root, dir unix.Stat_t
+	if unix.Stat("/", &root) != nil || unix.Stat(target, &dir) != nil || root.Dev != dir.Dev || target == "/" {
+		return "", fmt.Errorf("it leads to %s, which is the root or is not on the root drive", target)
+	}
+	table, err := os.ReadFile("/proc/self/mounts")
+	if err != nil {
+		return "", err
+	}
+	if strings.Contains(string(table), " "+mountTableEscapes.Replace(target)+"/") {
+		return "", fmt.Errorf("it leads to %s, where it would hide another drive or volume", target)
+	}
+	return target, nil
 }
 
 var mountTableEscapes = strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`)

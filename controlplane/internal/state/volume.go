@@ -1,0 +1,146 @@
+package state
+
+import (
+	"iter"
+	"time"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// MaxVolumes bounds a team's persistent volumes. Changing it changes what a stored log means.
+const MaxVolumes = 10000
+
+// VolumePhase is where a volume is in its life. Users see only ready ones. The record of any other
+// stays until its files are known to be gone.
+type VolumePhase string
+
+// The phases.
+const (
+	VolumeCreating VolumePhase = "creating"
+	VolumeReady    VolumePhase = "ready"
+	VolumeDeleted  VolumePhase = "deleted"
+)
+
+// Volume is a persistent volume: a tree of files that sandboxes mount.
+type Volume struct {
+	ID    string      `json:"id"`
+	Team  string      `json:"team"`
+	Name  string      `json:"name"`
+	Phase VolumePhase `json:"phase"`
+	Token string      `json:"token"`
+	// SizeMiB bounds the sum of its files' sizes.
+	SizeMiB int `json:"size_mib"`
+	// Site is the directory that holds its files, and Host the one host that serves them.
+	Site      string    `json:"site"`
+	Host      string    `json:"host"`
+	CreatedAt time.Time `json:"created_at"`
+}
+
+// Mount puts a volume at a path in a sandbox. Name is the volume's when the sandbox was created.
+type Mount struct {
+	Volume string `json:"volume"`
+	Name   string `json:"name"`
+	Path   string `json:"path"`
+}
+
+var volumes = table[Volume]{name: "volume", id: func(v *Volume) string { return v.ID }, indexes: map[string]func(*Volume) []string{
+	byName:    func(v *Volume) []string { return keyIf(v.Phase == VolumeReady, v.Team, v.Name) },
+	byHost:    func(v *Volume) []string { return keyIf(v.Phase == VolumeReady, v.Host, v.Site) },
+	byPending: func(v *Volume) []string { return keyIf(v.Phase != VolumeReady, v.ID) },
+}}
+
+// Volume returns one of the team's volumes.
+func (v View) Volume(team, ref string) (Volume, error) {
+	if vol, ok := v.VolumeByID(ref); ok && vol.Team == team && vol.Phase == VolumeReady {
+		return vol, nil
+	}
+	if vol, ok := volumes.first(v.txn, byName, key(team, ref)); ok {
+		return vol, nil
+	}
+	return Volume{}, notFound("volume", ref)
+}
+
+// VolumeByID returns a volume of any team, in any phase.
+func (v View) VolumeByID(id string) (Volume, bool) { return volumes.first(v.txn, byID, id) }
+
+// Volumes yields the team's volumes, by name.
+func (v View) Volumes(team string) iter.Seq[Volume] {
+	return volumes.under(v.txn, byName, key(team, ""))
+}
+
+// VolumesOn yields the ready volumes that the host serves.
+func (v View) VolumesOn(host string) iter.Seq[Volume] {
+	return volumes.under(v.txn, byHost, key(host, ""))
+}
+
+// CheckNoVolumes names a volume that could not do without the host.
+func (v View) CheckNoVolumes(host string) error {
+	for vol := range v.VolumesOn(host) {
+		return rpc.Errorf(rpc.Conflict, "host %s holds persistent volumes, such as %q of team %s; delete them, or drain it once another host has its --persistent-dir",
+			host, vol.Name, vol.Team)
+	}
+	return nil
+}
+
+// VolumeHomes yields one ready volume for each pair of a host and a site.
+func (v View) VolumeHomes() iter.Seq[Volume] {
+	return func(yield func(Volume) bool) {
+		for after, more := "", true; more; {
+			more = false
+			for vol := range volumes.from(v.txn, byHost, after, true) {
+				after, more = key(vol.Host, vol.Site)+"\x01", yield(vol)
+				break
+			}
+		}
+	}
+}
+
+// UnreadyVolumes yields those that are being created or deleted.
+func (v View) UnreadyVolumes() iter.Seq[Volume] { return volumes.under(v.txn, byPending, "") }
+
+// CheckVolume says why the volume could not be ready with its name.
+func (v View) CheckVolume(vol Volume) error {
+	if other, ok := volumes.first(v.txn, byName, key(vol.Team, vol.Name)); ok && other.ID != vol.ID {
+		return rpc.Errorf(rpc.Conflict, "a volume named %q exists already", vol.Name)
+	}
+	n := 0
+	for other := range v.Volumes(vol.Team) {
+		if other.ID != vol.ID {
+			n++
+		}
+	}
+	if n >= MaxVolumes {
+		return rpc.Errorf(rpc.Conflict, "the team has its limit of %d volumes", MaxVolumes)
+	}
+	return nil
+}
+
+// PutVolume adds or replaces a volume's record. The leader holds the volume's lock.
+type PutVolume struct {
+	Volume Volume `json:"volume"`
+}
+
+func (c PutVolume) apply(tx *tx) error {
+	if c.Volume.Phase != VolumeDeleted {
+		if err := tx.CheckVolume(c.Volume); err != nil {
+			return err
+		}
+		if tx.Removed(c.Volume.Host) {
+			return rpc.Errorf(rpc.Unavailable, "host %s was removed during the call", c.Volume.Host)
+		}
+	}
+	volumes.put(tx.txn, c.Volume)
+	return nil
+}
+
+// ForgetVolume removes the record of a volume whose files are gone.
+type ForgetVolume struct {
+	ID string `json:"id"`
+}
+
+func (c ForgetVolume) apply(tx *tx) error {
+	if vol, ok := tx.VolumeByID(c.ID); ok && vol.Phase != VolumeReady {
+		volumes.delete(tx.txn, vol)
+	}
+	return nil
+}

@@ -1,0 +1,4 @@
+import {
+  to       = warren_volume.datasets
+  identity = { id = "<ID>" }
+}

@@ -47,9 +47,11 @@ func (a *app) build() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		a.working("Reading the context", nil)
 		if req.Spec.Context, err = files.Hash(ctx); err != nil {
 			return err
 		}
+		a.working("Sending the context", nil)
 		if err := files.Upload(ctx, a.api, req.Spec.Context); err != nil {
 			return err
 		}
@@ -90,6 +92,7 @@ func (a *app) runBuild(ctx context.Context, req client.BuildRequest, quiet bool)
 	if err != nil {
 		return err
 	}
+	a.working("Building", nil)
 	b, err := a.api.FollowBuild(ctx, t.ID, t.Build.ID, func(line string) {
 		if !quiet {
 			a.showBuildLine(line)
@@ -112,7 +115,10 @@ func (a *app) runBuild(ctx context.Context, req client.BuildRequest, quiet bool)
 	return a.result(t, t.ID)
 }
 
-func (a *app) showBuildLine(line string) { a.say("%s", withoutControls(line)) }
+func (a *app) showBuildLine(line string) {
+	a.say("%s", withoutControls(line))
+	a.working("Building", nil)
+}
 
 // withoutControls keeps a guest's output from driving the user's terminal.
 func withoutControls(text string) string {

@@ -2,18 +2,18 @@
 package cli
 
 import (
-	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"strings"
+	"sync/atomic"
 
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/flagenv"
 	"github.com/warren-vm/warren/internal/version"
 )
 
@@ -32,12 +32,14 @@ type app struct {
 	stdin          io.Reader
 	stdout, stderr io.Writer
 
-	endpoint, apiKey string
-	output           format
+	endpoint, apiKey, context string
+	output                    format
 	// api is set before a command of the remote kind runs.
 	api *client.Client
 	// parsed says that the command line was accepted, so that an error is not one of usage.
 	parsed bool
+	// stopProgress is set while a line of progress may be showing.
+	stopProgress atomic.Pointer[func()]
 }
 
 // exitCode ends the program with that code, and no message.
@@ -51,6 +53,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root := a.root()
 	root.SetArgs(append([]string{}, args...)) // given nil, cobra would read os.Args
 	cmd, err := root.ExecuteContextC(ctx)
+	a.idle()
 	if err == nil {
 		return 0
 	}
@@ -87,7 +90,10 @@ func (a *app) root() *cobra.Command {
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.endpoint, "endpoint", "", "the API's `URL`, or several with commas between (default $WARREN_ENDPOINT, or http://"+defaultListen+")")
 	flags.StringVar(&a.apiKey, "api-key", "", "the API `key` (default $WARREN_API_KEY)")
+	flags.StringVar(&a.context, "context", "", "the `name` of a context from warren auth (default $WARREN_CONTEXT, or the current one)")
 	flags.VarP(&a.output, "output", "o", "table or json")
+	_ = root.RegisterFlagCompletionFunc("context", completeContexts) // the flags exist
+	_ = root.RegisterFlagCompletionFunc("output", cobra.FixedCompletions([]string{"table", "json"}, cobra.ShellCompDirectiveNoFileComp))
 
 	section := func(title string, commands ...*cobra.Command) {
 		root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
@@ -96,7 +102,7 @@ func (a *app) root() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Sandboxes", a.start(), a.exec(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete())
+	section("Sandboxes", a.start(), a.exec(), a.reconnect(), a.cp(), a.logs(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete())
 	section("Images and builds", a.build(), a.pull(), a.image(), a.registry())
 	section("Inspection and operations", a.template(), a.pool(), a.policy(), a.host(), a.cluster())
 	section("This machine", a.setup(), a.doctor(), a.dev(), a.env(), a.server(), a.bench())
@@ -108,6 +114,8 @@ func (a *app) root() *cobra.Command {
 			return a.result(map[string]string{"version": version.String()}, "warren "+version.String())
 		},
 	})
+	root.AddCommand(a.auth())
+	a.completeArguments(root)
 	return root
 }
 
@@ -121,6 +129,9 @@ func (a *app) remote(use, short string, run func(ctx context.Context, args []str
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := a.connect(); err != nil {
 				return err
+			}
+			if what := longWork[cmd.CommandPath()]; what != "" {
+				a.working(what, nil)
 			}
 			return run(cmd.Context(), args)
 		},
@@ -153,22 +164,29 @@ func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 	return cmd
 }
 
-func (a *app) connect() (err error) {
-	a.endpoint = cmp.Or(a.endpoint, flagenv.Lookup("endpoint"), "http://"+defaultListen)
-	key := cmp.Or(a.apiKey, flagenv.Lookup("api-key"))
-	if key == "" {
-		return errors.New("no API key\n" + keyAdvice)
+func (a *app) connect() error {
+	l, err := a.chooseLogin()
+	if err != nil {
+		return err
 	}
-	a.api, err = client.New(client.Config{Endpoint: a.endpoint, APIKey: key, UserAgent: "warren/" + version.String()})
+	return a.useLogin(l)
+}
+
+func (a *app) useLogin(l login) (err error) {
+	a.endpoint = l.Endpoint
+	a.api, err = client.New(client.Config{Endpoint: l.Endpoint, APIKey: l.APIKey, UserAgent: "warren/" + version.String()})
 	return err
 }
 
-const keyAdvice = "Set WARREN_API_KEY. For a `warren dev` on this machine, run: eval \"$(sudo warren env)\""
+const keyAdvice = "Run `warren auth login`, or set WARREN_API_KEY. For a `warren dev` on this machine, run: eval \"$(sudo warren env)\""
 
 // advice says what to do about the errors that any command can meet.
 func (a *app) advice(err error) string {
 	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" && a.api != nil {
-		return "Nothing answers at " + a.endpoint + ". Start `sudo warren dev`, or set WARREN_ENDPOINT to your cluster."
+		return "Nothing answers at " + a.endpoint + ". Start `sudo warren dev`, or name your cluster with `warren auth login` or WARREN_ENDPOINT."
+	}
+	if _, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return "Use the name in the cluster's certificate, and add its authority to the system's (on Linux, SSL_CERT_FILE does too)."
 	}
 	switch {
 	case errors.Is(err, client.ErrUnauthorized):

@@ -23,6 +23,9 @@ func TestMain(m *testing.M) {
 	if os.Getenv("CLI_TEST_PROGRAM") != "" {
 		os.Exit(cli.Run(context.Background(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 	}
+	if err := os.Setenv("WARREN_CONFIG", os.DevNull); err != nil { // and not the user's own
+		panic(err)
+	}
 	os.Exit(m.Run())
 }
 

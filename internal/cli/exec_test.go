@@ -193,7 +193,7 @@ func TestStartAttachesATerminal(t *testing.T) {
 	fmt.Fprint(keyboard, "\x03")
 	expect(t, screen, "\x03")
 	fmt.Fprint(keyboard, "\x04")
-	expect(t, screen, "warren exec -t s1")
+	expect(t, screen, "warren connect s1")
 	if err := cmd.Wait(); cmd.ProcessState.ExitCode() != 7 {
 		t.Errorf("got %v", err)
 	}

@@ -5,15 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"path"
 	"strings"
 
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/imageref"
@@ -156,13 +153,7 @@ func (a *app) credentials(ctx context.Context, host, username string) (*client.R
 		}
 		return found, err
 	}
-	var password []byte
-	if f, ok := a.stdin.(*os.File); ok && term.IsTerminal(int(f.Fd())) {
-		a.say("Password:")
-		password, err = term.ReadPassword(int(f.Fd()))
-	} else {
-		password, err = io.ReadAll(io.LimitReader(a.stdin, maxPasswordBytes))
-	}
-	text := strings.TrimRight(strings.TrimPrefix(string(password), "\ufeff"), "\r\n")
+	password, err := a.askSecret("Password: ")
+	text := strings.TrimRight(strings.TrimPrefix(password, "\ufeff"), "\r\n")
 	return &client.RegistryCredentials{Username: username, Password: text}, err
 }

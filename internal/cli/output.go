@@ -32,11 +32,13 @@ func (f *format) Set(s string) error {
 
 // say tells the user something on standard error.
 func (a *app) say(format string, args ...any) {
+	a.idle()
 	_, _ = fmt.Fprintln(a.stderr, escapeLines(fmt.Sprintf(format, args...)))
 }
 
 // result prints v for programs, or the lines for people.
 func (a *app) result(v any, lines ...string) error {
+	a.idle()
 	if a.output == formatJSON {
 		enc := json.NewEncoder(a.stdout)
 		enc.SetIndent("", "  ")

@@ -65,7 +65,8 @@ func (a *app) start() *cobra.Command {
 		if detach || a.output == formatJSON || terminal(a.stdin) == nil || terminal(a.stdout) == nil {
 			return a.result(sb, sb.ID)
 		}
-		return a.shell(ctx, sb, timeout)
+		a.say("Started sandbox %s.", sb.ID)
+		return a.shell(ctx, sb, "", timeout)
 	})
 	cmd.Long = cmd.Short + `.
 

@@ -31,12 +31,22 @@ func (a *app) snapshot() *cobra.Command {
 	create.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "keep no memory, so that sandboxes boot from the snapshot")
 
 	var filter client.SnapshotFilter
-	list := listCommand(a, "snapshots", snapshotColumns, func(api *client.Client, ctx context.Context) ([]client.Snapshot, error) {
-		return allPages(func(token string) (client.Page[client.Snapshot], error) {
+	var tree bool
+	list := a.remote("list", "List snapshots", func(ctx context.Context, _ []string) error {
+		snapshots, err := allPages(func(token string) (client.Page[client.Snapshot], error) {
 			filter.NextToken = token
-			return api.Snapshots(ctx, filter)
+			return a.api.Snapshots(ctx, filter)
 		})
+		switch {
+		case err != nil:
+			return err
+		case tree:
+			return a.printTree(snapshots)
+		}
+		return printTable(a, snapshots, snapshotColumns)
 	})
+	list.Aliases = []string{"ls"}
+	list.Flags().BoolVar(&tree, "tree", false, "show each snapshot below its parent")
 	list.Flags().StringVar(&filter.SandboxID, "sandbox", "", "only snapshots of the sandbox with this `ID`")
 
 	ancestry := a.remote("ancestry SNAPSHOT", "List a snapshot and its ancestors, nearest first", func(ctx context.Context, args []string) error {

@@ -42,17 +42,16 @@ func onTerminal(command *envd.Command, f *os.File) {
 	command.Env["TERM"] = cmp.Or(command.Env["TERM"], "xterm-256color")
 }
 
-// shell opens a login shell in a new sandbox, which does not reach its deadline while that is open.
-func (a *app) shell(ctx context.Context, sb client.Sandbox, timeout seconds) error {
-	a.say("Started sandbox %s.", sb.ID)
+// shell opens a login shell in a sandbox, which does not reach its deadline while that is open.
+func (a *app) shell(ctx context.Context, sb client.Sandbox, user string, timeout seconds) error {
 	keeping, stop := context.WithCancel(ctx)
 	var wg sync.WaitGroup
 	wg.Go(func() { a.keepAlive(keeping, sb.ID, timeout) })
-	err := a.attach(ctx, sb, envd.Command{Cmd: "/bin/bash", Args: []string{"-i", "-l"}, Env: map[string]string{}}, true)
+	err := a.attach(ctx, sb, envd.Command{Cmd: "/bin/bash", Args: []string{"-i", "-l"}, Env: map[string]string{}, User: user}, true)
 	stop()
 	wg.Wait()
 	if sb, err := a.api.Sandbox(ctx, sb.ID); err == nil && sb.State == client.SandboxRunning {
-		a.say("Sandbox %s %s. Go back with `warren exec -t %[1]s bash -l`.", sb.ID, note(sb))
+		a.say("Sandbox %s %s. Go back with `warren connect %[1]s`.", sb.ID, note(sb))
 	}
 	return err
 }

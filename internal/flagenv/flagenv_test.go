@@ -1,6 +1,8 @@
 package flagenv_test
 
 import (
+	"fmt"
+	"os"
 	"strings"
 	"testing"
 
@@ -32,5 +34,38 @@ func TestBadValueNamesItsVariable(t *testing.T) {
 	flags.Int("spare-slots", 1, "")
 	if err := flagenv.Apply(flags); err == nil || !strings.Contains(err.Error(), "WARREN_SPARE_SLOTS") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestWhatEnvironmentFilesLeaveBehindIsTakenOff(t *testing.T) {
+	for _, line := range []string{
+		"%s=/a b\r", "%s=/a b  ", `%s="/a b"`, "%s='/a b' \r", "%s=“/a b”", "\ufeff%s=/a b", "%s = /a b", "export %s=/a b", "%s=/a b\u00a0",
+	} {
+		t.Run(line, func(t *testing.T) {
+			for _, variable := range []string{"WARREN_SOME_DIR", "AWS_SOME_DIR"} {
+				t.Setenv(variable, "") // so that it is put back
+				if err := os.Unsetenv(variable); err != nil {
+					t.Fatal(err)
+				}
+				name, value, _ := strings.Cut(fmt.Sprintf(line, variable), "=")
+				t.Setenv(name, value)
+			}
+			flags := pflag.NewFlagSet("test", pflag.ContinueOnError)
+			dir := flags.String("some-dir", "", "")
+			if err := flagenv.Apply(flags); err != nil || *dir != "/a b" || os.Getenv("AWS_SOME_DIR") != "/a b" {
+				t.Errorf("got %q, %q, %v", *dir, os.Getenv("AWS_SOME_DIR"), err)
+			}
+		})
+	}
+}
+
+func TestDoubtfulValuesAreRefused(t *testing.T) {
+	for value, cause := range map[string]string{`"/data`: "quote", "/data # the big disk": "comment", "/data\rWARREN_VMM=qemu": "line endings"} {
+		t.Setenv("WARREN_DATA_DIR", value)
+		flags := pflag.NewFlagSet("test", pflag.ContinueOnError)
+		flags.String("data-dir", "", "")
+		if err := flagenv.Apply(flags); err == nil || !strings.Contains(err.Error(), cause) {
+			t.Errorf("%q: got %v, want %q", value, err, cause)
+		}
 	}
 }

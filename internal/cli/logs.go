@@ -1,0 +1,91 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+const followInterval = time.Second
+
+func (a *app) logs() *cobra.Command {
+	var follow bool
+	cmd := a.remote("logs SANDBOX", "Show what a sandbox has run, and why it ended", func(ctx context.Context, args []string) error {
+		if follow {
+			return orList(a.followLog(ctx, args[0]), "ls --all")
+		}
+		entries, err := a.api.SandboxLog(ctx, args[0])
+		if err != nil {
+			return orList(err, "ls --all")
+		}
+		var lines []string
+		for _, e := range entries {
+			lines = append(lines, logLine(e))
+		}
+		return a.result(entries, lines...)
+	})
+	cmd.Long = cmd.Short + ".\n\nThe log has the sandbox's events and the start and end of each command, but no command's output."
+	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on until the sandbox ends; JSON is then one object a line")
+	return cmd
+}
+
+// followLog compares whole answers, since a rollback or a resume can bring entries with earlier times.
+func (a *app) followLog(ctx context.Context, id string) error {
+	shown := map[string]bool{}
+	for {
+		sb, err := a.api.Sandbox(ctx, id) // first, so that the log has the end if this has
+		if err != nil {
+			return err
+		}
+		entries, err := a.api.SandboxLog(ctx, id)
+		if err != nil {
+			return err
+		}
+		for _, e := range entries {
+			line := logLine(e)
+			if shown[line] {
+				continue
+			}
+			if shown[line] = true; a.output == formatJSON {
+				err = json.NewEncoder(a.stdout).Encode(e)
+			} else {
+				err = a.result(nil, line)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		if sb.State == client.SandboxEnded {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(followInterval):
+		}
+	}
+}
+
+func logLine(e client.LogEntry) string {
+	line := fmt.Sprintf("%s  %-5s  %s", e.Timestamp.Local().Format("2006-01-02T15:04:05.000Z07:00"), e.Level, e.Message)
+	for _, name := range slices.Sorted(maps.Keys(e.Fields)) {
+		value := e.Fields[name]
+		if value == "" || name == "logger" {
+			continue
+		}
+		if strings.ContainsAny(value, " \"\n") {
+			value = strconv.Quote(value)
+		}
+		line += " " + name + "=" + value
+	}
+	return escape(line)
+}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/hashicorp/terraform-plugin-framework/datasource"
 	"github.com/hashicorp/terraform-plugin-framework/diag"
+	"github.com/hashicorp/terraform-plugin-framework/ephemeral"
 	"github.com/hashicorp/terraform-plugin-framework/path"
 	"github.com/hashicorp/terraform-plugin-framework/provider"
 	"github.com/hashicorp/terraform-plugin-framework/provider/schema"
@@ -35,7 +36,7 @@ func (w warren) Metadata(_ context.Context, _ provider.MetadataRequest, resp *pr
 
 func (warren) Schema(_ context.Context, _ provider.SchemaRequest, resp *provider.SchemaResponse) {
 	resp.Schema = schema.Schema{
-		MarkdownDescription: "Declares the templates, pools and snapshot policies of a Warren cluster. " +
+		MarkdownDescription: "Declares the templates, pools, snapshot policies, teams and keys of a Warren cluster. " +
 			"Programs then get sandboxes from them through the E2B SDKs.",
 		Attributes: map[string]schema.Attribute{
 			"endpoint": schema.StringAttribute{
@@ -76,7 +77,7 @@ func (w warren) Configure(ctx context.Context, req provider.ConfigureRequest, re
 		resp.Diagnostics.AddError("Invalid provider configuration", err.Error())
 		return
 	}
-	resp.ResourceData = c
+	resp.ResourceData, resp.EphemeralResourceData = c, c
 }
 
 // setting returns an attribute, or else a variable. It trims the newline that file() leaves on a key.
@@ -93,7 +94,14 @@ func setting(configured types.String, attribute, variable string, diags *diag.Di
 }
 
 func (warren) Resources(context.Context) []func() resource.Resource {
-	return []func() resource.Resource{resources.NewTemplate, resources.NewPool, resources.NewSnapshotPolicy, resources.NewVolume}
+	return []func() resource.Resource{
+		resources.NewTemplate, resources.NewPool, resources.NewSnapshotPolicy, resources.NewVolume,
+		resources.NewTeam, resources.NewAPIKey, resources.NewRegistryCredentials,
+	}
+}
+
+func (warren) EphemeralResources(context.Context) []func() ephemeral.EphemeralResource {
+	return []func() ephemeral.EphemeralResource{resources.NewEphemeralAPIKey}
 }
 
 func (warren) DataSources(context.Context) []func() datasource.DataSource { return nil }

@@ -74,20 +74,27 @@ func (a *faultyAPI) then(change func()) func() {
 
 func run(t *testing.T, api *faultyAPI, steps ...resource.TestStep) {
 	t.Helper()
+	server := httptest.NewServer(api)
+	t.Cleanup(server.Close)
+	runAt(t, server.URL, "e2b_00\n", steps...)
+}
+
+func runAt(t *testing.T, endpoint, key string, steps ...resource.TestStep) {
+	t.Helper()
 	cli, err := exec.LookPath("terraform")
 	if err != nil {
 		t.Skipf("`sudo make test` installs Terraform: %v", err)
 	}
-	server := httptest.NewServer(api)
-	t.Cleanup(server.Close)
 	t.Setenv("TF_ACC_TERRAFORM_PATH", cli)
 	t.Setenv("TF_CLI_CONFIG_FILE", os.DevNull)
 	t.Setenv("CHECKPOINT_DISABLE", "1")
-	t.Setenv("WARREN_ENDPOINT", server.URL)
-	t.Setenv("WARREN_API_KEY", "e2b_00\n")
+	t.Setenv("WARREN_ENDPOINT", endpoint)
+	t.Setenv("WARREN_API_KEY", key)
 	resource.UnitTest(t, resource.TestCase{
 		ProtoV6ProviderFactories: map[string]func() (tfprotov6.ProviderServer, error){
 			"warren": providerserver.NewProtocol6WithError(provider.New(provider.Config{Version: "test"})),
+			// Aliases would share one server here, and so one key.
+			"second": providerserver.NewProtocol6WithError(provider.New(provider.Config{Version: "test"})),
 		},
 		Steps: steps,
 	})

@@ -105,6 +105,7 @@ func (a *app) root() *cobra.Command {
 	section("Sandboxes", a.start(), a.exec(), a.reconnect(), a.cp(), a.logs(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete())
 	section("Images and builds", a.build(), a.pull(), a.image(), a.registry())
 	section("Inspection and operations", a.template(), a.pool(), a.policy(), a.host(), a.cluster())
+	section("Access", a.team(), a.key(), a.audit())
 	section("This machine", a.setup(), a.doctor(), a.dev(), a.env(), a.server(), a.bench())
 	root.AddCommand(&cobra.Command{
 		Use:   "version",
@@ -191,8 +192,10 @@ func (a *app) advice(err error) string {
 	switch {
 	case errors.Is(err, client.ErrUnauthorized):
 		return keyAdvice
+	case errors.Is(err, client.ErrForbidden):
+		return "`warren key whoami` shows the key's role, and `warren team get` the team's quota."
 	case errors.Is(err, client.ErrBusy):
-		return "Try again later, or make room: `warren pool list` and `warren host list` show what is full."
+		return "Try again later, or make room: `warren team get`, `warren pool list` and `warren host list` show what is full."
 	case errors.Is(err, client.ErrUnavailable):
 		return "`warren host list` shows the state of the hosts."
 	}

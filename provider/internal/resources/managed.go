@@ -30,6 +30,8 @@ import (
 // defaultTimeout bounds an operation that only waits for a reply.
 const defaultTimeout = 2 * time.Minute
 
+var errNoClient = errors.New("the provider's endpoint or api_key is not known until apply; apply what they depend on first, with -target")
+
 // Common is the part of the state that every resource has.
 type Common struct {
 	ID       types.String   `tfsdk:"id"`
@@ -52,10 +54,13 @@ type managed[M model[M, O], O any] struct {
 	// kind is the type's name without the provider's.
 	kind        string
 	description string
-	attributes  map[string]schema.Attribute
+	// attributes are added to the common ones. A nil attribute removes one.
+	attributes map[string]schema.Attribute
 	// writeTimeout is the default for create and update.
 	writeTimeout time.Duration
 
+	// writeOnly, if set, copies the attributes that a plan lacks from the configuration.
+	writeOnly func(plan *M, config M)
 	// create returns a leftBehind[O] if it fails and the object exists nonetheless.
 	create func(context.Context, *client.Client, M) (O, error)
 	update func(context.Context, *client.Client, M) (O, error)
@@ -97,6 +102,7 @@ func (r *managed[M, O]) Schema(ctx context.Context, _ resource.SchemaRequest, re
 		},
 	}
 	maps.Copy(attributes, r.attributes)
+	maps.DeleteFunc(attributes, func(_ string, a schema.Attribute) bool { return a == nil })
 	describe := func(d time.Duration) string { return fmt.Sprintf("A duration. Defaults to `%.0fm`.", d.Minutes()) }
 	resp.Schema = schema.Schema{
 		MarkdownDescription: r.description,
@@ -126,7 +132,7 @@ func (r *managed[M, O]) ImportState(ctx context.Context, req resource.ImportStat
 }
 
 func (r *managed[M, O]) Create(ctx context.Context, req resource.CreateRequest, resp *resource.CreateResponse) {
-	r.operate(ctx, "create", req.Plan.Get, timeouts.Value.Create, r.writeTimeout, &resp.Diagnostics, func(call context.Context, m M) error {
+	r.operate(ctx, "create", r.planned(req.Plan, req.Config), timeouts.Value.Create, r.writeTimeout, &resp.Diagnostics, func(call context.Context, m M) error {
 		object, err := r.create(call, r.client, m)
 		var left leftBehind[O]
 		if errors.As(err, &left) {
@@ -157,7 +163,7 @@ func (r *managed[M, O]) Read(ctx context.Context, req resource.ReadRequest, resp
 
 // Update leaves the earlier state in place if it fails.
 func (r *managed[M, O]) Update(ctx context.Context, req resource.UpdateRequest, resp *resource.UpdateResponse) {
-	r.operate(ctx, "update", req.Plan.Get, timeouts.Value.Update, r.writeTimeout, &resp.Diagnostics, func(call context.Context, m M) error {
+	r.operate(ctx, "update", r.planned(req.Plan, req.Config), timeouts.Value.Update, r.writeTimeout, &resp.Diagnostics, func(call context.Context, m M) error {
 		object, err := r.update(call, r.client, m)
 		if err == nil {
 			r.save(ctx, m.from(object), &resp.State, resp.Identity, &resp.Diagnostics)
@@ -173,6 +179,19 @@ func (r *managed[M, O]) Delete(ctx context.Context, req resource.DeleteRequest, 
 		}
 		return nil
 	})
+}
+
+// planned loads a plan, with its write-only attributes.
+func (r *managed[M, O]) planned(plan tfsdk.Plan, config tfsdk.Config) func(context.Context, any) diag.Diagnostics {
+	return func(ctx context.Context, into any) diag.Diagnostics {
+		diags := plan.Get(ctx, into)
+		if m, ok := into.(*M); ok && r.writeOnly != nil {
+			var configured M
+			diags.Append(config.Get(ctx, &configured)...)
+			r.writeOnly(m, configured)
+		}
+		return diags
+	}
 }
 
 // operate loads a plan or a state, runs do under the operation's timeout, and reports its failure.
@@ -193,7 +212,7 @@ func (r *managed[M, O]) operate(
 	if diags.Append(problems...); diags.HasError() {
 		return
 	}
-	err := errors.New("the provider's endpoint or api_key is not known until apply; apply what they depend on first, with -target")
+	err := errNoClient
 	if r.client != nil {
 		call, cancel := context.WithTimeout(ctx, limit)
 		defer cancel()
@@ -223,7 +242,7 @@ func advice(verb string, limit time.Duration, err error) string {
 		return "\n\nCheck the provider's api_key, or WARREN_API_KEY."
 	case errors.Is(err, client.ErrConflict) && verb == "create":
 		return "\n\nTo manage something that exists already, import it by its name or ID."
-	case errors.Is(err, client.ErrConflict) && verb == "delete":
+	case errors.Is(err, client.ErrConflict) && verb == "delete" && strings.Contains(err.Error(), "pool"):
 		return "\n\nTerraform deletes before it updates. If this apply also stops a pool from using it, apply the pool's change first."
 	}
 	return ""

@@ -1,0 +1,4 @@
+import {
+  to       = warren_api_key.rollouts
+  identity = { id = "<ID>" }
+}

@@ -1,0 +1,5 @@
+resource "warren_api_key" "rollouts" {
+  name = "rollouts"
+  team = "ml"
+  role = "user"
+}

@@ -1,0 +1,4 @@
+import {
+  to       = warren_registry_credentials.github
+  identity = { id = "ghcr.io" }
+}

@@ -1,0 +1,2 @@
+# By host. The password is not imported.
+terraform import warren_registry_credentials.github ghcr.io

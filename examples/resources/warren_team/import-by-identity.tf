@@ -1,0 +1,4 @@
+import {
+  to       = warren_team.ml
+  identity = { id = "ml" }
+}

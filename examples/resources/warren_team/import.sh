@@ -1,0 +1,2 @@
+# By name.
+terraform import warren_team.ml ml

@@ -59,6 +59,11 @@ type Config struct {
 	// end, by default 5 minutes.
 	HostLease     time.Duration
 	HostLostAfter time.Duration
+	// MetricsListen, if set, is the address of /metrics, /livez and /readyz, which ask for no key.
+	MetricsListen string
+	// MaxRequests bounds the API's reads, deletes and other changes in progress, each by itself. One
+	// team gets at most half. The default is 8192.
+	MaxRequests int
 	// Logger defaults to slog.Default().
 	Logger *slog.Logger
 
@@ -104,6 +109,12 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 	defer clusterListener.Close()
 
+	watcher, stopWatching, err := watch(cfg.MetricsListen)
+	if err != nil {
+		return err
+	}
+	defer stopWatching()
+
 	n, err := openNode(ctx, cfg, cmp.Or(cfg.ClusterAdvertise, clusterListener.Addr().String()))
 	if err != nil {
 		if errors.Is(err, context.Canceled) {
@@ -121,7 +132,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		defer stopLeading()
 		select {
 		case <-n.ready:
-			return n.serve(ctx, apiListener, apiTLS, clusterListener)
+			return n.serve(ctx, apiListener, apiTLS, clusterListener, watcher)
 		case <-ctx.Done():
 			return nil
 		}
@@ -144,9 +155,10 @@ func loadAPITLS(cfg Config) (*tls.Config, error) {
 	return &tls.Config{Certificates: []tls.Certificate{cert}, MinVersion: tls.VersionTLS12}, nil
 }
 
-func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.Config, clusterListener net.Listener) error {
+func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.Config, clusterListener net.Listener, watcher *watched) error {
 	g, ctx := errgroup.WithContext(ctx)
 	apiConfig := api.Config{Cluster: n, Store: n.store, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	apiConfig.Metrics, apiConfig.MaxRequests = watcher.registry, max(0, n.cfg.MaxRequests)
 	gatewayConfig := gateway.Config{Directory: directory{n}, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	routes := n.track(api.New(apiConfig))
 	apiServer := n.newServer(gateway.New(gatewayConfig, n.anywhere(routes)), apiTLS)
@@ -160,6 +172,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	if apiTLS != nil {
 		endpoint = "https://" + apiListener.Addr().String()
 	}
+	watcher.serving.Store(n)
 	g.Go(func() error { return serveOn(apiServer, apiListener) })
 	g.Go(func() error { return serveOn(clusterServer, clusterListener) })
 	g.Go(func() error { return n.keepPlace(ctx) })
@@ -177,7 +190,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 		return errors.Join(apiServer.Close(), clusterServer.Close())
 	})
 	g.Go(func() error {
-		addresses, err := json.Marshal(map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String(), "node": n.raft.ID})
+		addresses, err := json.Marshal(map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String(), "node": n.raft.ID, "metrics": watcher.address})
 		if err != nil {
 			return err
 		}

@@ -178,6 +178,7 @@ var routeCases = []routeCase{
 	{"POST /warren/v1/hosts/<host>/cordon", operator, whole},
 	{"POST /warren/v1/hosts/<host>/drain", operator, whole},
 	{"DELETE /warren/v1/hosts/<host>", admin, whole},
+	{"POST /warren/v1/cluster/compact", operator, whole},
 	{"POST /warren/v1/cluster/verify", operator, whole},
 	{"POST /warren/v1/cluster/collect", operator, whole},
 	{"POST /warren/v1/cluster/pause-all", admin, whole},

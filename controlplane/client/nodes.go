@@ -113,3 +113,11 @@ func (c *Client) Backups(ctx context.Context) ([]Backup, error) {
 func (c *Client) DeleteBackup(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodDelete, at("cluster", "backups", id), nil, nil)
 }
+
+// Compact has the leader write a snapshot of the state and trim its log, as every node does every
+// few minutes.
+//
+// POST /warren/v1/cluster/compact, 204.
+func (c *Client) Compact(ctx context.Context) error {
+	return c.do(ctx, http.MethodPost, at("cluster", "compact"), nil, nil)
+}

@@ -38,6 +38,7 @@ func All() []Benchmark {
 		{"fork", "Fork 16 children until each has answered", 20, true, measureFork},
 		{"chain", "The last captures of a long chain against the first", 20, false, measureChain},
 		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
+		{ControlName, "Creates and deletes on three nodes with simulated hosts, and a large catalog of images", 10, false, measureControl},
 	}
 }
 
@@ -46,6 +47,8 @@ type Config struct {
 	Samples int
 	// HostFlags are given to both hostd and the floor, by name.
 	HostFlags map[string]string
+	// Control is for the benchmark of that name.
+	Control ControlSizes
 	// Progress receives a line for each round.
 	Progress io.Writer
 }
@@ -88,6 +91,12 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 	}
 
 	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples}}
+	if b.Name == ControlName {
+		if err := b.measure(ctx, r); err != nil {
+			return nil, err
+		}
+		return &r.report, nil
+	}
 	r.say("starting Warren in %s", dir)
 	var log tail
 	r.config = dev.Config{DataDir: dir, Listen: "127.0.0.1:0", HostFlags: cfg.HostFlags, Log: &log}

@@ -18,6 +18,8 @@ type Report struct {
 	Figures     []Figure
 	Series      []*Series
 	Environment Environment
+	// Sizes, if set, says how large the run was.
+	Sizes any
 }
 
 // Figure is a difference or a ratio, with its 95% confidence interval.
@@ -81,6 +83,9 @@ func (r *Report) MarshalJSON() ([]byte, error) {
 		series[s.Name] = s.Summary()
 	}
 	object := map[string]any{"benchmark": r.Benchmark, "samples": r.Samples, "series": series, "environment": r.Environment}
+	if r.Sizes != nil {
+		object["sizes"] = r.Sizes
+	}
 	for _, f := range r.Figures {
 		object[f.Key], object[f.Key+"_ci95"] = f.Value, [2]float64{f.Low, f.High}
 	}

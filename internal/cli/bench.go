@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/warren-vm/warren/internal/bench"
 )
@@ -32,10 +33,24 @@ func (a *app) bench() *cobra.Command {
 			return err
 		})
 		cmd.Flags().IntVar(&cfg.Samples, "samples", b.Samples, "number of samples")
-		given = hostFlags(cmd.Flags(), "vmm", "kernel", "assets-dir")
+		if b.Name == bench.ControlName {
+			given = hostFlags(cmd.Flags())
+			controlFlags(cmd.Flags(), &cfg.Control)
+		} else {
+			given = hostFlags(cmd.Flags(), "vmm", "kernel", "assets-dir")
+		}
 		commands = append(commands, cmd)
 	}
 	return group("bench", "Measure Warren against the bare VMM", commands...)
+}
+
+func controlFlags(flags *pflag.FlagSet, sizes *bench.ControlSizes) {
+	full := bench.DefaultControlSizes
+	flags.IntVar(&sizes.Hosts, "hosts", full.Hosts, "number of simulated hosts")
+	flags.IntVar(&sizes.Clients, "clients", full.Clients, "number of clients")
+	flags.IntVar(&sizes.Images, "images", full.Images, "number of image records in the large catalog")
+	flags.IntVar(&sizes.Contents, "contents", full.Contents, "number of different disks that the images have")
+	flags.IntVar(&sizes.Calls, "calls", full.Calls, "number of creates in one sample")
 }
 
 func (a *app) printReport(r *bench.Report) error {
@@ -49,6 +64,9 @@ func (a *app) printReport(r *bench.Report) error {
 		series = append(series, []any{s.Name, sum.P50, sum.P99, sum.Unit, sum.Samples})
 	}
 	e := r.Environment
+	if r.Sizes != nil {
+		return a.result(r, align(figures), "", align(series), "", fmt.Sprintf("%+v on %d x %s, %d MiB, Linux %s", r.Sizes, e.CPUCount, e.CPU, e.MemoryMB, e.Kernel))
+	}
 	return a.result(r, align(figures), "", align(series), "",
 		fmt.Sprintf("%s %s (%s) on %d x %s, %d MiB, Linux %s; guests of %d vCPUs and %d MiB",
 			e.VMM, e.VMMVersion, e.Accelerator, e.CPUCount, e.CPU, e.MemoryMB, e.Kernel, e.GuestCPUCount, e.GuestMemoryMB))

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"errors"
+	"io"
 	"log/slog"
 	"os/signal"
 	"strings"
@@ -11,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/controlplane"
+	"github.com/warren-vm/warren/internal/monitor"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
@@ -18,7 +20,14 @@ const defaultServerDir = "/var/lib/warren-server"
 
 func (a *app) server() *cobra.Command {
 	var cfg controlplane.Config
-	cmd := local("server", "Run the control plane", func(cmd *cobra.Command) error {
+	var newLogger func(io.Writer) (*slog.Logger, error)
+	cmd := local("server", "Run the control plane", func(cmd *cobra.Command) (err error) {
+		if cfg.Logger, err = newLogger(a.stderr); err != nil {
+			return err
+		}
+		if cfg.MaxRequests < 2 {
+			return errors.New("--max-requests must be 2 or more")
+		}
 		if cfg.TrustTags <= 0 || cfg.KeepImages <= 0 || cfg.MaxImages <= 0 {
 			return errors.New("--trust-tags, --keep-images and --max-images must be positive")
 		}
@@ -33,7 +42,6 @@ func (a *app) server() *cobra.Command {
 		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
-		cfg.Logger = slog.New(slog.NewTextHandler(a.stderr, nil))
 		return controlplane.Run(ctx, cfg)
 	})
 	flags := cmd.Flags()
@@ -44,6 +52,9 @@ func (a *app) server() *cobra.Command {
 	flags.StringSliceVar(&cfg.Join, "join", nil, "cluster `addresses` of other nodes; without them a new node founds a cluster")
 	flags.StringVar(&cfg.JoinTokenFile, "join-token-file", "", "the `file` with a token for nodes, needed on the first start with --join")
 	flags.DurationVar(&cfg.CertLifetime, "cert-lifetime", pki.DefaultLifetime, "how long the certificates of nodes and hosts are valid")
+	flags.StringVar(&cfg.MetricsListen, "metrics-listen", "", "the `address` of /metrics, /livez and /readyz, which ask for no key (default none)")
+	flags.IntVar(&cfg.MaxRequests, "max-requests", 8192, "the `number` of reads, of deletes and of other changes that may be in progress")
+	newLogger = monitor.LogFlags(flags)
 	flags.StringVar(&cfg.TLSCertFile, "tls-cert", "", "a PEM `file` with the API's certificate chain")
 	flags.StringVar(&cfg.TLSKeyFile, "tls-key", "", "a PEM `file` with the certificate's key")
 	flags.StringVar(&cfg.Domain, "domain", "", "the `domain` under which PORT-SANDBOX names reach the gateway")

@@ -71,7 +71,7 @@ func Bool(b bool) float64 {
 
 // Listen serves /metrics, /livez and /readyz on the address until stop is called, and returns the
 // address that it got. ready says why the daemon should get no work. An empty address serves nothing.
-func Listen(address string, metrics prometheus.Gatherer, ready func() error) (bound string, stop func(), err error) {
+func Listen(address string, metrics prometheus.Gatherer, ready func(context.Context) error) (bound string, stop func(), err error) {
 	if address == "" {
 		return "", func() {}, nil
 	}
@@ -79,9 +79,9 @@ func Listen(address string, metrics prometheus.Gatherer, ready func() error) (bo
 	if err != nil {
 		return "", nil, fmt.Errorf("listen for metrics: %w", err)
 	}
-	probe := func(check func() error) http.HandlerFunc {
-		return func(w http.ResponseWriter, _ *http.Request) {
-			if err := check(); err != nil {
+	probe := func(check func(context.Context) error) http.HandlerFunc {
+		return func(w http.ResponseWriter, r *http.Request) {
+			if err := check(r.Context()); err != nil {
 				http.Error(w, err.Error(), http.StatusServiceUnavailable)
 				return
 			}
@@ -90,7 +90,7 @@ func Listen(address string, metrics prometheus.Gatherer, ready func() error) (bo
 	}
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{MaxRequestsInFlight: maxScrapes}))
-	mux.Handle("GET /livez", probe(func() error { return nil }))
+	mux.Handle("GET /livez", probe(func(context.Context) error { return nil }))
 	mux.Handle("GET /readyz", probe(ready))
 	server := &http.Server{Handler: mux, ReadTimeout: requestTimeout, WriteTimeout: requestTimeout}
 	var wg sync.WaitGroup

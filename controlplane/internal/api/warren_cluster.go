@@ -25,6 +25,8 @@ type Cluster interface {
 	// Backup protects the stored captures, and returns a function that writes the backup's file.
 	Backup(ctx context.Context) (id string, write func(io.Writer) error, err error)
 	DeleteBackup(id string) error
+	// Compact snapshots the state and trims the log.
+	Compact() error
 }
 
 // clusterRoutes are below /warren/v1.
@@ -32,6 +34,7 @@ func (a *api) clusterRoutes() []route {
 	return []route{
 		{http.MethodGet, "/cluster/nodes", clusterOperator, a.listNodes},
 		{http.MethodDelete, "/cluster/nodes/{id}", clusterAdmin, a.removeNode},
+		{http.MethodPost, "/cluster/compact", clusterOperator, func(request) (reply, error) { return noContent, a.Cluster.Compact() }},
 		{http.MethodPost, "/cluster/join-tokens", clusterAdmin, a.createJoinToken},
 		{http.MethodPost, "/cluster/backups", clusterAdmin, a.createBackup},
 		{http.MethodGet, "/cluster/backups", clusterOperator, a.listBackups},

@@ -43,6 +43,9 @@ func hashOf(parts ...any) string {
 
 func imageID(team string, ref imageref.Ref) string { return "m" + hashOf(team, ref.String())[:25] }
 
+// ImageID returns the ID of the record of the team's image, for those who make records to measure with.
+func ImageID(team string, ref imageref.Ref) string { return imageID(team, ref) }
+
 // pulledImage is an image whose disk is in the store.
 type pulledImage struct {
 	// Capture is the disk, with the image's ENV, USER and WORKDIR as its defaults.

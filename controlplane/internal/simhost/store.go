@@ -39,6 +39,12 @@ func (s *Store) put(id string, img image) {
 	s.images[id] = img
 }
 
+// Copy stores a capture under another ID too.
+func (s *Store) Copy(from, to string) {
+	img, _ := s.get(from)
+	s.put(to, img)
+}
+
 // Has reports whether the capture is in the store.
 func (s *Store) Has(id string) bool {
 	_, ok := s.get(id)

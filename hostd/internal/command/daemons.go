@@ -2,8 +2,11 @@ package command
 
 import (
 	"fmt"
+	"io"
+	"log/slog"
 	"math"
 	"net/netip"
+	"os"
 	"strings"
 	"time"
 
@@ -13,6 +16,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/daemon"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/volumed"
+	"github.com/warren-vm/warren/internal/monitor"
 )
 
 func newDaemonCommand() *cobra.Command {
@@ -20,6 +24,7 @@ func newDaemonCommand() *cobra.Command {
 		cfg                   daemon.Config
 		cacheSize, sandboxNet string
 		dns, allowPrivate     []string
+		newLogger             func(io.Writer) (*slog.Logger, error)
 	)
 	cmd := &cobra.Command{
 		Use:   "warren-hostd",
@@ -44,7 +49,9 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 			if cfg.AllowPrivate, err = parseAll(allowPrivate, netip.ParsePrefix); err != nil {
 				return fmt.Errorf("--allow-private: %w", err)
 			}
-			cfg.Logger = newLogger()
+			if cfg.Logger, err = newLogger(os.Stderr); err != nil {
+				return err
+			}
 			return daemon.Run(cmd.Context(), cfg)
 		},
 	}
@@ -56,6 +63,8 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	f.StringVar(&cfg.JoinTokenFile, "join-token-file", "", "file with the token that admits this host, needed on its first start")
 	f.StringVar(&cfg.Listen, "listen", daemon.DefaultListen, "address on which to serve the control plane")
 	f.StringVar(&cfg.Advertise, "advertise", "", "host:port at which the control plane reaches this host, if not --listen")
+	f.StringVar(&cfg.MetricsListen, "metrics-listen", "", "address of /metrics, /livez and /readyz, which ask for no certificate (default none)")
+	newLogger = monitor.LogFlags(f)
 	f.StringVar(&cfg.Store, "store", "", "a directory that all hosts share, or s3://bucket/prefix")
 	f.StringVar(&cacheSize, "cache-size", humanize.IBytes(daemon.DefaultCacheBytes), "most disk space for data that is also in the store")
 	f.StringVar(&cfg.PersistentDir, "persistent-dir", "", `directory for persistent volumes' files, which hosts may share (default "trees" in --data-dir)`)
@@ -71,18 +80,22 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 
 func newVolumesCommand() *cobra.Command {
 	var cfg volumed.Config
+	var newLogger func(io.Writer) (*slog.Logger, error)
 	cmd := &cobra.Command{
 		Use:   "volumes",
 		Short: "Serve sandboxes' disks and memory",
 		Long: `Serve sandboxes' disks and memory. hostd tells it which store to use; the AWS_* variables
 for an S3 store belong in this process's environment. Stopping it ends the host's running sandboxes.`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			cfg.Logger = newLogger()
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if cfg.Logger, err = newLogger(os.Stderr); err != nil {
+				return err
+			}
 			return volumed.Run(cmd.Context(), cfg)
 		},
 	}
 	dataDirFlag(cmd.Flags(), &cfg.DataDir)
+	newLogger = monitor.LogFlags(cmd.Flags())
 	cmd.Flags().DurationVar(&cfg.OutageLimit, "store-outage-limit", time.Minute, "how long a read waits for the store before its sandbox is ended")
 	return cmd
 }

@@ -34,6 +34,7 @@ type Config struct {
 	JoinTokenFile string
 	Listen        string
 	Advertise     string
+	MetricsListen string
 	Store         string
 	CacheBytes    int64
 	PersistentDir string

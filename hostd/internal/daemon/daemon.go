@@ -55,6 +55,8 @@ type daemon struct {
 	sandboxes *sandbox.Manager
 	trees     *filetree.Site
 
+	watched
+
 	changed chan struct{} // asks for a report now
 	calls   sync.RWMutex  // read-locked through each call of the control plane
 }
@@ -79,6 +81,11 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer listener.Close()
+	stopWatching, err := d.watch()
+	if err != nil {
+		return err
+	}
+	defer stopWatching()
 
 	if err := d.open(ctx, listener.Addr().(*net.TCPAddr)); err != nil {
 		if ctx.Err() != nil {

@@ -6,6 +6,7 @@ import (
 	"net/http"
 
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/monitor"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -40,6 +41,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Pins.Handle(mux, forward(d, hostrpc.Pins))
 	hostrpc.Sweep.Handle(mux, forward(d, hostrpc.Sweep))
 
+	calls := monitor.Calls(mux, d.metrics, d.cfg.Logger)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// By header alone: a guest's path can be anything, and must never reach the mux.
 		if _, traffic := r.Header[hostrpc.HeaderSandbox]; traffic {
@@ -48,7 +50,7 @@ func (d *daemon) routes() http.Handler {
 		}
 		d.calls.RLock()
 		defer d.calls.RUnlock()
-		mux.ServeHTTP(w, r)
+		calls.ServeHTTP(w, r)
 	})
 }
 

@@ -1,0 +1,85 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/monitor"
+)
+
+const (
+	// readyFor is how long an accepted report keeps the host ready.
+	readyFor = 10 * hostrpc.ReportInterval
+	// statsTimeout is how long a scrape waits for the volume server.
+	statsTimeout = 2 * time.Second
+)
+
+// watched is what the host's metrics and probes go by. They answer from before it has joined.
+type watched struct {
+	metrics *prometheus.Registry
+	// reported is when the control plane last accepted a report. Until it is set, the daemon's
+	// other fields are not to be read.
+	reported atomic.Pointer[time.Time]
+}
+
+func (d *daemon) watch() (stop func(), err error) {
+	d.metrics = monitor.NewRegistry()
+	d.metrics.MustRegister(monitor.Samples(d.sample))
+	address, stop, err := monitor.Listen(d.cfg.MetricsListen, d.metrics, d.ready)
+	if address != "" {
+		d.cfg.Logger.Info("serving metrics", "address", address)
+	}
+	return stop, err
+}
+
+// ready says why the host gets no sandboxes.
+func (d *daemon) ready(context.Context) error {
+	switch reported := d.reported.Load(); {
+	case reported == nil:
+		return errors.New("the control plane has not accepted a report yet")
+	case d.volumes.status.Load() == nil:
+		return errNoVolumes
+	case time.Since(*reported) > readyFor:
+		return errors.New("the control plane has accepted no report since " + reported.UTC().Format(time.RFC3339))
+	}
+	return nil
+}
+
+func (d *daemon) sample(emit monitor.Emit) {
+	ctx, cancel := context.WithTimeout(context.Background(), statsTimeout)
+	defer cancel()
+	emit("warren_host_ready", "Whether this host can start sandboxes and reaches the control plane.", monitor.Bool(d.ready(ctx) == nil))
+	reported := d.reported.Load()
+	if reported == nil {
+		return
+	}
+	emit("warren_host_last_report_timestamp_seconds", "When the control plane last accepted a report.", float64(reported.Unix()))
+	running := 0
+	for _, vm := range d.sandboxes.Statuses() {
+		if vm.End == nil {
+			running++
+		}
+	}
+	total, available := memory()
+	emit("warren_host_vms", "Sandboxes that run here, warm ones included.", float64(running))
+	emit("warren_host_max_vms", "The most sandboxes that may run here.", float64(d.cfg.MaxSandboxes))
+	emit("warren_host_memory_bytes", "The machine's memory.", float64(total<<20))
+	emit("warren_host_memory_available_bytes", "The machine's available memory.", float64(available<<20))
+
+	status, err := volumeapi.Watch.Call(ctx, d.volumes.client, volumeapi.WatchRequest{})
+	if emit("warren_host_volume_server_up", "Whether the volume server answers.", monitor.Bool(err == nil)); err != nil {
+		return
+	}
+	s := status.Stats
+	emit("warren_host_store_fetched_bytes_total", "Bytes read from the store and from registries.", float64(s.FetchedBytes))
+	emit("warren_host_store_uploaded_bytes_total", "Bytes written to the store.", float64(s.UploadedBytes))
+	emit("warren_host_cache_bytes", "Size of the cached chunks.", float64(s.CacheBytes))
+	emit("warren_host_pending_bytes", "Size, before compression, of the data that is only on this host.", float64(s.PendingBytes))
+	emit("warren_host_compactions_total", "Compactions of chains of layers.", float64(s.Merges))
+}

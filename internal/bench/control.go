@@ -1,0 +1,243 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane"
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/simulation"
+)
+
+// ControlName is the benchmark of the control plane, which has no VMs.
+const ControlName = "control"
+
+const (
+	// smallCatalog is the number of images that the large catalog is compared with.
+	smallCatalog = 1000
+	// chores is how often a Raft snapshot and a collection are each timed.
+	chores = 3
+)
+
+// ControlSizes are the sizes of the benchmark of the control plane.
+type ControlSizes struct {
+	Hosts   int `json:"hosts"`
+	Clients int `json:"clients"`
+	// Images is the number of records in the large catalog, and Contents that of their different disks.
+	Images   int `json:"images"`
+	Contents int `json:"contents"`
+	// Calls is the number of creates in one round, and of the floor's commits.
+	Calls int `json:"calls"`
+}
+
+// DefaultControlSizes are those of the published figures.
+var DefaultControlSizes = ControlSizes{Hosts: 1000, Clients: 64, Images: 1_500_000, Contents: smallCatalog, Calls: 2560}
+
+// control is the state of that benchmark. The hosts outlast its clusters, and report to the present one.
+type control struct {
+	*run
+	ControlSizes
+	hosts  *simulation.Hosts
+	server atomic.Pointer[string]
+	key    string
+	floor  *raftFloor
+	// backup is of a cluster that has the hosts, and as many records of ended sandboxes as it keeps.
+	backup bytes.Buffer
+}
+
+func measureControl(ctx context.Context, r *run) (err error) {
+	c := &control{run: r, ControlSizes: r.Control}
+	if min(c.Hosts, c.Clients, c.Images, c.Contents) < 1 || c.Calls < c.Clients {
+		return errors.New("the numbers of hosts, clients, images and contents must be positive, and that of calls at least that of clients")
+	}
+	r.report.Sizes = c.ControlSizes
+	if c.floor, err = startRaftFloor(filepath.Join(r.dataDir, "floor"), c.Clients); err != nil {
+		return fmt.Errorf("start the floor: %w", err)
+	}
+	defer c.floor.close()
+	defer func() {
+		if c.hosts != nil {
+			c.hosts.Close()
+		}
+	}()
+	if err := c.found(ctx); err != nil {
+		return err
+	}
+	if err := c.withCatalog(ctx, "", smallCatalog, func(*nodeSet) error { return nil }); err != nil {
+		return err
+	}
+	if err := c.withCatalog(ctx, "large_", c.Images, func(nodes *nodeSet) error { return c.measureUpkeep(ctx, nodes) }); err != nil {
+		return err
+	}
+
+	report, worse := &r.report, "create"
+	if median(report.series("delete").Values) > median(report.series("create").Values) {
+		worse = "delete"
+	}
+	report.compare("ratio", medianRatio, worse, "floor")
+	report.compare("catalog_ratio", medianRatio, "large_create", "create")
+	report.compare("floor_drift", medianRatio, "large_floor", "floor")
+	for _, figure := range [][2]string{
+		{"creates_per_second", "create_rate"}, {"create_p99_ms", "large_create_p99"},
+		{"snapshot_create_p99_ms", "snapshot_create_p99"}, {"collection_create_p99_ms", "collection_create_p99"},
+		{"restart_ms", "restart"}, {"catch_up_ms", "large_catch_up"},
+	} {
+		report.compare(figure[0], func(values, _ []float64) float64 { return median(values) }, figure[1], figure[1])
+	}
+	report.compare("peak_memory_mib", func(values, _ []float64) float64 { return quantile(values, 1) }, "peak_memory", "peak_memory")
+	return nil
+}
+
+// found makes the cluster that the others are restored from.
+func (c *control) found(ctx context.Context) error {
+	nodes := c.newNodeSet("first")
+	defer nodes.stop()
+	if err := nodes.start(ctx); err != nil {
+		return err
+	}
+	c.say("joining %d simulated hosts", c.Hosts)
+	token, err := nodes.api.CreateJoinToken(ctx, client.JoinTokenRequest{Role: "host"})
+	if err != nil {
+		return err
+	}
+	if c.hosts, err = simulation.Join(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), token.Token, func() string { return *c.server.Load() }); err != nil {
+		return nodes.explain(err)
+	}
+	if err := nodes.awaitHosts(ctx); err != nil {
+		return err
+	}
+	hosts, err := nodes.api.Hosts(ctx)
+	if err != nil {
+		return err
+	}
+	c.report.Environment = describe(hosts[0], client.Template{})
+	c.report.Environment.Arch, c.report.Environment.CPUCount, c.report.Environment.MemoryMB = runtime.GOARCH, runtime.NumCPU(), kilobytes("/proc/meminfo", "MemTotal")>>10
+	if _, err := c.churn(ctx, nodes.api, func() string { return "base" }, upTo(4*c.Calls)); err != nil {
+		return nodes.explain(err)
+	}
+	_, err = nodes.api.CreateBackup(ctx, &c.backup)
+	return err
+}
+
+// withCatalog measures three nodes that have that many images, and then lets more measure them.
+func (c *control) withCatalog(ctx context.Context, prefix string, images int, more func(*nodeSet) error) error {
+	c.say("restoring a cluster with %d images", images)
+	nodes := c.newNodeSet(prefix + "catalog")
+	defer nodes.stop()
+	r, w := io.Pipe()
+	go func() {
+		w.CloseWithError(c.hosts.AddCatalog(w, bytes.NewReader(c.backup.Bytes()), simulation.Catalog{Images: images, Contents: c.Contents}))
+	}()
+	_, err := controlplane.Restore(nodes.dirOf(0), r)
+	if _ = r.Close(); err != nil {
+		return err
+	}
+	debug.FreeOSMemory() // or this process would collect its garbage less often with the large catalog
+	if err := nodes.start(ctx); err != nil {
+		return err
+	}
+	for range 2 {
+		elapsed, err := nodes.join(ctx)
+		if err != nil {
+			return err
+		}
+		c.report.add(prefix+"catch_up", unitMilliseconds, milliseconds(elapsed))
+	}
+	if err := nodes.awaitHosts(ctx); err != nil {
+		return err
+	}
+	warren := func(ctx context.Context, keep record) error {
+		began := time.Now()
+		took, err := c.churn(ctx, nodes.api, anyImage(images), upTo(c.Calls))
+		if err != nil {
+			return err
+		}
+		keep(prefix+"create", took.quantile(0, 0.5))
+		keep(prefix+"delete", took.quantile(1, 0.5))
+		keep(prefix+"create_p99", took.quantile(0, 0.99))
+		c.report.add(prefix+"create_rate", "1/s", float64(len(took[0]))/time.Since(began).Seconds())
+		return nil
+	}
+	floor := func(ctx context.Context, keep record) error {
+		took, err := c.load(ctx, upTo(2*c.Calls), func(ctx context.Context, _ *string) error { return c.floor.commit(ctx) })
+		if err == nil {
+			keep(prefix+"floor", took.quantile(0, 0.5))
+			keep(prefix+"floor_p99", took.quantile(0, 0.99))
+		}
+		return err
+	}
+	if err := c.alternate(ctx, "round", warren, floor); err != nil {
+		return nodes.explain(err)
+	}
+	rates := c.report.series(prefix + "create_rate")
+	rates.Values = rates.Values[1:] // the warm-up's
+	return nodes.explain(more(nodes))
+}
+
+func anyImage(images int) func() string {
+	return func() string { return simulation.ImageName(rand.N(images)) }
+}
+
+// measureUpkeep times what a large state makes slow.
+func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
+	for _, chore := range []struct {
+		name string
+		do   func() error
+	}{
+		{"snapshot", func() error { return nodes.api.Compact(ctx) }},
+		{"collection", func() error { _, err := nodes.api.Collect(ctx); return err }},
+	} {
+		for range chores {
+			var over atomic.Bool
+			var elapsed time.Duration
+			failed, first := make(chan error, 1), upTo(c.Clients)
+			go func() {
+				began := time.Now()
+				err := chore.do()
+				elapsed = time.Since(began)
+				over.Store(true)
+				failed <- err
+			}()
+			took, err := c.churn(ctx, nodes.api, anyImage(c.Images), func() bool { return first() || !over.Load() })
+			if err := errors.Join(err, <-failed); err != nil {
+				return fmt.Errorf("during a %s: %w", chore.name, err)
+			}
+			c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", chore.name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
+			c.report.add(chore.name, unitMilliseconds, milliseconds(elapsed))
+			c.report.add(chore.name+"_create_p99", unitMilliseconds, milliseconds(took.quantile(0, 0.99)))
+		}
+	}
+	peaks := func() {
+		for _, n := range nodes.all {
+			c.report.add("peak_memory", unitMiB, float64(kilobytes(fmt.Sprintf("/proc/%d/status", n.cmd.Process.Pid), "VmHWM"))/1024)
+		}
+	}
+	peaks()
+	elapsed, err := nodes.restartLeader(ctx)
+	if err != nil {
+		return err
+	}
+	c.say("the leader was killed, and was a follower again after %.0f ms", milliseconds(elapsed))
+	c.report.add("restart", unitMilliseconds, milliseconds(elapsed))
+	peaks()
+	return nil
+}
+
+// kilobytes reads a field of a file in /proc. It is 0 if there is none.
+func kilobytes(path, field string) (n int) {
+	data, _ := os.ReadFile(path)
+	if _, rest, ok := bytes.Cut(data, []byte(field+":")); ok {
+		_, _ = fmt.Sscan(string(rest), &n)
+	}
+	return n
+}

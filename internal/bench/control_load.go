@@ -1,0 +1,74 @@
+package bench
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+// latencies holds, for each step of a load, the nanoseconds of every call.
+type latencies [][]float64
+
+func (l latencies) quantile(step int, q float64) time.Duration {
+	return time.Duration(quantile(l[step], q))
+}
+
+// upTo returns true n times.
+func upTo(n int) func() bool {
+	var given atomic.Int64
+	return func() bool { return given.Add(1) <= int64(n) }
+}
+
+// keepAlive returns a client that keeps a connection for each of its callers.
+func keepAlive(callers int) *http.Client {
+	return &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: callers + 1}}
+}
+
+// load has every client go through the steps, with no rest, for as long as more says. The steps of
+// one pass share a string.
+func (c *control) load(ctx context.Context, more func() bool, steps ...func(context.Context, *string) error) (latencies, error) {
+	all := make(latencies, len(steps))
+	var mu sync.Mutex
+	g, ctx := errgroup.WithContext(ctx)
+	for range c.Clients {
+		g.Go(func() error {
+			own := make(latencies, len(steps))
+			for more() {
+				var shared string
+				for i, step := range steps {
+					began := time.Now()
+					if err := step(ctx, &shared); err != nil {
+						return err
+					}
+					own[i] = append(own[i], float64(time.Since(began)))
+				}
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			for i := range all {
+				all[i] = slices.Concat(all[i], own[i])
+			}
+			return nil
+		})
+	}
+	err := g.Wait()
+	return all, err
+}
+
+// churn is a load of two steps: a create, and the delete of that sandbox.
+func (c *control) churn(ctx context.Context, api *client.Client, source func() string, more func() bool) (latencies, error) {
+	return c.load(ctx, more,
+		func(ctx context.Context, id *string) error {
+			sb, err := api.CreateSandbox(ctx, client.CreateSandboxRequest{Template: source(), TimeoutSeconds: lifetimeSeconds})
+			*id = sb.ID
+			return err
+		},
+		func(ctx context.Context, id *string) error { return api.DeleteSandbox(ctx, *id) })
+}

@@ -30,6 +30,7 @@ func (d *daemon) report(ctx context.Context) error {
 			reply, err := hostrpc.SendReport.Call(ctx, d.link.client, d.snapshot())
 			if err == nil {
 				renew(reply)
+				d.reported.Store(new(time.Now()))
 			}
 			return err
 		}); err != nil {

@@ -42,6 +42,7 @@ func (a *app) server() *cobra.Command {
 		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
+		defer collectLess()()
 		return controlplane.Run(ctx, cfg)
 	})
 	flags := cmd.Flags()

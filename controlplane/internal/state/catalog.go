@@ -9,14 +9,13 @@ import (
 	"iter"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
-
-	"github.com/hashicorp/go-memdb"
 )
 
-// This file keeps the images' records. In a table of their own each would take kilobytes of index
-// nodes, all of which the garbage collector must visit. So they are packed on shelves, by the
-// beginning of their ID, and counters say which contents and layers are in use.
+// This file keeps the images' records. In a table of their own each would be many objects, all of
+// which the garbage collector must visit. So they are packed on shelves, by the beginning of their
+// ID, and counters say which contents and layers are in use.
 
 // shelfPrefix gives 32,768 shelves, since an ID is a letter and a hash in base 32.
 const shelfPrefix = 4
@@ -87,14 +86,14 @@ func (s shelf) find(id string) (int, packedImage) {
 	return len(s.packed), nil
 }
 
-func shelfFor(txn *memdb.Txn, id string) shelf {
+func shelfFor(txn *txn, id string) shelf {
 	prefix := id[:min(len(id), shelfPrefix)]
 	s, _ := shelves.first(txn, byID, prefix)
 	s.prefix = prefix
 	return s
 }
 
-func putShelf(txn *memdb.Txn, s shelf) {
+func putShelf(txn *txn, s shelf) {
 	if len(s.packed) == 0 {
 		shelves.delete(txn, s)
 		return
@@ -114,7 +113,7 @@ func (v View) Image(id string) (Image, bool) {
 	return Image{}, false
 }
 
-func allImages(txn *memdb.Txn) iter.Seq[Image] {
+func allImages(txn *txn) iter.Seq[Image] {
 	return func(yield func(Image) bool) {
 		for s := range shelves.under(txn, byID, "") {
 			for _, p := range s.images() {
@@ -208,10 +207,9 @@ func (tx *tx) deleteImage(id string) { tx.replaceImage(id, nil) }
 // imageTable is the images as a snapshot has them: one record each.
 type imageTable struct{}
 
-func (imageTable) tableName() string          { return "image" }
-func (imageTable) schema() *memdb.TableSchema { return shelves.schema() }
+func (imageTable) tableName() string { return "image" }
 
-func (imageTable) dump(txn *memdb.Txn) iter.Seq[any] {
+func (imageTable) dump(txn *txn) iter.Seq[any] {
 	return func(yield func(any) bool) {
 		var img Image
 		for img = range allImages(txn) {
@@ -220,6 +218,23 @@ func (imageTable) dump(txn *memdb.Txn) iter.Seq[any] {
 			}
 		}
 	}
+}
+
+// scanImage reads a record as this release writes it, unless it holds an escape. With millions of
+// images, the JSON decoder would be most of the time that a node takes to start.
+func scanImage(text string) (img Image, ok bool) {
+	text, ok = strings.CutPrefix(text, `{"id":"`)
+	upTo := func(next string) (value string) {
+		var found bool
+		value, text, found = strings.Cut(text, next)
+		ok = ok && found && strings.IndexByte(value, '"') < 0 && strings.IndexByte(value, '\\') < 0
+		return value
+	}
+	img.ID, img.Team, img.Content, img.Layer = upTo(`","team":"`), upTo(`","content":"`), upTo(`","layer":"`), upTo(`","checked":`)
+	var badChecked, badUsed error
+	img.Checked, badChecked = strconv.ParseInt(upTo(`,"used":`), 10, 64)
+	img.Used, badUsed = strconv.ParseInt(upTo("}"), 10, 64)
+	return img, ok && text == "" && badChecked == nil && badUsed == nil
 }
 
 // loader gathers a shelf's images before it writes the shelf, since a snapshot has them in order.
@@ -233,9 +248,13 @@ func (imageTable) loader(tx *tx) (load func(json.RawMessage) error, finish func(
 		}
 	}
 	load = func(data json.RawMessage) error {
-		var img Image
-		if err := json.Unmarshal(data, &img); err != nil {
-			return err
+		img, ok := scanImage(string(data))
+		if !ok {
+			var slow Image
+			if err := json.Unmarshal(data, &slow); err != nil {
+				return err
+			}
+			img = slow
 		}
 		if img.ID <= last {
 			return fmt.Errorf("%q is out of order", img.ID)

@@ -26,7 +26,7 @@ func TestTheCatalogAgreesWithAMap(t *testing.T) {
 				want[id] = img
 			}
 		default:
-			want[id] = Image{ID: id, Team: "a", Content: fmt.Sprint(r.IntN(200)), Layer: "k", Checked: int64(step), Used: used}
+			want[id] = Image{ID: id, Team: []string{"a", `"b\`}[r.IntN(2)], Content: fmt.Sprint(r.IntN(200)), Layer: "k", Checked: int64(step), Used: used}
 			put := PutImage{Images: []Image{want[id]}}
 			if disk, _ := s.View().ImageCaptures(want[id].Content); disk.ID == "" {
 				put.Disk = Capture{ID: fmt.Sprint(step), DiskOnly: true, Image: want[id].Content}

@@ -2,11 +2,16 @@ package state
 
 import (
 	"bufio"
+	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"reflect"
+	"slices"
+	"strings"
 )
 
 // FormatVersion is written in every log entry and snapshot. A release reads its own version and
@@ -106,6 +111,9 @@ func Encode(c Command) ([]byte, error) {
 // Decode reads a log entry. A replica that cannot must stop, or it would differ from the others.
 func Decode(data []byte) (Command, error) {
 	var e entry[json.RawMessage]
+	if data, e.Body = cutLast(data, `,"body":`); e.Body != nil {
+		data = append(slices.Clip(data), '}')
+	}
 	if err := json.Unmarshal(data, &e); err != nil {
 		return nil, fmt.Errorf("decode a log entry: %w", err)
 	}
@@ -156,27 +164,51 @@ func (v View) Save(w io.Writer) error {
 	return errors.Join(enc.Encode(line[any]{End: true}), buffered.Flush())
 }
 
+// readLine leaves a record unparsed, and valid until the next call.
+func readLine(lines *bufio.Scanner) (line[json.RawMessage], error) {
+	if !lines.Scan() || lines.Err() != nil {
+		return line[json.RawMessage]{}, cmp.Or(lines.Err(), io.ErrUnexpectedEOF)
+	}
+	head, record := cutLast(lines.Bytes(), `,"record":`)
+	if table, ok := bytes.CutPrefix(head, []byte(`{"table":"`)); ok && record != nil {
+		return line[json.RawMessage]{Table: strings.TrimSuffix(string(table), `"`), Record: record}, nil
+	}
+	var l line[json.RawMessage]
+	err := json.Unmarshal(lines.Bytes(), &l)
+	return l, err
+}
+
+// cutLast splits an object before the field that is written last, so that the field's value, which
+// is most of it, is parsed only once. The value is nil if the object is not of that form.
+func cutLast(object []byte, field string) (head, value []byte) {
+	head, value, _ = bytes.Cut(object, []byte(field))
+	if value, closed := bytes.CutSuffix(bytes.TrimSpace(value), []byte("}")); closed {
+		return head, value
+	}
+	return object, nil
+}
+
 // Restore replaces the state with a snapshot's. After an error the state is unchanged.
 func (s *Store) Restore(r io.Reader) error {
-	dec := json.NewDecoder(r)
-	var header line[json.RawMessage]
-	if err := dec.Decode(&header); err != nil {
+	lines := bufio.NewScanner(r)
+	lines.Buffer(make([]byte, 256<<10), math.MaxInt)
+	header, err := readLine(lines)
+	if err != nil {
 		return fmt.Errorf("read the snapshot's header: %w", err)
 	}
 	if err := checkVersion(header.Version); err != nil {
 		return fmt.Errorf("read the snapshot: %w", err)
 	}
-	db := newDB()
-	tx := &tx{View: View{db.Txn(true)}}
+	tx := &tx{View: View{newTxn()}}
 	loaders := map[string]func(json.RawMessage) error{}
 	var finishers []func()
 	for _, t := range storedTables {
 		load, finish := t.loader(tx)
 		loaders[t.tableName()], finishers = load, append(finishers, finish)
 	}
-	for l := header; ; {
-		l = line[json.RawMessage]{Record: l.Record[:0]}
-		if err := dec.Decode(&l); err != nil {
+	for {
+		l, err := readLine(lines)
+		if err != nil {
 			return fmt.Errorf("read the snapshot: %w", err)
 		}
 		if l.End {
@@ -202,8 +234,7 @@ func (s *Store) Restore(r io.Reader) error {
 	for team, u := range tx.countUsage() {
 		usages.put(tx.txn, teamUsage{team, u})
 	}
-	tx.txn.Commit()
-	s.db.Store(db)
+	s.db.Store(tx.txn.seal())
 	s.notify()
 	return nil
 }

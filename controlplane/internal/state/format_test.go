@@ -94,7 +94,7 @@ func TestUnreadableDataIsRefusedWhole(t *testing.T) {
 		`{"version":1}{"table":"moon","record":{}}{"end":true}`: "newer release",
 		`{"version":1}{"table":"host","record":{"id":"h"}}`:     "EOF",
 	} {
-		if err := s.Restore(strings.NewReader(snapshot)); err == nil || !strings.Contains(err.Error(), want) {
+		if err := s.Restore(strings.NewReader(strings.ReplaceAll(snapshot, "}{", "}\n{"))); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", snapshot, err, want)
 		}
 	}

@@ -2,8 +2,6 @@ package state
 
 import (
 	"slices"
-
-	"github.com/hashicorp/go-memdb"
 )
 
 // Names of indexes.
@@ -103,13 +101,4 @@ func (t Template) captures() []string {
 	}
 	slices.Sort(ids)
 	return slices.Compact(ids)
-}
-
-func newDB() *memdb.MemDB {
-	schema := &memdb.DBSchema{Tables: map[string]*memdb.TableSchema{counters.name: counters.schema(), usages.name: usages.schema()}}
-	for _, t := range storedTables {
-		s := t.schema()
-		schema.Tables[s.Name] = s
-	}
-	return must(memdb.NewMemDB(schema))
 }

@@ -155,11 +155,11 @@ func length[T any](records iter.Seq[T]) int { return len(slices.Collect(records)
 
 func TestRecordsOfEndedSandboxesAreBounded(t *testing.T) {
 	s := withTemplate(t)
-	tx := &tx{View: View{s.db.Load().Txn(true)}}
+	tx := &tx{View: View{s.db.Load().next()}}
 	for i := range MaxEnded + 2 {
 		tx.endSandbox(sandbox(fmt.Sprint(i), Running), End{Cause: TimedOut, At: at(i)})
 	}
-	tx.txn.Commit()
+	s.db.Store(tx.txn.seal())
 	_, oldestKept := s.View().SandboxByID("1")
 	if n := length(s.View().Sandboxes("a", Position{}, true)); n != MaxEnded || oldestKept {
 		t.Errorf("%d records are kept, the oldest among them: %v", n, oldestKept)

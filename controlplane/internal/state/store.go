@@ -9,13 +9,11 @@ package state
 import (
 	"sync"
 	"sync/atomic"
-
-	"github.com/hashicorp/go-memdb"
 )
 
 // Store holds one replica of the state.
 type Store struct {
-	db       atomic.Pointer[memdb.MemDB]
+	db       atomic.Pointer[txn]
 	released chan struct{}
 
 	mu      sync.Mutex
@@ -25,12 +23,12 @@ type Store struct {
 // NewStore returns an empty store.
 func NewStore() *Store {
 	s := &Store{released: make(chan struct{}, 1), changed: make(chan struct{})}
-	s.db.Store(newDB())
+	s.db.Store(newTxn())
 	return s
 }
 
 // View returns the state as it is now. Later commands do not change the view.
-func (s *Store) View() View { return View{s.db.Load().Txn(false)} }
+func (s *Store) View() View { return View{s.db.Load()} }
 
 // Changed returns a channel that the next change closes. Call it before View.
 func (s *Store) Changed() <-chan struct{} {
@@ -44,8 +42,7 @@ func (s *Store) Released() <-chan struct{} { return s.released }
 
 // Apply runs one command. Only Raft calls it, in the order of the log.
 func (s *Store) Apply(c Command) error {
-	tx := &tx{View: View{s.db.Load().Txn(true)}}
-	defer tx.txn.Abort()
+	tx := &tx{View: View{s.db.Load().next()}}
 	if err := c.apply(tx); err != nil {
 		return err
 	}
@@ -53,7 +50,7 @@ func (s *Store) Apply(c Command) error {
 		return err
 	}
 	released := tx.releaseCaptures()
-	tx.txn.Commit()
+	s.db.Store(tx.txn.seal())
 	if released {
 		select {
 		case s.released <- struct{}{}:

@@ -3,16 +3,68 @@ package state
 import (
 	"encoding/json"
 	"iter"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 
-	"github.com/hashicorp/go-memdb"
+	"github.com/tidwall/btree"
 )
 
-const byID = "id"
+const (
+	byID = "id"
+	// asPrefix, after the name of an index, matches the keys that begin with the one given.
+	asPrefix = "_prefix"
+	// degree is small because each command copies the nodes on the paths that it changes.
+	degree = 6
+)
 
-// table gives go-memdb's tables a type. Stored records are replaced, never edited, and that goes
-// for the maps and slices inside the copies that it hands out.
+// txn is one version of the state: a copy-on-write tree for each index of each table. The tree of
+// IDs holds the records by ID, and any other by their key, a NUL and their ID. Only the command that
+// makes a version writes to it.
+type txn struct {
+	trees map[indexName]*btree.Map[string, any]
+	// owned lists the trees that no other version and no iteration has.
+	owned []indexName
+}
+
+type indexName struct{ table, index string }
+
+func newTxn() *txn { return &txn{trees: map[indexName]*btree.Map[string, any]{}} }
+
+// next begins the version after t.
+func (t *txn) next() *txn { return &txn{trees: maps.Clone(t.trees)} }
+
+// seal ends the writing, after which any goroutine may read.
+func (t *txn) seal() *txn {
+	t.owned = nil
+	return t
+}
+
+func (t *txn) writable(name indexName) *btree.Map[string, any] {
+	tree := t.trees[name]
+	if slices.Contains(t.owned, name) {
+		return tree
+	}
+	if tree == nil {
+		tree = btree.NewMap[string, any](degree)
+	} else {
+		tree = tree.Copy()
+	}
+	t.trees[name], t.owned = tree, append(t.owned, name)
+	return tree
+}
+
+// keep returns a tree that later writes leave as it is.
+func (t *txn) keep(name indexName) *btree.Map[string, any] {
+	if i := slices.Index(t.owned, name); i >= 0 {
+		t.owned = slices.Delete(t.owned, i, i+1)
+	}
+	return t.trees[name]
+}
+
+// table is the records of one type. Stored records are replaced, never edited, and that goes for
+// the maps and slices inside the copies that it hands out.
 type table[T any] struct {
 	name string
 	id   func(*T) string
@@ -20,62 +72,16 @@ type table[T any] struct {
 	indexes map[string]func(*T) []string
 }
 
-// anyTable is what the schema and snapshots need of a table.
+// anyTable is what snapshots need of a table.
 type anyTable interface {
-	schema() *memdb.TableSchema
 	tableName() string
-	dump(txn *memdb.Txn) iter.Seq[any]
+	dump(txn *txn) iter.Seq[any]
 	// loader reads the table's records. finish follows the last.
 	loader(tx *tx) (load func(json.RawMessage) error, finish func())
 }
 
-// keyIndex terminates each key, so that none is a prefix of another.
-type keyIndex struct{}
-
-func (keyIndex) FromArgs(args ...any) ([]byte, error) {
-	key, _ := args[0].(string)
-	return append(append(make([]byte, 0, len(key)+1), key...), 0), nil
-}
-
-func (keyIndex) PrefixFromArgs(args ...any) ([]byte, error) {
-	prefix, _ := args[0].(string)
-	return []byte(prefix), nil
-}
-
-type idIndex[T any] struct {
-	keyIndex
-	id func(*T) string
-}
-
-func (x idIndex[T]) FromObject(obj any) (bool, []byte, error) {
-	return true, []byte(x.id(cast[T](obj)) + "\x00"), nil
-}
-
-type multiIndex[T any] struct {
-	keyIndex
-	keys func(*T) []string
-}
-
-func (x multiIndex[T]) FromObject(obj any) (bool, [][]byte, error) {
-	var keys [][]byte
-	for _, k := range x.keys(cast[T](obj)) {
-		if k != "" {
-			keys = append(keys, []byte(k+"\x00"))
-		}
-	}
-	return len(keys) > 0, keys, nil
-}
-
 func cast[T any](obj any) *T {
 	v, _ := obj.(*T)
-	return v
-}
-
-// must unwraps a result of go-memdb, which fails only on a table or index that is not in the schema.
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
 	return v
 }
 
@@ -94,63 +100,107 @@ func timeKey(t time.Time) string { return t.UTC().Format("20060102150405.0000000
 
 func (t table[T]) tableName() string { return t.name }
 
-func (t table[T]) schema() *memdb.TableSchema {
-	s := &memdb.TableSchema{Name: t.name, Indexes: map[string]*memdb.IndexSchema{
-		byID: {Name: byID, Unique: true, Indexer: idIndex[T]{id: t.id}},
-	}}
-	for name, keys := range t.indexes {
-		s.Indexes[name] = &memdb.IndexSchema{Name: name, AllowMissing: true, Indexer: multiIndex[T]{keys: keys}}
+// search says in which tree a key's records are, and what their entries there begin with or, if
+// exact, are.
+func (t table[T]) search(index, key string) (name indexName, start string, exact bool) {
+	index, isPrefix := strings.CutSuffix(index, asPrefix)
+	if index != byID && t.indexes[index] == nil {
+		panic("table " + t.name + " has no index " + index)
 	}
-	return s
+	if !isPrefix && index != byID {
+		key += "\x00"
+	}
+	return indexName{t.name, index}, key, !isPrefix && index == byID
 }
 
-func (t table[T]) first(txn *memdb.Txn, index, key string) (record T, ok bool) {
-	if obj := must(txn.First(t.name, index, key)); obj != nil {
-		return *cast[T](obj), true
+func (t table[T]) find(txn *txn, index, key string) (record *T) {
+	name, start, exact := t.search(index, key)
+	if tree := txn.trees[name]; tree != nil {
+		tree.Ascend(start, func(k string, obj any) bool {
+			if k == start || !exact && strings.HasPrefix(k, start) {
+				record = cast[T](obj)
+			}
+			return false
+		})
+	}
+	return record
+}
+
+func (t table[T]) first(txn *txn, index, key string) (record T, ok bool) {
+	if found := t.find(txn, index, key); found != nil {
+		return *found, true
 	}
 	return record, false
 }
 
-func (t table[T]) has(txn *memdb.Txn, index, key string) bool {
-	return must(txn.First(t.name, index, key)) != nil
-}
+func (t table[T]) has(txn *txn, index, key string) bool { return t.find(txn, index, key) != nil }
 
-// where yields the records with the key, by ID. Collect them before writing to the table.
-func (t table[T]) where(txn *memdb.Txn, index, key string) iter.Seq[T] {
-	return records[T](func() (memdb.ResultIterator, error) { return txn.Get(t.name, index, key) })
+// where yields the records with the key, by ID, as they are when it begins.
+func (t table[T]) where(txn *txn, index, key string) iter.Seq[T] {
+	name, start, exact := t.search(index, key)
+	return func(yield func(T) bool) {
+		if tree := txn.keep(name); tree != nil {
+			tree.Ascend(start, func(k string, obj any) bool {
+				return (k == start || !exact && strings.HasPrefix(k, start)) && yield(*cast[T](obj))
+			})
+		}
+	}
 }
 
 // under yields the records whose key begins with the prefix, in the order of the index.
-func (t table[T]) under(txn *memdb.Txn, index, prefix string) iter.Seq[T] {
-	return t.where(txn, index+"_prefix", prefix)
+func (t table[T]) under(txn *txn, index, prefix string) iter.Seq[T] {
+	return t.where(txn, index+asPrefix, prefix)
 }
 
 // from yields the records from the key to either end of the index.
-func (t table[T]) from(txn *memdb.Txn, index, key string, ascending bool) iter.Seq[T] {
-	return records[T](func() (memdb.ResultIterator, error) {
-		if ascending {
-			return txn.LowerBound(t.name, index, key)
+func (t table[T]) from(txn *txn, index, key string, ascending bool) iter.Seq[T] {
+	name, start, _ := t.search(index, key)
+	return func(yield func(T) bool) {
+		each := func(_ string, obj any) bool { return yield(*cast[T](obj)) }
+		if tree := txn.keep(name); tree != nil && ascending {
+			tree.Ascend(start, each)
+		} else if tree != nil {
+			tree.Descend(start, each)
 		}
-		return txn.ReverseLowerBound(t.name, index, key)
-	})
+	}
 }
 
-func records[T any](open func() (memdb.ResultIterator, error)) iter.Seq[T] {
-	return func(yield func(T) bool) {
-		it := must(open())
-		for obj := it.Next(); obj != nil; obj = it.Next() {
-			if !yield(*cast[T](obj)) {
-				return
+func (t table[T]) put(txn *txn, record T) {
+	id := t.id(&record)
+	old, _ := txn.writable(indexName{t.name, byID}).Set(id, &record)
+	t.reindex(txn, id, cast[T](old), &record)
+}
+
+func (t table[T]) delete(txn *txn, record T) {
+	id := t.id(&record)
+	old, _ := txn.writable(indexName{t.name, byID}).Delete(id)
+	t.reindex(txn, id, cast[T](old), nil)
+}
+
+// reindex replaces the entries of one record by those of the other. Either can be nil.
+func (t table[T]) reindex(txn *txn, id string, old, record *T) {
+	for index, keysOf := range t.indexes {
+		var before, after []string
+		if old != nil {
+			before = keysOf(old)
+		}
+		if record != nil {
+			after = keysOf(record)
+		}
+		for _, k := range before {
+			if k != "" && !slices.Contains(after, k) {
+				txn.writable(indexName{t.name, index}).Delete(k + "\x00" + id)
+			}
+		}
+		for _, k := range after {
+			if k != "" {
+				txn.writable(indexName{t.name, index}).Set(k+"\x00"+id, record)
 			}
 		}
 	}
 }
 
-func (t table[T]) put(txn *memdb.Txn, record T) { must(0, txn.Insert(t.name, &record)) }
-
-func (t table[T]) delete(txn *memdb.Txn, record T) { must(0, txn.Delete(t.name, &record)) }
-
-func (t table[T]) dump(txn *memdb.Txn) iter.Seq[any] {
+func (t table[T]) dump(txn *txn) iter.Seq[any] {
 	return func(yield func(any) bool) {
 		for record := range t.under(txn, byID, "") {
 			if !yield(record) {

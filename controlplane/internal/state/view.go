@@ -5,15 +5,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/hashicorp/go-memdb"
-
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // View is the state at one instant. Methods that take a team are for users' requests: they see only
 // that team's records, and their error is rpc.NotFound. A ref is an ID or a name.
 type View struct {
-	txn *memdb.Txn
+	txn *txn
 }
 
 func notFound(kind, ref string) error {

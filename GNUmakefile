@@ -68,7 +68,7 @@ LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
 test-full: cross test-bin
-	@scripts/deps.sh examples
+	@scripts/deps.sh examples validators
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
 		{ $(RUN_LAB) ./hostd/internal/vmm/... ./hostd/internal/cgroup ./hostd/internal/network && \
@@ -110,6 +110,7 @@ docs-check: build
 	@scripts/deps.sh docs
 	scripts/docs.sh --check
 
+# With QUICK=1, only for x86-64 Linux.
 dist:
 	@scripts/deps.sh dist
 	scripts/dist.sh '$(VERSION)'

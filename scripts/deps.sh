@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks.
 #
-#   scripts/deps.sh build|demo|test|examples|lint|docs|dist ...
+#   scripts/deps.sh build|demo|test|examples|validators|lint|docs|dist ...
 #
 # Debian packages go on the system. Every other program is installed under .tools, or linked there
 # if the machine has a suitable one, so .tools/bin is all that a caller adds to PATH.
@@ -12,6 +12,8 @@ readonly terraform_version=1.15.5
 readonly node_version=24.16.0
 readonly golangci_version=2.12.2
 readonly minio_version=2025.01.20.14.49.07 minio_release=RELEASE.2025-01-20T14-49-07Z
+readonly goreleaser_version=2.11.2
+readonly kubernetes_version=1.34 etcd_version=3.4.16 compose_version=5.5.1 actionlint_version=1.7.12
 readonly tfplugindocs_version=v0.25.0
 
 readonly tools=$PWD/.tools
@@ -67,8 +69,8 @@ from_conda() {
 		ln -sfn "$tools/$1/bin/$3" "$tools/bin/$3"
 }
 
-# from_release NAME PROGRAM URL SUMS_URL installs a maker's release, checked against the SHA-256
-# that the maker publishes. PROGRAM is its path below the archive's top directory.
+# from_release NAME PROGRAM URL SUMS_URL [DEPTH] installs a maker's release, checked against the SHA-256
+# that the maker publishes. PROGRAM is its path below the archive's top directory; DEPTH 0 says there is none.
 from_release() {
 	local name=$1 program=$2 url=$3 sums_url=$4
 	local dir=$tools/$name file=${url##*/} sum
@@ -84,7 +86,7 @@ from_release() {
 	sha256sum --check --status <<<"$sum  $dir/$file" || die "$file does not have the checksum in $sums_url"
 	case $file in
 	*.zip) system unzip=unzip && unzip -q "$dir/$file" -d "$dir" ;;
-	*.tar.gz) tar -xzf "$dir/$file" -C "$dir" --strip-components=1 --no-same-owner ;;
+	*.tar.gz) tar -xzf "$dir/$file" -C "$dir" --strip-components="${5:-1}" --no-same-owner ;;
 	*) install "$dir/$file" "$dir/$program" ;;
 	esac
 	rm "$dir/$file"
@@ -96,6 +98,7 @@ go_ok() { "$1" list -m >/dev/null; }
 terraform_ok() { at_least "$("$1" version | first_version)" 1.12.0; }
 node_ok() { at_least "$("$1" --version | first_version)" 22.19.0 && [[ -x $(dirname "$(realpath "$1")")/npm ]]; }
 minio_ok() { "$1" --version >/dev/null; }
+goreleaser_ok() { at_least "$("$1" --version | first_version)" "$goreleaser_version"; }
 golangci_ok() { "$1" config path >/dev/null && "$1" help formatters >/dev/null; }
 
 need_go() {
@@ -150,6 +153,17 @@ need_golangci() {
 		from_release golangci-lint golangci-lint "$base-linux-amd64.tar.gz" "$base-checksums.txt"
 }
 
+need_goreleaser() {
+	local base=https://github.com/goreleaser/goreleaser/releases/download/v$goreleaser_version
+	adopt goreleaser goreleaser_ok || from_conda goreleaser "$goreleaser_version" goreleaser ||
+		from_release goreleaser goreleaser "$base/goreleaser_Linux_x86_64.tar.gz" "$base/checksums.txt" 0
+}
+
+# want PACKAGE VERSION PROGRAM installs a program without which a test skips.
+want() {
+	have "$3" || from_conda "$@" || say "cannot install $3, so its test will skip: put it on PATH, or install micromamba"
+}
+
 need_tfplugindocs() {
 	[[ $(go version -m "$tools/bin/tfplugindocs" 2>/dev/null) == *"terraform-plugin-docs	$tfplugindocs_version"* ]] && return
 	say "building tfplugindocs $tfplugindocs_version"
@@ -179,7 +193,7 @@ need_node() {
 	cp package-lock.json node_modules/.installed-lock
 }
 
-(($#)) || die "name one or more of: build demo test examples lint docs dist"
+(($#)) || die "name one or more of: build demo test examples validators lint docs dist"
 need_go
 for group; do
 	case $group in
@@ -197,6 +211,15 @@ for group; do
 		need_node
 		;;
 	examples) scripts/example-layers.sh ;;
+	validators)
+		system curl=curl
+		want goreleaser "$goreleaser_version" goreleaser
+		want kubernetes-server "$kubernetes_version" kube-apiserver
+		want kubernetes-client "$kubernetes_version" kubectl
+		want etcd "$etcd_version" etcd
+		want docker-compose "$compose_version" docker-compose
+		want actionlint "$actionlint_version" actionlint
+		;;
 	lint)
 		need_golangci
 		need_terraform
@@ -208,7 +231,7 @@ for group; do
 		need_terraform
 		need_tfplugindocs
 		;;
-	dist) system zip=zip dpkg-deb=dpkg ;;
+	dist) need_goreleaser ;;
 	*) die "unknown group $group" ;;
 	esac
 done

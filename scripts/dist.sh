@@ -1,64 +1,32 @@
 #!/usr/bin/env bash
-# Builds a release into dist/: the programs' archives, a Debian package, and the provider's files
-# under the names that the Terraform registry expects. Nothing is signed.
+# Builds a release with GoReleaser: the programs' archives, Debian packages, and the provider's files
+# under the names that the Terraform registry expects. Nothing is signed or published.
 #
-#   scripts/dist.sh VERSION
+#   [QUICK=1] scripts/dist.sh VERSION [DIRECTORY]
+#
+# QUICK builds for x86-64 Linux alone, and without -trimpath, so that it shares `make build`'s cache.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-version=${1:?give the version, such as 1.2.3}
-dist=$PWD/dist
+export VERSION=${1:?give the version, such as 1.2.3}
+[[ $VERSION =~ ^[0-9]+\.[0-9]+\.[0-9]+(-[0-9A-Za-z.-]+)?$ ]] || { echo "dist: $VERSION is not a version such as 1.2.3" >&2; exit 1; }
+root=$(realpath "$(dirname "$0")/..")
+dist=$(realpath -m "${2:-$root/dist}")
+cd "$root"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 umask 022
-rm -rf "$dist" && mkdir "$dist"
+[[ ${QUICK:-} ]] || export GOFLAGS="${GOFLAGS:-} -trimpath"
 
-# build OS_ARCH DIRECTORY PACKAGE...
-build() {
-	GOOS=${1%_*} GOARCH=${1#*_} CGO_ENABLED=0 go build -trimpath -buildvcs=false -o "$2/" \
-		-ldflags "-s -w -X github.com/warren-vm/warren/internal/version.Version=$version" "${@:3}"
-}
+# As a snapshot it needs no tag, remote or token. Its output directory can be set only in its file.
+{ cat .goreleaser.yaml && echo "dist: $work/built"; } >"$work/goreleaser.yaml"
+goreleaser release --snapshot --config "$work/goreleaser.yaml" --timeout 2h
 
-# Hosts are x86-64 Linux. Elsewhere the archive holds only the CLI.
-for platform in linux_amd64 linux_arm64 darwin_amd64 darwin_arm64; do
-	name=warren_${version}_$platform
-	build "$platform" "$work/$name" ./cmd/warren
-	if [[ $platform == linux_amd64 ]]; then
-		build "$platform" "$work/$name" ./cmd/warren-hostd ./cmd/warren-guest
-		cp -r examples/systemd "$work/$name"
-	fi
-	cp LICENSE README.md "$work/$name"
-	tar -czf "$dist/$name.tar.gz" -C "$work" --owner=0 --group=0 --sort=name "$name"
-done
-
-deb=$work/deb
-install -D -t "$deb/usr/bin" "$work/warren_${version}_linux_amd64"/warren*
-install -D -m 644 -t "$deb/usr/lib/systemd/system" examples/systemd/*.service
-install -D -m 600 -t "$deb/etc/warren" examples/systemd/*.env
-install -D -m 644 LICENSE "$deb/usr/share/doc/warren/copyright"
-mkdir "$deb/DEBIAN"
-find "$deb/etc" -type f -printf '/etc/%P\n' | sort >"$deb/DEBIAN/conffiles"
-cat >"$deb/DEBIAN/control" <<CONTROL
-Package: warren
-Version: ${version/-dev/\~dev}
-Architecture: amd64
-Maintainer: The Warren project
-Section: admin
-Priority: optional
-Homepage: https://github.com/warren-vm/warren
-Depends: e2fsprogs, mmdebstrap, debian-archive-keyring
-Suggests: qemu-system-x86
-Description: microVM sandboxes that start, pause and fork from captures
-CONTROL
-dpkg-deb --root-owner-group --build "$deb" "$dist/warren_${version}_amd64.deb" >/dev/null
-(cd "$dist" && sha256sum warren_*.tar.gz warren_*.deb >"warren_${version}_SHA256SUMS")
-
-provider=terraform-provider-warren
-for platform in linux_amd64 linux_arm64 darwin_amd64 darwin_arm64 windows_amd64; do
-	build "$platform" "$work/$platform" "./cmd/$provider"
-	built=$(echo "$work/$platform/$provider"*)
-	mv "$built" "$work/$platform/${provider}_v$version${built##*"$provider"}"
-	zip -qj "$dist/${provider}_${version}_$platform.zip" "$work/$platform"/* LICENSE
-done
-cp terraform-registry-manifest.json "$dist/${provider}_${version}_manifest.json"
-(cd "$dist" && sha256sum "$provider"_*.zip "$provider"_*.json >"${provider}_${version}_SHA256SUMS")
-ls "$dist"
+provider=terraform-provider-warren_$VERSION
+mkdir -p "$dist"
+rm -f "$dist"/{,terraform-provider-}warren_*
+mv "$work"/built/*.{tar.gz,deb,zip} "$dist"
+cp terraform-registry-manifest.json "$dist/${provider}_manifest.json"
+install -m 755 scripts/install.sh "$dist"
+cd "$dist"
+sha256sum warren_*.{tar.gz,deb} install.sh >"warren_${VERSION}_SHA256SUMS"
+sha256sum "$provider"_*.{zip,json} >"${provider}_SHA256SUMS"
+ls

@@ -1,0 +1,7 @@
+#!/bin/sh
+# The Debian package runs this after it is installed or removed. It restarts nothing, since a restart
+# of the volume server would end the running sandboxes.
+set -e
+if [ -d /run/systemd/system ]; then
+	systemctl daemon-reload || true
+fi

@@ -43,7 +43,7 @@ func newSetupCommand() *cobra.Command {
 }
 
 func newDoctorCommand() *cobra.Command {
-	var dir, output string
+	var dir, kernel, output string
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Say what this host can run, and how to mend what it cannot",
@@ -53,7 +53,7 @@ func newDoctorCommand() *cobra.Command {
 			if !ok {
 				return fmt.Errorf("--output is %q, and must be table or json", output)
 			}
-			results := hostcheck.Run(dir, platform.AgentPath())
+			results := hostcheck.Run(dir, platform.AgentPath(), kernel)
 			if err := show(cmd.OutOrStdout(), results); err != nil {
 				return err
 			}
@@ -64,6 +64,7 @@ func newDoctorCommand() *cobra.Command {
 		},
 	}
 	assetsFlag(cmd.Flags(), &dir)
+	cmd.Flags().StringVar(&kernel, "kernel", "", "ELF guest kernel that hostd will be given, as on a PVM host")
 	cmd.Flags().StringVarP(&output, "output", "o", "table", "table or json")
 	return cmd
 }

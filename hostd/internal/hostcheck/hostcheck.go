@@ -3,6 +3,7 @@ package hostcheck
 
 import (
 	"cmp"
+	"debug/elf"
 	"errors"
 	"fmt"
 	"os"
@@ -34,21 +35,21 @@ type Result struct {
 	Fix string `json:"fix,omitempty"`
 }
 
-// Run makes every check, for the VMM that `--vmm auto` would choose.
-func Run(assetsDir, agentPath string) []Result {
+// Run makes every check, for the VMM that `--vmm auto` would choose. kernel is --kernel, or empty.
+func Run(assetsDir, agentPath, kernel string) []Result {
 	assetsDir = cmp.Or(assetsDir, assets.DefaultDir)
 	state := KVM()
 	root := os.Geteuid() == 0
 	vmm := checkQEMU
-	if state.Kind == Usable {
+	if name, _ := chooseVMM("auto", kernel != "", state); name == "firecracker" {
 		vmm = func() Result { return checkFirecracker(assetsDir) }
 	}
 	assetsErr := assets.Check(assetsDir, agentPath)
-	return []Result{
+	results := []Result{
 		checkRoot(root),
 		checkArchitecture(runtime.GOARCH),
 		checkKernel(kernelRelease()),
-		checkKVM(state, root),
+		checkKVM(state, root, kernel != ""),
 		vmm(),
 		checkDevice("fuse", "/dev/fuse"),
 		checkDevice("tun", "/dev/net/tun"),
@@ -56,10 +57,31 @@ func Run(assetsDir, agentPath string) []Result {
 		checkNftables(),
 		checkForwarding(),
 		checkCgroups("/proc/self/mounts"),
+		checkNamespaces("/proc/self/ns"),
 		checkAssets(assetsDir, assetsErr),
 		checkSetupTools(assets.MissingPackages(), errors.Is(assetsErr, assets.ErrNotSetUp)),
 		checkDiskSpace(assetsDir),
 	}
+	if kernel != "" {
+		results = append(results, checkGuestKernel(kernel))
+	}
+	return results
+}
+
+func checkGuestKernel(path string) Result {
+	if err := GuestKernel(path); err != nil {
+		return Result{"guest kernel", Fail, err.Error(), "give --kernel the vmlinux of a kernel's build, not its bzImage"}
+	}
+	return Result{"guest kernel", OK, path, ""}
+}
+
+// GuestKernel returns an error if the file cannot be a guest's kernel.
+func GuestKernel(path string) error {
+	f, err := elf.Open(path)
+	if err != nil {
+		return fmt.Errorf("the guest kernel %s must be an uncompressed ELF vmlinux: %w", path, err)
+	}
+	return f.Close()
 }
 
 func checkRoot(root bool) Result {
@@ -85,11 +107,13 @@ func checkArchitecture(arch string) Result {
 	return Result{"architecture", OK, "x86-64", ""}
 }
 
-func checkKVM(state KVMState, root bool) Result {
+func checkKVM(state KVMState, root, customKernel bool) Result {
 	const emulated = "; sandboxes are emulated, which is slow and not a security boundary"
 	switch {
 	case state.Kind == Usable:
 		return Result{"kvm", OK, state.Reason, ""}
+	case state.Kind == PVM && customKernel:
+		return Result{"kvm", OK, "PVM, and --kernel is taken to be a PVM guest kernel", ""}
 	case state.Kind == PVM:
 		return Result{"kvm", Warn, state.Reason + emulated, "give a PVM guest kernel with --kernel, or use a host with KVM"}
 	case !root:

@@ -55,7 +55,7 @@ func TestRunOnABareHostNamesEachFixAndWritesNothing(t *testing.T) {
 	dir := t.TempDir()
 	t.Setenv("PATH", dir)
 	results := map[string]Result{}
-	for _, r := range Run(filepath.Join(dir, "assets"), filepath.Join(dir, "warren-guest")) {
+	for _, r := range Run(filepath.Join(dir, "assets"), filepath.Join(dir, "warren-guest"), "") {
 		results[r.Name] = r
 		if r.Detail == "" || (r.Fix == "") != (r.Status == OK) {
 			t.Errorf("%+v lacks a detail or a fix", r)
@@ -90,24 +90,55 @@ func TestFirecrackerMustBeRecentAndMatchItsJailer(t *testing.T) {
 	}
 }
 
-func TestCgroupsNeedCPUAndMemoryInOneVersion(t *testing.T) {
+func TestCgroupsNeedEveryControllerInOneVersion(t *testing.T) {
 	dir := t.TempDir()
 	unified := "cgroup2 " + dir + " cgroup2 rw,nosuid 0 0\n"
-	cpu, memory := "cgroup /c cgroup rw,cpu,cpuacct 0 0\n", "cgroup /m cgroup rw,memory 0 0\n"
+	cpu, memory := "cgroup /c cgroup rw,cpu,cpuacct 0 0\n", "cgroup /m cgroup rw,memory 0 0\ncgroup /p cgroup rw,pids 0 0\n"
 	for _, c := range []struct {
 		mounts, controllers string
 		status              Status
 		detail              string
 	}{
-		{unified, "cpuset cpu io memory\n", OK, "v2"},
+		{unified, "cpuset cpu io memory pids\n", OK, "v2"},
+		{unified, "cpu memory\n", Fail, "pids"},
 		{unified + cpu + memory, "hugetlb\n", OK, "v1"},
-		{unified, "cpuset memory\n", Fail, "cpu"},
-		{unified + cpu, "memory\n", Fail, "memory"},
-		{strings.Replace(unified, " rw", " ro", 1), "cpu memory\n", Fail, "writable"},
+		{unified, "cpuset memory pids\n", Fail, "cpu"},
+		{unified + cpu, "memory pids\n", Fail, "memory"},
+		{strings.Replace(unified, " rw", " ro", 1), "cpu memory pids\n", Fail, "writable"},
 	} {
 		write(t, filepath.Join(dir, "mounts"), c.mounts)
 		write(t, filepath.Join(dir, "cgroup.controllers"), c.controllers)
 		expect(t, checkCgroups(filepath.Join(dir, "mounts")), c.status, c.detail)
+	}
+}
+
+func TestPVMNeedsAGuestKernelThatIsELF(t *testing.T) {
+	expect(t, checkKVM(KVMState{Kind: PVM}, true, false), Warn, "emulated")
+	expect(t, checkKVM(KVMState{Kind: PVM}, true, true), OK, "PVM")
+	image := filepath.Join(t.TempDir(), "bzImage")
+	write(t, image, "MZ, and then a compressed kernel")
+	results := Run(t.TempDir(), "", image)
+	expect(t, results[len(results)-1], Fail, "ELF")
+	expect(t, checkGuestKernel("/proc/self/exe"), OK, "exe")
+}
+
+func TestAContainersOwnNamespacesAreReported(t *testing.T) {
+	for _, c := range []struct {
+		pid, cgroup string
+		status      Status
+		detail      string
+	}{
+		{"4026531836", "4026531835", OK, "outlive"},
+		{"4026532200", "4026531835", Warn, "pid"},
+		{"4026531836", "4026532201", Warn, "cgroup"},
+	} {
+		dir := t.TempDir()
+		for kind, inode := range map[string]string{"pid": c.pid, "cgroup": c.cgroup} {
+			if err := os.Symlink(kind+":["+inode+"]", filepath.Join(dir, kind)); err != nil {
+				t.Fatal(err)
+			}
+		}
+		expect(t, checkNamespaces(dir), c.status, c.detail)
 	}
 }
 

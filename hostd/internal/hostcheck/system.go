@@ -41,7 +41,7 @@ func checkDevice(module, path string) Result {
 
 // checkCgroups looks in a mount table for the controllers that limit a sandbox.
 func checkCgroups(mountTable string) Result {
-	const fix = "mount cgroups writable with the cpu and memory controllers; some kernels need cgroup_enable=memory"
+	const fix = "mount cgroups writable with the cpu, memory and pids controllers; some kernels need cgroup_enable=memory"
 	table, err := os.ReadFile(mountTable)
 	if err != nil {
 		return Result{"cgroups", Fail, err.Error(), fix}
@@ -63,11 +63,23 @@ func checkCgroups(mountTable string) Result {
 		}
 	}
 	for _, v := range []string{"v2", "v1"} {
-		if slices.Contains(controllers[v], "cpu") && slices.Contains(controllers[v], "memory") {
-			return Result{"cgroups", OK, v + ", with the cpu and memory controllers", ""}
+		if has := controllers[v]; slices.Contains(has, "cpu") && slices.Contains(has, "memory") && slices.Contains(has, "pids") {
+			return Result{"cgroups", OK, v + ", with the cpu, memory and pids controllers", ""}
 		}
 	}
-	return Result{"cgroups", Fail, "no writable hierarchy offers both cpu and memory", fix}
+	return Result{"cgroups", Fail, "no writable hierarchy offers cpu, memory and pids", fix}
+}
+
+// checkNamespaces looks for a container that would take the VMMs with it. The kernel gives its first
+// namespaces fixed inode numbers.
+func checkNamespaces(dir string) Result {
+	for _, first := range [][2]string{{"pid", "4026531836"}, {"cgroup", "4026531835"}} {
+		if link, err := os.Readlink(filepath.Join(dir, first[0])); err == nil && link != first[0]+":["+first[1]+"]" {
+			return Result{"namespaces", Warn, "the " + first[0] + " namespace is not the machine's, so sandboxes may end with this container",
+				"run hostd in the machine's PID and cgroup namespaces, as examples/docker and examples/kubernetes do"}
+		}
+	}
+	return Result{"namespaces", OK, "sandboxes can outlive hostd", ""}
 }
 
 // checkDiskSpace measures the file system that holds dir, or will once it is made.

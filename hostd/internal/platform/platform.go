@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"debug/elf"
 	"encoding/hex"
 	"errors"
 	"fmt"
@@ -77,11 +76,9 @@ func loadKernel(image, initramfs string) (vmm.Kernel, error) {
 	if err != nil {
 		return vmm.Kernel{}, fmt.Errorf("find the guest kernel: %w", err)
 	}
-	f, err := elf.Open(image)
-	if err != nil {
-		return vmm.Kernel{}, fmt.Errorf("the guest kernel %s must be an uncompressed ELF vmlinux: %w", image, err)
+	if err := hostcheck.GuestKernel(image); err != nil {
+		return vmm.Kernel{}, err
 	}
-	f.Close()
 	// An initramfs is named after its content.
 	id := sha256.Sum256(fmt.Append(nil, image, info.Size(), info.ModTime().UnixNano(), initramfs))
 	return vmm.Kernel{Image: image, Initramfs: initramfs, ID: hex.EncodeToString(id[:12])}, nil

@@ -92,3 +92,22 @@ func TestAFullClassOpensAnother(t *testing.T) {
 		return err == nil && sb.Host == other.ID()
 	})
 }
+
+func TestAHostThatKeepsItsOldReleaseStrandsNothing(t *testing.T) {
+	c := startCluster(t)
+	old, template := c.create("base"), must(c.Template(c.ctx, "base")).CaptureID
+	c.write(old, "old")
+	c.pause(old.ID)
+	c.host.UpgradeAndKeep("later")
+	eventually(t, "the host reports its new class", func() bool { return must(c.Host(c.ctx, c.host.ID())).Class.CPU == "later" })
+	if c.guest(c.create("base")).Capture == template {
+		t.Error("a new sandbox runs on the old release")
+	}
+	c.wantGuest(c.resume(old.ID), "old", "old")
+
+	// It is still of the old class, which a host that was set up later lacks.
+	c.pause(old.ID)
+	c.join(simhost.Config{CPU: "later"})
+	must(c.CordonHost(c.ctx, c.host.ID()))
+	wantError(t, errOf(c.Resume(c.ctx, old.ID, client.ResumeRequest{})), client.ErrConflict, "boot from its disk")
+}

@@ -13,6 +13,9 @@ type Report struct {
 	Hostname string `json:"hostname"`
 	Class    Class  `json:"class"`
 	Labels   Labels `json:"labels,omitempty"`
+	// OtherClasses are those of the other releases of its VMM that the host has. It restores their
+	// captures, and the VM stays of that class.
+	OtherClasses []Class `json:"other_classes,omitempty"`
 	// Fault says why the host cannot start VMs now. While it is set, Captures can be incomplete.
 	Fault string `json:"fault,omitempty"`
 	// HasBaseImage says whether a Build with no From can run here.

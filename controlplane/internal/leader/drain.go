@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -103,7 +104,7 @@ func (l *Leader) move(id, from string) error {
 }
 
 func (l *Leader) checkDestination(sb state.Sandbox) error {
-	need := launch{captures: []state.Capture{{Class: sb.Class, Machine: sb.Machine}}}.need(false)
+	need := launch{captures: []state.Capture{{ID: ids.NewCapture(sb.ID), Class: sb.Class, Machine: sb.Machine}}}.need(false)
 	need.Selector = selectorOf(l.store.View(), sb)
 	switch room, err := l.fleet.Room(need); {
 	case errors.Is(err, fleet.ErrNoMatch):

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -41,10 +43,12 @@ func (la launch) need(spill bool) fleet.Need {
 			need.Near = c.Holder
 		}
 	}
+	// A template or an image is captured anew instead, and so moves on to each host's own release.
+	_, irreplaceable := ids.CapturedSandbox(la.captures[0].ID)
 	need.CaptureFor = func(h fleet.Status) (string, bool) {
 		for i := range la.captures {
 			c := &la.captures[i]
-			fits := c.Class == h.Class || (la.boot || c.DiskOnly) && c.Class.Arch == h.Class.Arch
+			fits := c.Class == h.Class || (la.boot || c.DiskOnly) && c.Class.Arch == h.Class.Arch || irreplaceable && slices.Contains(h.OtherClasses, c.Class)
 			if fits && (c.Durable() || c.Holder == h.ID || spill) && (la.only == "" || la.only == h.ID) {
 				return c.ID, true
 			}
@@ -142,6 +146,11 @@ func (l *Leader) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sand
 	next := *sb
 	next.Capture, next.Run = spot.Capture, state.Run{
 		Host: spot.Host.ID, Epoch: l.newEpoch(), Class: spot.Host.Class, Machine: la.captures[0].Machine, Lease: l.leaseFor(l.store.View(), *sb),
+	}
+	for _, c := range la.captures {
+		if c.ID == spot.Capture && !la.boot && !c.DiskOnly {
+			next.Class = c.Class
+		}
 	}
 	req := hostrpc.StartRequest{VM: next.VM(), Settings: l.settingsOf(next), Capture: next.Capture, Boot: la.boot, Shared: la.shared}
 	if _, err := callOnce(l, next.Host, hostrpc.Start, req); err != nil {

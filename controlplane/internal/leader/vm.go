@@ -90,9 +90,6 @@ func (l *Leader) reopenIfCurrent(sb state.Sandbox) {
 	}
 }
 
-// errReopened answers a request that met a VM which an earlier leader had closed.
-var errReopened = rpc.Errorf(rpc.Unavailable, "a rollback of the sandbox was interrupted, and has just been undone")
-
 // inspect returns the status of the sandbox's VM. One that its host does not know has ended.
 func (l *Leader) inspect(sb state.Sandbox) (hostrpc.VMStatus, error) {
 	status, err := call(l, sb.Host, hostrpc.Inspect, sb.VM())
@@ -112,7 +109,6 @@ func (l *Leader) settle(sb state.Sandbox) (state.Sandbox, error) {
 	status, err := l.inspect(sb)
 	if err == nil && status.End == nil && status.Closed {
 		l.reopenIfCurrent(sb)
-		return sb, errReopened
 	}
 	if err != nil || status.End == nil {
 		return sb, err

@@ -86,3 +86,10 @@ func (h *Host) Upgrade(cpu string) {
 	defer h.mu.Unlock()
 	h.cfg.CPU = cpu
 }
+
+// UpgradeAndKeep is Upgrade for a host that can still restore its present class.
+func (h *Host) UpgradeAndKeep(cpu string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.otherClasses, h.cfg.CPU = append(h.otherClasses, h.class()), cpu
+}

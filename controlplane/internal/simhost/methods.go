@@ -61,11 +61,11 @@ func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 	case len(h.guests()) >= h.cfg.MaxVMs:
 		return none, rpc.Errorf(rpc.Busy, "the host is full")
 	case boot:
-		img.memory = ""
-	case img.class != h.class():
+		img.memory, img.class = "", h.class()
+	case img.class != h.class() && !slices.Contains(h.otherClasses, img.class):
 		return none, rpc.Errorf(rpc.Invalid, "the capture is of another class")
 	}
-	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, lastUsed: time.Now(), expiry: time.Now().Add(req.Lease)}
+	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, class: img.class, lastUsed: time.Now(), expiry: time.Now().Add(req.Lease)}
 	return none, nil
 }
 
@@ -85,7 +85,7 @@ func (h *Host) capture(req hostrpc.CaptureRequest) (none rpc.Empty, _ error) {
 	if err != nil {
 		return none, err
 	}
-	h.hold(req.Capture, image{class: h.class(), disk: v.Disk, memory: v.Memory, diskOnly: req.DiskOnly})
+	h.hold(req.Capture, image{class: v.class, disk: v.Disk, memory: v.Memory, diskOnly: req.DiskOnly})
 	if req.Pause {
 		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly}
 	}

@@ -74,7 +74,8 @@ type Host struct {
 	stopped map[hostrpc.VM]bool
 	held    map[string]image
 	// stalled keeps captures from reaching the store.
-	stalled bool
+	stalled      bool
+	otherClasses []hostrpc.Class
 	// muted keeps reports from being sent. reportErr is the outcome of the last that was.
 	muted     bool
 	reportErr error
@@ -91,6 +92,7 @@ type vm struct {
 	// expiry is the end of the lease, if the VM has one.
 	expiry time.Time
 	closed bool
+	class  hostrpc.Class
 }
 
 // Join enrols a host and brings it up.
@@ -148,7 +150,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		}
 		h.mu.Lock()
 		r := hostrpc.Report{
-			Address: address, Hostname: "simulated", Class: h.class(), Labels: h.cfg.Labels, HasBaseImage: true, Site: h.cfg.Site.ID,
+			Address: address, Hostname: "simulated", Class: h.class(), OtherClasses: h.otherClasses, Labels: h.cfg.Labels, HasBaseImage: true, Site: h.cfg.Site.ID,
 			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
 		}
 		for id, v := range h.vms {

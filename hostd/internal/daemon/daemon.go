@@ -142,7 +142,8 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 
 	d.maker = &slot.Maker{
 		Dir: cfg.DataDir, Driver: d.platform.Driver, Logger: cfg.Logger,
-		Volumes: slot.Served{Dir: cfg.DataDir, Client: d.volumes.client},
+		OtherDrivers: platform.OtherReleases(ctx, cfg.AssetsDir, d.platform.Driver.Class(), cfg.Logger),
+		Volumes:      slot.Served{Dir: cfg.DataDir, Client: d.volumes.client},
 	}
 	if d.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {
 		return err

@@ -3,8 +3,10 @@ package daemon
 import (
 	"context"
 	"fmt"
+	"maps"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 
@@ -51,7 +53,7 @@ func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
 		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, HasBaseImage: true, Site: d.trees.ID,
 		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
-		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(),
+		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(), OtherClasses: slices.Collect(maps.Keys(d.maker.OtherDrivers)),
 	}
 	r.Hostname, _ = os.Hostname()
 	r.MemoryMiB, r.MemoryAvailableMiB = memory()

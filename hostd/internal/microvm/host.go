@@ -57,13 +57,12 @@ type Guest struct {
 // Start returns a VM whose agent has taken its identity.
 func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	boot := spec.Boot || !spec.HasMemory
-	if !boot && spec.Meta.Class != h.Class {
-		return nil, rpc.Errorf(rpc.Invalid, "its memory was captured on %s and this host is %s; it can start here from its disk alone",
-			spec.Meta.Class, h.Class)
+	if boot {
+		spec.Meta.Class, spec.Meta.Mounts = h.Class, nil
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("the guest did not start within %s", startTimeout))
 	defer cancel()
-	s, err := h.Slots.Take(ctx, slot.Load{Capture: spec.Capture, Machine: spec.Meta.Machine, Boot: boot}, spec.Shared)
+	s, err := h.takeSlot(ctx, spec, boot)
 	if err != nil {
 		return nil, err
 	}
@@ -74,9 +73,6 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	if err != nil {
 		h.Slots.Release(s)
 		return nil, err
-	}
-	if spec.Meta.Class = h.Class; boot {
-		spec.Meta.Mounts = nil
 	}
 	v := h.track(s, spec.Meta)
 	err = v.during(ctx, func(ctx context.Context) error {
@@ -102,6 +98,14 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		return nil, h.explainStart(s.Name, err)
 	}
 	return v, nil
+}
+
+func (h *Host) takeSlot(ctx context.Context, spec Spec, boot bool) (*slot.Slot, error) {
+	load := slot.Load{Capture: spec.Capture, Machine: spec.Meta.Machine, Boot: boot}
+	if spec.Meta.Class != h.Class {
+		return h.Slots.TakeOther(ctx, load, spec.Meta.Class)
+	}
+	return h.Slots.Take(ctx, load, spec.Shared)
 }
 
 // Adopt takes over the VM in a recovered slot. Call Resume next, since an earlier hostd can have

@@ -5,6 +5,9 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const (
@@ -59,6 +62,25 @@ func (p *Pool) Take(ctx context.Context, l Load, shared bool) (*Slot, error) {
 			return nil, err
 		}
 	}
+	return p.fill(ctx, s, l)
+}
+
+// TakeOther is Take for a capture of a class other than the host's own. Nothing is kept ready for
+// those. It is rpc.Invalid if the host lacks that release of the VMM.
+func (p *Pool) TakeOther(ctx context.Context, l Load, class hostrpc.Class) (*Slot, error) {
+	driver, ok := p.maker.OtherDrivers[class]
+	if !ok {
+		return nil, rpc.Errorf(rpc.Invalid, "its memory was captured on %s and this host is %s; it can start here from its disk alone",
+			class, p.maker.Driver.Class())
+	}
+	s, err := p.maker.makeFor(ctx, driver)
+	if err != nil {
+		return nil, err
+	}
+	return p.fill(ctx, s, l)
+}
+
+func (p *Pool) fill(ctx context.Context, s *Slot, l Load) (*Slot, error) {
 	if err := p.maker.Fill(ctx, s, l); err != nil {
 		p.Release(s)
 		return nil, err

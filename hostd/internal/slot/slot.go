@@ -43,12 +43,14 @@ type Slot struct {
 // Maker makes and destroys slots. It is safe for concurrent use.
 type Maker struct {
 	// Dir is the host's data directory.
-	Dir     string
-	Driver  vmm.Driver
-	Network *network.Host
-	Cgroups *cgroup.Parent
-	Volumes Volumes
-	Logger  *slog.Logger
+	Dir    string
+	Driver vmm.Driver
+	// OtherDrivers are other releases of the same VMM, which only restore what they captured.
+	OtherDrivers map[hostrpc.Class]vmm.Driver
+	Network      *network.Host
+	Cgroups      *cgroup.Parent
+	Volumes      Volumes
+	Logger       *slog.Logger
 
 	nextIndex atomic.Int64
 }
@@ -84,21 +86,23 @@ func (m *Maker) newSlot(name string, index int) *Slot {
 func groupName(index int) string { return fmt.Sprintf("slot-%d", index) }
 
 // Make returns an empty slot.
-func (m *Maker) Make(ctx context.Context) (*Slot, error) {
+func (m *Maker) Make(ctx context.Context) (*Slot, error) { return m.makeFor(ctx, m.Driver) }
+
+func (m *Maker) makeFor(ctx context.Context, driver vmm.Driver) (*Slot, error) {
 	name := strings.ToLower(rand.Text()[:16])
 	index, err := m.claim(name)
 	if err != nil {
 		return nil, err
 	}
 	s := m.newSlot(name, index)
-	if err := m.furnish(ctx, s); err != nil {
+	if err := m.furnish(ctx, s, driver); err != nil {
 		m.Destroy(s)
 		return nil, fmt.Errorf("make a slot: %w", err)
 	}
 	return s, nil
 }
 
-func (m *Maker) furnish(ctx context.Context, s *Slot) (err error) {
+func (m *Maker) furnish(ctx context.Context, s *Slot, driver vmm.Driver) (err error) {
 	if err := os.MkdirAll(s.Jail.Dir, 0o700); err != nil {
 		return err
 	}
@@ -111,7 +115,7 @@ func (m *Maker) furnish(ctx context.Context, s *Slot) (err error) {
 	if err := m.Volumes.Add(ctx, s.Name, s.Jail.UID); err != nil {
 		return err
 	}
-	s.VM, err = m.Driver.Open(ctx, s.Jail)
+	s.VM, err = driver.Open(ctx, s.Jail)
 	return err
 }
 

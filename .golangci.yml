@@ -43,6 +43,7 @@ linters:
             - github.com/warren-vm/warren/controlplane/client
             # Reads a Dockerfile's context on the user's machine, as the CLI does.
             - github.com/warren-vm/warren/internal/buildcontext
+            - github.com/warren-vm/warren/internal/flagenv
             - github.com/warren-vm/warren/internal/version
             - github.com/warren-vm/warren/provider
         client:

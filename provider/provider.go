@@ -3,8 +3,6 @@ package provider
 
 import (
 	"context"
-	"os"
-	"strings"
 
 	"github.com/hashicorp/terraform-plugin-framework/datasource"
 	"github.com/hashicorp/terraform-plugin-framework/diag"
@@ -16,6 +14,8 @@ import (
 	"github.com/hashicorp/terraform-plugin-framework/types"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/flagenv"
+	"github.com/warren-vm/warren/provider/internal/datasources"
 	"github.com/warren-vm/warren/provider/internal/resources"
 )
 
@@ -65,8 +65,8 @@ func (w warren) Configure(ctx context.Context, req provider.ConfigureRequest, re
 		return
 	}
 	config := client.Config{
-		Endpoint:  setting(settings.Endpoint, "endpoint", "WARREN_ENDPOINT", &resp.Diagnostics),
-		APIKey:    setting(settings.APIKey, "api_key", "WARREN_API_KEY", &resp.Diagnostics),
+		Endpoint:  setting(settings.Endpoint, "endpoint", &resp.Diagnostics),
+		APIKey:    setting(settings.APIKey, "api_key", &resp.Diagnostics),
 		UserAgent: "terraform-provider-warren/" + w.config.Version,
 	}
 	if resp.Diagnostics.HasError() {
@@ -77,18 +77,18 @@ func (w warren) Configure(ctx context.Context, req provider.ConfigureRequest, re
 		resp.Diagnostics.AddError("Invalid provider configuration", err.Error())
 		return
 	}
-	resp.ResourceData, resp.EphemeralResourceData = c, c
+	resp.ResourceData, resp.EphemeralResourceData, resp.DataSourceData = c, c, c
 }
 
 // setting returns an attribute, or else a variable. It trims the newline that file() leaves on a key.
-func setting(configured types.String, attribute, variable string, diags *diag.Diagnostics) string {
-	value := configured.ValueString()
+func setting(configured types.String, attribute string, diags *diag.Diagnostics) string {
+	value := flagenv.Clean(configured.ValueString())
 	if configured.IsNull() {
-		value = os.Getenv(variable)
+		value = flagenv.Lookup(attribute)
 	}
-	if value = strings.TrimSpace(value); value == "" {
+	if value == "" {
 		diags.AddAttributeError(path.Root(attribute), "Missing "+attribute,
-			"Set "+attribute+" in the provider block, or "+variable+" in the environment. `warren env` prints the variables for a local cluster.")
+			"Set "+attribute+" in the provider block, or "+flagenv.Name(attribute)+" in the environment. `warren env` prints the variables for a local cluster.")
 	}
 	return value
 }
@@ -104,4 +104,4 @@ func (warren) EphemeralResources(context.Context) []func() ephemeral.EphemeralRe
 	return []func() ephemeral.EphemeralResource{resources.NewEphemeralAPIKey}
 }
 
-func (warren) DataSources(context.Context) []func() datasource.DataSource { return nil }
+func (warren) DataSources(context.Context) []func() datasource.DataSource { return datasources.All() }

@@ -123,6 +123,8 @@ func TestBadInputFailsThePlan(t *testing.T) {
 		template("run = [null]"):                                 "null value",
 		template(`env = { "A=B" = "c" }`):                        `hold "="`,
 		pool + "warm = 3\nmax_sandboxes = 2\n}":                  "at least sum of warm",
+		pool + "deny_out = [\"10.0.0.0/33\"]\n}":                 "not an IPv4 address",
+		pool + "allow_out = [\"https://a.test\"]\n}":             "must be a domain",
 		policy + "max_age = \"7d\"\n}":                           `but is "7d"`,
 		policy + "interval = \"-5m\"\n}":                         "at least a second",
 		`provider "warren" { api_key = "" }` + "\n" + template(): "WARREN_API_KEY",

@@ -8,7 +8,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-readonly terraform_version=1.15.5
+readonly terraform_version=1.15.5 opentofu_version=1.11.5
 readonly node_version=24.16.0
 readonly golangci_version=2.12.2
 readonly minio_version=2025.01.20.14.49.07 minio_release=RELEASE.2025-01-20T14-49-07Z
@@ -219,6 +219,7 @@ for group; do
 		want etcd "$etcd_version" etcd
 		want docker-compose "$compose_version" docker-compose
 		want actionlint "$actionlint_version" actionlint
+		want opentofu "$opentofu_version" tofu
 		;;
 	lint)
 		need_golangci

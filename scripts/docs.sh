@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Generates the provider's registry pages, docs/index.md and docs/*resources, from the schema of
-# bin/terraform-provider-warren and from examples/. With --check it only fails if they are stale.
+# Generates the provider's registry pages, docs/index.md, docs/*resources and docs/data-sources, from the
+# schema of bin/terraform-provider-warren and from examples/. With --check it only fails if they are stale.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -11,7 +11,7 @@ export TF_CLI_CONFIG_FILE=$work/terraformrc
 cp -r examples "$work"
 
 # A page shows only examples that are valid.
-for example in "$work"/examples/{resources,ephemeral-resources}/*/; do
+for example in "$work"/examples/{resources,ephemeral-resources,data-sources}/*/; do
 	cp examples/provider/provider.tf "$example"
 	report=$(terraform -chdir="$example" validate -no-color 2>&1) || { echo "$report" >&2; exit 1; }
 	rm "$example/provider.tf"
@@ -23,7 +23,7 @@ terraform -chdir="$work/examples/provider" providers schema -json |
 tfplugindocs generate --provider-dir "$work" --provider-name warren --rendered-provider-name Warren \
 	--providers-schema "$work/schema.json" >/dev/null
 
-for page in index.md resources ephemeral-resources; do
+for page in index.md resources ephemeral-resources data-sources; do
 	if [[ ${1:-} == --check ]]; then
 		diff -ru "docs/$page" "$work/docs/$page" || { echo "docs/$page is stale: run make docs" >&2; exit 1; }
 	else

@@ -151,6 +151,8 @@ func (r *managed[M, O]) Read(ctx context.Context, req resource.ReadRequest, resp
 		object, err := r.read(r.client, call, m.common().ID.ValueString())
 		switch {
 		case errors.Is(err, client.ErrNotFound):
+			// The framework wants an identity even now, and a CLI that keeps none, as OpenTofu 1.11, sent none.
+			resp.Diagnostics.Append(resp.Identity.SetAttribute(ctx, path.Root("id"), m.common().ID)...)
 			resp.State.RemoveResource(ctx)
 		case err != nil:
 			return err

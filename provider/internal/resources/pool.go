@@ -71,10 +71,10 @@ func NewPool() resource.Resource {
 					mapvalidator.SizeAtMost(32), mapvalidator.NoNullValues(), mapvalidator.KeysAre(validLabel), mapvalidator.ValueStringsAre(validLabel),
 				},
 			},
-			"deny_out": ruleSet("IPv4 addresses and CIDR ranges that the pool's sandboxes cannot reach, whatever their callers ask for. " +
-				"The rules also bind forks and sandboxes created from their snapshots, and a change reaches those that run."),
-			"allow_out": ruleSet("Exceptions to `deny_out`: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, " +
-				"domains such as `example.com` and `*.example.com`."),
+			"deny_out": ruleSet("IPv4 addresses and CIDR ranges that the pool's sandboxes cannot reach, whatever their callers ask for. "+
+				"The rules also bind forks and sandboxes created from their snapshots, and a change reaches those that run.", addresses{}),
+			"allow_out": ruleSet("Exceptions to `deny_out`: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, "+
+				"domains such as `example.com` and `*.example.com`.", stringvalidator.Any(addresses{}, domain)),
 		},
 		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
@@ -88,12 +88,12 @@ func NewPool() resource.Resource {
 	}
 }
 
-func ruleSet(description string) schema.SetAttribute {
+func ruleSet(description string, entry validator.String) schema.SetAttribute {
 	return schema.SetAttribute{
 		MarkdownDescription: description + " At most 256 entries.",
 		ElementType:         types.StringType,
 		Optional:            true,
-		Validators:          []validator.Set{setvalidator.SizeAtMost(256), setvalidator.NoNullValues()},
+		Validators:          []validator.Set{setvalidator.SizeAtMost(256), setvalidator.NoNullValues(), setvalidator.ValueStringsAre(entry)},
 	}
 }
 

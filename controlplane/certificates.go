@@ -129,7 +129,9 @@ func (n *node) renewCertificate() error {
 			return err
 		}
 	}
-	if time.Now().Before(n.identity.RenewalDue()) {
+	// A shorter lifetime takes effect at once.
+	tooLong := time.Until(n.identity.Expiry()) > cmp.Or(a.Lifetime, pki.DefaultLifetime)+time.Hour
+	if !tooLong && time.Now().Before(n.identity.RenewalDue()) {
 		return nil
 	}
 	return n.identity.RenewFrom(a, dir)

@@ -92,10 +92,16 @@ func TestNodesMoveLeaveAndAreReplaced(t *testing.T) {
 
 func TestCertificatesAreRenewedEvenAfterTheyExpire(t *testing.T) {
 	t.Parallel()
-	n := newNodes(t, nil, func(cfg *controlplane.Config) { cfg.CertLifetime = 4 * time.Second })
+	n := newNodes(t, nil)
 	n.found(n.newMember())
 	second := n.addNode()
 	expiry := func(m *member) time.Time { return must(pki.Load(filepath.Join(m.cfg.DataDir, "raft"))).Expiry() }
+	for _, m := range n.all {
+		n.stopNode(m)
+		m.cfg.CertLifetime = 4 * time.Second
+		n.startNode(m)
+		eventually(t, "the shorter lifetime applies", func() bool { return time.Until(expiry(m)) < time.Minute })
+	}
 	first := expiry(second)
 	eventually(t, "a running node renews its certificate", func() bool { return expiry(second).After(first) })
 

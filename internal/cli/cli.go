@@ -102,7 +102,7 @@ func (a *app) root() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Sandboxes", a.start(), a.exec(), a.reconnect(), a.cp(), a.logs(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete())
+	section("Sandboxes", a.start(), a.exec(), a.reconnect(), a.cp(), a.logs(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete(), a.volume())
 	section("Images and builds", a.build(), a.pull(), a.image(), a.registry())
 	section("Inspection and operations", a.template(), a.pool(), a.policy(), a.host(), a.cluster())
 	section("Access", a.team(), a.key(), a.audit())

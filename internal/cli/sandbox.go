@@ -77,6 +77,7 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	flags.Var(&timeout, "timeout", "time until the sandbox's deadline")
 	flags.VarP(pairs(req.Env), "env", "e", "set a variable for every command (repeatable)")
 	flags.Var(pairs(req.Metadata), "metadata", "attach a label (repeatable)")
+	flags.Var((*mounts)(&req.Mounts), "mount", "mount a persistent volume (repeatable)")
 	flags.BoolVar(&req.AutoPause, "auto-pause", false, "pause at the deadline instead of ending")
 	flags.BoolVar(&req.AutoResume, "auto-resume", false, "let traffic wake the sandbox when it is paused")
 	return cmd

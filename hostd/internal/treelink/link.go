@@ -19,6 +19,8 @@ const (
 	maxInFlight = 16
 	// sendTimeout drops a guest that has stopped reading.
 	sendTimeout = time.Minute
+	// signalTimeout keeps a guest that reads slowly from holding up its own capture.
+	signalTimeout = 10 * time.Second
 )
 
 // Config describes a link.
@@ -145,12 +147,16 @@ func (l *Link) Hold(ctx context.Context) (release func()) {
 	if conn == nil {
 		return func() {}
 	}
-	send(conn, signal(fileop.Hold, id))
+	tell := func(s fileop.Signal) {
+		defer time.AfterFunc(signalTimeout, func() { conn.Close() }).Stop()
+		send(conn, signal(s, id))
+	}
+	tell(fileop.Hold)
 	select {
 	case <-held:
 	case <-ctx.Done():
 	}
-	return func() { send(conn, signal(fileop.Release, id)) }
+	return func() { tell(fileop.Release) }
 }
 
 // backoff spaces the tries of something that keeps failing.

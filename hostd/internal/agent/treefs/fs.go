@@ -186,8 +186,8 @@ func (fs *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, name, newName
 // open lets only files that cannot be written use the page cache. So no page is ever dirty, and a
 // capture holds no write that each of its restores would make again.
 func (fs *fileSystem) open(node uint64, flags uint32, out *fuse.OpenOut) {
-	if *out = (fuse.OpenOut{}); flags&syscall.O_ACCMODE != syscall.O_RDONLY {
-		out.OpenFlags = fuse.FOPEN_DIRECT_IO
+	if *out = (fuse.OpenOut{OpenFlags: fuse.FOPEN_NOFLUSH}); flags&syscall.O_ACCMODE != syscall.O_RDONLY {
+		out.OpenFlags |= fuse.FOPEN_DIRECT_IO
 	}
 	fs.mu.Lock()
 	defer fs.mu.Unlock()

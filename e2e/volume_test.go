@@ -22,12 +22,13 @@ type volume struct {
 	endpoint string
 }
 
-func newVolume(t *testing.T, api *client.Client, endpoint, name string) volume {
+func newVolume(t *testing.T, api *client.Client, endpoints, name string) volume {
 	t.Helper()
 	v, err := api.CreateVolume(harness.Context(t), client.VolumeSpec{Name: name})
 	must(t, err)
 	t.Cleanup(func() { _ = api.DeleteVolume(harness.Context(t), v.ID) }) // the test may have
-	return volume{v, endpoint}
+	first, _, _ := strings.Cut(endpoints, ",")
+	return volume{v, first}
 }
 
 func (v volume) file(t *testing.T, method, path, body string) string {

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -87,8 +88,11 @@ func TestStateInHostSwapSurvivesRoundsOfPauseAndResume(t *testing.T) {
 	rounds(t, k, 4, func(int) {
 		vmm := vmmOf(t, k.dev, k.Sandbox)
 		harness.Eventually(t, func() error {
-			// It fails when there is less to reclaim than was asked for.
-			_ = os.WriteFile(filepath.Join(vmm.Cgroups[0], "memory.reclaim"), []byte("1G"), 0)
+			// It gives EAGAIN when there is less to reclaim, on which an os.File would wait for ever.
+			fd, err := syscall.Open(filepath.Join(vmm.Cgroups[0], "memory.reclaim"), syscall.O_WRONLY|syscall.O_CLOEXEC, 0)
+			must(t, err)
+			_, _ = syscall.Write(fd, []byte("1G"))
+			must(t, syscall.Close(fd))
 			if swapped := statusKiB(t, vmm.PID, "VmSwap"); swapped < 512 {
 				return fmt.Errorf("only %d KiB of the VMM are in swap", swapped)
 			}

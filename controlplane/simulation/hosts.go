@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -19,14 +20,35 @@ const parallelJoins = 16
 
 // Hosts have no VMs, but join, report and answer over mutual TLS as hostd does.
 type Hosts struct {
-	store simhost.Store
-	all   []*simhost.Host
+	dir    string
+	store  *simhost.Store
+	all    []*simhost.Host
+	server atomic.Pointer[string]
 }
 
-// Join brings up n hosts, whose identities it keeps in dir. server returns the present cluster
-// address of the control plane.
-func Join(ctx context.Context, n int, dir, token string, server func() string) (*Hosts, error) {
-	hosts := &Hosts{}
+// Join brings up n hosts at a node's cluster address, and keeps their identities in dir.
+func Join(ctx context.Context, n int, dir, server, token string) (*Hosts, error) {
+	return (&Hosts{dir: dir, store: &simhost.Store{}}).up(ctx, n, server, token)
+}
+
+// Twin brings up the same hosts again, with a copy of their store, for a second cluster that is
+// restored from a backup of theirs.
+func (hosts *Hosts) Twin(ctx context.Context) (*Hosts, error) {
+	return (&Hosts{dir: hosts.dir, store: hosts.store.Clone()}).up(ctx, len(hosts.all), *hosts.server.Load(), "")
+}
+
+// ReportTo points the hosts at a node's cluster address.
+func (hosts *Hosts) ReportTo(server string) { hosts.server.Store(&server) }
+
+// Mute stops the hosts' reports, or lets them go on.
+func (hosts *Hosts) Mute(muted bool) {
+	for _, h := range hosts.all {
+		h.Mute(muted)
+	}
+}
+
+func (hosts *Hosts) up(ctx context.Context, n int, server, token string) (*Hosts, error) {
+	hosts.ReportTo(server)
 	var mu sync.Mutex
 	g, ctx := errgroup.WithContext(ctx)
 	g.SetLimit(parallelJoins)
@@ -36,7 +58,8 @@ func Join(ctx context.Context, n int, dir, token string, server func() string) (
 		time.Sleep(time.Until(began.Add(hostrpc.ReportInterval * time.Duration(i) / time.Duration(n))))
 		g.Go(func() error {
 			h, err := simhost.Join(ctx, simhost.Config{
-				Dir: filepath.Join(dir, strconv.Itoa(i)), Server: server, Token: token, Store: &hosts.store, ReportInterval: hostrpc.ReportInterval,
+				Dir: filepath.Join(hosts.dir, strconv.Itoa(i)), Server: func() string { return *hosts.server.Load() }, Token: token,
+				Store: hosts.store, ReportInterval: hostrpc.ReportInterval,
 			})
 			if err == nil {
 				mu.Lock()
@@ -58,4 +81,5 @@ func (hosts *Hosts) Close() {
 	for _, h := range hosts.all {
 		h.Down()
 	}
+	hosts.all = nil
 }

@@ -10,13 +10,13 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"runtime/debug"
 	"sync/atomic"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/simulation"
+	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
 // ControlName is the benchmark of the control plane, which has no VMs.
@@ -27,6 +27,8 @@ const (
 	smallCatalog = 1000
 	// chores is how often a Raft snapshot and a collection are each timed.
 	chores = 3
+	// aging is how many samples' worth of sandboxes come and go before the measurement.
+	aging = 8
 )
 
 // ControlSizes are the sizes of the benchmark of the control plane.
@@ -36,21 +38,19 @@ type ControlSizes struct {
 	// Images is the number of records in the large catalog, and Contents that of their different disks.
 	Images   int `json:"images"`
 	Contents int `json:"contents"`
-	// Calls is the number of creates in one round, and of the floor's commits.
+	// Calls is the number of creates, and of deletes, in one sample. The floor makes as many commits as both.
 	Calls int `json:"calls"`
 }
 
 // DefaultControlSizes are those of the published figures.
-var DefaultControlSizes = ControlSizes{Hosts: 1000, Clients: 64, Images: 1_500_000, Contents: smallCatalog, Calls: 2560}
+var DefaultControlSizes = ControlSizes{Hosts: 1000, Clients: 64, Images: 1_500_000, Contents: smallCatalog, Calls: 1280}
 
-// control is the state of that benchmark. The hosts outlast its clusters, and report to the present one.
+// control is the state of that benchmark.
 type control struct {
 	*run
 	ControlSizes
-	hosts  *simulation.Hosts
-	server atomic.Pointer[string]
-	key    string
-	floor  *raftFloor
+	key   string
+	floor *raftFloor
 	// backup is of a cluster that has the hosts, and as many records of ended sandboxes as it keeps.
 	backup bytes.Buffer
 }
@@ -65,28 +65,40 @@ func measureControl(ctx context.Context, r *run) (err error) {
 		return fmt.Errorf("start the floor: %w", err)
 	}
 	defer c.floor.close()
-	defer func() {
-		if c.hosts != nil {
-			c.hosts.Close()
-		}
-	}()
-	if err := c.found(ctx); err != nil {
+	small, large := c.newNodeSet("small"), c.newNodeSet("large")
+	defer small.stop()
+	defer large.stop()
+	if err := c.found(ctx, small, large); err != nil {
 		return err
 	}
-	if err := c.withCatalog(ctx, "", smallCatalog, func(*nodeSet) error { return nil }); err != nil {
+	if err := c.restore(ctx, large, "large_", c.Images); err != nil {
 		return err
 	}
-	if err := c.withCatalog(ctx, "large_", c.Images, func(nodes *nodeSet) error { return c.measureUpkeep(ctx, nodes) }); err != nil {
+	if err := c.restore(ctx, small, "", smallCatalog); err != nil {
 		return err
+	}
+	if err := c.alternate(ctx, "round", c.turn(small, large, "", smallCatalog), c.turn(large, small, "large_", c.Images), c.timeFloor); err != nil {
+		return err
+	}
+	small.stop()
+	large.hosts.Mute(false)
+	if err := large.awaitHosts(ctx); err != nil {
+		return err
+	}
+	if err := c.measureUpkeep(ctx, large); err != nil {
+		return large.explain(err)
 	}
 
+	for _, name := range []string{"create_rate", "large_create_rate"} {
+		rates := c.report.series(name)
+		rates.Values = rates.Values[1:] // the warm-up's
+	}
 	report, worse := &r.report, "create"
 	if median(report.series("delete").Values) > median(report.series("create").Values) {
 		worse = "delete"
 	}
 	report.compare("ratio", medianRatio, worse, "floor")
 	report.compare("catalog_ratio", medianRatio, "large_create", "create")
-	report.compare("floor_drift", medianRatio, "large_floor", "floor")
 	for _, figure := range [][2]string{
 		{"creates_per_second", "create_rate"}, {"create_p99_ms", "large_create_p99"},
 		{"snapshot_create_p99_ms", "snapshot_create_p99"}, {"collection_create_p99_ms", "collection_create_p99"},
@@ -98,8 +110,8 @@ func measureControl(ctx context.Context, r *run) (err error) {
 	return nil
 }
 
-// found makes the cluster that the others are restored from.
-func (c *control) found(ctx context.Context) error {
+// found makes the cluster that the two others are restored from, and gives each its hosts.
+func (c *control) found(ctx context.Context, one, other *nodeSet) error {
 	nodes := c.newNodeSet("first")
 	defer nodes.stop()
 	if err := nodes.start(ctx); err != nil {
@@ -110,7 +122,7 @@ func (c *control) found(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if c.hosts, err = simulation.Join(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), token.Token, func() string { return *c.server.Load() }); err != nil {
+	if one.hosts, err = simulation.Join(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), nodes.all[0].at.Cluster, token.Token); err != nil {
 		return nodes.explain(err)
 	}
 	if err := nodes.awaitHosts(ctx); err != nil {
@@ -122,27 +134,30 @@ func (c *control) found(ctx context.Context) error {
 	}
 	c.report.Environment = describe(hosts[0], client.Template{})
 	c.report.Environment.Arch, c.report.Environment.CPUCount, c.report.Environment.MemoryMB = runtime.GOARCH, runtime.NumCPU(), kilobytes("/proc/meminfo", "MemTotal")>>10
-	if _, err := c.churn(ctx, nodes.api, func() string { return "base" }, upTo(4*c.Calls)); err != nil {
+	if _, err := c.churn(ctx, nodes.api, func() string { return "base" }, upTo(aging*c.Calls)); err != nil {
 		return nodes.explain(err)
 	}
-	_, err = nodes.api.CreateBackup(ctx, &c.backup)
+	if _, err = nodes.api.CreateBackup(ctx, &c.backup); err != nil {
+		return err
+	}
+	one.hosts.Mute(true)
+	if other.hosts, err = one.hosts.Twin(ctx); err == nil {
+		other.hosts.Mute(true)
+	}
 	return err
 }
 
-// withCatalog measures three nodes that have that many images, and then lets more measure them.
-func (c *control) withCatalog(ctx context.Context, prefix string, images int, more func(*nodeSet) error) error {
+// restore starts three nodes that have that many images.
+func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, images int) error {
 	c.say("restoring a cluster with %d images", images)
-	nodes := c.newNodeSet(prefix + "catalog")
-	defer nodes.stop()
 	r, w := io.Pipe()
 	go func() {
-		w.CloseWithError(c.hosts.AddCatalog(w, bytes.NewReader(c.backup.Bytes()), simulation.Catalog{Images: images, Contents: c.Contents}))
+		w.CloseWithError(nodes.hosts.AddCatalog(w, bytes.NewReader(c.backup.Bytes()), simulation.Catalog{Images: images, Contents: c.Contents}))
 	}()
 	_, err := controlplane.Restore(nodes.dirOf(0), r)
 	if _ = r.Close(); err != nil {
 		return err
 	}
-	debug.FreeOSMemory() // or this process would collect its garbage less often with the large catalog
 	if err := nodes.start(ctx); err != nil {
 		return err
 	}
@@ -156,11 +171,21 @@ func (c *control) withCatalog(ctx context.Context, prefix string, images int, mo
 	if err := nodes.awaitHosts(ctx); err != nil {
 		return err
 	}
-	warren := func(ctx context.Context, keep record) error {
+	// This makes the leader connect to every host, as it would have in its first minutes.
+	_, err = nodes.api.Collect(ctx)
+	return nodes.explain(err)
+}
+
+// turn times one cluster. Only its hosts report meanwhile, so the machine bears one fleet at a time.
+func (c *control) turn(nodes, other *nodeSet, prefix string, images int) trial {
+	return func(ctx context.Context, keep record) error {
+		other.hosts.Mute(true)
+		nodes.hosts.Mute(false)
+		time.Sleep(hostrpc.ReportInterval * 5 / 4)
 		began := time.Now()
 		took, err := c.churn(ctx, nodes.api, anyImage(images), upTo(c.Calls))
 		if err != nil {
-			return err
+			return nodes.explain(err)
 		}
 		keep(prefix+"create", took.quantile(0, 0.5))
 		keep(prefix+"delete", took.quantile(1, 0.5))
@@ -168,20 +193,15 @@ func (c *control) withCatalog(ctx context.Context, prefix string, images int, mo
 		c.report.add(prefix+"create_rate", "1/s", float64(len(took[0]))/time.Since(began).Seconds())
 		return nil
 	}
-	floor := func(ctx context.Context, keep record) error {
-		took, err := c.load(ctx, upTo(2*c.Calls), func(ctx context.Context, _ *string) error { return c.floor.commit(ctx) })
-		if err == nil {
-			keep(prefix+"floor", took.quantile(0, 0.5))
-			keep(prefix+"floor_p99", took.quantile(0, 0.99))
-		}
-		return err
+}
+
+func (c *control) timeFloor(ctx context.Context, keep record) error {
+	took, err := c.load(ctx, upTo(2*c.Calls), func(ctx context.Context, _ *string) error { return c.floor.commit(ctx) })
+	if err == nil {
+		keep("floor", took.quantile(0, 0.5))
+		keep("floor_p99", took.quantile(0, 0.99))
 	}
-	if err := c.alternate(ctx, "round", warren, floor); err != nil {
-		return nodes.explain(err)
-	}
-	rates := c.report.series(prefix + "create_rate")
-	rates.Values = rates.Values[1:] // the warm-up's
-	return nodes.explain(more(nodes))
+	return err
 }
 
 func anyImage(images int) func() string {

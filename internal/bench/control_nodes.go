@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/simulation"
 )
 
 const (
@@ -29,6 +30,8 @@ type nodeSet struct {
 	dir string
 	all []*nodeProcess
 	api *client.Client
+	// hosts is nil until they have joined.
+	hosts *simulation.Hosts
 }
 
 type nodeProcess struct {
@@ -95,7 +98,10 @@ func (s *nodeSet) start(ctx context.Context) (err error) {
 		return err
 	}
 	first := s.all[0]
-	s.server.Store(new(first.at.Cluster))
+	if s.hosts != nil {
+		s.hosts.ReportTo(first.at.Cluster)
+		s.hosts.Mute(false)
+	}
 	if s.key == "" {
 		key, err := os.ReadFile(filepath.Join(first.dir, "admin.key"))
 		if s.key = strings.TrimSpace(string(key)); err != nil {
@@ -167,7 +173,11 @@ func (s *nodeSet) explain(err error) error {
 	return err
 }
 
+// stop may be called twice.
 func (s *nodeSet) stop() {
+	if s.hosts != nil {
+		s.hosts.Close()
+	}
 	for _, n := range s.all {
 		n.kill()
 	}

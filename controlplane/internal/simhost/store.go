@@ -39,6 +39,13 @@ func (s *Store) put(id string, img image) {
 	s.images[id] = img
 }
 
+// Clone returns another store with the same captures.
+func (s *Store) Clone() *Store {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return &Store{images: maps.Clone(s.images)}
+}
+
 // Copy stores a capture under another ID too.
 func (s *Store) Copy(from, to string) {
 	img, _ := s.get(from)

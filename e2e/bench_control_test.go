@@ -1,0 +1,28 @@
+package e2e
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"testing"
+
+	"github.com/warren-vm/warren/internal/harness"
+)
+
+func TestTheBenchmarkOfTheControlPlaneGivesItsFigures(t *testing.T) {
+	if !harness.Size(false, true) || os.Geteuid() != 0 {
+		t.Skip("it runs seven servers for half a minute, as root; WARREN_TEST_FULL=1 runs it")
+	}
+	cmd := exec.CommandContext(t.Context(), harness.Bin(t, "warren"), "bench", "control", "--output", "json",
+		"--hosts", "5", "--clients", "4", "--images", "3000", "--contents", "10", "--calls", "16", "--samples", "1")
+	cmd.Stderr = t.Output()
+	out, err := cmd.Output()
+	must(t, err)
+	var report map[string]any
+	must(t, json.Unmarshal(out, &report))
+	for _, key := range []string{"ratio", "catalog_ratio", "snapshot_create_p99_ms", "collection_create_p99_ms", "restart_ms", "catch_up_ms", "peak_memory_mib"} {
+		if figure, _ := report[key].(float64); figure <= 0 {
+			t.Errorf("%s is %v", key, report[key])
+		}
+	}
+}

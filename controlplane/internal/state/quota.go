@@ -113,7 +113,10 @@ func (v View) checkWarm(team string) error {
 		t, _ := v.Template(team, p.TemplateID)
 		warm = warm.Plus(p.Warm, Sandbox{Phase: Running, Run: Run{Machine: t.InForce().Traits.Machine}}.Usage())
 	}
-	t, _ := v.Team(team)
+	t, _ := teams.first(v.txn, byID, team)
+	if t.Deleted {
+		return notFound("team", team)
+	}
 	over := func(n, quota int) bool { return quota > 0 && n > quota }
 	if over(warm.Sandboxes, t.Quota.Sandboxes) || over(warm.CPUs, t.Quota.CPUs) || over(warm.MemoryMiB, t.Quota.MemoryMiB) {
 		return QuotaError{rpc.Errorf(rpc.Denied, "the pools of team %q would keep %d sandboxes warm, with %d CPUs and %d MiB, which is more than its quota lets it run",

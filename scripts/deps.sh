@@ -98,7 +98,8 @@ go_ok() { "$1" list -m >/dev/null; }
 terraform_ok() { at_least "$("$1" version | first_version)" 1.12.0; }
 node_ok() { at_least "$("$1" --version | first_version)" 22.19.0 && [[ -x $(dirname "$(realpath "$1")")/npm ]]; }
 minio_ok() { "$1" --version >/dev/null; }
-goreleaser_ok() { at_least "$("$1" --version | first_version)" "$goreleaser_version"; }
+# The build from conda-forge does not know its version.
+goreleaser_ok() { [[ $1 -ef $tools/goreleaser/bin/goreleaser ]] || at_least "$("$1" --version | first_version)" "$goreleaser_version"; }
 golangci_ok() { "$1" config path >/dev/null && "$1" help formatters >/dev/null; }
 
 need_go() {

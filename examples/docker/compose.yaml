@@ -24,6 +24,7 @@ services:
     # A directory at the top of its one drive is a bucket.
     entrypoint: [sh, -c, "mkdir -p /data/warren && exec minio server /data"]
     environment:
+      MINIO_BROWSER: "off"
       MINIO_ROOT_USER: warren
       MINIO_ROOT_PASSWORD: *password
     ports: ["127.0.0.1:9000:9000"]

@@ -6,7 +6,7 @@ import random
 from e2b import Sandbox, Volume, VolumeException, VolumeFileType
 from tour import equal, raises
 
-NAME = " it's \"100%\" $(ü+日本) "
+NAME = ' it\'s "100%" $(ü+日本) '
 
 volume = Volume.create("From-Python")
 try:

@@ -136,8 +136,9 @@ type contentCall struct {
 func (s *Site) registerContent(mux *http.ServeMux) {
 	handle := func(method, kind string, serve func(contentCall) error) {
 		mux.HandleFunc(method+" "+hostrpc.TreeContentPath+"{id}/"+kind, func(w http.ResponseWriter, r *http.Request) {
-			c, err := contentCall{w: w, r: r}, error(nil)
-			if c.query, err = parseQuery(r.URL.RawQuery); err == nil {
+			q, err := parseQuery(r.URL.RawQuery)
+			c := contentCall{query: q, w: w, r: r}
+			if err == nil {
 				c.tree, err = s.tree(r.PathValue("id"), claim)
 			}
 			if err == nil {

@@ -203,7 +203,7 @@ func (t *tree) fill(id uint64, body io.Reader) error {
 		n := 0
 		for n < len(buffer) && !ended {
 			more, err := body.Read(buffer[n:])
-			if n, ended = n+more, err == io.EOF; err != nil && !ended { //nolint:errorlint // a reader returns it bare
+			if n, ended = n+more, err == io.EOF; err != nil && !ended {
 				return errCutUpload
 			}
 		}

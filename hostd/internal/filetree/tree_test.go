@@ -259,7 +259,10 @@ func (h *host) audit() {
 	}))
 	must(0, t.view(func(x *index) error {
 		for _, id := range x.orphans() {
-			links[id], entries = links[id], entries+1
+			if entries++; links[id] > 0 {
+				h.t.Errorf("orphan %d has a name", id)
+			}
+			links[id] = 0
 		}
 		total := int64(0)
 		for id, want := range links {

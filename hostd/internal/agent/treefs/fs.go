@@ -106,7 +106,7 @@ func nanoseconds(t time.Time) int64 {
 
 func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
 	req := request(fileop.SetAttr, in.NodeId, "")
-	req.Mode, req.UID, req.GID, req.Size = in.Mode, in.Owner.Uid, in.Owner.Gid, int64(in.Size)
+	req.Mode, req.UID, req.GID, req.Size = in.Mode, in.Uid, in.Gid, int64(in.Size)
 	for bit, flag := range map[uint32]uint32{
 		fuse.FATTR_MODE: fileop.SetMode, fuse.FATTR_UID: fileop.SetUID, fuse.FATTR_GID: fileop.SetGID, fuse.FATTR_SIZE: fileop.SetSize,
 	} {

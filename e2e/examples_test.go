@@ -28,7 +28,7 @@ func exampleDir(t *testing.T, name string) terraformDir {
 }
 
 func TestTheExamplesPlan(t *testing.T) {
-	for _, name := range []string{"code-interpreter"} {
+	for _, name := range []string{"code-interpreter", "postgres"} {
 		if plan := exampleDir(t, name).run(t, "plan").OK(t); !strings.Contains(plan, "1 to add") {
 			t.Errorf("the plan of %s is\n%s", name, plan)
 		}
@@ -100,4 +100,9 @@ func TestExampleCodeInterpreter(t *testing.T) {
 			t.Errorf("%s stopped early", program)
 		}
 	}
+}
+
+func TestExamplePostgres(t *testing.T) {
+	out := applyExample(t, "postgres").runProgram(t, "examples/postgres/main.py")
+	wantEqual(t, "the children that pass", strings.Count(out, "passes pg_amcheck"), 4)
 }

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bufio"
 	"bytes"
 	"errors"
 	"fmt"
@@ -8,6 +9,8 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 	"testing"
@@ -110,11 +113,32 @@ func TestAGuestThatRunsOutKeepsItsAgentAndSaysOfWhat(t *testing.T) {
 	wantEqual(t, "the next command", sb.Sh(t, "echo alive"), "alive")
 }
 
+// startWaiting returns a program's further output, once it has started its command.
+func startWaiting(t *testing.T, d *harness.Dev, program, sandbox string) *bufio.Scanner {
+	cmd := d.Command(t, sdkInterpreter(t, program), filepath.Join(harness.Root(t), "e2e", "sdk", program), sandbox)
+	cmd.Stderr = t.Output()
+	stdout, err := cmd.StdoutPipe()
+	must(t, err)
+	must(t, cmd.Start())
+	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
+	lines := bufio.NewScanner(stdout)
+	if !lines.Scan() || lines.Text() != "started" {
+		t.Fatalf("%s printed %q", program, lines.Text())
+	}
+	return lines
+}
+
 func TestAVMKilledUnderACommandGivesATypedError(t *testing.T) {
 	d := harness.Shared(t)
 	sb := createServed(t, d)
 	command, err := sb.Agent.Start(harness.Context(t), harness.Script("", "exec sleep 3600"))
 	must(t, err)
+	programs := map[string]*bufio.Scanner{}
+	if harness.Size(false, true) {
+		for _, program := range []string{"killed.py", "killed.ts"} {
+			programs[program] = startWaiting(t, d, program, sb.ID)
+		}
+	}
 	killed := time.Now()
 	for _, p := range d.Processes() {
 		if len(p.Cgroups) > 0 { // the sandbox's VMM, and those that wait for later ones
@@ -128,4 +152,11 @@ func TestAVMKilledUnderACommandGivesATypedError(t *testing.T) {
 		t.Errorf("the health check: got %v, want it unavailable", err)
 	}
 	t.Logf("the client knew after %v", time.Since(killed))
+	for program, lines := range programs {
+		lines.Scan()
+		t.Logf("%s knew within %v: %s", program, time.Since(killed), lines.Text())
+		if !regexp.MustCompile(`^SandboxNotRunning(Exception|Error): `).MatchString(lines.Text()) {
+			t.Errorf("%s did not learn that the sandbox has ended", program)
+		}
+	}
 }

@@ -38,8 +38,19 @@ func createWithNetwork(t *testing.T, d *harness.Dev, network string) (sb *harnes
 	return created.attach(t, d), created.TrafficAccessToken
 }
 
-// wantEchoes tries two names and then their addresses, and compares what answers over DNS, TCP and UDP.
+// reach says whether a site's name resolves, and whether its address answers over TCP and UDP.
+type reach struct{ dns, echo bool }
+
+var everyWay = reach{dns: true, echo: true}
+
+// wantEchoes is wantReach for rules on domains, under which a site is wholly open or closed.
 func wantEchoes(t *testing.T, sb *harness.Sandbox, when string, web, sub bool) {
+	t.Helper()
+	wantReach(t, sb, when, reach{web, web}, reach{sub, sub})
+}
+
+// wantReach tries two names and then their addresses, and compares what answers over DNS, TCP and UDP.
+func wantReach(t *testing.T, sb *harness.Sandbox, when string, web, sub reach) {
 	t.Helper()
 	script := `try() {
 		if getent ahostsv4 $1 >/dev/null; then echo dns $1; fi
@@ -50,11 +61,14 @@ func wantEchoes(t *testing.T, sb *harness.Sandbox, when string, web, sub bool) {
 	var want []string
 	for _, site := range []struct {
 		name, ip string
-		open     bool
+		reach
 	}{{testnet.WebName, testnet.WebIP, web}, {"a." + testnet.WebName, testnet.OtherWebIP, sub}} {
 		script += fmt.Sprintf("\ntry %s %s", site.name, site.ip)
-		if site.open {
-			want = append(want, "dns "+site.name, "tcp "+site.ip, "udp "+site.ip)
+		if site.dns {
+			want = append(want, "dns "+site.name)
+		}
+		if site.echo {
+			want = append(want, "tcp "+site.ip, "udp "+site.ip)
 		}
 	}
 	cmd := harness.Script("", script)

@@ -28,7 +28,7 @@ func exampleDir(t *testing.T, name string) terraformDir {
 }
 
 func TestTheExamplesPlan(t *testing.T) {
-	for _, name := range []string{"code-interpreter", "postgres"} {
+	for _, name := range []string{"code-interpreter", "chromium", "postgres"} {
 		if plan := exampleDir(t, name).run(t, "plan").OK(t); !strings.Contains(plan, "1 to add") {
 			t.Errorf("the plan of %s is\n%s", name, plan)
 		}
@@ -100,6 +100,13 @@ func TestExampleCodeInterpreter(t *testing.T) {
 			t.Errorf("%s stopped early", program)
 		}
 	}
+}
+
+func TestExampleChromium(t *testing.T) {
+	tf := applyExample(t, "chromium")
+	wantEqual(t, "the output", tf.runProgram(t, "examples/chromium/main.ts"),
+		"the fork's cart: bread, cheese\nthe parent's cart: bread, jam")
+	wantPicture(t, filepath.Join(tf.dir, "cart.png"))
 }
 
 func TestExamplePostgres(t *testing.T) {

@@ -65,6 +65,9 @@ func TestADeposedLeaderAnswersNoRead(t *testing.T) {
 
 	n.leader()
 	check(t, n.DeleteSandbox(n.ctx, deleted.ID))
+	if res := n.via(old).sendGuest(deleted, http.MethodGet, ""); res.status == http.StatusOK {
+		t.Error("a deleted sandbox answers through the node that is cut off")
+	}
 	wantError(t, errOf(n.via(old).Sandbox(n.ctx, deleted.ID)), client.ErrUnavailable, "no leader")
 	n.via(old).wantGuest(kept, "kept", "kept")
 	fresh := n.create("base")

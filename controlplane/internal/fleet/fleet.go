@@ -42,7 +42,10 @@ type Status struct {
 }
 
 // Up reports whether the host reports on time.
-func (s Status) Up() bool { return !s.SeenAt.IsZero() && s.Silence < upFor && !s.severed }
+func (s Status) Up() bool { return !s.SeenAt.IsZero() && s.Expected() }
+
+// Expected reports whether the host is up, or a new leader has yet to hear its first report.
+func (s Status) Expected() bool { return s.Silence < upFor && !s.severed }
 
 // Ready reports whether the host can start VMs.
 func (s Status) Ready() bool { return s.Up() && s.Fault == "" }

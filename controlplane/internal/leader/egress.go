@@ -65,7 +65,7 @@ func (l *Leader) spreadRules(team string, templates ...string) {
 	g.SetLimit(maxRuleUpdates)
 	for _, sb := range affected {
 		g.Go(func() error {
-			if !l.fleet.Status(sb.Host).Up() || l.locked(sb.ID, l.resync) != nil {
+			if !l.fleet.Status(sb.Host).Expected() || l.locked(sb.ID, l.resync) != nil {
 				l.setUnsynced(sb.ID, true)
 			}
 			return nil

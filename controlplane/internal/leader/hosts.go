@@ -32,7 +32,7 @@ func (l *Leader) SetStanding(ctx context.Context, ref string, standing state.Sta
 // has ended. It refuses one that reports and still has something to lose.
 func (l *Leader) RemoveHost(ctx context.Context, ref string) error {
 	h, err := l.changeHost(ctx, ref, state.Removed, func(h state.Host) error {
-		if left := l.HostState(h); left.Up() && (left.Running+left.Uploading > 0 || left.Building) {
+		if left := l.HostState(h); left.Expected() && (left.Running+left.Uploading > 0 || left.Building) {
 			return rpc.Errorf(rpc.Conflict, "host %s reports and is in use, with %d running sandboxes and %d captures to upload; drain it first",
 				h.ID, left.Running, left.Uploading)
 		}

@@ -48,7 +48,7 @@ func (l *Leader) stop(sandboxes ...state.Sandbox) {
 	timeout := time.After(stopTimeout)
 	var stopping []*job
 	for _, sb := range sandboxes {
-		if l.fleet.Status(sb.Host).Up() {
+		if l.fleet.Status(sb.Host).Expected() {
 			stopping = append(stopping, l.stopLater(sb.Host, sb.VM()))
 		}
 	}
@@ -150,7 +150,7 @@ func (l *Leader) end(sb state.Sandbox, cause state.Cause, reason string) error {
 	if cause != state.TimedOut && sb.Phase != state.Warm {
 		l.logger.Warn("sandbox ended", "sandbox", sb.ID, "cause", cause, "reason", reason)
 	}
-	if sb.HasVM() && l.fleet.Status(sb.Host).Up() {
+	if sb.HasVM() && l.fleet.Status(sb.Host).Expected() {
 		l.stopLater(sb.Host, sb.VM())
 	}
 	return nil

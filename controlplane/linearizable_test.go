@@ -172,12 +172,16 @@ func (tr *trial) insist(m *member, s *subject, v verb) (e event) {
 // Once replace has returned, it uses the sandbox through the leader and then through that follower.
 func (tr *trial) strand(s *subject, replace func(leader *member, host *trialHost) (undo func())) {
 	leader, stale := tr.leader(), tr.followers()[0]
+	rest := 50 * time.Millisecond
 	// A follower that can answer alone has the sandbox in its replica.
 	eventually(tr.t, "a follower that is cut off reaches the sandbox", func() bool {
 		if tr.isolate(stale); tr.do(stale, time.Second, s, verbRead).outcome == succeeded {
 			return true
 		}
 		tr.heal(stale)
+		// Raft retries a follower more rarely after each failure, so it gets longer to catch up.
+		time.Sleep(rest)
+		rest *= 2
 		leader = tr.leader()
 		stale = tr.followers()[0]
 		return false

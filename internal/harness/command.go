@@ -37,7 +37,7 @@ func (d *Instance) Command(t testing.TB, program string, args ...string) *exec.C
 		t.Fatal(err)
 	}
 	// A program such as Terraform takes many steps, and at full size builds large templates.
-	ctx, cancel := context.WithTimeout(context.Background(), Size[time.Duration](3, 15)*patience())
+	ctx, cancel := context.WithTimeout(context.Background(), Size(3*patience(), 15*patience()))
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Env = slices.Concat([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + home, "CHECKPOINT_DISABLE=1"}, d.exports)

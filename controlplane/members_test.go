@@ -57,19 +57,19 @@ func TestNodesMoveLeaveAndAreReplaced(t *testing.T) {
 	astray := mover.cfg
 	astray.ClusterAdvertise = "0.0.0.0:8001"
 	wantError(t, controlplane.Run(n.ctx, astray), rpc.Invalid, "--cluster-advertise")
-	mover.cfg.ClusterListen = strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0"
+	n.listenOn(mover, strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0")
 	n.startNode(mover)
 	n.awaitVoter(mover)
 
 	// A new node at a dead one's address waits for its removal, and cannot speak for it meanwhile.
 	n.crash(dead)
 	heir := n.joiner(n.nodeToken())
-	heir.cfg.ClusterListen = dead.cfg.ClusterListen
+	n.listenOn(heir, dead.cfg.ClusterListen)
 	n.startNode(heir)
 	wantError(t, n.RemoveNode(n.ctx, mover.id), client.ErrConflict, "no majority")
 	check(t, n.RemoveNode(n.ctx, dead.id))
 	n.awaitVoter(heir)
-	dead.cfg.ClusterListen = strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0"
+	n.listenOn(dead, strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0")
 	n.heal(dead)
 	wantError(t, controlplane.Run(n.ctx, dead.cfg), rpc.Denied, "removed")
 

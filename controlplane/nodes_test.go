@@ -93,6 +93,13 @@ func (n *nodes) newMember() *member {
 	return m
 }
 
+// listenOn gives a node that is down another cluster address.
+func (n *nodes) listenOn(m *member, address string) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	m.cfg.ClusterListen = address
+}
+
 // found starts the first node.
 func (n *nodes) found(m *member) {
 	n.startNode(m)

@@ -57,7 +57,7 @@ func TestNodesMoveLeaveAndAreReplaced(t *testing.T) {
 	astray := mover.cfg
 	astray.ClusterAdvertise = "0.0.0.0:8001"
 	wantError(t, controlplane.Run(n.ctx, astray), rpc.Invalid, "--cluster-advertise")
-	n.listenOn(mover, strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0")
+	n.listenOn(mover, strings.Split(mover.cfg.ClusterListen, ":")[0]+":0")
 	n.startNode(mover)
 	n.awaitVoter(mover)
 
@@ -69,7 +69,7 @@ func TestNodesMoveLeaveAndAreReplaced(t *testing.T) {
 	wantError(t, n.RemoveNode(n.ctx, mover.id), client.ErrConflict, "no majority")
 	check(t, n.RemoveNode(n.ctx, dead.id))
 	n.awaitVoter(heir)
-	n.listenOn(dead, strings.Split(mover.cfg.ClusterListen, ":")[0] + ":0")
+	n.listenOn(dead, strings.Split(mover.cfg.ClusterListen, ":")[0]+":0")
 	n.heal(dead)
 	wantError(t, controlplane.Run(n.ctx, dead.cfg), rpc.Denied, "removed")
 

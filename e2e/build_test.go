@@ -107,6 +107,7 @@ COPY --from=tools /bin /made /bin/
 
 // The programs use the published SDKs. The one in Python starts from an image that has no accounts.
 func TestPublishedSDKsBuildTemplates(t *testing.T) {
+	onlyAtFullSize(t, "boots a guest for each SDK")
 	for name, run := range map[string]struct{ interpreter, program string }{
 		"Python":     {".tools/venv/bin/python", "e2e/sdk/build.py"},
 		"JavaScript": {".tools/bin/node", "e2e/sdk/build.ts"},

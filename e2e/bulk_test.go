@@ -32,6 +32,7 @@ func (d *digest) Write(p []byte) (int, error) {
 }
 
 func TestLongOutputArrivesWholeBesideAStalledReader(t *testing.T) {
+	onlyAtFullSize(t, "fills every buffer on the way")
 	sb := createServed(t, harness.Shared(t))
 	stalled, err := sb.Agent.Start(t.Context(), harness.Script("", "exec yes"))
 	must(t, err)

@@ -13,6 +13,7 @@ import (
 )
 
 func TestCLICopiesTreesBothWays(t *testing.T) {
+	onlyAtFullSize(t, "runs tar in a guest many times")
 	d := harness.Shared(t)
 	sb, dir := d.Create(t, client.CreateSandboxRequest{}), t.TempDir()
 	local := func(script string) string {

@@ -10,9 +10,7 @@ import (
 )
 
 func TestE2BsCLI(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("starts Node.js many times; set WARREN_TEST_FULL=1, outside the lab")
-	}
+	onlyAtFullSize(t, "starts Node.js many times")
 	d := harness.Shared(t)
 	node, program := filepath.Join(harness.Root(t), ".tools/bin/node"), filepath.Join(harness.Root(t), "node_modules/@e2b/cli/dist/index.js")
 	if _, err := os.Stat(program); err != nil {

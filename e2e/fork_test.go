@@ -45,9 +45,7 @@ func TestForksDifferAndOutliveTheirAncestors(t *testing.T) {
 }
 
 func TestAHundredForksFromOneCapture(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("starts 100 VMs; WARREN_TEST_FULL=1 runs this, outside the lab")
-	}
+	onlyAtFullSize(t, "starts 100 VMs")
 	root := newKeeper(t, harness.Shared(t), client.CreateSandboxRequest{})
 	root.change(t)
 	for _, child := range root.fork(t, 100) {

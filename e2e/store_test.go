@@ -31,6 +31,7 @@ type onS3 struct {
 }
 
 func TestStoreOnS3(t *testing.T) {
+	onlyAtFullSize(t, "starts a second Warren and waits out outages")
 	if harness.Lab() {
 		t.Skip("the lab has no MinIO")
 	}

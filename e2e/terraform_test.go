@@ -73,6 +73,7 @@ func terraformGone[T any](object T, err error) error {
 }
 
 func TestTerraformTemplateLifeCycle(t *testing.T) {
+	onlyAtFullSize(t, "builds several templates")
 	d := terraformCluster(t)
 	const address = "warren_template.t"
 	config := func(name, step string) string {
@@ -137,6 +138,7 @@ func TestTerraformTemplateLifeCycle(t *testing.T) {
 }
 
 func TestTerraformPoolAndPolicyLifeCycle(t *testing.T) {
+	onlyAtFullSize(t, "runs Terraform many times")
 	d := terraformCluster(t)
 	base, err := d.Client.Template(harness.Context(t), "base")
 	must(t, err)

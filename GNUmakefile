@@ -8,6 +8,8 @@ TOOLS := $(CURDIR)/.tools
 export PATH := $(TOOLS)/bin:$(PATH):/usr/sbin:/sbin
 export CGO_ENABLED := 0
 export CHECKPOINT_DISABLE := 1
+# The linter's cache holds absolute paths, so a shared one reports another checkout's files.
+export GOLANGCI_LINT_CACHE := $(TOOLS)/lint-cache
 
 VERSION ?= $(or $(patsubst v%,%,$(shell git describe --tags --match 'v[0-9]*' --dirty 2>/dev/null)),0.0.0-dev)
 LDFLAGS := -X github.com/warren-vm/warren/internal/version.Version=$(VERSION)

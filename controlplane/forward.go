@@ -19,6 +19,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/internal/relay"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // Headers of a request that a node sends to the leader. They count only with a node's certificate.
@@ -68,13 +69,14 @@ func failForwarding(w http.ResponseWriter, err error) {
 // request came, so whatever h reads is linearizable. After an error nothing has been written, and
 // after consensus.ErrNotLeader nothing has been done.
 func (n *node) atLeader(w http.ResponseWriter, r *http.Request, caller string, h http.Handler) error {
-	deadline := time.Now().Add(electionWait)
+	deadline, traced := time.Now().Add(electionWait), trace.Start(r.Context())
 	l, _, err := n.findLeader(r.Context(), deadline)
 	if err != nil {
 		return err
 	}
 	if l != nil {
-		h.ServeHTTP(w, r)
+		trace.Mark(traced, "confirm")
+		h.ServeHTTP(w, r.WithContext(traced))
 		return nil
 	}
 	r, body := relay.TakeBody(w, r)
@@ -107,11 +109,13 @@ func (n *node) atLeader(w http.ResponseWriter, r *http.Request, caller string, h
 
 // asLeader is the other end of atLeader. It never passes a request on, so none can go round.
 func (n *node) asLeader(w http.ResponseWriter, r *http.Request, h http.Handler) {
+	traced := trace.Start(r.Context())
 	if l, _, _ := n.findLeader(r.Context(), time.Now().Add(electionWait)); l == nil || n.stopping.Load() && r.Header.Get(headerCaller) == callerUser {
 		w.WriteHeader(http.StatusMisdirectedRequest)
 		return
 	}
-	r = r.WithContext(r.Context())
+	trace.Mark(traced, "confirm")
+	r = r.WithContext(traced)
 	r.TLS, r.RemoteAddr = nil, r.Header.Get(headerCallerAddress)
 	h.ServeHTTP(w, r)
 }

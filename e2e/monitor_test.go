@@ -59,7 +59,7 @@ func TestAHostServesMetricsAndProbes(t *testing.T) {
 			return fmt.Errorf("the host is not ready: %s", ready)
 		}
 		metrics := get("/metrics")
-		for _, want := range []string{"warren_host_vms 1\n", "warren_host_volume_server_up 1\n", `start",outcome="ok"} 1`, "warren_host_store_uploaded_bytes_total "} {
+		for _, want := range []string{"warren_host_vms 1\n", "warren_host_volume_server_up 1\n", `start",outcome="ok"} 1`, `start",phase="identity"} 1`, "warren_host_store_uploaded_bytes_total "} {
 			if !strings.Contains(metrics, want) {
 				return fmt.Errorf("the metrics lack %q", want)
 			}

@@ -13,6 +13,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -45,6 +46,8 @@ func All() []Benchmark {
 // Config describes one run.
 type Config struct {
 	Samples int
+	// Small runs at the smallest sizes, which shows only that the benchmark works.
+	Small bool
 	// HostFlags are given to both hostd and the floor, by name.
 	HostFlags map[string]string
 	// Control is for the benchmark of that name.
@@ -90,7 +93,7 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 		return nil, err
 	}
 
-	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples}}
+	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples, Small: cfg.Small}}
 	if b.Name == ControlName {
 		if err := b.measure(ctx, r); err != nil {
 			return nil, err
@@ -144,7 +147,9 @@ func (r *run) prepare(ctx context.Context) (err error) {
 	if err := r.cluster.WaitReady(ctx); err != nil {
 		return err
 	}
-	r.api = r.cluster.Client
+	if err := r.connect(); err != nil {
+		return err
+	}
 	if r.template, err = r.api.Template(ctx, "base"); err != nil {
 		return err
 	}
@@ -157,6 +162,14 @@ func (r *run) prepare(ctx context.Context) (err error) {
 	}
 	r.report.Environment = describe(hosts[0], r.template)
 	return nil
+}
+
+// size returns the size that the run is to have.
+func (r *run) size(small, usual int) int {
+	if r.Small {
+		return small
+	}
+	return usual
 }
 
 func (r *run) say(format string, args ...any) {
@@ -179,6 +192,12 @@ func (r *run) alternate(ctx context.Context, phase string, trials ...trial) erro
 		}
 		var values string
 		keep := func(series string, elapsed time.Duration) {
+			if strings.Contains(series, phaseSeparator) {
+				if round > 0 {
+					r.report.addPhase(series, milliseconds(elapsed))
+				}
+				return
+			}
 			values += fmt.Sprintf("  %s %.1f ms", series, milliseconds(elapsed))
 			if round > 0 {
 				r.report.add(series, unitMilliseconds, milliseconds(elapsed))

@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/internal/assetdir"
 	"github.com/warren-vm/warren/internal/dev"
 	"github.com/warren-vm/warren/internal/harness/imagetest"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 const (
@@ -130,11 +131,14 @@ func (r *run) timeCold(ctx context.Context, keep record, series string, delay ti
 	if err := r.cluster.WaitReady(ctx); err != nil {
 		return err
 	}
-	r.api = r.cluster.Client
+	if err := r.connect(); err != nil {
+		return err
+	}
 	timed := func(series string) error {
 		began := r.settle(ctx)
+		ctx := trace.Start(ctx)
 		return r.withSandbox(ctx, coldCommand, func(client.Sandbox) error {
-			keep(series, time.Since(began))
+			keep.traced(ctx, series, time.Since(began))
 			return nil
 		})
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/floorrpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 const forkChildren = 16
@@ -25,6 +26,7 @@ func measureFork(ctx context.Context, r *run) error {
 func (r *run) timeFork(ctx context.Context, keep record) error {
 	return r.withSandbox(ctx, firstCommand, func(parent client.Sandbox) error {
 		began := r.settle(ctx)
+		ctx := trace.Start(ctx)
 		children, err := r.api.Fork(ctx, parent.ID, client.ForkRequest{Count: forkChildren, TimeoutSeconds: lifetimeSeconds})
 		if err != nil {
 			return err
@@ -45,7 +47,7 @@ func (r *run) timeFork(ctx context.Context, keep record) error {
 			wg.Go(func() { answered[i], errs[i] = r.command(ctx, *child.Sandbox, firstCommand) })
 		}
 		wg.Wait()
-		keep("fork", slices.MaxFunc(answered, time.Time.Compare).Sub(began))
+		keep.traced(ctx, "fork", slices.MaxFunc(answered, time.Time.Compare).Sub(began))
 		for _, child := range children {
 			errs = append(errs, r.api.DeleteSandbox(ctx, child.Sandbox.ID))
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/floorrpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 const (
@@ -36,10 +37,11 @@ func measurePause(ctx context.Context, r *run) error {
 // pause times the call, and then waits for the upload, which would disturb the next step.
 func (r *run) pause(ctx context.Context, sb client.Sandbox, keep record, series string) error {
 	began := r.settle(ctx)
+	ctx = trace.Start(ctx)
 	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{}); err != nil {
 		return err
 	}
-	keep(series, time.Since(began))
+	keep.traced(ctx, series, time.Since(began))
 	return until(ctx, "the capture to be durable", func() (bool, error) {
 		now, err := r.api.Sandbox(ctx, sb.ID)
 		return now.Durable, err
@@ -52,11 +54,12 @@ func (r *run) timePause(ctx context.Context, keep record) error {
 			return err
 		}
 		began := r.settle(ctx)
+		ctx := trace.Start(ctx)
 		if _, err := r.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
 			return err
 		}
 		answered, err := r.command(ctx, sb, firstCommand)
-		keep("resume", answered.Sub(began))
+		keep.traced(ctx, "resume", answered.Sub(began))
 		return err
 	})
 }
@@ -129,7 +132,7 @@ func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals
 	}
 	keep("heartbeat_gap", beats.longestGap(steady, time.Now()))
 
-	began := time.Now()
+	began, ctx := time.Now(), trace.Start(ctx)
 	snapshot, err := r.api.CreateSnapshot(ctx, sb.ID, client.CreateSnapshotRequest{})
 	if err != nil {
 		return err
@@ -139,6 +142,6 @@ func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals
 		return err
 	}
 	keep("checkpoint_stop", beats.longestGap(began, ended))
-	keep("checkpoint_call", ended.Sub(began))
+	keep.traced(ctx, "checkpoint_call", ended.Sub(began))
 	return r.api.DeleteSnapshot(ctx, snapshot.ID)
 }

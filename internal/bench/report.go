@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"math"
 	"slices"
+	"strings"
 )
 
 const (
@@ -15,6 +16,7 @@ const (
 type Report struct {
 	Benchmark   string
 	Samples     int
+	Small       bool
 	Figures     []Figure
 	Series      []*Series
 	Environment Environment
@@ -33,6 +35,8 @@ type Series struct {
 	Name   string
 	Unit   string
 	Values []float64
+	// Phases divide its samples, if they were traced.
+	Phases []*Series
 }
 
 // Summary describes a Series.
@@ -43,6 +47,14 @@ type Summary struct {
 	Mean    float64   `json:"mean"`
 	Samples int       `json:"samples"`
 	Values  []float64 `json:"values"`
+	Phases  []Phase   `json:"phases,omitempty"`
+}
+
+// Phase is a part of a series' time. A sample that lacks the phase counts as zero.
+type Phase struct {
+	Name string  `json:"name"`
+	P50  float64 `json:"p50"`
+	Mean float64 `json:"mean"`
 }
 
 // Summary rounds to three decimals.
@@ -51,17 +63,31 @@ func (s *Series) Summary() Summary {
 	for i, v := range s.Values {
 		values[i] = round(v)
 	}
-	return Summary{s.Unit, round(median(s.Values)), round(quantile(s.Values, 0.99)), round(mean(s.Values)), len(values), values}
+	var phases []Phase
+	for _, p := range s.Phases {
+		padded := append(make([]float64, max(0, len(values)-len(p.Values))), p.Values...)
+		phases = append(phases, Phase{p.Name, round(median(padded)), round(mean(padded))})
+	}
+	return Summary{s.Unit, round(median(s.Values)), round(quantile(s.Values, 0.99)), round(mean(s.Values)), len(values), values, phases}
 }
 
 func round(v float64) float64 { return math.Round(v*1000) / 1000 }
 
-func (r *Report) series(name string) *Series {
-	i := slices.IndexFunc(r.Series, func(s *Series) bool { return s.Name == name })
+func (r *Report) series(name string) *Series { return findOrAdd(&r.Series, name) }
+
+func findOrAdd(all *[]*Series, name string) *Series {
+	i := slices.IndexFunc(*all, func(s *Series) bool { return s.Name == name })
 	if i < 0 {
-		i, r.Series = len(r.Series), append(r.Series, &Series{Name: name})
+		i, *all = len(*all), append(*all, &Series{Name: name})
 	}
-	return r.Series[i]
+	return (*all)[i]
+}
+
+// addPhase takes a name that phaseSeparator divides into series and phase.
+func (r *Report) addPhase(name string, ms float64) {
+	series, phase, _ := strings.Cut(name, phaseSeparator)
+	p := findOrAdd(&r.series(series).Phases, phase)
+	p.Values = append(p.Values, ms)
 }
 
 func (r *Report) add(name, unit string, value float64) {
@@ -83,6 +109,9 @@ func (r *Report) MarshalJSON() ([]byte, error) {
 		series[s.Name] = s.Summary()
 	}
 	object := map[string]any{"benchmark": r.Benchmark, "samples": r.Samples, "series": series, "environment": r.Environment}
+	if r.Small {
+		object["small"] = true
+	}
 	if r.Sizes != nil {
 		object["sizes"] = r.Sizes
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/floorrpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 func measureStart(ctx context.Context, r *run) error {
@@ -48,13 +49,14 @@ func measureStart(ctx context.Context, r *run) error {
 func (r *run) timeCreate(series string) trial {
 	return func(ctx context.Context, keep record) error {
 		began := r.settle(ctx)
+		ctx = trace.Start(ctx)
 		sb, err := r.create(ctx)
 		if err != nil {
 			return err
 		}
 		keep(series+"_call", time.Since(began))
 		answered, err := r.command(ctx, sb, firstCommand)
-		keep(series, answered.Sub(began))
+		keep.traced(ctx, series, answered.Sub(began))
 		return errors.Join(err, r.api.DeleteSandbox(ctx, sb.ID))
 	}
 }

@@ -33,6 +33,7 @@ func (a *app) bench() *cobra.Command {
 			return err
 		})
 		cmd.Flags().IntVar(&cfg.Samples, "samples", b.Samples, "number of samples")
+		cmd.Flags().BoolVar(&cfg.Small, "small", false, "run at the smallest sizes, only to see that it works")
 		if b.Name == bench.ControlName {
 			given = hostFlags(cmd.Flags())
 			controlFlags(cmd.Flags(), &cfg.Control)
@@ -59,15 +60,19 @@ func (a *app) printReport(r *bench.Report) error {
 		figures = append(figures, []any{f.Key, f.Value, fmt.Sprintf("%v to %v", f.Low, f.High)})
 	}
 	series := [][]any{{"SERIES", "P50", "P99", "UNIT", "SAMPLES"}}
+	phases := [][]any{{"SERIES", "PHASE", "P50 (MS)", "MEAN"}}
 	for _, s := range r.Series {
 		sum := s.Summary()
 		series = append(series, []any{s.Name, sum.P50, sum.P99, sum.Unit, sum.Samples})
+		for _, p := range sum.Phases {
+			phases = append(phases, []any{s.Name, p.Name, p.P50, p.Mean})
+		}
 	}
 	e := r.Environment
 	if r.Sizes != nil {
 		return a.result(r, align(figures), "", align(series), "", fmt.Sprintf("%+v on %d x %s, %d MiB, Linux %s", r.Sizes, e.CPUCount, e.CPU, e.MemoryMB, e.Kernel))
 	}
-	return a.result(r, align(figures), "", align(series), "",
+	return a.result(r, align(figures), "", align(series), "", align(phases), "",
 		fmt.Sprintf("%s %s (%s) on %d x %s, %d MiB, Linux %s; guests of %d vCPUs and %d MiB",
 			e.VMM, e.VMMVersion, e.Accelerator, e.CPUCount, e.CPU, e.MemoryMB, e.Kernel, e.GuestCPUCount, e.GuestMemoryMB))
 }

@@ -11,10 +11,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // maxLoggedBytes bounds what a log line takes from a header or an error.
 const maxLoggedBytes = 512
+
+// PhaseBuckets are LatencyBuckets for the phases of a trace, many of which take under a millisecond.
+var PhaseBuckets = append([]float64{.0001, .00025, .0005}, LatencyBuckets...)
 
 // Calls counts, times and logs the calls that a host serves. One that a user's request has caused
 // is logged with that request's ID, and any other only at the debug level.
@@ -26,6 +30,9 @@ func Calls(mux *http.ServeMux, metrics prometheus.Registerer, logger *slog.Logge
 	seconds := with.NewHistogramVec(prometheus.HistogramOpts{
 		Name: "warren_host_call_duration_seconds", Help: "Time to answer a call of the control plane.", Buckets: LatencyBuckets,
 	}, []string{"method"})
+	phases := with.NewHistogramVec(prometheus.HistogramOpts{
+		Name: "warren_host_phase_duration_seconds", Help: "Time in each phase of a call that succeeded.", Buckets: PhaseBuckets,
+	}, []string{"method", "phase"})
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		began, reply := time.Now(), &replyWatcher{ResponseWriter: w}
 		mux.ServeHTTP(reply, r)
@@ -42,6 +49,9 @@ func Calls(mux *http.ServeMux, metrics prometheus.Registerer, logger *slog.Logge
 		}
 		calls.WithLabelValues(method, outcome).Inc()
 		seconds.WithLabelValues(method).Observe(elapsed.Seconds())
+		for _, p := range trace.Read(w.Header()) {
+			phases.WithLabelValues(method, p.Name).Observe(p.Elapsed.Seconds())
+		}
 		logger.Log(r.Context(), level, "call", attrs...)
 	})
 }

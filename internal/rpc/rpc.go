@@ -11,6 +11,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // MaxMessageBytes bounds a request and a reply.
@@ -51,8 +53,9 @@ func (m Method[Req, Resp]) Call(ctx context.Context, c Client, req Req) (Resp, e
 	defer res.Body.Close()
 
 	limit := c.MaxReplyBytes
-	if limit == 0 {
+	if limit == 0 { // the server is trusted
 		limit = MaxMessageBytes
+		trace.Merge(ctx, res.Header)
 	}
 	body, err = io.ReadAll(io.LimitReader(res.Body, limit+1))
 	switch {
@@ -82,11 +85,14 @@ func (m Method[Req, Resp]) Handle(mux *http.ServeMux, f func(context.Context, Re
 			WriteError(w, Errorf(Invalid, "decode %s: %v", m, err))
 			return
 		}
-		resp, err := f(r.Context(), req)
+		ctx := trace.Start(r.Context())
+		resp, err := f(ctx, req)
 		if err != nil {
 			WriteError(w, err)
 			return
 		}
+		_, phases := trace.Result(ctx)
+		trace.Write(w.Header(), phases)
 		write(w, http.StatusOK, resp)
 	})
 }

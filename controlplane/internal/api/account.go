@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/monitor"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // This file accounts for each request: in the metrics, the server's log and the audit log.
@@ -42,6 +43,7 @@ func (r request) made(id string) { *r.results = append(*r.results, id) }
 type metrics struct {
 	requests *prometheus.CounterVec
 	seconds  *prometheus.HistogramVec
+	phases   *prometheus.HistogramVec
 }
 
 func (a *api) register() {
@@ -53,11 +55,26 @@ func (a *api) register() {
 		seconds: with.NewHistogramVec(prometheus.HistogramOpts{
 			Name: "warren_api_request_duration_seconds", Help: "Time to answer an API request.", Buckets: monitor.LatencyBuckets,
 		}, []string{"method", "route"}),
+		phases: with.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "warren_phase_duration_seconds", Help: "Time in each phase of an operation that succeeded.", Buckets: monitor.PhaseBuckets,
+		}, []string{"operation", "phase"}),
 	}
 	for name, g := range a.gates {
 		with.NewGaugeFunc(prometheus.GaugeOpts{
 			Name: "warren_api_requests_in_progress", Help: "API requests that are being served or are queued.", ConstLabels: prometheus.Labels{"lane": string(name)},
 		}, g.inside)
+	}
+}
+
+// reportPhases gives the trace of an operation that has succeeded to its caller and to the metrics.
+func (a *api) reportPhases(r request) {
+	operation, phases := trace.Result(r.Context())
+	if operation == "" {
+		return
+	}
+	trace.Write(r.w.Header(), phases)
+	for _, p := range phases {
+		a.metrics.phases.WithLabelValues(operation, p.Name).Observe(p.Elapsed.Seconds())
 	}
 }
 

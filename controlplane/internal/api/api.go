@@ -134,6 +134,7 @@ func (a *api) handle(rt route) http.HandlerFunc {
 			fail(w, err)
 			return
 		}
+		a.reportPhases(r)
 		if a.account(rt, r, began, cmp.Or(answer.status, http.StatusOK), nil); answer.status != 0 {
 			writeJSON(w, answer.status, answer.body)
 		}
@@ -161,7 +162,7 @@ func (a *api) serve(rt route, r *request) (_ reply, err error) {
 		if err != nil {
 			return reply{}, err
 		}
-		r.leader = l.For(r.id)
+		r.leader = l.For(r.Context(), r.id)
 	}
 	// This comes after the leader is known, so that a refusal is in the audit log.
 	if err := rt.least.check(r.key); err != nil {

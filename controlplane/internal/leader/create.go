@@ -12,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // Refusals of a create that repeats an idempotency key.
@@ -72,6 +73,7 @@ func unbuilt(t state.Template) error {
 
 // Create returns a running sandbox: a warm one if its template has a pool, or else a new one.
 func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, error) {
+	trace.Mark(l.ctx, "request")
 	if req.IdempotencyKey != "" {
 		unlock, err := l.queueFor(ctx, "create "+req.Team+" "+req.IdempotencyKey)
 		if err != nil {
@@ -111,6 +113,7 @@ func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, 
 		case len(src.captures) == 0:
 			return state.Sandbox{}, unbuilt(src.template)
 		}
+		trace.Mark(l.ctx, "queue")
 		sb, err := l.claim(src, req)
 		if errors.Is(err, errNoneWarm) {
 			sb, err = l.startNew(queue, src, req)
@@ -146,6 +149,7 @@ func handOver(sb *state.Sandbox, timeout time.Duration) {
 }
 
 func (l *Leader) startNew(queue context.Context, src source, req CreateRequest) (state.Sandbox, error) {
+	trace.Name(l.ctx, "create")
 	sb := newSandbox(req.Team, src.Origin)
 	sb.Settings, sb.IdempotencyKey, sb.RequestHash, sb.Snapshot = req.Settings, req.IdempotencyKey, req.RequestHash, src.snapshot.ID
 	sb.Env, sb.Machine = mergeEnv(src.snapshot.Env, sb.Env), src.captures[0].Machine
@@ -261,6 +265,8 @@ func (l *Leader) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, e
 	if !isWarm() {
 		return sb, state.ErrStale
 	}
+	trace.Name(l.ctx, "create_warm")
+	trace.Mark(l.ctx, "place")
 	warm := sb
 	sb.Settings, sb.IdempotencyKey, sb.RequestHash = req.Settings, req.IdempotencyKey, req.RequestHash
 
@@ -273,9 +279,10 @@ func (l *Leader) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, e
 	} else if status.End != nil {
 		err = errors.New(status.End.Reason)
 	}
+	trace.Mark(l.ctx, "host_call")
 	if err == nil {
 		handOver(&sb, sb.Timeout)
-		if err = l.log.Apply(state.ClaimSandbox{Sandbox: sb}); err == nil || !update || !isRefusal(err) {
+		if err = l.commit(state.ClaimSandbox{Sandbox: sb}); err == nil || !update || !isRefusal(err) {
 			return sb, err
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // DefaultTimeout is the time until the deadline when a caller names none.
@@ -73,6 +74,7 @@ func (l *Leader) setUnsynced(id string, unsynced bool) {
 
 // Pause captures a running sandbox and ends its VM. It is rpc.Conflict if the sandbox is paused.
 func (l *Leader) Pause(ctx context.Context, team, id string, diskOnly, waitDurable bool) (state.Sandbox, error) {
+	trace.Name(l.ctx, "pause")
 	sb, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
 		if !sb.Awake() {
 			return errPaused(sb)
@@ -112,7 +114,7 @@ func (l *Leader) pause(sb state.Sandbox, diskOnly, dozing bool) error {
 
 func (l *Leader) recordPause(sb state.Sandbox, c state.PauseSandbox) error {
 	c.VM = sb.VM()
-	if err := l.log.Apply(c); err != nil {
+	if err := l.commit(c); err != nil {
 		return err
 	}
 	crashpoint.Reach("pause-recorded")
@@ -154,6 +156,7 @@ func (l *Leader) Connect(ctx context.Context, team, id string, timeout time.Dura
 			return err
 		}
 		if resumed = sb.Phase == state.Paused; resumed {
+			trace.Name(l.ctx, "resume")
 			// To its owner a dozing sandbox runs, and a running one keeps its memory.
 			return l.resume(ctx, sb, timeout, boot && !sb.Dozing)
 		}

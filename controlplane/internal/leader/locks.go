@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // locks is a mutex for each name, kept only while someone holds it or waits for it.
@@ -68,11 +69,13 @@ func (l *Leader) operate(ctx context.Context, team, id string, f func(state.Sand
 	if sb, err := l.store.View().Sandbox(team, id); err != nil {
 		return sb, err
 	}
+	trace.Mark(l.ctx, "request")
 	unlock, err := l.queueFor(ctx, id)
 	if err != nil {
 		return state.Sandbox{}, err
 	}
 	defer unlock()
+	trace.Mark(l.ctx, "queue")
 	sb, err := l.store.View().Sandbox(team, id)
 	if err != nil {
 		return sb, err

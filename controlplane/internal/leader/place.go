@@ -12,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 const (
@@ -140,9 +141,11 @@ func (l *Leader) widen(sb state.Sandbox, selector hostrpc.Labels) {
 
 func (l *Leader) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sandbox, la launch) (err error) {
 	defer func() { spot.Done(err == nil) }()
+	trace.Mark(l.ctx, "place")
 	if err := spot.Wait(queue); err != nil {
 		return err
 	}
+	trace.Mark(l.ctx, "queue")
 	next := *sb
 	next.Capture, next.Run = spot.Capture, state.Run{
 		Host: spot.Host.ID, Epoch: l.newEpoch(), Class: spot.Host.Class, Machine: la.captures[0].Machine, Lease: l.leaseFor(l.store.View(), *sb),
@@ -156,6 +159,7 @@ func (l *Leader) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sand
 	if _, err := callOnce(l, next.Host, hostrpc.Start, req); err != nil {
 		return err
 	}
+	trace.Mark(l.ctx, "host_call")
 	l.leases.noteGrant(next)
 	*sb = next
 	return nil

@@ -6,6 +6,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // Bounds on what users' requests wait for. docs/api.md lists them.
@@ -16,10 +17,14 @@ const (
 	maxQueuedBuilds = 256
 )
 
-// For returns the leader as one request sees it: its calls to hosts carry the request's ID.
-func (l *Leader) For(requestID string) *Leader {
-	return &Leader{ctx: rpc.WithRequestID(l.ctx, requestID), shared: l.shared}
+// For returns the leader as one request sees it: its calls to hosts carry the request's ID, and it
+// marks phases in the request's trace.
+func (l *Leader) For(request context.Context, id string) *Leader {
+	return &Leader{ctx: trace.Carry(rpc.WithRequestID(l.ctx, id), request), shared: l.shared}
 }
+
+// untraced returns the leader for work that runs side by side, which has no one order of phases.
+func (l *Leader) untraced() *Leader { return &Leader{ctx: trace.Without(l.ctx), shared: l.shared} }
 
 // queueFor is lock for a user's request, which is refused if the line is long or does not move.
 func (l *Leader) queueFor(ctx context.Context, name string) (unlock func(), err error) {

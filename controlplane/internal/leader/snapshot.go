@@ -11,6 +11,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // MaxForks bounds the children of one fork.
@@ -25,6 +26,7 @@ type Child struct {
 // Fork captures a running sandbox once and starts children from the capture. They have its
 // settings, and IDs and tokens of their own. Each starts or fails by itself.
 func (l *Leader) Fork(ctx context.Context, team, id string, count int, timeout time.Duration) ([]Child, error) {
+	trace.Name(l.ctx, "fork")
 	var children []Child
 	_, err := l.operate(ctx, team, id, func(source state.Sandbox) (err error) {
 		if source, err = l.wake(ctx, source); err != nil {
@@ -39,7 +41,7 @@ func (l *Leader) Fork(ctx context.Context, team, id string, count int, timeout t
 			return err
 		}
 		crashpoint.Reach("fork-captured")
-		if err := l.log.Apply(state.RecordCapture{VM: source.VM(), Capture: c}); err != nil {
+		if err := l.commit(state.RecordCapture{VM: source.VM(), Capture: c}); err != nil {
 			return err
 		}
 		children, err = l.startChildren(ctx, source, c, count, timeout)
@@ -62,10 +64,11 @@ func (l *Leader) startChildren(queue context.Context, source state.Sandbox, c st
 		var release func()
 		if release, child.Err = l.prepare(child.Sandbox); child.Err == nil {
 			defer release()
-			wg.Go(func() { child.Err = l.start(queue, &child.Sandbox, launch{captures: []state.Capture{c}}) })
+			wg.Go(func() { child.Err = l.untraced().start(queue, &child.Sandbox, launch{captures: []state.Capture{c}}) })
 		}
 	}
 	wg.Wait()
+	trace.Mark(l.ctx, "children")
 	crashpoint.Reach("fork-started")
 
 	var started []state.Sandbox
@@ -91,6 +94,7 @@ func (l *Leader) Snapshot(ctx context.Context, team, id, name string, diskOnly b
 	if err := cmp.Or(view.CheckSnapshotName(team, name), view.CheckQuota(team, state.Usage{}, state.Usage{Snapshots: 1})); err != nil {
 		return state.Snapshot{}, err
 	}
+	trace.Name(l.ctx, "snapshot")
 	var capture string
 	s := state.Snapshot{ID: ids.New(ids.Snapshot), Name: name, Pending: true}
 	_, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
@@ -107,7 +111,7 @@ func (l *Leader) Snapshot(ctx context.Context, team, id, name string, diskOnly b
 			record.Capture = c
 		}
 		record.VM, record.Snapshot.CreatedAt = sb.VM(), now()
-		if err = l.log.Apply(record); err == nil {
+		if err = l.commit(record); err == nil {
 			capture = c.ID
 		}
 		return err
@@ -118,7 +122,7 @@ func (l *Leader) Snapshot(ctx context.Context, team, id, name string, diskOnly b
 	crashpoint.Reach("snapshot-recorded")
 	if err = l.waitDurable(l.ctx, capture); err == nil {
 		crashpoint.Reach("snapshot-durable")
-		err = l.log.Apply(state.PublishSnapshot{ID: s.ID})
+		err = l.commit(state.PublishSnapshot{ID: s.ID})
 	}
 	if err != nil {
 		// If this fails too, the term is over, and the next leader deletes it.

@@ -11,6 +11,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // stopTimeout is how long a caller waits for a VM that Raft has already let go of.
@@ -32,9 +33,15 @@ func (l *Leader) settingsOf(sb state.Sandbox) hostrpc.Settings {
 	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb), Mounts: mountsOf(sb), Lease: sb.Lease}
 }
 
+// commit applies a command on the path of a traced operation.
+func (l *Leader) commit(c state.Command) error {
+	defer trace.Mark(l.ctx, "commit")
+	return l.log.Apply(c)
+}
+
 // commitStarted records VMs that have just started, and stops them if Raft refuses.
 func (l *Leader) commitStarted(c state.Command, started ...state.Sandbox) error {
-	err := l.log.Apply(c)
+	err := l.commit(c)
 	if err == nil {
 		l.catchUpRules(started)
 	} else if !fleet.Broken(err) {
@@ -107,6 +114,7 @@ func (l *Leader) settle(sb state.Sandbox) (state.Sandbox, error) {
 		return sb, nil
 	}
 	status, err := l.inspect(sb)
+	trace.Mark(l.ctx, "host_call")
 	if err == nil && status.End == nil && status.Closed {
 		l.reopenIfCurrent(sb)
 	}
@@ -173,6 +181,7 @@ func (l *Leader) captureAs(sb state.Sandbox, req hostrpc.CaptureRequest) (state.
 	for try := 1; ; try++ {
 		req.VM, req.Capture = sb.VM(), ids.NewCapture(sb.ID)
 		_, failure := callOnce(l, sb.Host, hostrpc.Capture, req)
+		trace.Mark(l.ctx, "host_call")
 		if failure == nil {
 			l.fleet.Remember(sb.Host, req.Capture)
 			return newCapture(sb, req.Capture, req.DiskOnly), nil
@@ -215,5 +224,6 @@ func (l *Leader) waitDurable(ctx context.Context, id string) error {
 		// Not Unavailable: the capture has taken effect, and clients repeat a call after a 503.
 		return rpc.Errorf(rpc.Internal, "the capture is on host %s and has not reached the store: %v", c.Holder, err)
 	}
-	return l.log.Apply(state.MarkDurable{Captures: []string{id}})
+	trace.Mark(l.ctx, "upload")
+	return l.commit(state.MarkDurable{Captures: []string{id}})
 }

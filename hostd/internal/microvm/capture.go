@@ -7,6 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // captureTimeout bounds a capture, which can have to read the whole memory from the store.
@@ -45,11 +46,14 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 		release := v.holdTrees(ctx)
 		defer release()
 
+		trace.Mark(ctx, "begin")
 		err = v.stopAndSeal(ctx, o.DiskOnly, begun.Full)
+		trace.Mark(ctx, "seal")
 		stopped := err == nil && o.Final != nil
 		if !stopped {
 			release() // the guest reads this once it runs
 			v.Resume(ctx)
+			trace.Mark(ctx, "continue")
 		}
 		if err != nil {
 			return err
@@ -57,6 +61,7 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 		crashpoint.Reach("capture-sealed")
 
 		_, err = volumeapi.Commit.Call(ctx, v.host.Volumes, volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared})
+		trace.Mark(ctx, "volume_call")
 		if err == nil && stopped {
 			crashpoint.Reach("capture-committed")
 			err = o.Final()
@@ -75,12 +80,14 @@ func (v *VM) stopAndSeal(ctx context.Context, diskOnly, full bool) error {
 	if err := v.slot.VM.Pause(ctx); err != nil {
 		return err
 	}
+	trace.Mark(ctx, "stop")
 	crashpoint.Reach("capture-stopped")
 	if !diskOnly {
 		if err := v.slot.VM.Capture(ctx, full); err != nil {
 			return err
 		}
 	}
+	trace.Mark(ctx, "vmm_capture")
 	crashpoint.Reach("capture-written")
 	if _, err := volumeapi.Seal.Call(ctx, v.host.Volumes, volumeapi.Slot{Name: v.slot.Name}); err != nil {
 		return fmt.Errorf("seal the volumes: %w", err)

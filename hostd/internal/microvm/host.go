@@ -16,6 +16,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // startTimeout bounds a start. It allows for a cold cache and for nested emulation.
@@ -66,7 +67,9 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	if err != nil {
 		return nil, err
 	}
+	trace.Mark(ctx, "slot")
 	err = s.Net.SetEgress(spec.Egress)
+	trace.Mark(ctx, "egress")
 	if err == nil && boot {
 		err = s.VM.Boot(ctx, spec.Meta.Machine, h.Kernel)
 	}
@@ -84,6 +87,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		if err != nil {
 			return err
 		}
+		trace.Mark(ctx, "load")
 		v.linkRestored(spec.Guest)
 		if err = v.identify(ctx, spec.Guest); err == nil && boot {
 			err = v.mountDrives(ctx)
@@ -91,6 +95,8 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		if err != nil {
 			return err
 		}
+		trace.Mark(ctx, "identity")
+		defer trace.Mark(ctx, "mounts")
 		return v.mountTrees(ctx, spec.Guest)
 	})
 	if err != nil {

@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // tombstoneLifetime is how long a Stop is remembered, in case it has overtaken its Start.
@@ -71,6 +72,7 @@ func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
 		m.mu.Unlock()
 		return fmt.Errorf("start sandbox %s: %w", req.Sandbox, err)
 	}
+	trace.Mark(ctx, "record")
 	in.env = guestEnv(req.VM, req.Settings)
 	m.run(in, vm)
 	return nil
@@ -109,6 +111,7 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 	if err != nil {
 		return nil, err
 	}
+	trace.Mark(ctx, "describe")
 	source.Meta.FreshFrom = ""
 	vm, err := m.cfg.Host.Start(ctx, microvm.Spec{
 		Source: source, Boot: req.Boot, Shared: req.Shared, Egress: req.Egress,
@@ -244,6 +247,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 		// A request must reach neither a guest whose clock is behind, nor one that will never answer.
 		defer in.holdTraffic()()
 		in.awaitQuiet(req.Grace)
+		trace.Mark(ctx, "hold")
 		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly}
 		if req.Pause {
 			o.Final = func() error {
@@ -251,9 +255,11 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 				if err := m.records.put(record{VM: req.VM, End: &end}); err != nil {
 					return err
 				}
+				trace.Mark(ctx, "record")
 				crashpoint.Reach("capture-recorded")
 				in.setEnded(end)
 				vm.Destroy()
+				trace.Mark(ctx, "kill")
 				return nil
 			}
 		}

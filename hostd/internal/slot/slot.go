@@ -20,6 +20,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // FirstUID is the uid of index 0. It lies above the ranges that distributions hand out.
@@ -146,6 +147,7 @@ func (m *Maker) Fill(ctx context.Context, s *Slot, l Load) error {
 	req := volumeapi.AttachRequest{
 		Slot: volumeapi.Slot{Name: s.Name}, Capture: l.Capture, LenientMemory: traits.LenientMemory,
 	}
+	trace.Mark(ctx, "slot")
 	if l.Boot {
 		req.BlankMemoryBytes, req.DiskBytes = int64(l.Machine.MemoryMiB)<<20, int64(l.Machine.DiskMiB)<<20
 		return m.Volumes.Attach(ctx, req)
@@ -153,6 +155,8 @@ func (m *Maker) Fill(ctx context.Context, s *Slot, l Load) error {
 	if err := m.Volumes.Attach(ctx, req); err != nil {
 		return err
 	}
+	trace.Mark(ctx, "attach")
+	defer trace.Mark(ctx, "launch")
 	return s.VM.Prepare(ctx, l.Machine)
 }
 

@@ -11,6 +11,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumefs"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // draft is a capture that has begun.
@@ -106,9 +107,11 @@ func (s *slot) commit(ctx context.Context, st *storage, req volumeapi.CommitRequ
 		}
 		c.State = capture.Part{Stack: stack, Bytes: int64(len(state))}
 	}
+	trace.Mark(ctx, "freeze")
 	if err := st.Commit(req.Capture, c, req.Meta, s.pin); err != nil {
 		return err
 	}
+	trace.Mark(ctx, "save")
 	if s.committed = req.Capture; d.memory != nil {
 		s.memory.Stack.Release()
 		s.memory.Stack, s.memoryFailed = c.Memory.Stack.Retain(), false

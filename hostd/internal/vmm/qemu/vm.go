@@ -9,6 +9,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 const socketFile = "qmp.sock"
@@ -94,6 +95,7 @@ func (v *vm) Capture(ctx context.Context, full bool) error {
 	if err := v.qmp.run(ctx, "xen-save-devices-state", args, nil); err != nil {
 		return err
 	}
+	trace.Mark(ctx, "device_state")
 	if full {
 		v.pages.forget()
 	}

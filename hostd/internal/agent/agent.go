@@ -69,7 +69,7 @@ type Server struct {
 func Listen(config Config) (*Server, error) {
 	s := &Server{config: config, accounts: account.NewDirectory(config.EtcDir), mux: http.NewServeMux()}
 	var err error
-	if s.listener, err = listen(config.Address, config.Peer); err != nil {
+	if s.listener, err = listen(config.Address, config.Peer, s.become); err != nil {
 		return nil, err
 	}
 	if s.processes, err = process.Open(config.Processes, s.accounts); err != nil {
@@ -94,9 +94,8 @@ func Listen(config Config) (*Server, error) {
 
 	// No timeouts: they would cut long streams, and wake an idle guest.
 	s.http = &http.Server{ // only hostd can connect
-		Handler:     http.HandlerFunc(s.route),
-		ErrorLog:    slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
-		ConnContext: func(ctx context.Context, c net.Conn) context.Context { return context.WithValue(ctx, connKey{}, c) },
+		Handler:  http.HandlerFunc(s.route),
+		ErrorLog: slog.NewLogLogger(config.Logger.Handler(), slog.LevelWarn),
 	}
 	return s, nil
 }

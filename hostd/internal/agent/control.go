@@ -2,11 +2,11 @@ package agent
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
@@ -19,7 +19,6 @@ import (
 const minEntropyBytes = 32
 
 func (s *Server) registerControl() {
-	agentapi.SetIdentity.Handle(s.mux, s.setIdentity)
 	agentapi.SetDefaults.Handle(s.mux, func(_ context.Context, defaults agentapi.Defaults) (rpc.Empty, error) {
 		s.accounts.SetDefaults(defaults)
 		return rpc.Empty{}, nil
@@ -48,7 +47,7 @@ func (s *Server) registerControl() {
 }
 
 func (s *Server) setClock(clock agentapi.Clock) error {
-	if clock.Now.IsZero() {
+	if clock.Now.Unix() <= 0 {
 		return rpc.Errorf(rpc.Invalid, "the call gives no time")
 	}
 	if err := s.config.Machine.SetClock(clock.Now); err != nil {
@@ -57,19 +56,20 @@ func (s *Server) setClock(clock agentapi.Clock) error {
 	return nil
 }
 
-func (s *Server) setIdentity(ctx context.Context, identity agentapi.Identity) (agentapi.Hello, error) {
+// become takes the identity that came over a connection.
+func (s *Server) become(identity agentapi.Identity, over *conn) error {
 	if len(identity.Entropy) < minEntropyBytes {
-		return agentapi.Hello{}, rpc.Errorf(rpc.Invalid, "an identity needs at least %d bytes of entropy", minEntropyBytes)
+		return fmt.Errorf("an identity needs at least %d bytes of entropy", minEntropyBytes)
 	}
 	if err := s.setClock(identity.Clock); err != nil {
-		return agentapi.Hello{}, err
+		return err
 	}
 	if err := s.config.Machine.Reseed(identity.Entropy); err != nil {
-		return agentapi.Hello{}, fmt.Errorf("reseed the guest's random generator: %w", err)
+		return fmt.Errorf("reseed the guest's random generator: %w", err)
 	}
 	s.accounts.SetDefaults(identity.Defaults)
 	s.processes.Journal.Claim(identity.SandboxID)
-	s.listener.resetAllBut(ctx.Value(connKey{}))
+	s.listener.resetAllBut(over)
 
 	// Last, so that a program that sees the file change can already draw fresh random bytes. Only root
 	// in the guest can make this fail, and that must not make a paused sandbox impossible to resume.
@@ -78,26 +78,19 @@ func (s *Server) setIdentity(ctx context.Context, identity agentapi.Identity) (a
 		_ = os.Remove(path) // better no identity than the parent's
 		s.config.Logger.Warn("cannot write the identity file", "path", path, "error", err)
 	}
-	return agentapi.Hello{Version: agentapi.Version}, nil
+	return nil
 }
 
 // publishIdentity replaces the file in one step. It is on the path of every start, so it rewrites a
 // spare file and swaps the two, which costs the kernel much less than making and deleting one.
 func publishIdentity(path string, identity agentapi.Identity) error {
-	text, err := json.Marshal(struct {
-		SandboxID string `json:"sandbox_id"`
-		Epoch     uint64 `json:"epoch"`
-	}{identity.SandboxID, identity.Epoch})
-	if err != nil {
-		return err
-	}
-	text = append(text, '\n')
+	// hostd's IDs need no escaping.
+	text := []byte(`{"sandbox_id":"` + identity.SandboxID + `","epoch":` + strconv.FormatUint(identity.Epoch, 10) + "}\n")
 	spare := filepath.Join(filepath.Dir(path), ".identity")
 	if err := rewrite(spare, text); err != nil {
 		return err
 	}
-	err = unix.Renameat2(unix.AT_FDCWD, spare, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE)
-	if err == nil {
+	if unix.Renameat2(unix.AT_FDCWD, spare, unix.AT_FDCWD, path, unix.RENAME_EXCHANGE) == nil {
 		return nil
 	}
 	return errors.Join(unix.Rename(spare, path), rewrite(spare, text))

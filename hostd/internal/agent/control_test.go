@@ -2,7 +2,6 @@ package agent_test
 
 import (
 	"bufio"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -27,11 +26,26 @@ func identity(id string) agentapi.Identity {
 	}
 }
 
+func (g *guest) greet(id agentapi.Identity) (net.Conn, error) {
+	g.t.Helper()
+	conn, err := net.Dial("tcp", strings.TrimPrefix(g.Base, "http://"))
+	check(g.t, err)
+	g.t.Cleanup(func() { conn.Close() })
+	version, err := agentapi.Greet(conn, id)
+	if err == nil {
+		equal(g.t, version, agentapi.Version)
+	}
+	return conn, err
+}
+
+// become also checks that the greeting's connection goes on to serve HTTP.
 func (g *guest) become(id string) {
 	g.t.Helper()
-	hello, err := agentapi.SetIdentity.Call(g.ctx, g.control, identity(id))
+	conn, err := g.greet(identity(id))
 	check(g.t, err)
-	equal(g.t, hello.Version, agentapi.Version)
+	fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", envd.PathHealth)
+	contains(g.t, text(g.t, conn), " 204 ")
+	g.HTTP.CloseIdleConnections() // which the agent has reset
 }
 
 func TestIdentityMakesAForkDistinct(t *testing.T) {
@@ -65,10 +79,10 @@ func TestIdentityResetsOtherConnectionsButNoCommand(t *testing.T) {
 func TestIdentityNeedsEntropyAndATime(t *testing.T) {
 	g := newGuest(t)
 	weak, timeless := identity("a"), identity("a")
-	weak.Entropy, timeless.Now = []byte("short"), time.Time{}
+	weak.Entropy, timeless.Now = []byte("short"), time.Unix(0, 0)
 	for _, bad := range []agentapi.Identity{weak, timeless} {
-		if _, err := agentapi.SetIdentity.Call(g.ctx, g.control, bad); !errors.Is(err, rpc.Invalid) {
-			t.Errorf("got %v, want invalid", err)
+		if _, err := g.greet(bad); err == nil {
+			t.Errorf("the agent took %+v", bad)
 		}
 	}
 	equal(t, g.machine.history(), "")

@@ -2,20 +2,21 @@ package agent
 
 import (
 	"context"
+	"io"
 	"maps"
 	"net"
 	"net/netip"
 	"slices"
 	"sync"
-)
 
-// connKey finds a request's connection in its context.
-type connKey struct{}
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+)
 
 // listener admits one peer, and knows its open connections.
 type listener struct {
 	net.Listener
-	peer netip.Addr
+	peer   netip.Addr
+	become func(agentapi.Identity, *conn) error
 
 	mu    sync.Mutex
 	conns map[*conn]struct{}
@@ -24,9 +25,10 @@ type listener struct {
 type conn struct {
 	*net.TCPConn
 	listener *listener
+	begun    bool // its first bytes have been read
 }
 
-func listen(address netip.AddrPort, peer netip.Addr) (*listener, error) {
+func listen(address netip.AddrPort, peer netip.Addr, become func(agentapi.Identity, *conn) error) (*listener, error) {
 	// Keepalive probes would wake an idle guest. Connections whose peers are gone end at the next identity.
 	config := net.ListenConfig{KeepAlive: -1}
 	config.SetMultipathTCP(false) // on by default, and a longer way through the kernel
@@ -34,7 +36,7 @@ func listen(address netip.AddrPort, peer netip.Addr) (*listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &listener{Listener: inner, peer: peer, conns: map[*conn]struct{}{}}, nil
+	return &listener{Listener: inner, peer: peer, become: become, conns: map[*conn]struct{}{}}, nil
 }
 
 func (l *listener) Accept() (net.Conn, error) {
@@ -57,15 +59,30 @@ func (l *listener) Accept() (net.Conn, error) {
 }
 
 // resetAllBut drops connections with their unsent data, and waits for no peer.
-func (l *listener) resetAllBut(keep any) {
+func (l *listener) resetAllBut(keep *conn) {
 	l.mu.Lock()
 	conns := slices.Collect(maps.Keys(l.conns))
 	l.mu.Unlock()
 	for _, c := range conns {
-		if keep != any(c) {
+		if keep != c {
 			c.reset()
 		}
 	}
+}
+
+// Read answers a greeting, if the connection begins with one, before it passes anything on.
+func (c *conn) Read(p []byte) (int, error) {
+	n, err := c.TCPConn.Read(p)
+	if c.begun || n == 0 {
+		return n, err
+	}
+	if c.begun = true; p[0] != agentapi.GreetingMark {
+		return n, err
+	}
+	if err := agentapi.Answer(c.TCPConn, p[:n], func(id agentapi.Identity) error { return c.listener.become(id, c) }); err != nil {
+		return 0, io.EOF // hostd has been told why
+	}
+	return c.TCPConn.Read(p)
 }
 
 func (c *conn) reset() {

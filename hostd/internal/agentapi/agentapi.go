@@ -45,12 +45,8 @@ const (
 	ShutdownLine = "warren-guest: shutdown requested"
 )
 
-// The methods.
+// The methods, which come after Greet.
 const (
-	// SetIdentity is the first call after a boot or a restore. It sets the clock, adds the
-	// entropy and reseeds the kernel's generator, and resets every other connection to the agent,
-	// since their peers are gone.
-	SetIdentity rpc.Method[Identity, Hello] = "/warren/v1/identity"
 	// SetDefaults replaces the defaults of later commands.
 	SetDefaults rpc.Method[Defaults, rpc.Empty] = "/warren/v1/defaults"
 	// SetClock corrects the time after the vCPUs were stopped for a capture.
@@ -82,20 +78,6 @@ type Defaults struct {
 	Workdir string `json:"workdir,omitempty"`
 	// Env is complete: hostd has merged the template's, the sandbox's and E2B_SANDBOX_ID.
 	Env map[string]string `json:"env,omitempty"`
-}
-
-// Identity makes a restored guest distinct from its siblings.
-type Identity struct {
-	Clock
-	Defaults
-	SandboxID string `json:"sandbox_id"`
-	Epoch     uint64 `json:"epoch"`
-	Entropy   []byte `json:"entropy"`
-}
-
-// Hello is the reply of SetIdentity.
-type Hello struct {
-	Version int `json:"version"`
 }
 
 // Metrics is the reply of GetMetrics.

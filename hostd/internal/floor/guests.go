@@ -3,10 +3,8 @@ package floor
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -27,7 +25,7 @@ import (
 type guest struct {
 	*slot.Slot
 	capture   string
-	transport *http.Transport
+	transport *microvm.Transport
 }
 
 func (f *floor) launch(ctx context.Context, req floorrpc.LaunchRequest) (out floorrpc.Launched, err error) {
@@ -41,10 +39,7 @@ func (f *floor) launch(ctx context.Context, req floorrpc.LaunchRequest) (out flo
 			return out, err
 		}
 		out.VMs = append(out.VMs, floorrpc.VM{ID: len(f.guests)})
-		f.guests = append(f.guests, &guest{Slot: s, capture: capture, transport: &http.Transport{
-			DialContext:        func(ctx context.Context, _, _ string) (net.Conn, error) { return s.Net.Dial(ctx, agentapi.Port) },
-			DisableCompression: true,
-		}})
+		f.guests = append(f.guests, &guest{Slot: s, capture: capture, transport: microvm.NewTransport(s.Net.Dial)})
 		if err := f.files.Attach(ctx, volumeapi.AttachRequest{Slot: volumeapi.Slot{Name: s.Name}, Capture: capture}); err != nil {
 			return out, err
 		}
@@ -83,9 +78,7 @@ func (f *floor) restore(ctx context.Context, req floorrpc.RunRequest) (floorrpc.
 		if req.Script != "" {
 			return g.run(ctx, req.Script)
 		}
-		_, err := agentapi.SetIdentity.Call(ctx, microvm.Control(g.transport), agentapi.Identity{
-			Clock: agentapi.Clock{Now: time.Now()}, Defaults: f.meta.Defaults, SandboxID: g.Name, Entropy: []byte(rand.Text() + rand.Text()),
-		})
+		_, _, err := g.transport.Greet(ctx, agentapi.Identity{Defaults: f.meta.Defaults, SandboxID: g.Name})
 		return time.Now(), err
 	})
 }

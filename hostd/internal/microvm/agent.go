@@ -2,8 +2,6 @@ package microvm
 
 import (
 	"context"
-	"crypto/rand"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"maps"
@@ -32,28 +30,6 @@ func URL(port int) string { return "http://" + net.JoinHostPort(agentapi.GuestIP
 
 // Transport reaches the guest. Its connections are this VM's alone, and end with it.
 func (v *VM) Transport() http.RoundTripper { return v.transport }
-
-func (v *VM) newTransport() *http.Transport {
-	return &http.Transport{
-		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			_, port, err := net.SplitHostPort(address)
-			if err != nil {
-				return nil, err
-			}
-			n, err := strconv.Atoi(port)
-			if err != nil {
-				return nil, err
-			}
-			return v.dial(ctx, n)
-		},
-		TLSClientConfig:        &tls.Config{InsecureSkipVerify: true}, //nolint:gosec // only the guest is on this link
-		TLSHandshakeTimeout:    time.Minute,
-		DisableCompression:     true,
-		MaxIdleConnsPerHost:    16,
-		IdleConnTimeout:        5 * time.Minute,
-		MaxResponseHeaderBytes: 256 << 10,
-	}
-}
 
 // Envd returns a client of the guest's agent.
 func (v *VM) Envd() envd.Client {
@@ -100,18 +76,12 @@ func (v *VM) defaults(env map[string]string) agentapi.Defaults {
 }
 
 func (v *VM) identify(ctx context.Context, g Guest) error {
-	entropy := make([]byte, 64)
-	rand.Read(entropy)
-	sent := time.Now()
-	hello, err := tell(ctx, v, agentapi.SetIdentity, agentapi.Identity{
-		Clock: agentapi.Clock{Now: sent}, Defaults: v.defaults(g.Env),
-		SandboxID: g.Sandbox, Epoch: g.Epoch, Entropy: entropy,
-	})
+	version, late, err := v.transport.Greet(ctx, agentapi.Identity{Defaults: v.defaults(g.Env), SandboxID: g.Sandbox, Epoch: g.Epoch})
 	if err != nil {
-		return fmt.Errorf("set the identity: %w", err)
+		return fmt.Errorf("give the guest's agent its identity: %w", err)
 	}
-	v.Meta.Agent = min(hello.Version, agentapi.Version)
-	if time.Since(sent) > clockTolerance {
+	v.Meta.Agent = min(version, agentapi.Version)
+	if late > clockTolerance {
 		return v.setClock(ctx)
 	}
 	return nil

@@ -17,27 +17,28 @@ import (
 
 // answering returns a VM whose agent sends the same bytes in reply to every request.
 func answering(t *testing.T, reply string) *VM {
-	return &VM{life: t.Context(), transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext: func(context.Context, string, string) (net.Conn, error) {
-			host, guest := net.Pipe()
-			go func() {
-				defer guest.Close()
-				if req, err := http.ReadRequest(bufio.NewReader(guest)); err == nil {
-					_, _ = io.Copy(io.Discard, req.Body)
-					_, _ = io.WriteString(guest, reply)
-				}
-			}()
-			return host, nil
-		},
-	}}
+	return &VM{life: t.Context(), transport: NewTransport(func(context.Context, int) (net.Conn, error) {
+		host, guest := net.Pipe()
+		go func() {
+			defer guest.Close()
+			r := bufio.NewReader(guest)
+			if first, err := r.Peek(1); err == nil && first[0] == agentapi.GreetingMark {
+				_, _ = io.WriteString(guest, reply)
+			} else if req, err := http.ReadRequest(r); err == nil {
+				_, _ = io.Copy(io.Discard, req.Body)
+				_, _ = io.WriteString(guest, reply)
+			}
+		}()
+		return host, nil
+	})}
 }
 
 // FuzzControlReply checks that no reply makes hostd panic, keep more than its bounds, believe in a
 // later contract than its own, or take the guest's error code for the host's.
 func FuzzControlReply(f *testing.F) {
 	const ok = "HTTP/1.1 200 OK\r\n\r\n"
-	f.Add(ok + `{"version":99,"cpu_count":-1,"memory_total_bytes":1}`)
+	f.Add("\x01\x00\x00\x00\x63")
+	f.Add(ok + `{"cpu_count":-1,"memory_total_bytes":1}`)
 	f.Add(ok + "[" + strings.Repeat("{},", agentapi.MaxEvents) + "null]")
 	f.Add(ok + strings.Repeat("[", 20000))
 	f.Add("HTTP/1.1 404 Not Found\r\n\r\n" + `{"code":"not_found","message":"m"}`)

@@ -2,7 +2,6 @@ package microvm
 
 import (
 	"context"
-	"net/http"
 	"sync"
 	"time"
 
@@ -19,7 +18,7 @@ type VM struct {
 	host      *Host
 	slot      *slot.Slot
 	process   *vmm.Process
-	transport *http.Transport
+	transport *Transport
 	links     links
 
 	// life ends, with an *EndedError or ErrDestroyed as its cause, when the VM does.
@@ -32,7 +31,7 @@ type VM struct {
 func newVM(h *Host, s *slot.Slot, meta Meta) *VM {
 	v := &VM{Meta: meta, host: h, slot: s, process: s.VM.Process(), watched: make(chan struct{})}
 	v.life, v.end = context.WithCancelCause(context.Background())
-	v.transport = v.newTransport()
+	v.transport = NewTransport(v.dial)
 	go func() {
 		defer close(v.watched)
 		// Firecracker keeps running after its guest has halted or powered off.

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 )
 
-// maxFetchChunks bounds how many neighbouring chunks one fetch asks for.
-const maxFetchChunks = 16
+// MaxFetchChunks bounds how many neighbouring chunks one fetch asks for.
+const MaxFetchChunks = 16
 
 // NoWait is a context that has already ended. A read under it succeeds if all its data is local.
 // Otherwise it starts to fetch all that is missing, and returns context.Canceled.
@@ -170,7 +170,7 @@ func (s *Set) join(src Source, chunk, last int) *flight {
 	if s.flights == nil {
 		s.flights = map[int]*flight{}
 	}
-	for i := chunk; i <= last && f.n < maxFetchChunks && s.flights[i] == nil && s.entries[i].Load() == nil; i++ {
+	for i := chunk; i <= last && f.n < MaxFetchChunks && s.flights[i] == nil && s.entries[i].Load() == nil; i++ {
 		s.flights[i] = f
 		f.n++
 	}

@@ -49,7 +49,8 @@ func (c *Capture) stacks() []*volume.Stack {
 	return stacks
 }
 
-func (c *Capture) retain() *Capture {
+// Retain adds a reference to each stack, and returns c.
+func (c *Capture) Retain() *Capture {
 	for _, s := range c.stacks() {
 		s.Retain()
 	}

@@ -74,7 +74,7 @@ func (k *Keeper) Commit(id string, c *Capture, meta json.RawMessage, pin *Pin) e
 			pin.advance(m)
 			k.collection.notePin(pin)
 		}
-		k.warm(id, &hot{manifest: m, capture: c.retain()})
+		k.warm(id, &hot{manifest: m, capture: c.Retain()})
 		k.startUpload(h)
 	}
 	k.mu.Unlock()

@@ -4,8 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"time"
 
+	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -53,7 +55,7 @@ func (k *Keeper) Attach(ctx context.Context, id string, diskOnly bool) (*Capture
 		if h.capture == nil {
 			return false
 		}
-		c, pin.opening, pin.drives = h.capture.retain(), "", h.manifest.Drives
+		c, pin.opening, pin.drives = h.capture.Retain(), "", h.manifest.Drives
 		if !diskOnly {
 			pin.mapped = []Chain{h.manifest.Memory, h.manifest.State}
 		}
@@ -193,6 +195,7 @@ func (k *Keeper) expire() {
 				k.cool(id)
 			}
 		}
+		maps.DeleteFunc(k.workingSets, func(_ layer.ID, w *WorkingSet) bool { return time.Since(w.used) > hotTime })
 		if k.collection != nil && time.Since(k.collection.begun) > collectionTime {
 			k.collection = nil
 		}

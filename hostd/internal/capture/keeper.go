@@ -67,6 +67,8 @@ type Keeper struct {
 	pins       map[*Pin]bool
 	collection *collection
 	condemned  map[string]bool // the captures of the last sweep
+
+	workingSets map[layer.ID]*WorkingSet
 }
 
 // Open recovers the captures that an earlier process held, and resumes their uploads.
@@ -74,6 +76,7 @@ func Open(cfg Config) (*Keeper, error) {
 	k := &Keeper{
 		cfg: cfg, dir: filepath.Join(cfg.Dir, "captures"), uploads: make(chan struct{}, parallelUploads),
 		held: map[string]*hold{}, committing: map[string]bool{}, hot: map[string]*hot{}, pins: map[*Pin]bool{},
+		workingSets: map[layer.ID]*WorkingSet{},
 	}
 	if err := k.readHolds(); err != nil {
 		return nil, fmt.Errorf("recover the held captures: %w", err)

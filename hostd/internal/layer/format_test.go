@@ -117,3 +117,17 @@ func FuzzPack(f *testing.F) {
 		}
 	})
 }
+
+func FuzzTouched(f *testing.F) {
+	id := ID{1}
+	f.Add(withoutChecksum(Touched{Memory: []Span{{900, 2}, {3, 1}}, Disk: []Span{{0, MaxBlocks}}}.encode(id)))
+	f.Fuzz(func(t *testing.T, body []byte) {
+		got, err := decodeTouched(id, appendChecksum(slices.Clone(body)))
+		if err != nil {
+			return
+		}
+		if again, err := decodeTouched(id, got.encode(id)); err != nil || !reflect.DeepEqual(again, got) {
+			t.Fatalf("%+v came back as %+v, %v", got, again, err)
+		}
+	})
+}

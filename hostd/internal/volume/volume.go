@@ -42,6 +42,9 @@ func CheckSize(what string, bytes int64) error {
 
 // Volume is a stack with a head. Its methods may be called at once.
 type Volume struct {
+	// OnRead, if it is set before the first read, is told of each.
+	OnRead func(off int64, bytes int)
+
 	pool  *Pool
 	bytes int64
 	view  atomic.Pointer[view] // nil once closed
@@ -78,6 +81,9 @@ func (v *Volume) outside(off, n int64) bool { return off < 0 || n < 0 || n > v.b
 func (v *Volume) ReadAt(ctx context.Context, p []byte, off int64) error {
 	if v.outside(off, int64(len(p))) {
 		return ErrRange
+	}
+	if v.OnRead != nil {
+		v.OnRead(off, len(p))
 	}
 	return readUnaligned(ctx, v, p, off)
 }

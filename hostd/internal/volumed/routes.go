@@ -48,6 +48,7 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		s.reserve.fillSoon()
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.attach(ctx, st, req) })
 	})
+	query(s, mux, volumeapi.FirstPages, s.firstPages)
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
 		s.reserve.spend()
 		err = s.withSlot(req.Name, func(slot *slot) (err error) {

@@ -18,6 +18,7 @@ type slot struct {
 	dir    *volumefs.Dir
 	ctx    context.Context // ends when the slot starts to close
 	cancel context.CancelFunc
+	chores sync.WaitGroup // which end with ctx
 
 	mu     sync.Mutex
 	closed bool
@@ -26,7 +27,8 @@ type slot struct {
 	state  *volume.Stack // what the VM was restored from, or nil
 	// memory is the attached capture's memory with each committed diff on top. It is absent if the
 	// capture was disk-only and the slot was not attached for a boot.
-	memory capture.Part
+	memory   capture.Part
+	prefetch *prefetch // nil unless the slot was the first to have its memory
 
 	draft        *draft
 	memoryFailed bool   // a capture of memory has begun since the last one was committed
@@ -52,6 +54,7 @@ func (s *slot) close() {
 	}
 	s.closed = true
 	s.dir.Close()
+	s.chores.Wait()
 	s.dropDraft()
 	for _, d := range s.drives {
 		d.Close()
@@ -103,6 +106,16 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 	s.pin = pin
 	empty := st.Pool().NewStack(nil, 0)
 	defer empty.Release()
+	var working *capture.WorkingSet
+	var recordMemory, recordDisk func(off int64, bytes int)
+	if !boot {
+		working = st.WorkingSet(c)
+	}
+	// What a template's descendants read besides is their own.
+	if working != nil && c.Memory.Stack.Shared() == len(c.Memory.Stack.Layers()) {
+		recordMemory, recordDisk = working.Recorders()
+		s.chores.Go(func() { working.Keep(s.ctx) })
+	}
 
 	for i := range max(volumeapi.Drives, len(c.Drives)) {
 		part := capture.Part{Stack: empty, Bytes: layer.BlockBytes}
@@ -113,6 +126,9 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 			part.Bytes = max(part.Bytes, req.DiskBytes)
 		}
 		s.drives = append(s.drives, drive{st.Pool().NewVolume(part.Stack, part.Bytes), part.ReadOnly})
+		if i == 0 {
+			s.drives[i].OnRead = recordDisk
+		}
 		if part.ReadOnly {
 			s.dir.AddReadOnly(volumeapi.DriveFile(i), s.drives[i].Volume, part.Bytes)
 		} else {
@@ -129,6 +145,8 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		s.state = c.State.Stack.Retain()
 		s.dir.AddReadOnly(volumeapi.StateFile, s.state, c.State.Bytes)
 	}
-	s.dir.AddMemory(volumeapi.MemoryFile, s.memory.Stack, s.memory.Bytes, req.LenientMemory)
+	if s.dir.AddMemory(volumeapi.MemoryFile, s.memory.Stack, s.memory.Bytes, req.LenientMemory, recordMemory) && working != nil {
+		s.startPrefetch(working, c)
+	}
 	return nil
 }

@@ -22,7 +22,14 @@ func (h *handler) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (
 	h.foreground()
 	off := int64(in.Offset)
 	p := buf[:max(0, min(int64(in.Size), n.size()-off))]
+	ahead := n.memory != nil && in.Flags&unix.O_NOATIME != 0 // see volumeapi.FirstPages
+	if n.memory != nil && n.memory.onRead != nil && !ahead {
+		n.memory.onRead(off, len(p))
+	}
 	if len(p) > 0 && n.read(cache.NoWait, p, off) != nil {
+		if ahead {
+			return nil, fuse.EIO
+		}
 		r := request{node: n, handle: in.Fh, thread: in.Pid, interrupt: interrupt, action: "read"}
 		if code := h.slowly(r, func(ctx context.Context) error { return n.read(ctx, p, off) }); !code.Ok() {
 			return nil, code

@@ -30,6 +30,7 @@ type memoryKey struct {
 type memory struct {
 	key    memoryKey
 	node   *node
+	onRead func(off int64, bytes int)   // may be nil
 	source atomic.Pointer[volume.Stack] // a reference; nil while no directory has the file
 
 	// users has the thread that last looked the file up in each directory, and when. An open names
@@ -47,7 +48,9 @@ type lookup struct {
 // AddMemory adds a read-only file that keeps its page cache. Files of the same layers and size are
 // one inode. A lenient file can be opened for writing and have holes punched in it, to no effect.
 // A failed read is a fault, and so is a write.
-func (d *Dir) AddMemory(name string, stack *volume.Stack, bytes int64, lenient bool) {
+//
+// It reports whether the inode is new. If so onRead, unless it is nil, is told of all that VMMs read.
+func (d *Dir) AddMemory(name string, stack *volume.Stack, bytes int64, lenient bool, onRead func(off int64, bytes int)) (isNew bool) {
 	var layers []byte
 	for _, l := range stack.Layers() {
 		id := l.ID()
@@ -56,8 +59,8 @@ func (d *Dir) AddMemory(name string, stack *volume.Stack, bytes int64, lenient b
 	fs, key := d.fs, memoryKey{layers: string(layers), bytes: bytes, lenient: lenient}
 	fs.mu.Lock()
 	m := fs.memories[key]
-	if m == nil {
-		m = &memory{key: key, users: map[*Dir]lookup{}, handles: map[uint64]*Dir{}}
+	if isNew = m == nil; isNew {
+		m = &memory{key: key, onRead: onRead, users: map[*Dir]lookup{}, handles: map[uint64]*Dir{}}
 		m.node = &node{name: name, mode: fuse.S_IFREG | 0o444, bytes: bytes, memory: m}
 		if lenient {
 			m.node.mode |= 0o222
@@ -71,6 +74,7 @@ func (d *Dir) AddMemory(name string, stack *volume.Stack, bytes int64, lenient b
 	m.users[d] = lookup{}
 	fs.mu.Unlock()
 	d.link(name, m.node)
+	return isNew
 }
 
 func (fs *FS) leaveMemory(m *memory, d *Dir) {

@@ -17,6 +17,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// readAround is how much of a memory the kernel reads for one page fault. More would mostly fill the
+// page cache with what no guest touches.
+const readAround = 32 << 10
+
 // FS is a mounted file system.
 type FS struct {
 	path       string
@@ -54,6 +58,7 @@ func Mount(path string, foreground func(), log *slog.Logger) (*FS, error) {
 		AllowOther:        true,
 		Options:           []string{"default_permissions"},
 		MaxWrite:          fuse.MAX_KERNEL_WRITE,
+		MaxReadAhead:      readAround,
 		// The kernel's limit is for the whole mount, and read-ahead that waits out an outage must
 		// not hold up other slots.
 		MaxBackground:            8192,

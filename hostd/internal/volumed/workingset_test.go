@@ -1,0 +1,89 @@
+package volumed
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+)
+
+// touch reads a little of a new slot's memory and disk.
+func (h *host) touch(c *snapshot) *vm {
+	v := h.restore(c)
+	for name, off := range map[string]int64{"mem": mib, "disk0": mib / 2} {
+		f := v.open(name, os.O_RDONLY)
+		must(f.ReadAt(make([]byte, 4096), off))
+		check(h.t, f.Close())
+	}
+	return v
+}
+
+func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	template := h.template()
+	v := h.touch(template)
+	records := func() []string { return must(filepath.Glob(filepath.Join(h.config.Store, "layers", "*.touched"))) }
+	child := h.waitDurable(v.capture())
+	eventually(t, "a running slot's record is stored", func() bool { return len(records()) == 1 })
+	v.remove()
+
+	for _, c := range []*snapshot{child, template} {
+		cold := startHost(t, sharing(h))
+		v := cold.restore(c)
+		first := call(cold, volumeapi.FirstPages, v.slot)
+		if !slices.ContainsFunc(first, func(r volumeapi.Range) bool { return r[0] <= mib && mib < r[0]+r[1] && r[1] < mib/2 }) {
+			t.Errorf("the first pages are %v", first)
+		}
+		if again := call(cold, volumeapi.FirstPages, cold.restore(c).slot); len(again) > 0 {
+			t.Errorf("a sibling is told to read %v too", again)
+		}
+		// The state, the memory and the disk each have a chunk, unless that part is a hole.
+		eventually(t, "the disk's block has come unasked", func() bool { return cold.stats().CacheBytes > 64<<10 })
+		if got := cold.stats().CacheBytes; got > mib/2 {
+			t.Errorf("%d bytes were fetched", got)
+		}
+		v.wantFiles()
+		cold.stop()
+	}
+
+	check(t, os.WriteFile(records()[0], []byte("damaged"), 0o600))
+	h.restartCold()
+	v = h.restore(template)
+	if first := call(h, volumeapi.FirstPages, v.slot); len(first) > 0 {
+		t.Errorf("a damaged record gave %v", first)
+	}
+	v.wantFiles()
+	v.remove()
+	if info := must(os.Stat(records()[0])); info.Size() < 32 {
+		t.Error("the damaged record was not replaced")
+	}
+	h.wantEmpty()
+}
+
+func TestReadingAheadIsNoFaultOfTheSlot(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c := h.template()
+	h.restartCold()
+	v := h.restore(c)
+	back := h.hideStore()
+	fd := must(unix.Open(v.path("mem"), unix.O_RDONLY|unix.O_NOATIME, 0))
+	var err error
+	for n := 1; n > 0 && err == nil; {
+		n, err = unix.Read(fd, make([]byte, mib))
+	}
+	if check(t, unix.Close(fd)); !errors.Is(err, unix.EIO) {
+		t.Errorf("a read of what is not here gave %v", err)
+	}
+	back()
+	v.wantFiles()
+	if fault := h.status().Slots[0].Fault; fault != "" {
+		t.Errorf("the slot has the fault %q", fault)
+	}
+}

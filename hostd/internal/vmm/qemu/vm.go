@@ -28,10 +28,11 @@ func (v *vm) launch(ctx context.Context, m hostrpc.Machine, args ...string) erro
 		return err
 	}
 	v.process, err = vmm.Launch(v.jail, vmm.Command{
-		Path:  v.driver.path,
-		Args:  append(v.driver.machineArgs(v.jail, m), args...),
-		Dir:   v.jail.Volumes,
-		Files: []*os.File{socket},
+		Path:   v.driver.path,
+		Args:   append(v.driver.machineArgs(v.jail, m), args...),
+		Dir:    v.jail.Volumes,
+		Files:  []*os.File{socket},
+		Before: refuseHugePages,
 	})
 	socket.Close() // or a dial would wait for a QEMU that has exited
 	if err != nil {

@@ -5,7 +5,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"net/http"
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -13,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/simhost"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -97,9 +97,7 @@ func TestAConversionOutlivesItsRequest(t *testing.T) {
 }
 
 func TestACallerWhoCannotWaitGets429AndLaterTheError(t *testing.T) {
-	if os.Getenv("WARREN_TEST_FULL") == "" {
-		t.Skip("it waits for 40 s: set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it waits for 40 s")
 	c := startCluster(t)
 	_, release := c.holdReply(string(hostrpc.ResolveImage))
 	const body = `{"templateID":"r.test/absent:1"}`

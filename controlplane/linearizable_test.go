@@ -7,7 +7,6 @@ import (
 	"io"
 	"math/rand/v2"
 	"net/http"
-	"os"
 	"slices"
 	"strings"
 	"sync"
@@ -20,6 +19,7 @@ import (
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/simhost"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -283,10 +283,7 @@ func (tr *trial) round(r *rand.Rand, fault func(*subject)) (all []*subject) {
 }
 
 func TestHistoriesUnderFaultsAreLinearizable(t *testing.T) {
-	seeds := uint64(1)
-	if os.Getenv("WARREN_TEST_FULL") != "" {
-		seeds = 4
-	}
+	seeds := testsize.Pick[uint64](1, 4)
 	t.Parallel()
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

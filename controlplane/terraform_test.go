@@ -21,6 +21,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/simhost"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/provider" //nolint:depguard // only tests in this tree can have simulated hosts
 )
 
@@ -29,10 +30,11 @@ import (
 func onBothCLIs(t *testing.T, test func(c *cluster, cli string) resource.TestCase) {
 	for _, cli := range []string{"terraform", "tofu"} {
 		t.Run(cli, func(t *testing.T) {
+			if cli == "tofu" {
+				testsize.OnlyFull(t, "it repeats the test on OpenTofu")
+			}
 			path, err := exec.LookPath(cli)
-			if full := os.Getenv("WARREN_TEST_FULL") == "1"; cli == "tofu" && !full {
-				t.Skip("set WARREN_TEST_FULL=1 to repeat this on OpenTofu")
-			} else if err != nil {
+			if err != nil {
 				t.Skipf("`sudo make test-full` installs it: %v", err)
 			}
 			// The variables rule out running in parallel, as startCluster does.
@@ -165,7 +167,7 @@ func TestTerraformTakesEveryResourceThroughItsLife(t *testing.T) {
 		unread := []string{"context", "secret", "password_wo_version"}
 		for _, address := range addresses {
 			steps = append(steps, resource.TestStep{ResourceName: address, ImportState: true, ImportStateVerify: true, ImportStateVerifyIgnore: unread})
-			if cli == "terraform" && os.Getenv("WARREN_TEST_FULL") == "1" { // OpenTofu 1.11 has no identities
+			if cli == "terraform" && testsize.Full() { // OpenTofu 1.11 has no identities
 				steps = append(steps, resource.TestStep{
 					ResourceName: address, ImportState: true, ImportStateKind: resource.ImportBlockWithResourceIdentity,
 					ExpectNonEmptyPlan: address == "warren_template.it" || address == "warren_registry_credentials.it",

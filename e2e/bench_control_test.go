@@ -7,11 +7,13 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestTheBenchmarkOfTheControlPlaneGivesItsFigures(t *testing.T) {
-	if !harness.Size(false, true) || os.Geteuid() != 0 {
-		t.Skip("it runs seven servers for half a minute, as root; WARREN_TEST_FULL=1 runs it")
+	testsize.OnlyFull(t, "it runs seven servers for half a minute")
+	if os.Geteuid() != 0 {
+		t.Skip("needs root")
 	}
 	cmd := exec.CommandContext(t.Context(), harness.Bin(t, "warren"), "bench", "control", "--output", "json",
 		"--hosts", "5", "--clients", "4", "--images", "3000", "--contents", "10", "--calls", "16", "--samples", "1")

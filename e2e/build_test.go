@@ -14,6 +14,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func writeFiles(t *testing.T, dir string, files map[string]string) {
@@ -82,9 +83,7 @@ USER user
 }
 
 func TestAStageCopiesIntoAnImageWithoutAShell(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it boots three guests: set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it boots three guests")
 	d, dir, registry := harness.Shared(t), t.TempDir(), startDockerRegistry(t, false)
 	busybox := registry.push(t, d, "busybox:1", it.Image{Layers: []it.Layer{it.Gzip(busyboxLayer(t))}}.Manifest())
 	bare := registry.push(t, d, "bare:1", it.Image{Layers: []it.Layer{it.Gzip(it.Tar(it.File("own", 0o644, "own\n")))}}.Manifest())
@@ -107,15 +106,12 @@ COPY --from=tools /bin /made /bin/
 
 // The programs use the published SDKs. The one in Python starts from an image that has no accounts.
 func TestPublishedSDKsBuildTemplates(t *testing.T) {
-	onlyAtFullSize(t, "boots a guest for each SDK")
+	testsize.OnlyFull(t, "it boots a guest for each SDK")
 	for name, run := range map[string]struct{ interpreter, program string }{
 		"Python":     {".tools/venv/bin/python", "e2e/sdk/build.py"},
 		"JavaScript": {".tools/bin/node", "e2e/sdk/build.ts"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if name == "JavaScript" && !harness.Size(false, true) {
-				t.Skip("it repeats the build in another language: set WARREN_TEST_FULL=1")
-			}
 			d, dir, registry := harness.Shared(t), t.TempDir(), startDockerRegistry(t, false)
 			interpreter := filepath.Join(harness.Root(t), run.interpreter)
 			if _, err := os.Stat(interpreter); err != nil && harness.Lab() {
@@ -133,9 +129,7 @@ func TestPublishedSDKsBuildTemplates(t *testing.T) {
 }
 
 func TestTerraformBuildsADockerfileAgainWhenItsContextChanges(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it builds twice: set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it builds twice")
 	d, dir := terraformCluster(t), t.TempDir()
 	config := fmt.Sprintf(`resource "warren_template" "t" {
 		name       = "tf-dockerfile"

@@ -18,6 +18,7 @@ import (
 
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // digest stands for a long stream.
@@ -32,14 +33,14 @@ func (d *digest) Write(p []byte) (int, error) {
 }
 
 func TestLongOutputArrivesWholeBesideAStalledReader(t *testing.T) {
-	onlyAtFullSize(t, "fills every buffer on the way")
+	testsize.OnlyFull(t, "it fills every buffer on the way")
 	sb := createServed(t, harness.Shared(t))
 	stalled, err := sb.Agent.Start(t.Context(), harness.Script("", "exec yes"))
 	must(t, err)
 	defer stalled.Close()
 
 	const line = "0123456789abcde\n"
-	size := harness.Size(4<<20, 100<<20)
+	size := testsize.Pick(4<<20, 100<<20)
 	var got, want digest
 	_, _ = want.Write(bytes.Repeat([]byte(line), size/len(line)))
 	script := fmt.Sprintf("yes %s | head -c %d; exit 7", strings.TrimSpace(line), size)
@@ -72,7 +73,7 @@ func TestALargeFileGoesUpAndDownInBoundedMemory(t *testing.T) {
 	}
 	const path = `/home/user/a b/"50%" 'é' $(true)`
 	var sent, received digest
-	content := io.TeeReader(io.LimitReader(rand.NewChaCha8([32]byte{}), harness.Size[int64](4<<20, 2<<30)), &sent)
+	content := io.TeeReader(io.LimitReader(rand.NewChaCha8([32]byte{}), testsize.Pick[int64](4<<20, 2<<30)), &sent)
 	must(t, sb.Agent.WriteFile(t.Context(), "", path, content))
 	body, err := sb.Agent.ReadFile(t.Context(), "", path)
 	must(t, err)
@@ -88,9 +89,7 @@ func TestALargeFileGoesUpAndDownInBoundedMemory(t *testing.T) {
 }
 
 func TestAGuestThatRunsOutKeepsItsAgentAndSaysOfWhat(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("fills a guest three times over; set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it fills a guest three times over")
 	sb := createServed(t, harness.Shared(t))
 	wantFailure := func(script, cause string) {
 		t.Helper()
@@ -135,7 +134,7 @@ func TestAVMKilledUnderACommandGivesATypedError(t *testing.T) {
 	command, err := sb.Agent.Start(harness.Context(t), harness.Script("", "exec sleep 3600"))
 	must(t, err)
 	programs := map[string]*bufio.Scanner{}
-	if harness.Size(false, true) {
+	if testsize.Full() {
 		for _, program := range []string{"killed.py", "killed.ts"} {
 			programs[program] = startWaiting(t, d, program, sb.ID)
 		}

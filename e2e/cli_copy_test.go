@@ -10,10 +10,11 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestCLICopiesTreesBothWays(t *testing.T) {
-	onlyAtFullSize(t, "runs tar in a guest many times")
+	testsize.OnlyFull(t, "it runs tar in a guest many times")
 	d := harness.Shared(t)
 	sb, dir := d.Create(t, client.CreateSandboxRequest{}), t.TempDir()
 	local := func(script string) string {

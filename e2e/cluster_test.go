@@ -12,14 +12,13 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // startCluster runs three nodes and two hosts, each in its own network namespace.
 func startCluster(t *testing.T, opts harness.ClusterOptions) *harness.Cluster {
 	t.Helper()
-	if !harness.Size(false, true) {
-		t.Skip("a cluster costs a cold boot and minutes of load; set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "a cluster costs a cold boot and minutes of load")
 	return harness.StartCluster(t, opts)
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // crashes runs f for each daemon at each of the points. At the small size it runs the sample,
@@ -16,7 +17,7 @@ import (
 func crashes(t *testing.T, points, sample []string, f func(t *testing.T, point string, victim harness.Child)) {
 	for _, point := range points {
 		for _, victim := range []harness.Child{harness.Server, harness.Hostd, harness.Volumes} {
-			if name := point + "/" + string(victim); harness.Size(slices.Contains(sample, name), true) {
+			if name := point + "/" + string(victim); testsize.Pick(slices.Contains(sample, name), true) {
 				t.Run(name, func(t *testing.T) { f(t, point, victim) })
 			}
 		}
@@ -144,7 +145,7 @@ func TestCollectionRacingCreatesAndUploadsDeletesNothingInUse(t *testing.T) {
 		t.Logf("%d collections ran meanwhile", <-passes)
 	}()
 	// Each generation's only parent is deleted as soon as the child exists.
-	for range harness.Size(2, 15) {
+	for range testsize.Pick(2, 15) {
 		k.change(t)
 		k.pause(t, client.PauseRequest{})
 		k.resume(t)

@@ -17,14 +17,8 @@ import (
 
 	"github.com/warren-vm/warren/internal/harness"
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
-
-func onlyAtFullSize(t *testing.T, why string) {
-	t.Helper()
-	if !harness.Size(false, true) {
-		t.Skipf("%s: WARREN_TEST_FULL=1 runs this, outside the lab", why)
-	}
-}
 
 // startInBackground runs a program until stop is called or the test ends, and shows the end of its
 // output after a failure.
@@ -71,7 +65,7 @@ func TestDeploymentsSetOnlyVariablesThatHaveFlags(t *testing.T) {
 }
 
 func TestDeploymentComposeFileIsValid(t *testing.T) {
-	onlyAtFullSize(t, "it needs Docker Compose")
+	testsize.OnlyFull(t, "it needs Docker Compose")
 	needPrograms(t, "docker-compose") // the program behind `docker compose`; config needs no engine
 	config := func(env ...string) harness.Result {
 		cmd := exec.Command("docker-compose", "--file", filepath.Join(harness.Root(t), "examples", "docker", "compose.yaml"), "config")
@@ -87,7 +81,7 @@ func TestDeploymentComposeFileIsValid(t *testing.T) {
 }
 
 func TestExampleWorkflowPassesActionlint(t *testing.T) {
-	onlyAtFullSize(t, "it needs actionlint")
+	testsize.OnlyFull(t, "it needs actionlint")
 	needPrograms(t, "actionlint")
 	harness.Exec(t, exec.Command("actionlint", filepath.Join(harness.Root(t), "examples", "github-actions", "matrix.yml"))).OK(t)
 }
@@ -129,7 +123,7 @@ func startKubernetes(t *testing.T) (kubectl func(args ...string) harness.Result)
 }
 
 func TestDeploymentManifestsAreAcceptedByKubernetes(t *testing.T) {
-	onlyAtFullSize(t, "it starts a Kubernetes API server")
+	testsize.OnlyFull(t, "it starts a Kubernetes API server")
 	needPrograms(t, "curl")
 	kubectl := startKubernetes(t)
 	kubectl("apply", "--validate=strict", "--warnings-as-errors", "--kustomize", filepath.Join(harness.Root(t), "examples", "kubernetes")).OK(t)

@@ -8,12 +8,11 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestDevRunsSeveralNodesAndHosts(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it costs a cold boot; set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it costs a cold boot")
 	d := harness.Start(t, harness.Options{Args: []string{"--nodes", "3", "--hosts", "2"}})
 	awaitWhole := func() {
 		harness.Eventually(t, func() error {

@@ -7,10 +7,11 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestDrivesSurviveEveryKindOfCapture(t *testing.T) {
-	if harness.Lab() && !harness.Size(false, true) {
+	if harness.Lab() && !testsize.Asked() {
 		t.Skip("its two boots take minutes in the lab; WARREN_TEST_FULL=1 runs it")
 	}
 	d, images := harness.Shared(t), new(it.Memory)

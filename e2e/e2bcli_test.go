@@ -7,10 +7,11 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestE2BsCLI(t *testing.T) {
-	onlyAtFullSize(t, "starts Node.js many times")
+	testsize.OnlyFull(t, "it starts Node.js many times")
 	d := harness.Shared(t)
 	node, program := filepath.Join(harness.Root(t), ".tools/bin/node"), filepath.Join(harness.Root(t), "node_modules/@e2b/cli/dist/index.js")
 	if _, err := os.Stat(program); err != nil {

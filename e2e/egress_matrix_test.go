@@ -7,12 +7,11 @@ import (
 
 	"github.com/warren-vm/warren/internal/harness"
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestEachEgressRuleAllowsAndDeniesAlsoAfterResumeAndFork(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it starts thirty guests: set WARREN_TEST_FULL=1, outside the lab")
-	}
+	testsize.OnlyFull(t, "it starts thirty guests")
 	d := harness.Shared(t)
 	fill := strings.NewReplacer("WEB", testnet.WebIP, "OTHER", testnet.OtherWebIP, "NAME", testnet.WebName, "ALL", "0.0.0.0/0")
 	named := reach{dns: true}

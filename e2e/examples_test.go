@@ -14,6 +14,7 @@ import (
 	"github.com/warren-vm/warren/internal/assetdir"
 	"github.com/warren-vm/warren/internal/harness"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // exampleDir returns a working directory that holds an example's configuration.
@@ -38,9 +39,7 @@ func TestTheExamplesPlan(t *testing.T) {
 // applyExample builds an example's template, on an image that has its packages already.
 func applyExample(t *testing.T, name string) terraformDir {
 	t.Helper()
-	if !harness.Size(false, true) {
-		t.Skip("it runs a large program under emulation: set WARREN_TEST_FULL=1, outside the lab")
-	}
+	testsize.OnlyFull(t, "it runs a large program under emulation")
 	tf := exampleDir(t, name)
 	debian := assetdir.DebianIn(cmp.Or(os.Getenv("WARREN_ASSETS_DIR"), assetdir.Default))
 	list, err := os.ReadFile(filepath.Join(tf.dir, "template", "packages.txt"))

@@ -7,13 +7,14 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestForksDifferAndOutliveTheirAncestors(t *testing.T) {
 	d := harness.Shared(t)
 	root := newKeeper(t, d, client.CreateSandboxRequest{})
 	root.change(t)
-	children := root.fork(t, harness.Size(2, 16))
+	children := root.fork(t, testsize.Pick(2, 16))
 
 	draws := randomDraws{}
 	tokens := map[string]bool{root.AccessToken: true}
@@ -45,7 +46,7 @@ func TestForksDifferAndOutliveTheirAncestors(t *testing.T) {
 }
 
 func TestAHundredForksFromOneCapture(t *testing.T) {
-	onlyAtFullSize(t, "starts 100 VMs")
+	testsize.OnlyFull(t, "it starts 100 VMs")
 	root := newKeeper(t, harness.Shared(t), client.CreateSandboxRequest{})
 	root.change(t)
 	for _, child := range root.fork(t, 100) {

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // awaitRunningVMs waits until the host reports that many VMs, warm ones included.
@@ -120,7 +121,7 @@ func TestChurnLeavesTheHostAtItsBaseline(t *testing.T) {
 	cycle()
 	cycle()
 	baseline := restingUsage(t, d)
-	for range harness.Size(10, 100) {
+	for range testsize.Pick(10, 100) {
 		cycle()
 	}
 	awaitBaseline(t, d, baseline)

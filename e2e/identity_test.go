@@ -11,12 +11,13 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestSandboxesShareTheStartCommandAndNothingTheyWrite(t *testing.T) {
 	d := harness.Shared(t)
 	var siblings []*harness.Sandbox
-	for range harness.Size(2, 8) {
+	for range testsize.Pick(2, 8) {
 		siblings = append(siblings, createServed(t, d))
 	}
 	server := serverIdentity(t, siblings[0])
@@ -81,7 +82,7 @@ func TestSiblingsShareNoRandomBytes(t *testing.T) {
 	d := harness.Shared(t)
 	draws := randomDraws{}
 	t.Run("of a template", func(t *testing.T) {
-		for range harness.Size(3, 16) {
+		for range testsize.Pick(3, 16) {
 			draws.add(t, createServed(t, d))
 		}
 	})
@@ -92,7 +93,7 @@ func TestSiblingsShareNoRandomBytes(t *testing.T) {
 		snapshot, err := d.Client.CreateSnapshot(harness.Context(t), source.ID, client.CreateSnapshotRequest{})
 		must(t, err)
 		defer func() { must(t, d.Client.DeleteSnapshot(harness.Context(t), snapshot.ID)) }()
-		for range harness.Size(3, 16) {
+		for range testsize.Pick(3, 16) {
 			draws.add(t, d.Create(t, client.CreateSandboxRequest{Template: snapshot.ID}))
 		}
 	})

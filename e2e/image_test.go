@@ -23,6 +23,7 @@ import (
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/harness/tree"
 )
 
@@ -111,11 +112,11 @@ func createAtOnce(t *testing.T, d *harness.Dev, sources []string, env map[string
 
 func TestAnImageStartsByNameWithItsTreeAndSettings(t *testing.T) {
 	d, registry := harness.Shared(t), startDockerRegistry(t, false)
-	archives := append([][]byte{busyboxLayer(t), listerLayer(t)}, it.Generate(1, "generated", 4, harness.Size(60, 400))...)
+	archives := append([][]byte{busyboxLayer(t), listerLayer(t)}, it.Generate(1, "generated", 4, testsize.Pick(60, 400))...)
 	img := it.Image{Layers: compressed(archives...), Env: []string{"PATH=/bin", "A=image", "B=image"}, User: "1234:5678", Workdir: "/work"}
 	ref := registry.push(t, d, "team/busybox:1", it.Index(it.Image{Arch: "s390x"}.Manifest(), img.Manifest()))
 
-	all := createAtOnce(t, d, slices.Repeat([]string{ref}, harness.Size(3, 32)), map[string]string{"B": "sandbox"})
+	all := createAtOnce(t, d, slices.Repeat([]string{ref}, testsize.Pick(3, 32)), map[string]string{"B": "sandbox"})
 	for i, layer := range img.Layers {
 		wantEqual(t, fmt.Sprintf("downloads of layer %d", i+1), registry.downloadsOf(layer), 1)
 	}
@@ -246,9 +247,7 @@ func TestBadImagesSayWhatIsWrongAndLeaveNothing(t *testing.T) {
 }
 
 func TestAConversionSurvivesTheDeathOfHostd(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it costs a restart and a boot: set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it costs a restart and a boot")
 	d, registry := harness.Shared(t), startDockerRegistry(t, false)
 	ref := registry.push(t, d, "crash:1", it.Image{Layers: compressed(it.Tar(it.File("a", 0o644, "whole")))}.Manifest())
 	crashed := d.Arm(t, "image-unpacked")
@@ -261,9 +260,7 @@ func TestAConversionSurvivesTheDeathOfHostd(t *testing.T) {
 }
 
 func TestImagesOfDebianStoreTheirBaseOnce(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it boots several images: set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it boots several images")
 	d, registry := harness.Shared(t), startDockerRegistry(t, false)
 	debian, err := it.TarOfDisk(assetdir.DebianIn(cmp.Or(os.Getenv("WARREN_ASSETS_DIR"), assetdir.Default)).BaseImage())
 	must(t, err)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestARequestsIDIsInTheAuditLogAndInTheLogsOfServerAndHost(t *testing.T) {
@@ -34,9 +35,7 @@ func TestARequestsIDIsInTheAuditLogAndInTheLogsOfServerAndHost(t *testing.T) {
 }
 
 func TestAHostServesMetricsAndProbes(t *testing.T) {
-	if !harness.Size(false, true) {
-		t.Skip("it boots an instance of its own; WARREN_TEST_FULL=1 runs it")
-	}
+	testsize.OnlyFull(t, "it boots an instance of its own")
 	d := harness.Start(t, harness.Options{Env: []string{"WARREN_METRICS_LISTEN=127.0.0.1:0", "WARREN_LOG_FORMAT=json"}})
 	_, err := d.Client.CreateSandbox(t.Context(), client.CreateSandboxRequest{})
 	must(t, err)

@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // rounds changes, pauses and resumes a keeper, with no wait between the calls. Each change checks
@@ -60,7 +61,7 @@ func freeToBalloon(t *testing.T, k *keeper) {
 
 func TestStateSurvivesRoundsOfPauseAndResume(t *testing.T) {
 	k := newKeeper(t, harness.Shared(t), client.CreateSandboxRequest{})
-	rounds(t, k, harness.Size(6, 200), func(round int) {
+	rounds(t, k, testsize.Pick(6, 200), func(round int) {
 		if round%25 == 2 {
 			freeToBalloon(t, k)
 		}
@@ -68,12 +69,12 @@ func TestStateSurvivesRoundsOfPauseAndResume(t *testing.T) {
 }
 
 func TestStateAbove4GiBSurvivesRoundsOfPauseAndResume(t *testing.T) {
-	if os.Getenv("WARREN_TEST_FULL") == "" {
+	if !testsize.Asked() {
 		t.Skip("a guest of 4 GiB is slow to boot; WARREN_TEST_FULL=1 runs this")
 	}
 	d := harness.Shared(t)
 	k := newKeeper(t, d, client.CreateSandboxRequest{Template: d.Build(t, keeperSpec("large", 4096)).ID})
-	rounds(t, k, harness.Size(4, 200), func(int) {})
+	rounds(t, k, testsize.Pick(4, 200), func(int) {})
 	_, text := k.Get(t, keeperPort, "/highest")
 	if highest, _ := strconv.ParseInt(text, 10, 64); highest < 4<<30 {
 		t.Errorf("the keeper's memory ends at %s, so the second region was not tested", text)

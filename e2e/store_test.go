@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
 	"github.com/warren-vm/warren/internal/harness/miniotest"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 const storePrefix = "cluster"
@@ -31,11 +32,8 @@ type onS3 struct {
 }
 
 func TestStoreOnS3(t *testing.T) {
-	onlyAtFullSize(t, "starts a second Warren and waits out outages")
-	if harness.Lab() {
-		t.Skip("the lab has no MinIO")
-	}
-	s := &onS3{minio: miniotest.Start(t), disk: t.TempDir(), cacheMiB: harness.Size(6, 24)}
+	testsize.OnlyFull(t, "it starts a second Warren and waits out outages")
+	s := &onS3{minio: miniotest.Start(t), disk: t.TempDir(), cacheMiB: testsize.Pick(6, 24)}
 	must(t, syscall.Mount("disk", s.disk, "tmpfs", 0, "size=1G"))
 	t.Cleanup(func() { must(t, syscall.Unmount(s.disk, syscall.MNT_DETACH)) })
 	s.Dev = harness.Start(t, harness.Options{Args: []string{"--store", s.minio.URL(storePrefix)}, Env: s.minio.Env()})

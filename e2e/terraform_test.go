@@ -21,6 +21,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/provider"
 )
 
@@ -73,7 +74,7 @@ func terraformGone[T any](object T, err error) error {
 }
 
 func TestTerraformTemplateLifeCycle(t *testing.T) {
-	onlyAtFullSize(t, "builds several templates")
+	testsize.OnlyFull(t, "it builds several templates")
 	d := terraformCluster(t)
 	const address = "warren_template.t"
 	config := func(name, step string) string {
@@ -138,7 +139,7 @@ func TestTerraformTemplateLifeCycle(t *testing.T) {
 }
 
 func TestTerraformPoolAndPolicyLifeCycle(t *testing.T) {
-	onlyAtFullSize(t, "runs Terraform many times")
+	testsize.OnlyFull(t, "it runs Terraform many times")
 	d := terraformCluster(t)
 	base, err := d.Client.Template(harness.Context(t), "base")
 	must(t, err)

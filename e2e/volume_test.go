@@ -14,6 +14,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // volume reaches a persistent volume through the content API.
@@ -105,7 +106,7 @@ func TestAMountLastsThroughASandboxsLife(t *testing.T) {
 	must(t, err)
 	wantEqual(t, "the note after a resume", sb.Sh(t, "cat /data/note"), "other")
 	awaitCounting(t, sb)
-	if harness.Size(false, true) {
+	if testsize.Full() {
 		d.Kill(t, harness.Hostd)
 		awaitCounting(t, sb)
 	}
@@ -119,7 +120,7 @@ func TestAMountLastsThroughASandboxsLife(t *testing.T) {
 	stopCounting(t, sb)
 	awaitCounting(t, child)
 	stopCounting(t, child)
-	if !harness.Size(false, true) {
+	if !testsize.Full() {
 		return // the rest costs a boot and three starts
 	}
 

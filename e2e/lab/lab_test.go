@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func wantParts(t *testing.T, text string, parts ...string) {
@@ -59,9 +60,7 @@ func TestLabThatEndsWithoutAStatusFails(t *testing.T) {
 
 // TestLab runs the whole program. Its machines take some 10 s each.
 func TestLab(t *testing.T) {
-	if os.Getenv("WARREN_TEST_FULL") == "" || os.Getenv("WARREN_TEST_LAB") != "" {
-		t.Skip("boots the lab: needs WARREN_TEST_FULL=1, outside the lab")
-	}
+	testsize.OnlyFull(t, "it boots the lab")
 	assets := os.Getenv("WARREN_ASSETS_DIR")
 	if assets == "" {
 		assets = assetdir.Default

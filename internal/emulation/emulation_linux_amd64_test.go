@@ -3,9 +3,10 @@ package emulation
 import (
 	"fmt"
 	"math"
-	"os"
 	"testing"
 	"time"
+
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestKernelArgsGiveARateThatKeepsTime(t *testing.T) {
@@ -32,7 +33,7 @@ func TestKernelArgsGiveARateThatKeepsTime(t *testing.T) {
 }
 
 func TestActiveInTheLab(t *testing.T) {
-	if os.Getenv("WARREN_TEST_LAB") == "" {
+	if !testsize.Lab() {
 		t.Skip("only the lab is known to be emulated")
 	}
 	if !Active() {

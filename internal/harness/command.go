@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // Result is how a command ended, in a sandbox or on the host.
@@ -37,7 +39,7 @@ func (d *Instance) Command(t testing.TB, program string, args ...string) *exec.C
 		t.Fatal(err)
 	}
 	// A program such as Terraform takes many steps, and at full size builds large templates.
-	ctx, cancel := context.WithTimeout(context.Background(), Size(3*patience(), 15*patience()))
+	ctx, cancel := context.WithTimeout(context.Background(), testsize.Pick(3*patience(), 15*patience()))
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Env = slices.Concat([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + home, "CHECKPOINT_DISABLE=1"}, d.exports)

@@ -29,6 +29,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // Main runs a package's tests in namespaces of their own, and returns the exit code.
@@ -47,15 +48,7 @@ func Main(m *testing.M) int {
 func VMM() string { return cmp.Or(os.Getenv("WARREN_TEST_VMM"), "qemu") }
 
 // Lab says whether the tests run under nested emulation.
-func Lab() bool { return os.Getenv("WARREN_TEST_LAB") == "1" }
-
-// Size chooses between the size for every day and the full one.
-func Size[T any](small, full T) T {
-	if os.Getenv("WARREN_TEST_FULL") == "1" && !Lab() {
-		return full
-	}
-	return small
-}
+func Lab() bool { return testsize.Lab() }
 
 // Scale stretches a deadline to suit the machine.
 func Scale(d time.Duration) time.Duration {

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestProbeTrustsOnlyAWorkingDevice(t *testing.T) {
@@ -33,7 +35,7 @@ func TestProbeTrustsOnlyAWorkingDevice(t *testing.T) {
 }
 
 func TestTheLabHasUsableKVM(t *testing.T) {
-	if os.Getenv("WARREN_TEST_LAB") == "" {
+	if !testsize.Lab() {
 		t.Skip("only the lab is known to have KVM")
 	}
 	if got := Probe(); got.Kind != Usable {

@@ -14,6 +14,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 func TestCommandReportsBothOutputsAndItsExit(t *testing.T) {
@@ -46,10 +47,7 @@ func TestBurstBeforeExitIsDeliveredWhole(t *testing.T) {
 	data := make([]byte, 4<<20)
 	_, _ = rand.NewChaCha8([32]byte{1}).Read(data)
 	write(t, g.path("data"), string(data))
-	copies := 5
-	if os.Getenv("WARREN_TEST_FULL") == "1" {
-		copies = 25
-	}
+	copies := testsize.Pick(5, 25)
 	want, got := sha256.New(), sha256.New()
 	for range copies {
 		want.Write(data)

@@ -23,6 +23,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumed"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -191,9 +192,7 @@ func TestOnlyAConvertedLayerIsEverMounted(t *testing.T) {
 }
 
 func TestASmallCacheServesALargeImage(t *testing.T) {
-	if os.Getenv("WARREN_TEST_FULL") == "" {
-		t.Skip("it converts 4.25 GiB: set WARREN_TEST_FULL=1")
-	}
+	testsize.OnlyFull(t, "it converts 4.25 GiB")
 	r := newRig(t)
 	top, sums := r.empty, map[string]string{}
 	for name, size := range map[string]int64{"large": 4<<30 + 4097, "small": 256 << 20} {

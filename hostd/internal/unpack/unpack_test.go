@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/harness/tree"
 )
 
@@ -57,10 +58,7 @@ func wantUmocisTree(t *testing.T, layers ...[]byte) {
 }
 
 func TestGeneratedStacksGiveUmocisTree(t *testing.T) {
-	seeds := uint64(8)
-	if os.Getenv("WARREN_TEST_FULL") != "" {
-		seeds = 50
-	}
+	seeds := testsize.Pick[uint64](8, 50)
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) { wantUmocisTree(t, it.Generate(seed, "top", 5, 40)...) })
 	}

@@ -2,17 +2,17 @@ package vmm_test
 
 import (
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
-// full is harness.Size, except that the lab keeps the full size: its guests meet the same traps.
+// full is testsize.Pick, except that the lab keeps the full size: its guests meet the same traps.
 func full(small, large int) int {
-	if os.Getenv("WARREN_TEST_FULL") != "" {
+	if testsize.Asked() {
 		return large
 	}
 	return small

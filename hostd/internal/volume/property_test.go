@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
 // Only a window of each volume is used, which lies across the border of two regions and of two of
@@ -40,10 +41,7 @@ type world struct {
 }
 
 func TestVolumesAgreeWithAByteArray(t *testing.T) {
-	seeds := uint64(3)
-	if os.Getenv("WARREN_TEST_FULL") != "" {
-		seeds = 100
-	}
+	seeds := testsize.Pick[uint64](3, 100)
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()

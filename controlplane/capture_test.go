@@ -8,9 +8,9 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/simhost"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/simhost"
 )
 
 func TestAPauseIsDurableOnlyOnceItIsInTheStore(t *testing.T) {

@@ -18,7 +18,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/simhost"
+	"github.com/warren-vm/warren/internal/simhost"
 )
 
 func TestMain(m *testing.M) {

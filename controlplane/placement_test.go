@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/simhost"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/simhost"
 )
 
 func (c *cluster) awaitGuests(want map[*simhost.Host]int) {

@@ -15,7 +15,6 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/simulation"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -81,7 +80,7 @@ func measureControl(ctx context.Context, r *run) (err error) {
 		return err
 	}
 	small.stop()
-	large.hosts.Mute(false)
+	large.hosts.mute(false)
 	if err := large.awaitHosts(ctx); err != nil {
 		return err
 	}
@@ -122,7 +121,7 @@ func (c *control) found(ctx context.Context, one, other *nodeSet) error {
 	if err != nil {
 		return err
 	}
-	if one.hosts, err = simulation.Join(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), nodes.all[0].at.Cluster, token.Token); err != nil {
+	if one.hosts, err = joinHosts(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), nodes.all[0].at.Cluster, token.Token); err != nil {
 		return nodes.explain(err)
 	}
 	if err := nodes.awaitHosts(ctx); err != nil {
@@ -140,9 +139,9 @@ func (c *control) found(ctx context.Context, one, other *nodeSet) error {
 	if _, err = nodes.api.CreateBackup(ctx, &c.backup); err != nil {
 		return err
 	}
-	one.hosts.Mute(true)
-	if other.hosts, err = one.hosts.Twin(ctx); err == nil {
-		other.hosts.Mute(true)
+	one.hosts.mute(true)
+	if other.hosts, err = one.hosts.twin(ctx); err == nil {
+		other.hosts.mute(true)
 	}
 	return err
 }
@@ -152,7 +151,7 @@ func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, im
 	c.say("restoring a cluster with %d images", images)
 	r, w := io.Pipe()
 	go func() {
-		w.CloseWithError(nodes.hosts.AddCatalog(w, bytes.NewReader(c.backup.Bytes()), simulation.Catalog{Images: images, Contents: c.Contents}))
+		w.CloseWithError(nodes.hosts.addCatalog(w, bytes.NewReader(c.backup.Bytes()), images, c.Contents))
 	}()
 	_, err := controlplane.Restore(nodes.dirOf(0), r)
 	if _ = r.Close(); err != nil {
@@ -179,8 +178,8 @@ func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, im
 // turn times one cluster. Only its hosts report meanwhile, so the machine bears one fleet at a time.
 func (c *control) turn(nodes, other *nodeSet, prefix string, images int) trial {
 	return func(ctx context.Context, keep record) error {
-		other.hosts.Mute(true)
-		nodes.hosts.Mute(false)
+		other.hosts.mute(true)
+		nodes.hosts.mute(false)
 		time.Sleep(hostrpc.ReportInterval * 5 / 4)
 		began := time.Now()
 		took, err := c.churn(ctx, nodes.api, anyImage(images), upTo(c.Calls))
@@ -205,7 +204,7 @@ func (c *control) timeFloor(ctx context.Context, keep record) error {
 }
 
 func anyImage(images int) func() string {
-	return func() string { return simulation.ImageName(rand.N(images)) }
+	return func() string { return catalogImage(rand.N(images)).String() }
 }
 
 // measureUpkeep times what a large state makes slow.

@@ -15,7 +15,6 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/simulation"
 )
 
 const (
@@ -31,7 +30,7 @@ type nodeSet struct {
 	all []*nodeProcess
 	api *client.Client
 	// hosts is nil until they have joined.
-	hosts *simulation.Hosts
+	hosts *simulatedHosts
 }
 
 type nodeProcess struct {
@@ -99,8 +98,8 @@ func (s *nodeSet) start(ctx context.Context) (err error) {
 	}
 	first := s.all[0]
 	if s.hosts != nil {
-		s.hosts.ReportTo(first.at.Cluster)
-		s.hosts.Mute(false)
+		s.hosts.reportTo(first.at.Cluster)
+		s.hosts.mute(false)
 	}
 	if s.key == "" {
 		key, err := os.ReadFile(filepath.Join(first.dir, "admin.key"))
@@ -176,7 +175,7 @@ func (s *nodeSet) explain(err error) error {
 // stop may be called twice.
 func (s *nodeSet) stop() {
 	if s.hosts != nil {
-		s.hosts.Close()
+		s.hosts.close()
 	}
 	for _, n := range s.all {
 		n.kill()

@@ -2,13 +2,9 @@ package leader
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/base32"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -33,18 +29,6 @@ const (
 	pullTimeout      = 12 * time.Hour
 	progressInterval = 2 * time.Second
 )
-
-// hashOf returns 160 bits of a hash, as 32 lower-case letters and digits. It is a stored format.
-func hashOf(parts ...any) string {
-	encoded, _ := json.Marshal(parts) // they are strings, numbers and maps of strings
-	sum := sha256.Sum256(encoded)
-	return strings.ToLower(base32.StdEncoding.EncodeToString(sum[:20]))
-}
-
-func imageID(team string, ref imageref.Ref) string { return "m" + hashOf(team, ref.String())[:25] }
-
-// ImageID returns the ID of the record of the team's image, for those who make records to measure with.
-func ImageID(team string, ref imageref.Ref) string { return imageID(team, ref) }
 
 // pulledImage is an image whose disk is in the store.
 type pulledImage struct {
@@ -82,9 +66,9 @@ func (l *Leader) pullImage(ctx context.Context, team, ref string, login *hostrpc
 		return img, nil, err
 	}
 	// The record under the digest holds the disk even if the tag moves meanwhile.
-	held := imageID(team, p.ref.At(p.image.Digest))
+	held := imageref.RecordID(team, p.ref.At(p.image.Digest))
 	release = l.images.pin(held)
-	if img.Capture, err = p.convert(ctx, held, imageID(team, p.ref)); err != nil {
+	if img.Capture, err = p.convert(ctx, held, imageref.RecordID(team, p.ref)); err != nil {
 		release()
 		return img, nil, err
 	}
@@ -122,9 +106,9 @@ func (p *pull) resolve(ctx context.Context) (err error) {
 	if p.image, err = fleet.Repeat(ctx, p.fleet, p.host.ID, hostrpc.ResolveImage, p.source); err != nil {
 		return p.explain("", err)
 	}
-	p.keys = []string{hashOf("empty", p.image.Converter)}
+	p.keys = []string{imageref.Hash("empty", p.image.Converter)}
 	for i, layer := range p.image.Layers {
-		p.keys = append(p.keys, hashOf(p.keys[i], layer.DiffID))
+		p.keys = append(p.keys, imageref.Hash(p.keys[i], layer.DiffID))
 	}
 	return nil
 }
@@ -171,7 +155,7 @@ func (p *pull) ensureLayer(ctx context.Context, i int) error {
 	if i > 0 {
 		parent, _ := p.store.View().ImageLayer(p.keys[i-1])
 		req.Parent, req.LayerSource = parent.Capture, hostrpc.LayerSource{ImageSource: p.source, Layer: p.image.Layers[i-1]}
-		put.Parent, put.Proof = parent.Key, hashOf(p.ref.Registry, req.Layer.Digest)
+		put.Parent, put.Proof = parent.Key, imageref.Hash(p.ref.Registry, req.Layer.Digest)
 		step = fmt.Sprintf("layer %d of %d: ", i, len(p.image.Layers))
 	}
 	say := func(what string) {
@@ -272,7 +256,7 @@ func (p *pull) watch(ctx context.Context, req hostrpc.ConvertRequest, say func(s
 func (p *pull) record(ctx context.Context, records []string) (state.Capture, error) {
 	top, _ := p.store.View().ImageLayer(p.keys[len(p.keys)-1])
 	config := p.image.Config
-	content := p.linkedContent(hashOf(p.team, p.host.Class.Arch, top.Key, config.Env, config.User, config.Workdir))
+	content := p.linkedContent(imageref.Hash(p.team, p.host.Class.Arch, top.Key, config.Env, config.User, config.Workdir))
 	unlock, err := p.lock(ctx, "image disk "+content)
 	if err != nil {
 		return state.Capture{}, err

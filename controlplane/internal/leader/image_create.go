@@ -57,7 +57,7 @@ func (l *Leader) createFromImage(queue context.Context, req CreateRequest) (sb s
 	if err != nil {
 		return sb, rpc.Errorf(rpc.Invalid, "%v", err)
 	}
-	id := imageID(req.Team, ref)
+	id := imageref.RecordID(req.Team, ref)
 	defer l.images.pin(id)()
 	for round, prepared := 0, false; round < maxCreateRounds; round++ {
 		view := l.store.View()
@@ -85,7 +85,7 @@ func (l *Leader) trusts(ref imageref.Ref, img state.Image) bool {
 }
 
 func (l *Leader) awaitPreparation(queue context.Context, team string, ref imageref.Ref) error {
-	id, w := imageID(team, ref), &l.images
+	id, w := imageref.RecordID(team, ref), &l.images
 	w.mu.Lock()
 	maps.DeleteFunc(w.preparing, func(_ string, p *preparation) bool { return p.err != nil && time.Since(p.ended) > failureKeptFor })
 	p := w.preparing[id]
@@ -133,7 +133,7 @@ func (l *Leader) awaitPreparation(queue context.Context, team string, ref imager
 }
 
 func (l *Leader) prepareImage(team string, ref imageref.Ref) error {
-	id := imageID(team, ref)
+	id := imageref.RecordID(team, ref)
 	defer l.images.pin(id)()
 	img, known := l.store.View().Image(id)
 	if !l.trusts(ref, img) {

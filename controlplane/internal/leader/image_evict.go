@@ -171,7 +171,7 @@ func (l *Leader) evictLayers(keys []string) {
 
 // EvictImage forgets what a reference resolved to, so that its next use asks the registry.
 func (l *Leader) EvictImage(team string, ref imageref.Ref) error {
-	id := imageID(team, ref)
+	id := imageref.RecordID(team, ref)
 	if _, ok := l.store.View().Image(id); !ok {
 		return rpc.Errorf(rpc.NotFound, "image %s is not kept", ref)
 	}

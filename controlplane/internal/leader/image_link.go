@@ -7,6 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/imageref"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -18,7 +19,7 @@ func (p *pull) linkedContent(content string) string {
 	if p.image.Overlaybd == nil {
 		return content
 	}
-	return hashOf(content, p.ref.Registry, p.ref.Repository, p.image.Overlaybd)
+	return imageref.Hash(content, p.ref.Registry, p.ref.Repository, p.image.Overlaybd)
 }
 
 // makeDisk has the host make the capture that sandboxes and builds of the image start from.

@@ -1,5 +1,5 @@
-// Package simhost is a host without VMs, for tests of the control plane. It joins a cluster and
-// keeps the contract of package hostrpc over real mutual TLS.
+// Package simhost is a host without VMs, for tests and benchmarks of the control plane. It joins a
+// cluster and keeps the contract of package hostrpc over real mutual TLS.
 //
 // A guest is two strings, its disk and its memory. A PUT to it sets both to the body, and every
 // request gets its Guest as JSON.

@@ -8,7 +8,7 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// probeRest spaces the heartbeats to a member that fails them.
+// probeRest spaces the heartbeats that one call sends to a member that keeps failing them.
 const probeRest = 50 * time.Millisecond
 
 // Confirm returns nil if this node was the leader at some instant during the call. A leader's
@@ -22,6 +22,10 @@ func (n *Node) Confirm(ctx context.Context) error {
 	if t == nil {
 		return ErrNotLeader
 	}
+	return t.confirm(ctx)
+}
+
+func (t *term) confirm(ctx context.Context) error {
 	ticket := t.newTicket()
 	for {
 		answered := t.answered.next()
@@ -68,10 +72,13 @@ func (n *Node) Reachable(ctx context.Context) map[string]bool {
 
 // term holds what the other members have said in one term of this node's leadership.
 type term struct {
-	ctx      context.Context
-	node     *Node
-	number   uint64
-	answered signal
+	ctx     context.Context
+	self    string
+	members func() []Member
+	// current reports whether the term goes on, and heartbeat whether a member accepts it.
+	current   func() bool
+	heartbeat func(Member) bool
+	answered  signal
 
 	mu      sync.Mutex
 	tickets uint64
@@ -82,14 +89,28 @@ type probe struct {
 	busy bool
 	// covered is the last ticket that was given out before a heartbeat that the member accepted.
 	covered uint64
+	// failures counts the heartbeats that have failed in a row.
+	failures int
+	// Tickets up to resting have had their try, and rest before the next.
+	resting uint64
 }
 
 func newTerm(ctx context.Context, n *Node, number uint64) *term {
-	return &term{ctx: ctx, node: n, number: number, probes: map[string]*probe{}}
+	current := func() bool { return n.raft.State() == raft.Leader && n.raft.CurrentTerm() == number }
+	return &term{
+		ctx: ctx, self: n.ID, members: n.Members, current: current, probes: map[string]*probe{},
+		heartbeat: func(m Member) bool { return current() && n.heartbeat(m, number) },
+	}
 }
 
-func (t *term) current() bool {
-	return t.node.raft.State() == raft.Leader && t.node.raft.CurrentTerm() == t.number
+func (n *Node) heartbeat(to Member, term uint64) (accepted bool) {
+	self := n.transport.EncodePeer(raft.ServerID(n.ID), n.transport.LocalAddr())
+	request := raft.AppendEntriesRequest{
+		RPCHeader: raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax, ID: []byte(n.ID), Addr: self},
+		Term:      term,
+	}
+	var reply raft.AppendEntriesResponse
+	return n.transport.AppendEntries(raft.ServerID(to.ID), raft.ServerAddress(to.Address), &request, &reply) == nil && reply.Success
 }
 
 func (t *term) newTicket() uint64 {
@@ -101,7 +122,7 @@ func (t *term) newTicket() uint64 {
 
 func (t *term) hasMajority(ticket uint64) bool {
 	var voters, votes int
-	for _, m := range t.node.Members() {
+	for _, m := range t.members() {
 		if m.Voter {
 			if voters++; t.hasAnswered(m, ticket) {
 				votes++
@@ -114,7 +135,7 @@ func (t *term) hasMajority(ticket uint64) bool {
 // hasAnswered reports whether the member has accepted this leader since the ticket was given out.
 // If not, it sees to it that the member is being asked.
 func (t *term) hasAnswered(m Member, ticket uint64) bool {
-	if m.ID == t.node.ID {
+	if m.ID == t.self {
 		return true
 	}
 	t.mu.Lock()
@@ -124,29 +145,34 @@ func (t *term) hasAnswered(m Member, ticket uint64) bool {
 		p = &probe{}
 		t.probes[m.ID] = p
 	}
-	if p.covered < ticket && !p.busy {
+	if max(p.covered, p.resting) < ticket && !p.busy {
 		p.busy = true
 		go t.ask(m, p, t.tickets) // ends with the transport's timeout at the latest
 	}
 	return p.covered >= ticket
 }
 
+// ask sends one heartbeat. A failure never delays a call that came after it was sent, which may need
+// this very member. Nor do the first few in a row: each pooled connection to a member that has
+// restarted fails once.
 func (t *term) ask(m Member, p *probe, ticket uint64) {
-	n := t.node
-	self := n.transport.EncodePeer(raft.ServerID(n.ID), n.transport.LocalAddr())
-	heartbeat := raft.AppendEntriesRequest{
-		RPCHeader: raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax, ID: []byte(n.ID), Addr: self},
-		Term:      t.number,
-	}
-	var reply raft.AppendEntriesResponse
-	accepted := t.current() && n.transport.AppendEntries(raft.ServerID(m.ID), raft.ServerAddress(m.Address), &heartbeat, &reply) == nil && reply.Success
-	if !accepted {
-		time.Sleep(probeRest)
-	}
+	accepted := t.heartbeat(m)
+	defer t.answered.raise()
 	t.mu.Lock()
+	defer t.mu.Unlock()
 	if p.busy = false; accepted {
-		p.covered = ticket
+		p.covered, p.failures = ticket, 0
+	} else if p.failures++; p.failures > pooledConnections {
+		if p.resting == 0 {
+			time.AfterFunc(probeRest, func() { t.endRest(p) })
+		}
+		p.resting = ticket
 	}
+}
+
+func (t *term) endRest(p *probe) {
+	t.mu.Lock()
+	p.resting = 0
 	t.mu.Unlock()
 	t.answered.raise()
 }

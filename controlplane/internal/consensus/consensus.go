@@ -32,6 +32,9 @@ const (
 	keptSnapshots    = 2
 	cachedEntries    = 1024
 	nodeIDKey        = "WarrenNodeID"
+
+	// pooledConnections is how many idle connections the transport keeps to each member.
+	pooledConnections = 3
 )
 
 var (
@@ -90,7 +93,7 @@ func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (
 	}
 	config := raft.DefaultConfig()
 	config.Logger = newRaftLogger(logger)
-	n.transport = raft.NewNetworkTransportWithLogger(stream, 3, transportTimeout, config.Logger)
+	n.transport = raft.NewNetworkTransportWithLogger(stream, pooledConnections, transportTimeout, config.Logger)
 	var joinedAs string
 	if id := stream.identity.Load(); id != nil {
 		joinedAs = id.Name

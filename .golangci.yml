@@ -86,6 +86,7 @@ linters:
             - github.com/vishvananda/netlink
             - github.com/warren-vm/warren/hostd/guest
             - github.com/warren-vm/warren/hostd/internal/agent
+            - github.com/warren-vm/warren/internal/await
             - github.com/warren-vm/warren/internal/envd
             - github.com/warren-vm/warren/internal/hostrpc
             - github.com/warren-vm/warren/internal/rpc

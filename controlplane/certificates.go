@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -60,9 +61,7 @@ func loadOrJoin(ctx context.Context, cfg Config) (*pki.Identity, error) {
 		case try%60 == 0:
 			cfg.Logger.Warn("waiting for the cluster", "error", err)
 		}
-		select {
-		case <-time.After(joinRest):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, joinRest) {
 			return nil, ctx.Err()
 		}
 	}
@@ -105,9 +104,7 @@ func (n *node) keepCertificate(ctx context.Context) {
 			n.cfg.Logger.Error("cannot renew this node's certificate", "expiry", n.identity.Expiry(), "error", err)
 			wait = time.Minute
 		}
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, wait) {
 			return
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
@@ -49,15 +50,15 @@ type node struct {
 
 	mu      sync.Mutex
 	current *leader.Leader
-	// elected is closed when current is next set.
-	elected chan struct{}
+	// elected is raised when current is set.
+	elected await.Signal
 }
 
 // raftDir holds the log and the identity. A node that has lost the one must not come back under the other.
 func raftDir(dataDir string) string { return filepath.Join(dataDir, "raft") }
 
 func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
-	n := &node{cfg: cfg, store: state.NewStore(), stream: consensus.NewStream(address), ready: make(chan struct{}), elected: make(chan struct{})}
+	n := &node{cfg: cfg, store: state.NewStore(), stream: consensus.NewStream(address), ready: make(chan struct{})}
 	n.setReady = sync.OnceFunc(func() { close(n.ready) })
 	identity, err := loadOrJoin(ctx, cfg)
 	if err != nil {
@@ -134,15 +135,14 @@ func (n *node) setLeader(l *leader.Leader) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.current = l
-	close(n.elected)
-	n.elected = make(chan struct{})
+	n.elected.Raise()
 }
 
 // leading returns the leader that this node runs, if any. It may have been deposed.
 func (n *node) leading() (_ *leader.Leader, elected <-chan struct{}) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return n.current, n.elected
+	return n.current, n.elected.Next()
 }
 
 // leader is for handlers behind atLeader, which has confirmed the leadership.

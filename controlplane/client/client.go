@@ -22,6 +22,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -185,9 +187,7 @@ func (c *Client) do(ctx context.Context, method string, r route, in, out any) er
 		if !ok || retries >= c.cfg.MaxRetries {
 			return failure
 		}
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, delay) {
 			return fmt.Errorf("%w while waiting to retry: %w", ctx.Err(), failure)
 		}
 	}

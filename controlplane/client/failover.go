@@ -11,6 +11,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // Values of [Error.ErrorCode] that an election can cause.
@@ -57,10 +59,7 @@ func (c *Client) open(ctx context.Context, method string, r route, contentType s
 			if !electing || count == 1 && !r.awaitLeader || time.Now().After(giveUp) {
 				return nil, failure
 			}
-			select {
-			case <-time.After(roundRest):
-				electing = false
-			case <-ctx.Done():
+			if electing = false; !await.Sleep(ctx, roundRest) {
 				return nil, fmt.Errorf("%w while waiting for a leader: %w", ctx.Err(), failure)
 			}
 		}

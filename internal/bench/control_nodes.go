@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -154,9 +155,7 @@ func (s *nodeSet) await(ctx context.Context, what string, holds func() bool) err
 			default:
 			}
 		}
-		select {
-		case <-time.After(nodePoll):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, nodePoll) {
 			return s.explain(fmt.Errorf("wait until %s: %w", what, ctx.Err()))
 		}
 	}

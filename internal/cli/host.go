@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -120,9 +121,7 @@ func (a *app) followDrain(ctx context.Context, h client.Host) (client.Host, erro
 			shown = line
 			a.say("%s", line)
 		}
-		select {
-		case <-time.After(drainPoll):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, drainPoll) {
 			return h, ctx.Err()
 		}
 		if next, err := a.api.Host(ctx, h.ID); err == nil {

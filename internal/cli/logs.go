@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const followInterval = time.Second
@@ -67,10 +68,8 @@ func (a *app) followLog(ctx context.Context, id string) error {
 		if sb.State == client.SandboxEnded {
 			return nil
 		}
-		select {
-		case <-ctx.Done():
+		if !await.Sleep(ctx, followInterval) {
 			return ctx.Err()
-		case <-time.After(followInterval):
 		}
 	}
 }

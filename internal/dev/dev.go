@@ -22,6 +22,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/flagenv"
 )
 
@@ -213,14 +214,9 @@ func (c *Cluster) PauseAll(ctx context.Context) error {
 		if err == nil {
 			return nil
 		}
-		if attempt < attempts {
-			select {
-			case <-time.After(time.Second):
-				continue
-			case <-ctx.Done():
-			}
+		if attempt >= attempts || !await.Sleep(ctx, time.Second) {
+			return fmt.Errorf("pause the running sandboxes: %w", err)
 		}
-		return fmt.Errorf("pause the running sandboxes: %w", err)
 	}
 }
 

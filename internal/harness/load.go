@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/envd"
 )
 
@@ -149,10 +150,7 @@ func (l *Load) work(stopping context.Context) {
 				l.pause(sb, round%2 == 0)
 			}
 		}
-		select {
-		case <-time.After(loadRest):
-		case <-stopping.Done():
-		}
+		await.Sleep(stopping, loadRest)
 	}
 }
 

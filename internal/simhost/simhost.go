@@ -20,6 +20,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -145,7 +146,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 	transport := &http.Transport{TLSClientConfig: h.identity.ClientTLS()}
 	defer transport.CloseIdleConnections()
 	for first := true; ; first = false {
-		if !first && !pause(ctx, h.cfg.ReportInterval-reportInterval) {
+		if !first && !await.Sleep(ctx, h.cfg.ReportInterval-reportInterval) {
 			return
 		}
 		h.mu.Lock()
@@ -162,19 +163,11 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		}
 		h.mu.Unlock()
 		// Each report is sent late, as a real one can be.
-		if !pause(ctx, reportInterval) {
+		if !await.Sleep(ctx, reportInterval) {
 			return
 		}
 		h.send(ctx, rpc.Client{HTTP: &http.Client{Transport: transport}, Base: "https://" + h.cfg.Server()}, r)
 	}
-}
-
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
 }
 
 func (v *vm) status(id hostrpc.VM) hostrpc.VMStatus {

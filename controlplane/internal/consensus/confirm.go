@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // probeRest spaces the heartbeats that one call sends to a member that keeps failing them.
@@ -28,7 +30,7 @@ func (n *Node) Confirm(ctx context.Context) error {
 func (t *term) confirm(ctx context.Context) error {
 	ticket := t.newTicket()
 	for {
-		answered := t.answered.next()
+		answered := t.answered.Next()
 		if !t.current() {
 			return ErrNotLeader
 		}
@@ -54,7 +56,7 @@ func (n *Node) Reachable(ctx context.Context) map[string]bool {
 	ctx, cancel := context.WithTimeout(ctx, 2*heartbeatTimeout)
 	defer cancel()
 	for ticket := t.newTicket(); ; {
-		answered, members, reachable := t.answered.next(), n.Members(), map[string]bool{}
+		answered, members, reachable := t.answered.Next(), n.Members(), map[string]bool{}
 		for _, m := range members {
 			if t.hasAnswered(m, ticket) {
 				reachable[m.ID] = true
@@ -78,7 +80,7 @@ type term struct {
 	// current reports whether the term goes on, and heartbeat whether a member accepts it.
 	current   func() bool
 	heartbeat func(Member) bool
-	answered  signal
+	answered  await.Signal
 
 	mu      sync.Mutex
 	tickets uint64
@@ -157,7 +159,7 @@ func (t *term) hasAnswered(m Member, ticket uint64) bool {
 // restarted fails once.
 func (t *term) ask(m Member, p *probe, ticket uint64) {
 	accepted := t.heartbeat(m)
-	defer t.answered.raise()
+	defer t.answered.Raise()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if p.busy = false; accepted {
@@ -174,7 +176,7 @@ func (t *term) endRest(p *probe) {
 	t.mu.Lock()
 	p.resting = 0
 	t.mu.Unlock()
-	t.answered.raise()
+	t.answered.Raise()
 }
 
 // Applied returns the index of the last command in this node's replica.
@@ -183,7 +185,7 @@ func (n *Node) Applied() uint64 { return n.fsm.applied.Load() }
 // AwaitApplied returns once the replica holds the command at an index that Applied gave on the leader.
 func (n *Node) AwaitApplied(ctx context.Context, index uint64) error {
 	for {
-		advanced := n.fsm.advanced.next()
+		advanced := n.fsm.advanced.Next()
 		if n.Applied() >= index {
 			return nil
 		}

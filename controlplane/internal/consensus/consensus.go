@@ -19,6 +19,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -57,7 +58,7 @@ type Node struct {
 	// term is nil unless this node leads and has caught up.
 	term atomic.Pointer[term]
 	// leaderChanged is raised when Leader's result changes, which it last did at changedAt.
-	leaderChanged signal
+	leaderChanged await.Signal
 	changedAt     atomic.Pointer[time.Time]
 }
 

@@ -10,6 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // fsm adapts the store to Raft. After something that it cannot read, it applies nothing more.
@@ -18,7 +19,7 @@ type fsm struct {
 	snapshots raft.SnapshotStore
 	// applied is the index of the last command or snapshot in the store.
 	applied  atomic.Uint64
-	advanced signal
+	advanced await.Signal
 
 	once   sync.Once
 	broken chan struct{}
@@ -62,7 +63,7 @@ func (f *fsm) Apply(entry *raft.Log) any {
 
 func (f *fsm) advance(index uint64) {
 	f.applied.Store(index)
-	f.advanced.raise()
+	f.advanced.Raise()
 }
 
 func (f *fsm) Snapshot() (raft.FSMSnapshot, error) {

@@ -83,7 +83,7 @@ type Leadership struct {
 
 // Leader returns this node's belief. Only Confirm makes it knowledge.
 func (n *Node) Leader() Leadership {
-	l := Leadership{Changed: n.leaderChanged.next()}
+	l := Leadership{Changed: n.leaderChanged.Next()}
 	address, id := n.raft.LeaderWithID()
 	l.ID, l.Address, l.Since = string(id), string(address), *n.changedAt.Load()
 	return l
@@ -95,7 +95,7 @@ func (n *Node) watchLeader() {
 	n.raft.RegisterObserver(raft.NewObserver(nil, false, func(o *raft.Observation) bool {
 		if _, ok := o.Data.(raft.LeaderObservation); ok {
 			n.changedAt.Store(new(time.Now()))
-			n.leaderChanged.raise()
+			n.leaderChanged.Raise()
 		}
 		return false
 	}))

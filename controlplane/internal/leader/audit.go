@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -79,7 +80,7 @@ func (l *Leader) auditRegularly() {
 	for over := false; !over; l.RecordAudit() {
 		select {
 		case <-l.auditor.waiting:
-			sleep(l.ctx, auditDelay)
+			await.Sleep(l.ctx, auditDelay)
 		case <-l.ctx.Done():
 			over = true
 		}

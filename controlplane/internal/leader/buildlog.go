@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // Bounds on the logs in the leader's memory. Raft keeps only the end of a finished build's.
@@ -32,7 +33,7 @@ type buildLog struct {
 	entries []LogEntry
 	bytes   int
 	end     []byte
-	grown   chan struct{}
+	grown   await.Signal
 }
 
 // add appends lines. Past the limit only titles are, though all count for the log's end.
@@ -54,8 +55,7 @@ func (b *buildLog) add(step string, title bool, lines ...string) {
 			b.entries = append(b.entries, LogEntry{now(), step, titlePrefix + "the log is full; only the titles of steps follow"})
 		}
 	}
-	close(b.grown)
-	b.grown = make(chan struct{})
+	b.grown.Raise()
 }
 
 func (b *buildLog) tail() string {
@@ -69,7 +69,7 @@ func tail(s string) string { return strings.ToValidUTF8(s[max(0, len(s)-maxBuild
 func (b *buildLog) from(offset, limit int) ([]LogEntry, <-chan struct{}) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return slices.Clone(page(b.entries, offset, limit)), b.grown
+	return slices.Clone(page(b.entries, offset, limit)), b.grown.Next()
 }
 
 func page(entries []LogEntry, offset, limit int) []LogEntry {
@@ -105,7 +105,7 @@ func (ls *buildLogs) open(view state.View, buildID string) *buildLog {
 		}
 		return old
 	})
-	ls.byID[buildID], ls.order = &buildLog{grown: make(chan struct{})}, append(ls.order, buildID)
+	ls.byID[buildID], ls.order = &buildLog{}, append(ls.order, buildID)
 	return ls.byID[buildID]
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -40,7 +41,7 @@ func (l *Leader) noteGarbage() {
 // collectRegularly is the duty that collects after deletes, at the start of a term, and on a timer.
 func (l *Leader) collectRegularly() {
 	for delay, retry := collectDelay, collectDelay; ; {
-		if sleep(l.ctx, delay); l.ctx.Err() != nil {
+		if !await.Sleep(l.ctx, delay) {
 			return
 		}
 		// This pass covers all that was released before it.

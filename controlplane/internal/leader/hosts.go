@@ -8,6 +8,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -78,7 +79,7 @@ func (l *Leader) changeHost(ctx context.Context, ref string, standing state.Stan
 // writeOff treats a removed host as lost. Its leases still have to run out.
 func (l *Leader) writeOff(host string) *job {
 	return l.jobs.start("write off "+host, func() error {
-		for ; l.ctx.Err() == nil && l.store.View().HostInUse(host); sleep(l.ctx, watchInterval) {
+		for ; l.ctx.Err() == nil && l.store.View().HostInUse(host); await.Sleep(l.ctx, watchInterval) {
 			l.giveUp(host, true, "its host "+host+" was removed from the cluster")
 		}
 		l.noteGarbage()

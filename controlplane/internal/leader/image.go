@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/imageref"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -233,7 +234,7 @@ func (p *pull) watch(ctx context.Context, req hostrpc.ConvertRequest, say func(s
 	var wg sync.WaitGroup
 	wg.Go(func() {
 		for last := ""; ; {
-			if sleep(ctx, progressInterval); ctx.Err() != nil {
+			if !await.Sleep(ctx, progressInterval) {
 				return
 			}
 			s, err := fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.InspectConversion, hostrpc.CaptureRef{Capture: req.Capture})

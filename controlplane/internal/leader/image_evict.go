@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/imageref"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -91,7 +92,7 @@ func (l *Leader) touchImage(img state.Image) {
 // evictRegularly is the duty that evicts unused images and their layers.
 func (l *Leader) evictRegularly() {
 	for searched := time.Now(); ; {
-		if sleep(l.ctx, min(time.Minute, max(l.images.touchInterval(), 10*time.Millisecond))); l.ctx.Err() != nil {
+		if !await.Sleep(l.ctx, min(time.Minute, max(l.images.touchInterval(), 10*time.Millisecond))) {
 			return
 		}
 		l.images.endLoans(l.store.View())

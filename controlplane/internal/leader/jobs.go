@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -26,7 +27,7 @@ type jobs struct {
 	mu       sync.Mutex
 	running  map[string]*job
 	failures map[string]failure
-	change   chan struct{}
+	change   await.Signal
 }
 
 type job struct {
@@ -41,7 +42,7 @@ type failure struct {
 }
 
 func newJobs(ctx context.Context, logger *slog.Logger) *jobs {
-	return &jobs{ctx: ctx, logger: logger, running: map[string]*job{}, failures: map[string]failure{}, change: make(chan struct{})}
+	return &jobs{ctx: ctx, logger: logger, running: map[string]*job{}, failures: map[string]failure{}}
 }
 
 // start runs work in the background, unless the name is taken. It returns the job that has the name.
@@ -69,8 +70,7 @@ func (js *jobs) start(name string, work func() error) *job {
 		if delete(js.running, name); j.err == nil {
 			delete(js.failures, name)
 		}
-		close(js.change)
-		js.change = make(chan struct{})
+		js.change.Raise()
 	})
 	return j
 }
@@ -87,14 +87,14 @@ func (js *jobs) backOff(name string, err error) {
 		level = slog.LevelDebug // a full host, or a race with a delete
 	}
 	js.logger.Log(js.ctx, level, "background job failed", "job", name, "error", err)
-	sleep(js.ctx, backoff)
+	await.Sleep(js.ctx, backoff)
 }
 
 // ended returns a channel that is closed when a name next becomes free.
 func (js *jobs) ended() <-chan struct{} {
 	js.mu.Lock()
 	defer js.mu.Unlock()
-	return js.change
+	return js.change.Next()
 }
 
 // wait returns when all jobs have ended. The context must have, so that none starts meanwhile.

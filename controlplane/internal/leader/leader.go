@@ -22,6 +22,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -171,7 +172,7 @@ func (l *Leader) repeat(gap time.Duration, duty func(view state.View, now time.T
 		stateChanged, fleetChanged, jobEnded := l.store.Changed(), l.fleet.Changed(), l.jobs.ended()
 		began := time.Now()
 		next := soonest(duty(l.store.View(), began), began.Add(longestSleep))
-		sleep(l.ctx, max(gap, 10*time.Since(began)))
+		await.Sleep(l.ctx, max(gap, 10*time.Since(began)))
 		select {
 		case <-stateChanged:
 		case <-fleetChanged:
@@ -195,13 +196,6 @@ func latest(a, b time.Time) time.Time {
 		return b
 	}
 	return a
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
 }
 
 // now is the time to put in commands.

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -36,7 +37,7 @@ func (t HostTimes) orDefaults() HostTimes {
 
 // watchHosts is the duty that acts on hosts' silence.
 func (l *Leader) watchHosts() {
-	for listening, last := time.Now(), time.Now(); l.ctx.Err() == nil; sleep(l.ctx, watchInterval) {
+	for listening, last := time.Now(), time.Now(); l.ctx.Err() == nil; await.Sleep(l.ctx, watchInterval) {
 		// Time in which this process stood still, as on a laptop that slept, is no host's fault.
 		if time.Since(last) > watchInterval+l.hostTimes.Lease/3 {
 			listening = time.Now()

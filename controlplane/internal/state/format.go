@@ -235,6 +235,6 @@ func (s *Store) Restore(r io.Reader) error {
 		usages.put(tx.txn, teamUsage{team, u})
 	}
 	s.db.Store(tx.txn.seal())
-	s.notify()
+	s.changed.Raise()
 	return nil
 }

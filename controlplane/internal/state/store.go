@@ -7,22 +7,21 @@
 package state
 
 import (
-	"sync"
 	"sync/atomic"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // Store holds one replica of the state.
 type Store struct {
 	db       atomic.Pointer[txn]
 	released chan struct{}
-
-	mu      sync.Mutex
-	changed chan struct{}
+	changed  await.Signal
 }
 
 // NewStore returns an empty store.
 func NewStore() *Store {
-	s := &Store{released: make(chan struct{}, 1), changed: make(chan struct{})}
+	s := &Store{released: make(chan struct{}, 1)}
 	s.db.Store(newTxn())
 	return s
 }
@@ -31,11 +30,7 @@ func NewStore() *Store {
 func (s *Store) View() View { return View{s.db.Load()} }
 
 // Changed returns a channel that the next change closes. Call it before View.
-func (s *Store) Changed() <-chan struct{} {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.changed
-}
+func (s *Store) Changed() <-chan struct{} { return s.changed.Next() }
 
 // Released receives after the records of captures were removed. It is for one listener.
 func (s *Store) Released() <-chan struct{} { return s.released }
@@ -57,13 +52,6 @@ func (s *Store) Apply(c Command) error {
 		default:
 		}
 	}
-	s.notify()
+	s.changed.Raise()
 	return nil
-}
-
-func (s *Store) notify() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	close(s.changed)
-	s.changed = make(chan struct{})
 }

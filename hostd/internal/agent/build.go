@@ -20,6 +20,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -174,9 +175,7 @@ func endStep(ctx context.Context) error {
 	}
 	for hasOtherProcesses() {
 		_ = unix.Kill(-1, unix.SIGKILL) // fails only if they have just gone
-		select {
-		case <-time.After(10 * time.Millisecond):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, 10*time.Millisecond) {
 			return errors.New("a process that the step left running cannot be killed")
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -113,7 +114,8 @@ func (r runner) startAndWait(ctx context.Context, start, ready string) error {
 		return context.Cause(ctx)
 	}
 	if ready == "" {
-		return pause(ctx, settleTime)
+		await.Sleep(ctx, settleTime)
+		return context.Cause(ctx)
 	}
 	return r.waitReady(ctx, ready)
 }
@@ -136,8 +138,8 @@ func (r runner) waitReady(ctx context.Context, script string) error {
 			failed.outcome = fmt.Sprintf("did not succeed within %s; the last try %s", readyTimeout, failed.outcome)
 			return failed
 		}
-		if err := pause(ctx, readyPause); err != nil {
-			return err
+		if !await.Sleep(ctx, readyPause) {
+			return context.Cause(ctx)
 		}
 	}
 }
@@ -148,13 +150,4 @@ func (r runner) warmUp(ctx context.Context) error {
 	cmd.Timeout = time.Minute
 	_ = r.quiet().execute(ctx, "the login shell", cmd, nil)
 	return context.Cause(ctx)
-}
-
-func pause(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
 }

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/vmm"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // checkInterval is the longest that a new lease goes unnoticed. Known ones are enforced on time.
@@ -114,9 +115,7 @@ func (t Table) Enforce(ctx context.Context, logger *slog.Logger) {
 			}
 		}
 		frozen = still
-		select {
-		case <-time.After(wait):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, wait) {
 			return
 		}
 	}

@@ -6,6 +6,8 @@ import (
 	"net/http"
 	"strconv"
 	"time"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -33,8 +35,8 @@ func (b backOff) RoundTrip(req *http.Request) (*http.Response, error) {
 			return res, nil
 		}
 		res.Body.Close()
-		if err := sleep(req.Context(), wait); err != nil {
-			return nil, err
+		if !await.Sleep(req.Context(), wait) {
+			return nil, context.Cause(req.Context())
 		}
 		if req.Body != nil {
 			req = req.Clone(req.Context())
@@ -66,12 +68,3 @@ func retryAfter(value string) time.Duration {
 }
 
 func jittered(d time.Duration) time.Duration { return d + rand.N(d/2) }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
-}

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/imageref"
 )
@@ -91,7 +92,8 @@ func (b *blobReader) read(p []byte) (int, error) {
 	if b.cuts++; b.cuts > maxCuts {
 		return n, err
 	}
-	return n, sleep(b.ctx, b.firstWait<<(b.cuts-1))
+	await.Sleep(b.ctx, b.firstWait<<(b.cuts-1))
+	return n, context.Cause(b.ctx)
 }
 
 func (b *blobReader) connect() error {

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"time"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -56,10 +57,6 @@ type Backoff struct{ last time.Duration }
 // Wait sleeps until the next attempt is due, or ctx ends.
 func (b *Backoff) Wait(ctx context.Context) error {
 	b.last = min(max(2*b.last, 10*time.Millisecond), 2*time.Second)
-	select {
-	case <-time.After(b.last/2 + rand.N(b.last/2)):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	await.Sleep(ctx, b.last/2+rand.N(b.last/2))
+	return ctx.Err()
 }

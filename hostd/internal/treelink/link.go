@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -165,10 +166,5 @@ type backoff struct{ last time.Duration }
 // wait reports false if ctx has ended.
 func (b *backoff) wait(ctx context.Context) bool {
 	b.last = min(max(2*b.last, 20*time.Millisecond), time.Second)
-	select {
-	case <-time.After(b.last):
-		return true
-	case <-ctx.Done():
-		return false
-	}
+	return await.Sleep(ctx, b.last)
 }

@@ -1,0 +1,43 @@
+// Package await waits for a time or for a change.
+package await
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+// Sleep returns after d, or as soon as ctx ends. It reports whether ctx is still alive.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
+}
+
+// Signal wakes all who wait. It costs no allocation while nobody does. The zero value is ready.
+type Signal struct {
+	mu sync.Mutex
+	c  chan struct{}
+}
+
+// Next returns a channel that the next Raise closes. Call it before looking at the condition.
+func (s *Signal) Next() <-chan struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.c == nil {
+		s.c = make(chan struct{})
+	}
+	return s.c
+}
+
+// Raise closes the channel that Next has given out.
+func (s *Signal) Raise() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.c != nil {
+		close(s.c)
+		s.c = nil
+	}
+}

@@ -2,16 +2,16 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"io"
 	"os"
-	"path/filepath"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/atomicfile"
 )
 
 func (a *app) nodes() *cobra.Command {
@@ -82,18 +82,14 @@ func (a *app) saveBackup(ctx context.Context, path string) (id string, err error
 	}
 	ctx, stop := interruptible(ctx)
 	defer stop()
-	draft, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+"-*")
-	if err != nil {
-		return "", fmt.Errorf("write %s: %w", path, err)
-	}
-	id, err = a.api.CreateBackup(ctx, draft)
-	if err = errors.Join(err, draft.Sync(), draft.Close()); err == nil {
-		err = os.Rename(draft.Name(), path)
-	}
+	err = atomicfile.Fill(path, 0o600, func(w io.Writer) (err error) {
+		id, err = a.api.CreateBackup(ctx, w)
+		return err
+	})
 	if err == nil {
 		return id, nil
 	}
-	if err = errors.Join(err, os.Remove(draft.Name())); id != "" {
+	if id != "" {
 		cleanup, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 		defer cancel()
 		if a.api.DeleteBackup(cleanup, id) != nil {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/filelock"
 )
 
 // DefaultDataDir is the data directory of `warren dev` and `warren env`.
@@ -33,20 +34,15 @@ func lockDir(dir string) (*os.File, error) {
 	var lock *os.File
 	err := os.MkdirAll(dir, 0o755) // VMMs run under other users; each part guards its own directory
 	if err == nil {
-		lock, err = os.OpenFile(filepath.Join(dir, "dev.lock"), os.O_RDWR|os.O_CREATE, 0o600)
+		lock, err = filelock.Create(filepath.Join(dir, "dev.lock"))
 	}
-	if errors.Is(err, os.ErrPermission) {
+	switch {
+	case errors.Is(err, filelock.ErrHeld):
+		return nil, fmt.Errorf("another `warren dev` is using %s; stop it, or choose another --data-dir", dir)
+	case errors.Is(err, os.ErrPermission):
 		return nil, fmt.Errorf("%w; run it as root, with sudo", err)
-	}
-	if err != nil {
+	case err != nil:
 		return nil, fmt.Errorf("open the data directory: %w", err)
-	}
-	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err != nil {
-		_ = lock.Close()
-		if errors.Is(err, syscall.EWOULDBLOCK) {
-			return nil, fmt.Errorf("another `warren dev` is using %s; stop it, or choose another --data-dir", dir)
-		}
-		return nil, fmt.Errorf("lock %s: %w", dir, err)
 	}
 	return lock, nil
 }

@@ -68,6 +68,13 @@ func queryNumber(r request, name string, most int) (int, error) {
 	return n, nil
 }
 
+// hold returns the context of a long poll, which ends after that many seconds or when this node stops.
+func (a *api) hold(r request, seconds int) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(r.Context(), time.Duration(seconds)*time.Second)
+	stop := context.AfterFunc(a.Stopping, cancel)
+	return ctx, func() { stop(); cancel() }
+}
+
 // findBuild returns the build that the route names, and the record of its tag.
 func (a *api) findBuild(r request) (state.Template, state.Build, error) {
 	view := a.Store.View()
@@ -77,9 +84,13 @@ func (a *api) findBuild(r request) (state.Template, state.Build, error) {
 	}
 	tagged, b, found := view.Build(t, r.param("id"))
 	if !found {
-		return t, b, rpc.Errorf(rpc.NotFound, "build %.100q of template %q was not found; a later one may have replaced it", r.param("id"), t.Name)
+		return t, b, noSuchBuild(t, r.param("id"))
 	}
 	return tagged, b, nil
+}
+
+func noSuchBuild(t state.Template, id string) error {
+	return rpc.Errorf(rpc.NotFound, "build %.100q of template %q was not found; a later one may have replaced it", id, t.Name)
 }
 
 func (a *api) getBuildLog(r request) (reply, error) {
@@ -93,9 +104,8 @@ func (a *api) getBuildLog(r request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), time.Duration(wait)*time.Second)
+	ctx, cancel := a.hold(r, wait)
 	defer cancel()
-	defer context.AfterFunc(a.Stopping, cancel)()
 	log := client.BuildLog{Lines: []string{}}
 	for _, entry := range l.BuildLog(ctx, t, b, offset, logPage) {
 		log.Lines = append(log.Lines, entry.Text)

@@ -2,16 +2,12 @@ package api
 
 import (
 	"cmp"
-	"context"
 	"net/http"
 	"slices"
-	"strconv"
-	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // This file serves what users declare: templates, pools and snapshot policies.
@@ -112,18 +108,17 @@ func (a *api) getBuild(r request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
-	if text := r.URL.Query().Get("wait"); text != "" {
-		wait, err := strconv.Atoi(text)
-		if err != nil || wait < 0 || wait > maxWaitSeconds {
-			return reply{}, invalidf("wait is %.100q, and must be from 0 to %d seconds", text, maxWaitSeconds)
-		}
+	wait, err := queryNumber(r, "wait", maxWaitSeconds)
+	if err != nil {
+		return reply{}, err
+	}
+	if wait > 0 {
 		l, err := a.Leader(r.Context())
 		if err != nil {
 			return reply{}, err
 		}
-		ctx, cancel := context.WithTimeout(r.Context(), time.Duration(wait)*time.Second)
+		ctx, cancel := a.hold(r, wait)
 		defer cancel()
-		defer context.AfterFunc(a.Stopping, cancel)()
 		l.AwaitBuild(ctx, r.team, t.ID, id)
 		if t, err = a.Store.View().Template(r.team, t.ID); err != nil {
 			return reply{}, err
@@ -134,7 +129,7 @@ func (a *api) getBuild(r request) (reply, error) {
 			return ok(wireBuild(t, b)), nil
 		}
 	}
-	return reply{}, rpc.Errorf(rpc.NotFound, "build %.100q of template %q was not found; a later one may have replaced it", id, t.Name)
+	return reply{}, noSuchBuild(t, id)
 }
 
 func (a *api) wirePool(p state.Pool) client.Pool {

@@ -18,6 +18,17 @@ func notFound(kind, ref string) error {
 	return rpc.Errorf(rpc.NotFound, "%s %.200q was not found", kind, ref)
 }
 
+// byRef returns the record whose ID is ref if the team may see it, or else the team's whose name is ref.
+func (t table[T]) byRef(txn *txn, noun, team, ref string, visible func(T) bool) (none T, _ error) {
+	if record, ok := t.first(txn, byID, ref); ok && visible(record) {
+		return record, nil
+	}
+	if record, ok := t.first(txn, byName, key(team, ref)); ok {
+		return record, nil
+	}
+	return none, notFound(noun, ref)
+}
+
 // Cluster returns the cluster's record, once there is one.
 func (v View) Cluster() (Cluster, bool) { return clusters.first(v.txn, byID+"_prefix", "") }
 
@@ -93,13 +104,7 @@ func (v View) TemplatesBuilding() iter.Seq[Template] { return templates.under(v.
 
 // Pool returns one pool.
 func (v View) Pool(team, ref string) (Pool, error) {
-	if p, ok := pools.first(v.txn, byID, ref); ok && p.Team == team {
-		return p, nil
-	}
-	if p, ok := pools.first(v.txn, byName, key(team, ref)); ok {
-		return p, nil
-	}
-	return Pool{}, notFound("pool", ref)
+	return pools.byRef(v.txn, "pool", team, ref, func(p Pool) bool { return p.Team == team })
 }
 
 // Pools yields the team's pools, by name.
@@ -115,13 +120,7 @@ func (v View) PoolOf(team, templateID string) (Pool, bool) {
 
 // Policy returns one snapshot policy.
 func (v View) Policy(team, ref string) (Policy, error) {
-	if p, ok := policies.first(v.txn, byID, ref); ok && p.Team == team {
-		return p, nil
-	}
-	if p, ok := policies.first(v.txn, byName, key(team, ref)); ok {
-		return p, nil
-	}
-	return Policy{}, notFound("snapshot policy", ref)
+	return policies.byRef(v.txn, "snapshot policy", team, ref, func(p Policy) bool { return p.Team == team })
 }
 
 // Policies yields the team's snapshot policies, by name.
@@ -218,13 +217,7 @@ func listing[T any](v View, t table[T], team string, after Position, ascending b
 
 // Snapshot returns one snapshot.
 func (v View) Snapshot(team, ref string) (Snapshot, error) {
-	if s, ok := snapshots.first(v.txn, byID, ref); ok && s.Team == team && !s.Pending {
-		return s, nil
-	}
-	if s, ok := snapshots.first(v.txn, byName, key(team, ref)); ok {
-		return s, nil
-	}
-	return Snapshot{}, notFound("snapshot", ref)
+	return snapshots.byRef(v.txn, "snapshot", team, ref, func(s Snapshot) bool { return s.Team == team && !s.Pending })
 }
 
 // Ancestors yields the snapshots that s descends from, nearest first.

@@ -51,13 +51,7 @@ var volumes = table[Volume]{name: "volume", id: func(v *Volume) string { return 
 
 // Volume returns one of the team's volumes.
 func (v View) Volume(team, ref string) (Volume, error) {
-	if vol, ok := v.VolumeByID(ref); ok && vol.Team == team && vol.Phase == VolumeReady {
-		return vol, nil
-	}
-	if vol, ok := volumes.first(v.txn, byName, key(team, ref)); ok {
-		return vol, nil
-	}
-	return Volume{}, notFound("volume", ref)
+	return volumes.byRef(v.txn, "volume", team, ref, func(vol Volume) bool { return vol.Team == team && vol.Phase == VolumeReady })
 }
 
 // VolumeByID returns a volume of any team, in any phase.

@@ -14,10 +14,9 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/warren-vm/warren/internal/assetdir"
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/filelock"
 	"github.com/warren-vm/warren/internal/initramfs"
 )
 
@@ -89,7 +88,7 @@ func ensureInitramfs(dir, agentPath string) (string, error) {
 }
 
 func pin(path string) error {
-	f, err := openLocked(path, unix.LOCK_SH)
+	f, err := filelock.Shared(path)
 	if err != nil {
 		return err
 	}
@@ -112,21 +111,9 @@ func pruneArchives(dir string, keep int) {
 	slices.SortFunc(files, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
 	for _, info := range files[min(keep, len(files)):] {
 		path := filepath.Join(dir, info.Name())
-		if f, err := openLocked(path, unix.LOCK_EX); err == nil {
+		if f, err := filelock.Exclusive(path); err == nil {
 			_ = os.Remove(path)
 			_ = f.Close()
 		}
 	}
-}
-
-func openLocked(path string, how int) (*os.File, error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.Flock(int(f.Fd()), how|unix.LOCK_NB); err != nil {
-		_ = f.Close()
-		return nil, fmt.Errorf("lock %s: %w", path, err)
-	}
-	return f, nil
 }

@@ -9,34 +9,25 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/filelock"
 )
 
 // lockDir holds dir against other processes until the file is closed. It calls waiting, once, if
 // it has to wait.
 func lockDir(ctx context.Context, dir string, waiting func()) (*os.File, error) {
-	f, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
 	for first := true; ; first = false {
 		// A blocking flock could not be cancelled.
-		err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-		if err == nil {
-			return f, nil
+		if f, err := filelock.Exclusive(dir); !errors.Is(err, filelock.ErrHeld) {
+			return f, err
 		}
-		if errors.Is(err, unix.EWOULDBLOCK) {
-			if first {
-				waiting()
-			}
-			select {
-			case <-time.After(25 * time.Millisecond):
-				continue
-			case <-ctx.Done():
-				err = context.Cause(ctx)
-			}
+		if first {
+			waiting()
 		}
-		_ = f.Close()
-		return nil, fmt.Errorf("lock %s: %w", dir, err)
+		if !await.Sleep(ctx, 25*time.Millisecond) {
+			return nil, fmt.Errorf("lock %s: %w", dir, context.Cause(ctx))
+		}
 	}
 }
 

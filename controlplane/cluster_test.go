@@ -3,7 +3,6 @@ package controlplane_test
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"flag"
 	"io"
 	"log/slog"
@@ -14,10 +13,10 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/simhost"
 )
 
@@ -47,38 +46,12 @@ type cluster struct {
 	configure func(*controlplane.Config)
 }
 
-// must is for calls whose failure ends the test. The panic's trace shows which one failed.
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
+// Short names for what every test here calls.
+var check, eventually, wantError = ensure.NoError, ensure.Eventually, ensure.Error
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t *testing.T, err, kind error, text string) {
-	t.Helper()
-	if err == nil || kind != nil && !errors.Is(err, kind) || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got error %v, want %v with %q", err, kind, text)
-	}
-}
+func must[T any](v T, err error) T { return ensure.Value(v, err) }
 
 func errOf[T any](_ T, err error) error { return err }
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("gave up waiting until " + what)
-		}
-	}
-}
 
 // startBare starts a control plane that has no host.
 func startBare(t *testing.T) *cluster {

@@ -132,14 +132,8 @@ func TestAnImageStartsByNameWithItsTreeAndSettings(t *testing.T) {
 		wantEqual(t, "after "+when, got, "image sandbox 1234:5678 /work")
 	}
 	wantSettings("create", sb)
-	_, err := d.Client.Pause(harness.Context(t), sb.ID, client.PauseRequest{})
-	must(t, err)
 	// What runs from an image does not depend on its record.
-	must(t, d.Client.EvictImage(harness.Context(t), ref))
-	_, err = d.Client.Collect(harness.Context(t))
-	must(t, err)
-	_, err = d.Client.Resume(harness.Context(t), sb.ID, client.ResumeRequest{})
-	must(t, err)
+	resumeAfterEviction(t, d, sb, ref)
 	wantSettings("resume", sb)
 	children, err := d.Client.Fork(harness.Context(t), sb.ID, client.ForkRequest{Count: 1})
 	must(t, err)
@@ -300,4 +294,16 @@ func fileIn(t *testing.T, sb *harness.Sandbox, name string) string {
 	data, err := io.ReadAll(file)
 	must(t, err)
 	return string(data)
+}
+
+// resumeAfterEviction pauses a sandbox, has its image evicted and collected, and resumes it.
+func resumeAfterEviction(t *testing.T, d *harness.Dev, sb *harness.Sandbox, ref string) {
+	t.Helper()
+	_, err := d.Client.Pause(harness.Context(t), sb.ID, client.PauseRequest{})
+	must(t, err)
+	must(t, d.Client.EvictImage(harness.Context(t), ref))
+	_, err = d.Client.Collect(harness.Context(t))
+	must(t, err)
+	_, err = d.Client.Resume(harness.Context(t), sb.ID, client.ResumeRequest{})
+	must(t, err)
 }

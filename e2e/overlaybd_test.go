@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
@@ -65,13 +64,7 @@ func TestAnOverlaybdImageRunsStraightFromItsRegistry(t *testing.T) {
 	}
 
 	// The sandbox needs no record of the image, and reads on from the registry.
-	_, err = d.Client.Pause(harness.Context(t), sb.ID, client.PauseRequest{})
-	must(t, err)
-	must(t, d.Client.EvictImage(harness.Context(t), ref))
-	_, err = d.Client.Collect(harness.Context(t))
-	must(t, err)
-	_, err = d.Client.Resume(harness.Context(t), sb.ID, client.ResumeRequest{})
-	must(t, err)
+	resumeAfterEviction(t, d, sb, ref)
 	got := sb.Run(t, envd.Shell(`echo $(cat /written) $(busybox tail -c 1048576 /filler | busybox wc -c)`)).OK(t)
 	wantEqual(t, "after a resume", got, "kept 1048576")
 	if registry.bytesOf(img.Layers[0]) < fetched+1<<20 {

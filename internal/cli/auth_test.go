@@ -11,6 +11,8 @@ import (
 	"testing"
 
 	"golang.org/x/term"
+
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 // cluster serves those who have the key, and names its one sandbox after it. It leaves the CLI no variables.
@@ -83,7 +85,7 @@ func TestAnEditedConfigWorksOrNamesTheCause(t *testing.T) {
 		strings.Replace(clean, ": 1,", ": 2,", 1):           "newer warren",
 		strings.Join(strings.Split(clean, ""), "\x00"):      "UTF-16",
 	} {
-		check(t, os.WriteFile(path, []byte(text), 0o600))
+		ensure.NoError(t, os.WriteFile(path, []byte(text), 0o600))
 		if cause == "" {
 			warren(t, "", "ls", "-q").wantOutput(t, "of-k\n")
 			continue
@@ -91,7 +93,7 @@ func TestAnEditedConfigWorksOrNamesTheCause(t *testing.T) {
 		warren(t, "", "ls", "-q").wantFailure(t, 1, cause)
 		warren(t, "k", "auth", "login", "--endpoint", endpoint).wantFailure(t, 1, cause) // and does not overwrite it
 	}
-	check(t, os.Chmod(path, 0o644))
+	ensure.NoError(t, os.Chmod(path, 0o644))
 	warren(t, "", "ls").wantFailure(t, 1, "chmod 600")
 }
 
@@ -104,7 +106,7 @@ func TestLoginPromptsWithoutShowingTheKey(t *testing.T) {
 	}{{"s3c\x03", 130}, {"s3crex\x7ft\r", 0}} {
 		cmd, keyboard, tty := onTerminal(t, "auth", "login")
 		before, _ := term.GetState(int(tty.Fd()))
-		check(t, cmd.Start())
+		ensure.NoError(t, cmd.Start())
 		screen := bufio.NewReader(keyboard)
 		expect(t, screen, "Endpoint [http://127.0.0.1:8000]: ")
 		fmt.Fprint(keyboard, endpoint+"\r")

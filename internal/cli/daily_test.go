@@ -2,7 +2,6 @@ package cli_test
 
 import (
 	"bufio"
-	"errors"
 	"fmt"
 	"net/http"
 	"net/http/httputil"
@@ -11,19 +10,14 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-)
 
-func check(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+	"github.com/warren-vm/warren/internal/harness/ensure"
+)
 
 func TestConnectResumesAndOpensAShell(t *testing.T) {
 	started := fakeSandbox(t)
 	running, err := url.Parse(os.Getenv("WARREN_ENDPOINT"))
-	check(t, err)
+	ensure.NoError(t, err)
 	var resumed atomic.Bool
 	serve(t, func(w http.ResponseWriter, r *http.Request) {
 		if strings.HasSuffix(r.URL.Path, "/resume") {
@@ -37,7 +31,7 @@ func TestConnectResumesAndOpensAShell(t *testing.T) {
 	})
 	warren(t, "", "connect", "s1").wantFailure(t, 1, "warren exec")
 	cmd, keyboard, _ := onTerminal(t, "connect", "s1")
-	check(t, cmd.Start())
+	ensure.NoError(t, cmd.Start())
 	screen := bufio.NewReader(keyboard)
 	expect(t, screen, "Connected to sandbox s1")
 	if got := <-started; got.PTY == nil {
@@ -67,11 +61,11 @@ func TestLongWorkShowsProgressOnlyOnATerminal(t *testing.T) {
 	piped := program(t, "snapshot", "create", "s1")
 	var pipedOutput strings.Builder
 	piped.Stdout, piped.Stderr = &pipedOutput, &pipedOutput
-	check(t, piped.Start())
+	ensure.NoError(t, piped.Start())
 	<-arrived
 
 	interrupted, keyboard, _ := onTerminal(t, "snapshot", "create", "s1")
-	check(t, interrupted.Start())
+	ensure.NoError(t, interrupted.Start())
 	expect(t, bufio.NewReader(keyboard), "Capturing and storing... ")
 	fmt.Fprint(keyboard, "\x03")
 	if err := interrupted.Wait(); err == nil || !strings.Contains(err.Error(), "interrupt") {
@@ -79,12 +73,12 @@ func TestLongWorkShowsProgressOnlyOnATerminal(t *testing.T) {
 	}
 
 	cmd, keyboard, _ := onTerminal(t, "snapshot", "create", "s1")
-	check(t, cmd.Start())
+	ensure.NoError(t, cmd.Start())
 	screen := bufio.NewReader(keyboard)
 	expect(t, screen, "Capturing and storing... ")
 	close(release)
 	expect(t, screen, "\r\x1b[Kn1\r\n")
-	check(t, cmd.Wait(), piped.Wait())
+	ensure.NoError(t, cmd.Wait(), piped.Wait())
 	if got := pipedOutput.String(); got != "n1\n" {
 		t.Errorf("the pipe got %q", got)
 	}

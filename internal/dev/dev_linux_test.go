@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/dev"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestMain(m *testing.M) {
@@ -79,15 +80,6 @@ func pids(dir string) (pids map[string]int) {
 	return pids
 }
 
-func eventually(t *testing.T, what string, ok func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !ok(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting for %s", what)
-		}
-	}
-}
-
 func TestChildrenAreWiredTogetherAndStoppedInOrder(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
@@ -101,7 +93,7 @@ func TestChildrenAreWiredTogetherAndStoppedInOrder(t *testing.T) {
 	if got := events(dir, "hostd started"); !slices.Equal(got, []string{want}) {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
-	eventually(t, "three process IDs", func() bool { return len(pids(dir)) == 3 })
+	ensure.Eventually(t, "three process IDs", func() bool { return len(pids(dir)) == 3 })
 	children := pids(dir)
 	for name, pid := range children {
 		if group, err := syscall.Getpgid(pid); err != nil || group != pid {
@@ -131,12 +123,12 @@ func TestAChildThatDiesComesBackAtTheSameAddresses(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
 	c, _ := start(t, config(dir))
-	eventually(t, "three process IDs", func() bool { return len(pids(dir)) == 3 })
+	ensure.Eventually(t, "three process IDs", func() bool { return len(pids(dir)) == 3 })
 	for name, pid := range pids(dir) {
 		if err := syscall.Kill(pid, syscall.SIGKILL); err != nil {
 			t.Fatal(err)
 		}
-		eventually(t, name+" to restart", func() bool { return pids(dir)[name] != pid && len(events(dir, name+" started")) == 2 })
+		ensure.Eventually(t, name+" to restart", func() bool { return pids(dir)[name] != pid && len(events(dir, name+" started")) == 2 })
 	}
 	if err := c.Client.Health(t.Context()); err != nil {
 		t.Error(err)
@@ -191,7 +183,7 @@ func TestChildrenOfAKilledSupervisorExitAndTheNextOneStarts(t *testing.T) {
 	if err := supervisor.Start(); err != nil {
 		t.Fatal(err)
 	}
-	eventually(t, "the children", func() bool { return len(events(dir, " started ")) == 3 && len(pids(dir)) == 3 })
+	ensure.Eventually(t, "the children", func() bool { return len(events(dir, " started ")) == 3 && len(pids(dir)) == 3 })
 	if err := supervisor.Process.Kill(); err != nil {
 		t.Fatal(err)
 	}

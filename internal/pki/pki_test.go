@@ -11,16 +11,10 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/internal/rpc"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 func serve(t *testing.T, config *tls.Config, h http.Handler) string {
 	s := httptest.NewUnstartedServer(h)
@@ -40,34 +34,34 @@ func serveJoin(t *testing.T, a *pki.Authority, as pki.Role, token string) string
 		_, reply, err := a.Admit(req)
 		return reply, err
 	})
-	return serve(t, must(a.Issue(as, "n1")).ClusterTLS(), mux)
+	return serve(t, ensure.Value(a.Issue(as, "n1")).ClusterTLS(), mux)
 }
 
 func TestHostJoinsOnceAndKeepsItsIdentity(t *testing.T) {
-	a := must(pki.NewAuthority("c1"))
+	a := ensure.Value(pki.NewAuthority("c1"))
 	token, dir := a.NewToken(), t.TempDir()
-	first := must(pki.Enroll(t.Context(), dir, serveJoin(t, a, pki.Node, token), token+"\n"))
-	again := must(pki.Enroll(t.Context(), dir, "", ""))
+	first := ensure.Value(pki.Enroll(t.Context(), dir, serveJoin(t, a, pki.Node, token), token+"\n"))
+	again := ensure.Value(pki.Enroll(t.Context(), dir, "", ""))
 	if first.Name == "" || again.Name != first.Name || again.ClusterID != "c1" {
 		t.Errorf("joined as %q, came back as %q of %q", first.Name, again.Name, again.ClusterID)
 	}
-	if mode := must(os.Stat(filepath.Join(dir, "identity.json"))).Mode(); mode != 0o600 {
+	if mode := ensure.Value(os.Stat(filepath.Join(dir, "identity.json"))).Mode(); mode != 0o600 {
 		t.Errorf("the key's file has mode %v", mode)
 	}
-	other := must(pki.NewAuthority("c2")).NewToken()
+	other := ensure.Value(pki.NewAuthority("c2")).NewToken()
 	if _, err := pki.Enroll(t.Context(), dir, "", other); !errors.Is(err, rpc.Denied) {
 		t.Errorf("with another cluster's token: %v", err)
 	}
 }
 
 func TestWrongTokensAreDenied(t *testing.T) {
-	a := must(pki.NewAuthority("c1"))
+	a := ensure.Value(pki.NewAuthority("c1"))
 	server := serveJoin(t, a, pki.Node, a.NewToken())
 	for name, token := range map[string]string{
 		"none":            "",
 		"malformed":       "secret",
 		"wrong secret":    a.NewToken(),
-		"another cluster": must(pki.NewAuthority("c2")).NewToken(),
+		"another cluster": ensure.Value(pki.NewAuthority("c2")).NewToken(),
 	} {
 		if _, err := pki.Enroll(t.Context(), t.TempDir(), server, token); !errors.Is(err, rpc.Denied) {
 			t.Errorf("%s: got %v, want Denied", name, err)
@@ -76,7 +70,7 @@ func TestWrongTokensAreDenied(t *testing.T) {
 }
 
 func TestHostDoesNotJoinThroughAnotherHost(t *testing.T) {
-	a := must(pki.NewAuthority("c1"))
+	a := ensure.Value(pki.NewAuthority("c1"))
 	token := a.NewToken()
 	if _, err := pki.Enroll(t.Context(), t.TempDir(), serveJoin(t, a, pki.Host, token), token); err == nil {
 		t.Error("joined through a server with a host's certificate")
@@ -84,8 +78,8 @@ func TestHostDoesNotJoinThroughAnotherHost(t *testing.T) {
 }
 
 func TestOnlyTheIntendedMembersConnect(t *testing.T) {
-	a, stranger := must(pki.NewAuthority("c1")), must(pki.NewAuthority("c2"))
-	node, h1, h2 := must(a.Issue(pki.Node, "n1")), must(a.Issue(pki.Host, "h1")), must(a.Issue(pki.Host, "h2"))
+	a, stranger := ensure.Value(pki.NewAuthority("c1")), ensure.Value(pki.NewAuthority("c2"))
+	node, h1, h2 := ensure.Value(a.Issue(pki.Node, "n1")), ensure.Value(a.Issue(pki.Host, "h1")), ensure.Value(a.Issue(pki.Host, "h2"))
 	address := serve(t, h1.ServerTLS(), http.NotFoundHandler())
 	for name, c := range map[string]struct {
 		config *tls.Config
@@ -95,10 +89,10 @@ func TestOnlyTheIntendedMembersConnect(t *testing.T) {
 		"node that wants h2":        {node.HostTLS("h2"), false},
 		"node that wants a node":    {node.ClientTLS(), false},
 		"another host":              {h2.HostTLS("h1"), false},
-		"node of a foreign cluster": {must(stranger.Issue(pki.Node, "n1")).HostTLS("h1"), false},
+		"node of a foreign cluster": {ensure.Value(stranger.Issue(pki.Node, "n1")).HostTLS("h1"), false},
 	} {
 		client := http.Client{Transport: &http.Transport{TLSClientConfig: c.config, DisableKeepAlives: true}}
-		res, err := client.Do(must(http.NewRequestWithContext(t.Context(), http.MethodGet, "https://"+address, nil)))
+		res, err := client.Do(ensure.Value(http.NewRequestWithContext(t.Context(), http.MethodGet, "https://"+address, nil)))
 		if err == nil {
 			res.Body.Close()
 		}

@@ -10,15 +10,9 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/treecopy"
 )
-
-func check(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
 
 func file(name string) tar.Header {
 	return tar.Header{Typeflag: tar.TypeReg, Name: name, Mode: 0o6755, Size: 5000}
@@ -29,18 +23,18 @@ func archive(t *testing.T, headers ...tar.Header) []byte {
 	var b bytes.Buffer
 	w := tar.NewWriter(&b)
 	for _, h := range headers {
-		check(t, w.WriteHeader(&h))
+		ensure.NoError(t, w.WriteHeader(&h))
 		_, err := w.Write(make([]byte, h.Size))
-		check(t, err)
+		ensure.NoError(t, err)
 	}
-	check(t, w.Close())
+	ensure.NoError(t, w.Close())
 	return b.Bytes()
 }
 
 func unpack(t *testing.T, dir string, data []byte) error {
 	t.Helper()
 	root, err := os.OpenRoot(dir)
-	check(t, err)
+	ensure.NoError(t, err)
 	defer root.Close()
 	return (&treecopy.Tally{MaxBytes: 100_000}).Unpack(root, bytes.NewReader(data))
 }
@@ -49,9 +43,9 @@ func TestNothingIsWrittenOutsideTheTarget(t *testing.T) {
 	top := t.TempDir()
 	outside := filepath.Join(top, "outside")
 	kept := filepath.Join(outside, "kept")
-	check(t, os.Mkdir(outside, 0o700), os.WriteFile(kept, []byte("mine"), 0o600))
+	ensure.NoError(t, os.Mkdir(outside, 0o700), os.WriteFile(kept, []byte("mine"), 0o600))
 	before, err := os.Stat(kept)
-	check(t, err)
+	ensure.NoError(t, err)
 	link := func(kind byte, name, to string) tar.Header {
 		return tar.Header{Typeflag: kind, Name: name, Linkname: to}
 	}
@@ -72,7 +66,7 @@ func TestNothingIsWrittenOutsideTheTarget(t *testing.T) {
 		"a device, which is left out": {[]tar.Header{{Typeflag: tar.TypeChar, Name: "null", Devmajor: 1, Devminor: 3}}, false},
 	} {
 		target := filepath.Join(top, name)
-		check(t, os.Mkdir(target, 0o700), os.Link(kept, filepath.Join(target, "shared")))
+		ensure.NoError(t, os.Mkdir(target, 0o700), os.Link(kept, filepath.Join(target, "shared")))
 		if err := unpack(t, target, archive(t, tc.entries...)); (err != nil) != tc.refused {
 			t.Errorf("%s: got %v", name, err)
 		}
@@ -91,7 +85,7 @@ func TestNothingIsWrittenOutsideTheTarget(t *testing.T) {
 
 func TestACutArchiveKeepsTheOldFile(t *testing.T) {
 	dir := t.TempDir()
-	check(t, os.WriteFile(filepath.Join(dir, "f"), []byte("old"), 0o600))
+	ensure.NoError(t, os.WriteFile(filepath.Join(dir, "f"), []byte("old"), 0o600))
 	err := unpack(t, dir, archive(t, file("f"))[:2000])
 	if got, _ := os.ReadFile(filepath.Join(dir, "f")); err == nil || string(got) != "old" {
 		t.Errorf("got %v, and the file holds %.20q", err, got)

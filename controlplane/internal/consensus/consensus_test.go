@@ -17,21 +17,15 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 // leadOnce opens a node, calls f once it leads, and closes it.
 func leadOnce(t *testing.T, dir string, port int, f func(n *Node, view state.View, term uint64)) error {
 	store, began := state.NewStore(), time.Now()
-	n := must(Open(dir, store, NewStream(fmt.Sprint("127.0.0.1:", port)), slog.New(slog.DiscardHandler)))
+	n := ensure.Value(Open(dir, store, NewStream(fmt.Sprint("127.0.0.1:", port)), slog.New(slog.DiscardHandler)))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	err := n.Lead(ctx, func(_ context.Context, term uint64) error {
@@ -49,14 +43,14 @@ func TestANodeComesBackFromItsSnapshotAndLogOnAnotherPort(t *testing.T) {
 	dir := t.TempDir()
 	var id string
 	var firstTerm uint64
-	must(0, leadOnce(t, dir, 1001, func(n *Node, _ state.View, term uint64) {
+	ensure.NoError(t, leadOnce(t, dir, 1001, func(n *Node, _ state.View, term uint64) {
 		id, firstTerm = n.ID, term
-		must(0, errors.Join(n.Apply(addHost("saved")), n.raft.Snapshot().Error(), n.Apply(addHost("logged"))))
+		ensure.NoError(t, errors.Join(n.Apply(addHost("saved")), n.raft.Snapshot().Error(), n.Apply(addHost("logged"))))
 		if err := n.Apply(state.DeletePool{ID: "nosuch"}); !errors.Is(err, rpc.NotFound) {
 			t.Errorf("a refused command gives %v", err)
 		}
 	}))
-	must(0, leadOnce(t, dir, 1002, func(n *Node, view state.View, term uint64) {
+	ensure.NoError(t, leadOnce(t, dir, 1002, func(n *Node, view state.View, term uint64) {
 		if hosts := slices.Collect(view.Hosts()); len(hosts) != 2 || n.ID != id || term <= firstTerm {
 			t.Errorf("node %s has %v in term %d, and was %s in term %d", n.ID, hosts, term, id, firstTerm)
 		}
@@ -69,7 +63,7 @@ func TestANodeComesBackFromItsSnapshotAndLogOnAnotherPort(t *testing.T) {
 func TestANodeStopsAtAnEntryThatItCannotRead(t *testing.T) {
 	dir := t.TempDir()
 	_ = leadOnce(t, dir, 1001, func(n *Node, _ state.View, _ uint64) {
-		must(0, n.raft.Apply([]byte(`{"version":99}`), 0).Error())
+		ensure.NoError(t, n.raft.Apply([]byte(`{"version":99}`), 0).Error())
 	})
 	err := leadOnce(t, dir, 1001, func(*Node, state.View, uint64) { t.Error("it leads without all of its log") })
 	if err == nil || !strings.Contains(err.Error(), "version 99") {
@@ -78,10 +72,10 @@ func TestANodeStopsAtAnEntryThatItCannotRead(t *testing.T) {
 }
 
 func TestOnlyNodesSpeakRaft(t *testing.T) {
-	authority := must(pki.NewAuthority("c"))
+	authority := ensure.Value(pki.NewAuthority("c"))
 	listening := NewStream("")
 	server := httptest.NewUnstartedServer(nil)
-	listening.SetIdentity(must(authority.Issue(pki.Node, "n1")))
+	listening.SetIdentity(ensure.Value(authority.Issue(pki.Node, "n1")))
 	server.TLS = listening.identity.Load().ClusterTLS()
 	server.TLS.NextProtos = []string{Protocol}
 	server.Config.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){Protocol: listening.ServeConn}
@@ -96,8 +90,8 @@ func TestOnlyNodesSpeakRaft(t *testing.T) {
 	}()
 	for role, want := range map[pki.Role]string{pki.Node: "welcome", pki.Host: ""} {
 		dialing := NewStream("")
-		dialing.SetIdentity(must(authority.Issue(role, "m2")))
-		c := must(dialing.Dial(raft.ServerAddress(server.Listener.Addr().String()), time.Minute))
+		dialing.SetIdentity(ensure.Value(authority.Issue(role, "m2")))
+		c := ensure.Value(dialing.Dial(raft.ServerAddress(server.Listener.Addr().String()), time.Minute))
 		if got, _ := io.ReadAll(c); string(got) != want {
 			t.Errorf("a %s reads %q, want %q", role, got, want)
 		}

@@ -6,21 +6,23 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 // BenchmarkCreateAndDelete is what every node does for one sandbox, once it has all the records of
 // ended ones that it keeps.
 func BenchmarkCreateAndDelete(b *testing.B) {
 	s := NewStore()
-	must(0, s.Apply(AddTemplate{Template{ID: "t", Team: "a", Name: "web", Attempt: Build{ID: "b"}}}))
-	must(0, s.Apply(FinishBuild{TemplateID: "t", BuildID: "b", Capture: Capture{ID: "built"}, At: at(0)}))
+	ensure.NoError(b, s.Apply(AddTemplate{Template{ID: "t", Team: "a", Name: "web", Attempt: Build{ID: "b"}}}))
+	ensure.NoError(b, s.Apply(FinishBuild{TemplateID: "t", BuildID: "b", Capture: Capture{ID: "built"}, At: at(0)}))
 	n := 0
 	pair := func() {
 		n++
 		sb := sandbox(strings.ToLower(rand.Text()[:20]), Running)
 		sb.CreatedAt, sb.Deadline = at(n/100), at(n/100+300)
 		for _, c := range []Command{add(sb), DeleteSandbox{"a", sb.ID, sb.CreatedAt}} {
-			must(0, s.Apply(must(Decode(must(Encode(c))))))
+			ensure.NoError(b, s.Apply(ensure.Value(Decode(ensure.Value(Encode(c))))))
 		}
 	}
 	for range MaxEnded {
@@ -40,7 +42,7 @@ func BenchmarkRestoreImages(b *testing.B) {
 	}
 	snapshot = append(snapshot, "\n"+`{"end":true}`...)
 	for b.Loop() {
-		must(0, NewStore().Restore(bytes.NewReader(snapshot)))
+		ensure.NoError(b, NewStore().Restore(bytes.NewReader(snapshot)))
 	}
 	b.ReportMetric(float64(b.Elapsed())/float64(b.N*images), "ns/image")
 }

@@ -8,6 +8,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestTheCatalogAgreesWithAMap(t *testing.T) {
@@ -50,7 +52,7 @@ func TestTheCatalogAgreesWithAMap(t *testing.T) {
 			if err := checkInvariants(s.View()); err != nil {
 				t.Fatalf("step %d: %v", step, err)
 			}
-			must(0, s.Restore(bytes.NewReader(save(s.View()))))
+			ensure.NoError(t, s.Restore(bytes.NewReader(save(s.View()))))
 		}
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 // The files in testdata are logs and snapshots as releases wrote them. They are never edited: a new
@@ -41,7 +43,7 @@ func wantLines(t *testing.T, got, want []byte) {
 	parse := func(data []byte) (lines []any) {
 		for line := range bytes.Lines(data) {
 			var v any
-			must(0, json.Unmarshal(line, &v))
+			ensure.NoError(t, json.Unmarshal(line, &v))
 			lines = append(lines, v)
 		}
 		return lines
@@ -53,16 +55,16 @@ func wantLines(t *testing.T, got, want []byte) {
 
 func TestEachStoredLogGivesItsStoredSnapshot(t *testing.T) {
 	seen := map[reflect.Type]bool{}
-	for _, log := range must(filepath.Glob("testdata/*-log.jsonl")) {
+	for _, log := range ensure.Value(filepath.Glob("testdata/*-log.jsonl")) {
 		replayed, restored := NewStore(), NewStore()
-		for line := range bytes.Lines(must(os.ReadFile(log))) {
-			c := must(Decode(line))
-			wantLines(t, must(Encode(c)), line)
+		for line := range bytes.Lines(ensure.Value(os.ReadFile(log))) {
+			c := ensure.Value(Decode(line))
+			wantLines(t, ensure.Value(Encode(c)), line)
 			apply(t, replayed, c)
 			seen[reflect.TypeOf(c)] = true
 		}
-		snapshot := must(os.ReadFile(strings.Replace(log, "-log.", "-snapshot.", 1)))
-		must(0, restored.Restore(bytes.NewReader(snapshot)))
+		snapshot := ensure.Value(os.ReadFile(strings.Replace(log, "-log.", "-snapshot.", 1)))
+		ensure.NoError(t, restored.Restore(bytes.NewReader(snapshot)))
 		for _, s := range []*Store{replayed, restored} {
 			wantLines(t, save(s.View()), snapshot)
 			if err := checkInvariants(s.View()); err != nil {

@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -33,7 +34,7 @@ func apply(t *testing.T, s *Store, commands ...Command) {
 
 func save(v View) []byte {
 	var b bytes.Buffer
-	must(0, v.Save(&b))
+	ensure.Value(0, v.Save(&b))
 	return b.Bytes()
 }
 
@@ -135,9 +136,9 @@ func TestTeamsDoNotSeeEachOther(t *testing.T) {
 		PutPolicy{Policy: Policy{ID: "r", Team: "a", Name: "rules"}}, PutPool{Pool: Pool{ID: "p", Team: "a", Name: "p", TemplateID: "t"}})
 	v := s.View()
 	for _, team := range []string{"", "A", "ab", "b"} {
-		errs := []error{errOf(v.Sandbox(team, "x"))}
+		errs := []error{ensure.ErrorOf(v.Sandbox(team, "x"))}
 		for _, ref := range []string{"t", "web", "s", "saved", "r", "rules", "p"} {
-			errs = append(errs, errOf(v.Template(team, ref)), errOf(v.Snapshot(team, ref)), errOf(v.Policy(team, ref)), errOf(v.Pool(team, ref)))
+			errs = append(errs, ensure.ErrorOf(v.Template(team, ref)), ensure.ErrorOf(v.Snapshot(team, ref)), ensure.ErrorOf(v.Policy(team, ref)), ensure.ErrorOf(v.Pool(team, ref)))
 		}
 		listed := length(v.Templates(team)) + length(v.Pools(team)) + length(v.Policies(team)) + length(v.Snapshots(team, Position{})) +
 			length(v.Sandboxes(team, Position{}, true)) + length(v.Sandboxes(team, Position{}, false))
@@ -148,8 +149,6 @@ func TestTeamsDoNotSeeEachOther(t *testing.T) {
 	}
 	apply(t, s, AddTemplate{Template{ID: "t2", Team: "b", Name: "web"}})
 }
-
-func errOf[T any](_ T, err error) error { return err }
 
 func length[T any](records iter.Seq[T]) int { return len(slices.Collect(records)) }
 
@@ -285,11 +284,11 @@ func TestReplicasAgreeAndKeepTheInvariants(t *testing.T) {
 		}
 		for step := range 400 {
 			c := randomCommand(r, direct.View(), step)
-			if got, want := fmt.Sprint(replica.Apply(must(Decode(must(Encode(c)))))), fmt.Sprint(direct.Apply(c)); got != want {
+			if got, want := fmt.Sprint(replica.Apply(ensure.Value(Decode(ensure.Value(Encode(c)))))), fmt.Sprint(direct.Apply(c)); got != want {
 				t.Fatalf("seed %d, step %d, %T: the results are %s and %s", seed, step, c, got, want)
 			}
 			if step%50 == 0 {
-				must(0, replica.Restore(bytes.NewReader(save(replica.View()))))
+				ensure.NoError(t, replica.Restore(bytes.NewReader(save(replica.View()))))
 			}
 			if err := checkInvariants(replica.View()); err != nil {
 				t.Fatalf("seed %d, step %d, %T: %v", seed, step, c, err)

@@ -9,13 +9,6 @@ import (
 	"testing"
 )
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 func TestEveryVersionOfATableStaysAsItWas(t *testing.T) {
 	type row struct{ id, colour string }
 	rows := table[row]{name: "row", id: func(r *row) string { return r.id }, indexes: map[string]func(*row) []string{

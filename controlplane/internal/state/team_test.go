@@ -5,6 +5,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -65,7 +66,7 @@ func TestTheLongestStreamOfTheAuditLogMakesRoom(t *testing.T) {
 		return RecordAudit{[]AuditRun{{team, routine, make([]AuditEntry, n)}}}
 	}
 	apply(t, s, run("a", false, 2), run("b", true, 3), run("a", true, 1), run("a", false, 1))
-	must(0, s.Restore(bytes.NewReader(save(s.View()))))
+	ensure.NoError(t, s.Restore(bytes.NewReader(save(s.View()))))
 	apply(t, s, run("a", true, 2))
 	for before, want := range map[uint64][]uint64{0: {9, 8, 7, 6, 2, 1}, 9: {8, 7, 6, 2, 1}, 6: {2, 1}, 1: nil} {
 		var got []uint64

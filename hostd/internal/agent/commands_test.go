@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/harness/testsize"
 )
@@ -21,7 +22,7 @@ func TestCommandReportsBothOutputsAndItsExit(t *testing.T) {
 	g := newGuest(t)
 	var stdout, stderr strings.Builder
 	exit, err := g.Run(g.ctx, sh("echo out; echo err >&2; exit 3"), &stdout, &stderr)
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, stdout.String()+"|"+stderr.String(), "out\n|err\n")
 	equal(t, exit, envd.Exit{Code: 3, Exited: true, Status: "exit status 3", Error: "exit status 3"})
 }
@@ -53,7 +54,7 @@ func TestBurstBeforeExitIsDeliveredWhole(t *testing.T) {
 		want.Write(data)
 	}
 	exit, err := g.Run(g.ctx, sh("cat"+strings.Repeat(" data", copies)+"; exit 7"), got, nil)
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, exit.Code, 7)
 	equal(t, fmt.Sprintf("%x", got.Sum(nil)), fmt.Sprintf("%x", want.Sum(nil)))
 }
@@ -139,7 +140,7 @@ func TestInputLargerThanAPipeArrivesInOrder(t *testing.T) {
 	g := newGuest(t)
 	stream := g.start(envd.Command{Cmd: "sha256sum", Stdin: true})
 	large := []byte(strings.Repeat("0123456789", 100_000))
-	check(t, g.SendInput(g.ctx, stream.PID, large))
+	ensure.NoError(t, g.SendInput(g.ctx, stream.PID, large))
 	next := g.stream(envd.PathStreamInput, []any{
 		envd.StreamInputRequest{Start: &envd.ProcessRequest{Process: envd.Selector{PID: stream.PID}}},
 		envd.StreamInputRequest{Data: &envd.InputRequest{Input: envd.Input{Stdin: []byte("a")}}},
@@ -147,7 +148,7 @@ func TestInputLargerThanAPipeArrivesInOrder(t *testing.T) {
 		envd.StreamInputRequest{Data: &envd.InputRequest{Input: envd.Input{Stdin: []byte("b")}}},
 	})
 	equal(t, next()+next(), "{}{}")
-	check(t, g.CloseStdin(g.ctx, stream.PID))
+	ensure.NoError(t, g.CloseStdin(g.ctx, stream.PID))
 	got, _ := g.wait(stream)
 	contains(t, got, fmt.Sprintf("%x", sha256.Sum256(append(large, "ab"...))))
 }
@@ -171,9 +172,9 @@ func TestTerminalHasItsSizeAndCanBeResized(t *testing.T) {
 	cmd.PTY = &envd.Size{Cols: 80, Rows: 24}
 	stream := g.start(cmd)
 	g.eventually("the command has read its size", func() bool { _, err := os.Stat(g.path("ready")); return err == nil })
-	check(t, g.Resize(g.ctx, stream.PID, envd.Size{Cols: 100, Rows: 30}))
+	ensure.NoError(t, g.Resize(g.ctx, stream.PID, envd.Size{Cols: 100, Rows: 30}))
 	wantCode(t, g.CloseStdin(g.ctx, stream.PID), envd.FailedPrecondition)
-	check(t, g.SendInput(g.ctx, stream.PID, []byte("go\n")))
+	ensure.NoError(t, g.SendInput(g.ctx, stream.PID, []byte("go\n")))
 	got, exit := g.wait(stream)
 	equal(t, got, "go\r\n24 80\r\n30 100\r\n")
 	equal(t, exit.Code, 4)
@@ -193,7 +194,7 @@ func TestListShowsRunningCommands(t *testing.T) {
 	equal(t, fmt.Sprint(g.running()), fmt.Sprintf("[{%d nap {sleep [1000] map[A:b] /}}]", stream.PID))
 	call[envd.Empty](g, envd.PathSendSignal, map[string]any{"process": envd.Selector{Tag: "nap"}, "signal": "SIGNAL_SIGTERM"})
 	exit, err := stream.Wait(io.Discard, nil)
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, exit, envd.Exit{Code: -1, Status: "signal: terminated", Error: "signal: terminated"})
 	equal(t, len(g.running()), 0)
 	wantCode(t, g.Signal(g.ctx, stream.PID, envd.SIGKILL), envd.NotFound)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -29,7 +30,7 @@ func identity(id string) agentapi.Identity {
 func (g *guest) greet(id agentapi.Identity) (net.Conn, error) {
 	g.t.Helper()
 	conn, err := net.Dial("tcp", strings.TrimPrefix(g.Base, "http://"))
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	g.t.Cleanup(func() { conn.Close() })
 	version, err := agentapi.Greet(conn, id)
 	if err == nil {
@@ -42,7 +43,7 @@ func (g *guest) greet(id agentapi.Identity) (net.Conn, error) {
 func (g *guest) become(id string) {
 	g.t.Helper()
 	conn, err := g.greet(identity(id))
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	fmt.Fprintf(conn, "GET %s HTTP/1.0\r\n\r\n", envd.PathHealth)
 	contains(g.t, text(g.t, conn), " 204 ")
 	g.HTTP.CloseIdleConnections() // which the agent has reset
@@ -69,9 +70,9 @@ func TestIdentityResetsOtherConnectionsButNoCommand(t *testing.T) {
 	g.become("child")
 	_, err := stream.Wait(nil, nil)
 	wantCode(t, err, envd.Unavailable)
-	check(t, g.SendInput(g.ctx, stream.PID, []byte("after\n")))
+	ensure.NoError(t, g.SendInput(g.ctx, stream.PID, []byte("after\n")))
 	stream, err = g.ConnectAt(g.ctx, envd.Selector{PID: stream.PID}, 0)
-	check(t, err)
+	ensure.NoError(t, err)
 	got, _ := g.wait(stream)
 	equal(t, got, "after\n")
 }
@@ -90,7 +91,7 @@ func TestIdentityNeedsEntropyAndATime(t *testing.T) {
 
 func TestGuestCannotBlockItsOwnResume(t *testing.T) {
 	g := newGuest(t)
-	check(t, os.Remove(g.runDir))
+	ensure.NoError(t, os.Remove(g.runDir))
 	g.become("child")
 	equal(t, g.output(sh("echo $E2B_SANDBOX_ID")), "child\n")
 }
@@ -104,15 +105,15 @@ func TestControlCallsNeedTheHeader(t *testing.T) {
 	}
 	equal(t, g.machine.history(), "")
 	_, err := agentapi.Sync.Call(g.ctx, g.control, rpc.Empty{})
-	check(t, err)
+	ensure.NoError(t, err)
 	_, err = agentapi.SetClock.Call(g.ctx, g.control, agentapi.Clock{Now: time.Unix(5, 0)})
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, g.machine.history(), "sync; clock 5")
 }
 
 func TestOnlyThePeerMayConnect(t *testing.T) {
 	g := newGuest(t)
-	check(t, g.Health(g.ctx))
+	ensure.NoError(t, g.Health(g.ctx))
 	dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.IPv4(127, 0, 0, 2)}}
 	stranger := envd.Client{HTTP: &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext}}, Base: g.Base}
 	wantCode(t, stranger.Health(g.ctx), envd.Unavailable)
@@ -121,7 +122,7 @@ func TestOnlyThePeerMayConnect(t *testing.T) {
 func TestMetricsAreConsistent(t *testing.T) {
 	g := newGuest(t)
 	m, err := agentapi.GetMetrics.Call(g.ctx, g.control, rpc.Empty{})
-	check(t, err)
+	ensure.NoError(t, err)
 	if m.CPUCount < 1 || m.CPUUsedPercent < 0 || m.CPUUsedPercent > 100 ||
 		m.MemoryUsedBytes <= 0 || m.MemoryUsedBytes >= m.MemoryTotalBytes || m.DiskTotalBytes <= 0 || m.DiskUsedBytes > m.DiskTotalBytes {
 		t.Errorf("%+v", m)
@@ -151,31 +152,31 @@ func TestMalformedCallsAreRefused(t *testing.T) {
 func (g *guest) dial(port int, early string) (*net.TCPConn, *bufio.Reader, int) {
 	g.t.Helper()
 	conn, err := net.Dial("tcp", strings.TrimPrefix(g.Base, "http://"))
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	g.t.Cleanup(func() { _ = conn.Close() })
-	check(g.t, conn.SetDeadline(time.Now().Add(patience)))
+	ensure.NoError(g.t, conn.SetDeadline(time.Now().Add(patience)))
 	_, err = fmt.Fprintf(conn, "GET %s?port=%d HTTP/1.1\r\nHost: guest\r\nUpgrade: tcp\r\n%s: 1\r\n\r\n%s", agentapi.DialPath, port, agentapi.ControlHeader, early)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	reader := bufio.NewReader(conn)
 	res, err := http.ReadResponse(reader, nil)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	return conn.(*net.TCPConn), reader, res.StatusCode
 }
 
 func TestDialJoinsALoopbackPortInBothDirections(t *testing.T) {
 	g := newGuest(t)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	check(t, err)
+	ensure.NoError(t, err)
 	defer listener.Close()
 	client, reader, status := g.dial(listener.Addr().(*net.TCPAddr).Port, "early ")
 	equal(t, status, http.StatusSwitchingProtocols)
 	server, err := listener.Accept()
-	check(t, err)
+	ensure.NoError(t, err)
 	_, _ = io.WriteString(client, "late")
-	check(t, client.CloseWrite())
+	ensure.NoError(t, client.CloseWrite())
 	equal(t, text(t, server), "early late")
 	_, _ = io.WriteString(server, "reply")
-	check(t, server.Close())
+	ensure.NoError(t, server.Close())
 	equal(t, text(t, reader), "reply")
 
 	_, _, status = g.dial(1, "")

@@ -7,16 +7,17 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestEnvSocketGivesThePresentVariables(t *testing.T) {
 	dir, err := os.MkdirTemp("", "env") // a socket's path must be short
-	check(t, err)
-	t.Cleanup(func() { check(t, os.RemoveAll(dir)) })
+	ensure.NoError(t, err)
+	t.Cleanup(func() { ensure.NoError(t, os.RemoveAll(dir)) })
 	g := newGuest(t, func(c *agent.Config) { c.EnvSocket = dir + "/env" })
 	ask := func() string {
 		conn, err := net.Dial("unix", dir+"/env")
-		check(t, err)
+		ensure.NoError(t, err)
 		defer conn.Close()
 		return text(t, conn)
 	}

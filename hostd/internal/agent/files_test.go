@@ -9,13 +9,14 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestStatSpeaksTheWireFormat(t *testing.T) {
 	g := newGuest(t)
 	write(t, g.path("f"), "12345")
-	check(t, os.Chmod(g.path("f"), 0o640))
-	check(t, os.Chtimes(g.path("f"), time.Time{}, time.Unix(1700000000, 0)))
+	ensure.NoError(t, os.Chmod(g.path("f"), 0o640))
+	ensure.NoError(t, os.Chtimes(g.path("f"), time.Time{}, time.Unix(1700000000, 0)))
 	res := g.open("POST", envd.PathStat, strings.NewReader(`{"path":"f"}`), "Content-Type", "application/json; charset=utf-8")
 	equal(t, text(t, res.Body), `{"entry":{"name":"f","path":"`+g.path("f")+`","type":"FILE_TYPE_FILE","size":"5","mode":416,`+
 		`"permissions":"-rw-r-----","owner":"me","group":"us","modifiedTime":"2023-11-14T22:13:20Z"}}`+"\n")
@@ -29,10 +30,10 @@ func TestSymlinkIsDescribedByItsTarget(t *testing.T) {
 	g := newGuest(t)
 	g.output(sh("mkdir -m 750 dir; ln -s dir one; ln -s one two; ln -s nowhere dangling"))
 	link, err := g.Stat(g.ctx, "", "two")
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, fmt.Sprintln(link.Type, link.Mode, link.IsSymlink, link.SymlinkTarget), fmt.Sprintln(envd.TypeDirectory, 0o750, true, g.path("dir")))
 	link, err = g.Stat(g.ctx, "", "dangling")
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, fmt.Sprintln(link.Type, link.SymlinkTarget), fmt.Sprintln(envd.TypeSymlink, "nowhere"))
 }
 
@@ -42,7 +43,7 @@ func TestOnlyTheEmptyPathMeansTheWorkdir(t *testing.T) {
 	g.setDefaults(agentapi.Defaults{User: "me", Workdir: g.path("work")})
 	for path, want := range map[string]string{"": g.path("work"), ".": g.home, "~": g.home, "~/work/x": g.path("work/x"), "work/../work/": g.path("work")} {
 		entry, err := g.Stat(g.ctx, "", path)
-		check(t, err)
+		ensure.NoError(t, err)
 		equal(t, entry.Path, want)
 	}
 	_, err := g.Stat(g.ctx, "stranger", ".")
@@ -108,7 +109,7 @@ func TestWatcherReportsEveryEarlierChangeOnce(t *testing.T) {
 
 func TestRecursiveWatcherFollowsNewAndMovedDirectories(t *testing.T) {
 	g := newGuest(t)
-	check(t, os.Mkdir(g.path("root"), 0o755))
+	ensure.NoError(t, os.Mkdir(g.path("root"), 0o755))
 	w := call[envd.Watcher](g, envd.PathCreateWatcher, envd.WatchRequest{Path: "root", Recursive: true})
 	write(t, g.path("root/a/b/f"), "x")
 	got := g.events(w)
@@ -125,8 +126,8 @@ func TestWatchStreamStartsOnceArmed(t *testing.T) {
 	g := newGuest(t)
 	next := g.stream(envd.PathWatchDir, []any{envd.WatchRequest{Path: ".", IncludeEntry: true}})
 	equal(t, next(), `{"start":{}}`)
-	check(t, os.Mkdir(g.path("d"), 0o755))
+	ensure.NoError(t, os.Mkdir(g.path("d"), 0o755))
 	contains(t, next(), `{"filesystem":{"name":"d","type":"EVENT_TYPE_CREATE","entry":{"name":"d","path":"`+g.path("d"))
-	check(t, os.Remove(g.path("d")))
+	ensure.NoError(t, os.Remove(g.path("d")))
 	equal(t, next(), `{"filesystem":{"name":"d","type":"EVENT_TYPE_REMOVE"}}`)
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -90,11 +91,11 @@ func newGuest(t *testing.T, options ...func(*agent.Config)) *guest {
 		option(&config)
 	}
 	server, err := agent.Listen(config)
-	check(t, err)
+	ensure.NoError(t, err)
 	var serving sync.WaitGroup
 	serving.Go(func() { _ = server.Serve() })
 	t.Cleanup(func() {
-		check(t, server.Close())
+		ensure.NoError(t, server.Close())
 		serving.Wait()
 	})
 	g.Client = envd.Client{HTTP: &http.Client{Transport: &http.Transport{DisableCompression: true}}, Base: "http://" + server.Addr().String()}
@@ -106,7 +107,7 @@ func newGuest(t *testing.T, options ...func(*agent.Config)) *guest {
 func (g *guest) setDefaults(defaults agentapi.Defaults) {
 	g.t.Helper()
 	_, err := agentapi.SetDefaults.Call(g.ctx, g.control, defaults)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 }
 
 func sh(script string) envd.Command {
@@ -127,7 +128,7 @@ func (g *guest) output(cmd envd.Command) string {
 func (g *guest) start(cmd envd.Command) *envd.Stream {
 	g.t.Helper()
 	stream, err := g.Start(g.ctx, cmd)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	g.t.Cleanup(stream.Close)
 	return stream
 }
@@ -136,7 +137,7 @@ func (g *guest) wait(stream *envd.Stream) (string, envd.Exit) {
 	g.t.Helper()
 	var stdout strings.Builder
 	exit, err := stream.Wait(&stdout, nil)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	return stdout.String(), exit
 }
 
@@ -146,7 +147,7 @@ func (g *guest) running() []envd.ProcessInfo {
 
 func call[Resp any](g *guest, path string, req any) (resp Resp) {
 	g.t.Helper()
-	check(g.t, g.Call(g.ctx, path, "", req, &resp))
+	ensure.NoError(g.t, g.Call(g.ctx, path, "", req, &resp))
 	return resp
 }
 
@@ -159,12 +160,12 @@ func (g *guest) refuses(code envd.Code, path string, req any) {
 func (g *guest) open(method, path string, body io.Reader, headers ...string) *http.Response {
 	g.t.Helper()
 	req, err := http.NewRequestWithContext(g.ctx, method, g.Base+path, body)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	for i := 0; i < len(headers); i += 2 {
 		req.Header.Set(headers[i], headers[i+1])
 	}
 	res, err := g.HTTP.Do(req)
-	check(g.t, err)
+	ensure.NoError(g.t, err)
 	g.t.Cleanup(func() { _ = res.Body.Close() })
 	return res
 }
@@ -175,7 +176,7 @@ func (g *guest) stream(path string, messages []any, headers ...string) func() st
 	var body []byte
 	for _, message := range messages {
 		text, err := json.Marshal(message)
-		check(g.t, err)
+		ensure.NoError(g.t, err)
 		body = envd.AppendFrame(body, 0, text)
 	}
 	res := g.open(http.MethodPost, path, bytes.NewReader(body), append(headers, "Content-Type", envd.ContentTypeStream)...)
@@ -183,7 +184,7 @@ func (g *guest) stream(path string, messages []any, headers ...string) func() st
 	return func() string {
 		g.t.Helper()
 		_, payload, err := frames.Next()
-		check(g.t, err)
+		ensure.NoError(g.t, err)
 		return string(payload)
 	}
 }
@@ -200,13 +201,6 @@ func (g *guest) eventually(what string, done func() bool) {
 }
 
 func (g *guest) path(name string) string { return filepath.Join(g.home, name) }
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 func equal[T comparable](t *testing.T, got, want T) {
 	t.Helper()
@@ -231,20 +225,20 @@ func wantCode(t *testing.T, err error, code envd.Code) {
 
 func write(t *testing.T, path, content string) {
 	t.Helper()
-	check(t, os.MkdirAll(filepath.Dir(path), 0o755))
-	check(t, os.WriteFile(path, []byte(content), 0o644))
+	ensure.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	ensure.NoError(t, os.WriteFile(path, []byte(content), 0o644))
 }
 
 func read(t *testing.T, path string) string {
 	t.Helper()
 	data, err := os.ReadFile(path)
-	check(t, err)
+	ensure.NoError(t, err)
 	return string(data)
 }
 
 func text(t *testing.T, r io.Reader) string {
 	t.Helper()
 	data, err := io.ReadAll(r)
-	check(t, err)
+	ensure.NoError(t, err)
 	return string(data)
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 )
 
@@ -99,7 +100,7 @@ func TestTimeoutOutlivesADroppedStream(t *testing.T) {
 	stream := g.start(envd.Command{Cmd: "sleep", Args: []string{"1000"}, Timeout: 200 * time.Millisecond})
 	stream.Close()
 	again, err := g.Connect(g.ctx, envd.Selector{PID: stream.PID})
-	check(t, err)
+	ensure.NoError(t, err)
 	_, err = again.Wait(nil, nil)
 	wantCode(t, err, envd.DeadlineExceeded)
 	equal(t, alive(stream.PID), false)
@@ -123,11 +124,11 @@ func TestKillEndsACommandWhoseOutputADaemonHolds(t *testing.T) {
 	g := newGuest(t)
 	stream := g.start(sh("sleep 1000 & echo $!; " + daemon + " & wait"))
 	pid := g.daemonPID()
-	check(t, g.Signal(g.ctx, stream.PID, envd.SIGKILL))
+	ensure.NoError(t, g.Signal(g.ctx, stream.PID, envd.SIGKILL))
 	stdout, exit := g.wait(stream)
 	equal(t, exit.Status, "signal: killed")
 	child, err := strconv.Atoi(strings.TrimSpace(stdout))
-	check(t, err)
+	ensure.NoError(t, err)
 	g.eventually("the child in the command's group is dead", func() bool { return !alive(child) })
 	equal(t, alive(pid), true)
 }
@@ -139,12 +140,12 @@ func TestOutputAndExitSurviveADroppedStream(t *testing.T) {
 	first := g.start(cmd)
 	_, err := first.Wait(dropAfterWrite{first}, nil)
 	wantCode(t, err, envd.Unavailable)
-	check(t, g.SendInput(g.ctx, first.PID, []byte("\n")))
+	ensure.NoError(t, g.SendInput(g.ctx, first.PID, []byte("\n")))
 	g.eventually("the command has ended", func() bool { return len(g.running()) == 0 })
 
 	for offset, want := range map[int64]string{first.Offset: "two\n", 0: "one\ntwo\n", 8: ""} {
 		stream, err := g.ConnectAt(g.ctx, envd.Selector{Tag: "job"}, offset)
-		check(t, err)
+		ensure.NoError(t, err)
 		equal(t, stream.Offset, offset)
 		got, exit := g.wait(stream)
 		equal(t, got, want)
@@ -168,7 +169,7 @@ func TestConnectDoesNotRepeatOutput(t *testing.T) {
 	first := g.start(sh("echo once"))
 	g.wait(first)
 	again, err := g.Connect(g.ctx, envd.Selector{PID: first.PID})
-	check(t, err)
+	ensure.NoError(t, err)
 	got, exit := g.wait(again)
 	equal(t, got, "")
 	equal(t, exit.Exited, true)
@@ -185,11 +186,11 @@ func TestOldResultsKeepTheirExitAndLoseTheirOutput(t *testing.T) {
 	_, err := g.ConnectAt(g.ctx, envd.Selector{PID: pids[0]}, 0)
 	wantCode(t, err, envd.OutOfRange)
 	oldest, err := g.Connect(g.ctx, envd.Selector{PID: pids[0]})
-	check(t, err)
+	ensure.NoError(t, err)
 	_, exit := g.wait(oldest)
 	equal(t, exit.Code, 2)
 	newest, err := g.ConnectAt(g.ctx, envd.Selector{PID: pids[9]}, 0)
-	check(t, err)
+	ensure.NoError(t, err)
 	got, _ := g.wait(newest)
 	equal(t, len(got), 1000000)
 }
@@ -201,10 +202,10 @@ func TestStalledReaderHoldsUpNoOther(t *testing.T) {
 	cmd.Stdin = true
 	stalled := g.start(cmd)
 	healthy, err := g.Connect(g.ctx, envd.Selector{PID: stalled.PID})
-	check(t, err)
-	check(t, g.SendInput(g.ctx, stalled.PID, []byte("\n")))
+	ensure.NoError(t, err)
+	ensure.NoError(t, g.SendInput(g.ctx, stalled.PID, []byte("\n")))
 	exit, err := healthy.Wait(nil, nil)
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, exit.Code, 0)
 	equal(t, healthy.Offset, size)
 	_, err = stalled.Wait(nil, nil)

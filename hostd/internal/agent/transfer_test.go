@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 )
 
@@ -30,13 +31,13 @@ func (g *guest) post(query, body string, headers ...string) (int, string) {
 func form(t *testing.T, names ...string) (body, contentType string) {
 	var buf strings.Builder
 	w := multipart.NewWriter(&buf)
-	check(t, w.WriteField("ignored", "x"))
+	ensure.NoError(t, w.WriteField("ignored", "x"))
 	for _, name := range names {
 		part, err := w.CreateFormFile("file", name)
-		check(t, err)
+		ensure.NoError(t, err)
 		_, _ = io.WriteString(part, name)
 	}
-	check(t, w.Close())
+	ensure.NoError(t, w.Close())
 	return buf.String(), w.FormDataContentType()
 }
 
@@ -44,7 +45,7 @@ func gzipped(t *testing.T, content string) string {
 	var buf strings.Builder
 	w := gzip.NewWriter(&buf)
 	_, _ = io.WriteString(w, content)
-	check(t, w.Close())
+	ensure.NoError(t, w.Close())
 	return buf.String()
 }
 
@@ -52,22 +53,22 @@ func TestFilesGoUpAndDownUnderAnyName(t *testing.T) {
 	g := newGuest(t)
 	name := `d i r/"it's" 100% $(x) é+&.txt`
 	for _, content := range []string{strings.Repeat("long", 700_000), strings.Repeat("x", 1<<20), "short", ""} {
-		check(t, g.WriteFile(g.ctx, "", name, io.MultiReader(strings.NewReader(content)))) // of unknown length
+		ensure.NoError(t, g.WriteFile(g.ctx, "", name, io.MultiReader(strings.NewReader(content)))) // of unknown length
 		equal(t, read(t, g.path(name)) == content, true)
 		body, err := g.ReadFile(g.ctx, "", name)
-		check(t, err)
+		ensure.NoError(t, err)
 		equal(t, text(t, body) == content, true)
-		check(t, body.Close())
+		ensure.NoError(t, body.Close())
 	}
 }
 
 func TestUploadBelongsToItsUser(t *testing.T) {
 	testnet.Require(t)
 	g := newGuest(t)
-	check(t, g.WriteFile(g.ctx, "other", g.path("new/f"), strings.NewReader("x")))
+	ensure.NoError(t, g.WriteFile(g.ctx, "other", g.path("new/f"), strings.NewReader("x")))
 	for path, want := range map[string]string{".": "me us", "new": "other others", "new/f": "other others"} {
 		entry, err := g.Stat(g.ctx, "", path)
-		check(t, err)
+		ensure.NoError(t, err)
 		equal(t, entry.Owner+" "+entry.Group, want)
 	}
 }
@@ -111,7 +112,7 @@ func TestBadUploadLeavesTheOldFile(t *testing.T) {
 
 func TestOnlyFilesCanBeTransferred(t *testing.T) {
 	g := newGuest(t)
-	check(t, unix.Mkfifo(g.path("pipe"), 0o644))
+	ensure.NoError(t, unix.Mkfifo(g.path("pipe"), 0o644))
 	for _, path := range []string{".", "pipe"} {
 		wantCode(t, g.WriteFile(g.ctx, "", path, bytes.NewReader(make([]byte, 4<<20))), envd.InvalidArgument)
 		_, err := g.ReadFile(g.ctx, "", path)
@@ -124,8 +125,8 @@ func TestOnlyFilesCanBeTransferred(t *testing.T) {
 func TestFullDiskIs507(t *testing.T) {
 	testnet.Require(t)
 	g := newGuest(t)
-	check(t, unix.Mount("tmpfs", g.home, "tmpfs", 0, "size=64k"))
-	defer func() { check(t, unix.Unmount(g.home, unix.MNT_DETACH)) }()
+	ensure.NoError(t, unix.Mount("tmpfs", g.home, "tmpfs", 0, "size=64k"))
+	defer func() { ensure.NoError(t, unix.Unmount(g.home, unix.MNT_DETACH)) }()
 	status, reply := g.post("path=f", strings.Repeat("x", 4<<20))
 	equal(t, status, http.StatusInsufficientStorage)
 	contains(t, reply, "not enough disk space")
@@ -139,7 +140,7 @@ func TestMetadataReplacesTheEarlierSet(t *testing.T) {
 	}
 	metadata := func() string {
 		entry, err := g.Stat(g.ctx, "", "f")
-		check(t, err)
+		ensure.NoError(t, err)
 		return fmt.Sprint(entry.Metadata)
 	}
 	_, reply := g.post("path=f", "", "X-Metadata-Author", `"A" 5% $(x)`, "X-Metadata-Empty", "")
@@ -150,7 +151,7 @@ func TestMetadataReplacesTheEarlierSet(t *testing.T) {
 	g.post("path=f", "")
 	equal(t, metadata(), "map[]")
 	_, err := unix.Getxattr(g.path("f"), "user.foreign", nil)
-	check(t, err)
+	ensure.NoError(t, err)
 }
 
 func TestDownloadNegotiatesGzipAndRanges(t *testing.T) {
@@ -159,7 +160,7 @@ func TestDownloadNegotiatesGzipAndRanges(t *testing.T) {
 	res := g.open("GET", "/files?path=f", nil, "Accept-Encoding", "br, gzip;q=0.5")
 	equal(t, res.Header.Get("Content-Encoding"), "gzip")
 	unzipped, err := gzip.NewReader(res.Body)
-	check(t, err)
+	ensure.NoError(t, err)
 	equal(t, text(t, unzipped), "0123456789")
 
 	equal(t, text(t, g.open("GET", "/files?path=f", nil, "Accept-Encoding", "gzip;q=0").Body), "0123456789")
@@ -167,7 +168,7 @@ func TestDownloadNegotiatesGzipAndRanges(t *testing.T) {
 	equal(t, res.StatusCode, http.StatusPartialContent)
 	equal(t, text(t, res.Body), "234")
 
-	check(t, os.Truncate(g.path("f"), 9<<20))
+	ensure.NoError(t, os.Truncate(g.path("f"), 9<<20))
 	equal(t, g.open("GET", "/files?path=f", nil, "Accept-Encoding", "gzip").ContentLength, 9<<20)
 }
 

@@ -18,27 +18,14 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/initramfs"
 )
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t *testing.T, err error, part string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), part) {
-		t.Errorf("got error %v, want one with %q", err, part)
-	}
-}
 
 func wantEntries(t *testing.T, dir string, want ...string) {
 	t.Helper()
 	entries, err := os.ReadDir(dir)
-	must(t, err)
+	ensure.NoError(t, err)
 	var got []string
 	for _, entry := range entries {
 		got = append(got, entry.Name())
@@ -50,8 +37,8 @@ func wantEntries(t *testing.T, dir string, want ...string) {
 
 func writeFile(t *testing.T, path, content string) string {
 	t.Helper()
-	must(t, os.MkdirAll(filepath.Dir(path), 0o755))
-	must(t, os.WriteFile(path, []byte(content), 0o755))
+	ensure.NoError(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	ensure.NoError(t, os.WriteFile(path, []byte(content), 0o755))
 	return path
 }
 
@@ -77,8 +64,8 @@ func smallAgent(t *testing.T, segment elf.ProgType, build string) string {
 	header := elf.Header64{Machine: uint16(elf.EM_X86_64), Version: 1, Phoff: 64, Phentsize: 56, Phnum: 1}
 	copy(header.Ident[:], elf.ELFMAG+"\x02\x01\x01")
 	var file bytes.Buffer
-	must(t, binary.Write(&file, binary.LittleEndian, header))
-	must(t, binary.Write(&file, binary.LittleEndian, elf.Prog64{Type: uint32(segment)}))
+	ensure.NoError(t, binary.Write(&file, binary.LittleEndian, header))
+	ensure.NoError(t, binary.Write(&file, binary.LittleEndian, elf.Prog64{Type: uint32(segment)}))
 	return writeFile(t, filepath.Join(t.TempDir(), "warren-guest"), file.String()+build)
 }
 
@@ -86,9 +73,9 @@ func TestLoadNamesSetupWhenAPartIsMissing(t *testing.T) {
 	agent := smallAgent(t, elf.PT_LOAD, "a")
 	for _, part := range []string{"", "vmlinux", "base.ext4", "modules", "modules/6.12.0/modules.dep"} {
 		dir := smallAssets(t)
-		must(t, os.RemoveAll(filepath.Join(string(assetdir.DebianIn(dir)), part)))
+		ensure.NoError(t, os.RemoveAll(filepath.Join(string(assetdir.DebianIn(dir)), part)))
 		_, err := Load(dir, agent)
-		wantError(t, err, "warren setup")
+		ensure.Error(t, err, nil, "warren setup")
 	}
 }
 
@@ -100,7 +87,7 @@ func TestAnAgentThatCannotBeInitIsRefused(t *testing.T) {
 		smallAgent(t, elf.PT_INTERP, "a"):                         "CGO_ENABLED=0",
 	} {
 		_, err := Load(dir, agent)
-		wantError(t, err, want)
+		ensure.Error(t, err, nil, want)
 	}
 }
 
@@ -129,15 +116,15 @@ func TestEachBuildOfTheAgentHasItsOwnInitramfs(t *testing.T) {
 func TestOldInitramfsGoesUnlessItsProcessLives(t *testing.T) {
 	dir := smallAssets(t)
 	inUse, err := Load(dir, smallAgent(t, elf.PT_LOAD, "running"))
-	must(t, err)
+	ensure.NoError(t, err)
 	for i := range 3 * keptArchives {
 		set, err := Load(dir, smallAgent(t, elf.PT_LOAD, fmt.Sprint(i)))
-		must(t, err)
+		ensure.NoError(t, err)
 		f, _ := pinned.LoadAndDelete(set.Initramfs)
-		must(t, f.(*os.File).Close()) // as if its process had exited
+		ensure.NoError(t, f.(*os.File).Close()) // as if its process had exited
 	}
 	_, err = os.Stat(inUse.Initramfs)
-	must(t, err)
+	ensure.NoError(t, err)
 	if entries, _ := os.ReadDir(assetdir.Initramfs(dir)); len(entries) > keptArchives+1 {
 		t.Errorf("%d archives are left, want at most %d", len(entries), keptArchives+1)
 	}
@@ -146,7 +133,7 @@ func TestOldInitramfsGoesUnlessItsProcessLives(t *testing.T) {
 func TestSetupWithNothingMissingNeedsNoTools(t *testing.T) {
 	dir := smallAssets(t)
 	t.Setenv("PATH", "")
-	must(t, Setup(t.Context(), Options{Dir: dir, AgentPath: smallAgent(t, elf.PT_LOAD, "a")}))
+	ensure.NoError(t, Setup(t.Context(), Options{Dir: dir, AgentPath: smallAgent(t, elf.PT_LOAD, "a")}))
 	wantEntries(t, dir, "debian-v1", "initramfs")
 }
 
@@ -157,13 +144,13 @@ func (f writerFunc) Write(p []byte) (int, error) { f(p); return len(p), nil }
 func TestSetupWaitsForAnotherUntilCancelled(t *testing.T) {
 	dir := smallAssets(t)
 	lock, err := lockDir(t.Context(), dir, func() {})
-	must(t, err)
+	ensure.NoError(t, err)
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	if err := Setup(ctx, Options{Dir: dir, Progress: writerFunc(func([]byte) { cancel() })}); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v while another setup held the lock", err)
 	}
-	must(t, Setup(t.Context(), Options{Dir: dir, Progress: writerFunc(func([]byte) { _ = lock.Close() })}))
+	ensure.NoError(t, Setup(t.Context(), Options{Dir: dir, Progress: writerFunc(func([]byte) { _ = lock.Close() })}))
 }
 
 func TestBadMirrorIsRefusedAndLeavesNothing(t *testing.T) {
@@ -176,7 +163,7 @@ func TestBadMirrorIsRefusedAndLeavesNothing(t *testing.T) {
 	} {
 		dir := t.TempDir()
 		writeFile(t, filepath.Join(dir, ".warren-unfinished", "out", "left by a killed setup"), "")
-		wantError(t, Setup(t.Context(), Options{Dir: dir, Mirror: mirror}), want)
+		ensure.Error(t, Setup(t.Context(), Options{Dir: dir, Mirror: mirror}), nil, want)
 		wantEntries(t, dir)
 	}
 }
@@ -196,7 +183,7 @@ func TestMirrorHasASecurityArchive(t *testing.T) {
 func TestVmlinuxComesOnlyFromAWholeBzImage(t *testing.T) {
 	kernel := []byte(elf.ELFMAG + "kernel")
 	encoder, err := zstd.NewWriter(nil)
-	must(t, err)
+	ensure.NoError(t, err)
 	payload := binary.LittleEndian.AppendUint32(encoder.EncodeAll(kernel, nil), uint32(len(kernel)))
 	image := make([]byte, 3*512+7)
 	image[setupSectorsAt], image[payloadOffsetAt], image[payloadLengthAt] = 2, 7, byte(len(payload))
@@ -213,5 +200,5 @@ func TestVmlinuxComesOnlyFromAWholeBzImage(t *testing.T) {
 	}
 	image[len(image)-10] ^= 1
 	_, err = extractVmlinux(image)
-	wantError(t, err, "zstd")
+	ensure.Error(t, err, nil, "zstd")
 }

@@ -13,6 +13,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"testing"
+
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 // releaseOf returns an archive laid out as Firecracker's, whose programs print their names.
@@ -23,12 +25,12 @@ func releaseOf(t *testing.T, programs ...string) []byte {
 	for _, program := range programs {
 		script := "#!/bin/sh\nprintf " + program
 		name := "release-v1.16.1-x86_64/" + program + "-v1.16.1-x86_64"
-		must(t, members.WriteHeader(&tar.Header{Name: name, Size: int64(len(script))}))
+		ensure.NoError(t, members.WriteHeader(&tar.Header{Name: name, Size: int64(len(script))}))
 		_, err := members.Write([]byte(script))
-		must(t, err)
+		ensure.NoError(t, err)
 	}
-	must(t, members.Close())
-	must(t, zipped.Close())
+	ensure.NoError(t, members.Close())
+	ensure.NoError(t, zipped.Close())
 	return archive.Bytes()
 }
 
@@ -49,19 +51,19 @@ func installOnPath(t *testing.T) string {
 	bin := t.TempDir()
 	t.Setenv("PATH", bin)
 	writeFile(t, filepath.Join(bin, "jailer"), "")
-	must(t, os.Symlink("firecracker-1.16", filepath.Join(bin, "firecracker")))
+	ensure.NoError(t, os.Symlink("firecracker-1.16", filepath.Join(bin, "firecracker")))
 	return writeFile(t, filepath.Join(bin, "firecracker-1.16"), "")
 }
 
 func TestFirecrackerIsDownloadedOnceAndWinsOverPath(t *testing.T) {
 	installOnPath(t)
 	dir, archive := t.TempDir(), releaseOf(t, "seccompiler-bin", "jailer", "firecracker")
-	must(t, ensureFirecracker(t.Context(), dir, serve(t, archive, send(archive, len(archive))), progress{}))
+	ensure.NoError(t, ensureFirecracker(t.Context(), dir, serve(t, archive, send(archive, len(archive))), progress{}))
 	again := serve(t, archive, func(http.ResponseWriter, *http.Request) { t.Error("downloaded twice") })
-	must(t, ensureFirecracker(t.Context(), dir, again, progress{}))
+	ensure.NoError(t, ensureFirecracker(t.Context(), dir, again, progress{}))
 
 	firecracker, jailer, err := FindFirecracker(dir)
-	must(t, err)
+	ensure.NoError(t, err)
 	for path, want := range map[string]string{firecracker: "firecracker", jailer: "jailer"} {
 		if got, err := exec.Command(path).Output(); err != nil || string(got) != want {
 			t.Errorf("%s printed %q, %v", path, got, err)
@@ -82,18 +84,18 @@ func TestFailedDownloadLeavesNothing(t *testing.T) {
 		"lacks":          serve(t, other, send(other, len(other))),
 	} {
 		dir := t.TempDir()
-		wantError(t, ensureFirecracker(t.Context(), dir, r, progress{}), want)
+		ensure.Error(t, ensureFirecracker(t.Context(), dir, r, progress{}), nil, want)
 		wantEntries(t, dir)
 		_, _, err := FindFirecracker(dir)
-		wantError(t, err, "warren setup")
+		ensure.Error(t, err, nil, "warren setup")
 	}
 }
 
 func TestFirecrackerOnPathExcusesAnOutageButNotAWrongDigest(t *testing.T) {
 	installed, dir := installOnPath(t), t.TempDir()
-	must(t, ensureFirecracker(t.Context(), dir, serve(t, nil, http.NotFound), progress{}))
+	ensure.NoError(t, ensureFirecracker(t.Context(), dir, serve(t, nil, http.NotFound), progress{}))
 	if got, _, err := FindFirecracker(dir); err != nil || got != installed {
 		t.Errorf("found %q, %v, want %q", got, err, installed)
 	}
-	wantError(t, ensureFirecracker(t.Context(), dir, serve(t, nil, send([]byte("x"), 1)), progress{}), "SHA-256")
+	ensure.Error(t, ensureFirecracker(t.Context(), dir, serve(t, nil, send([]byte("x"), 1)), progress{}), nil, "SHA-256")
 }

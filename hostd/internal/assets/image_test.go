@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -25,12 +26,12 @@ func realImage(t *testing.T) string {
 func TestBaseImageLeavesTheGuestNothingToInitialize(t *testing.T) {
 	image := realImage(t)
 	info, err := os.Stat(image)
-	must(t, err)
+	ensure.NoError(t, err)
 	if info.Size() != hostrpc.BaseDiskMiB<<20 {
 		t.Errorf("the image has %d bytes, want %d MiB", info.Size(), hostrpc.BaseDiskMiB)
 	}
 	dump, err := exec.Command("dumpe2fs", image).Output()
-	must(t, err)
+	ensure.NoError(t, err)
 	for _, want := range []string{`Block size: +4096`, fmt.Sprintf(`Block count: +%d\n`, info.Size()/4096),
 		`state: +clean`, `features:.* resize_inode`, `features:.* ext_attr`} {
 		if !regexp.MustCompile(want).Match(dump) {

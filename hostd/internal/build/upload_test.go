@@ -14,15 +14,9 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
-
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
 
 // tarOf takes entries written as "dir/", "file=content", "symlink>target" and "hardlink~target".
 func tarOf(t *testing.T, entries ...string) []byte {
@@ -37,11 +31,11 @@ func tarOf(t *testing.T, entries ...string) []byte {
 		} else if i >= 0 {
 			h.Name, h.Linkname, h.Typeflag = e[:i], e[i+1:], map[byte]byte{'>': tar.TypeSymlink, '~': tar.TypeLink}[e[i]]
 		}
-		check(t, w.WriteHeader(&h))
+		ensure.NoError(t, w.WriteHeader(&h))
 		_, err := io.WriteString(w, content)
-		check(t, err)
+		ensure.NoError(t, err)
 	}
-	check(t, w.Close())
+	ensure.NoError(t, w.Close())
 	return b.Bytes()
 }
 
@@ -49,7 +43,7 @@ func gzipped(t *testing.T, data []byte) []byte {
 	var b bytes.Buffer
 	w := gzip.NewWriter(&b)
 	_, _ = w.Write(data) // Close reports it
-	check(t, w.Close())
+	ensure.NoError(t, w.Close())
 	return b.Bytes()
 }
 
@@ -57,13 +51,13 @@ func indexOf(t *testing.T, entries ...string) *index {
 	t.Helper()
 	data := tarOf(t, entries...)
 	x, err := readIndex(io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data))))
-	check(t, err)
+	ensure.NoError(t, err)
 	return x
 }
 
 func filesIn(t *testing.T, root string) string {
 	var found []string
-	check(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
+	ensure.NoError(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() {
 			return err
 		}
@@ -98,13 +92,13 @@ func TestCopiesSelectAndPlaceFilesAsDockerDoes(t *testing.T) {
 		{sources: "a.txt", dest: "new", want: "new=A", options: filecopy.Options{Archive: openArchive}},
 	} {
 		root := t.TempDir()
-		check(t, os.Mkdir(root+"/dir", 0o755))
+		ensure.NoError(t, os.Mkdir(root+"/dir", 0o755))
 		var stream bytes.Buffer
 		w := tar.NewWriter(&stream)
 		c.options.Sources = strings.Fields(c.sources)
-		check(t, filecopy.Pack(w, upload, c.options))
-		check(t, w.Close())
-		check(t, filecopy.Unpack(&stream, filecopy.Target{Path: root + "/" + c.dest, Owner: &filecopy.Owner{UID: os.Getuid(), GID: os.Getgid()}}))
+		ensure.NoError(t, filecopy.Pack(w, upload, c.options))
+		ensure.NoError(t, w.Close())
+		ensure.NoError(t, filecopy.Unpack(&stream, filecopy.Target{Path: root + "/" + c.dest, Owner: &filecopy.Owner{UID: os.Getuid(), GID: os.Getgid()}}))
 		if got := filesIn(t, root); got != c.want {
 			t.Errorf("%s to %s gives %q, want %q", c.sources, c.dest, got, c.want)
 		}
@@ -114,7 +108,7 @@ func TestCopiesSelectAndPlaceFilesAsDockerDoes(t *testing.T) {
 func TestADigestCoversOnlyWhatIsCopied(t *testing.T) {
 	sum := func(entries ...string) string {
 		d, err := digest(indexOf(t, entries...), hostrpc.Selection{Sources: []string{"src"}})
-		check(t, err)
+		ensure.NoError(t, err)
 		return d
 	}
 	first := sum("src/a=1", "src/b=2", "other=1")
@@ -148,11 +142,11 @@ func TestUploadsAreCheckedAndBounded(t *testing.T) {
 		{tarOf(t, "a~/etc/passwd"), "no earlier file"},
 	} {
 		file, err := os.CreateTemp(t.TempDir(), "")
-		check(t, err)
+		ensure.NoError(t, err)
 		if _, err := spool(file, bytes.NewReader(c.body), 1<<20); !strings.Contains(fmt.Sprint(err), c.want) {
 			t.Errorf("got %v, want %q", err, c.want)
 		}
-		check(t, file.Close())
+		ensure.NoError(t, file.Close())
 	}
 }
 

@@ -18,13 +18,14 @@ import (
 	"testing/iotest"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
 func (h *host) request(method, kind, p, options string, body io.Reader) *http.Response {
 	target := h.rpc.Base + hostrpc.TreeContentPath + treeID + "/" + kind + "?path=" + url.QueryEscape(p) + "&" + options
-	return must(h.rpc.HTTP.Do(must(http.NewRequest(method, target, body))))
+	return ensure.Value(h.rpc.HTTP.Do(ensure.Value(http.NewRequest(method, target, body))))
 }
 
 // content takes a call such as "PUT file", and the code of its refusal or none.
@@ -33,9 +34,9 @@ func (h *host) content(want rpc.Code, call, p, options, body string) string {
 	method, kind, _ := strings.Cut(call, " ")
 	res := h.request(method, kind, p, options, strings.NewReader(body))
 	defer res.Body.Close()
-	reply, refusal := must(io.ReadAll(res.Body)), rpc.Error{}
+	reply, refusal := ensure.Value(io.ReadAll(res.Body)), rpc.Error{}
 	if res.StatusCode >= 300 {
-		must(0, json.Unmarshal(reply, &refusal))
+		ensure.NoError(h.t, json.Unmarshal(reply, &refusal))
 	}
 	if refusal.Code != want {
 		h.t.Fatalf("%s %q %s: got %d %s, want %q", call, p, options, res.StatusCode, reply, want)
@@ -44,7 +45,7 @@ func (h *host) content(want rpc.Code, call, p, options, body string) string {
 }
 
 func decode[T any](text string) (v T) {
-	must(0, json.Unmarshal([]byte(text), &v))
+	ensure.Value(0, json.Unmarshal([]byte(text), &v))
 	return v
 }
 
@@ -138,14 +139,14 @@ func TestAFailedUploadChangesNothing(t *testing.T) {
 func TestTransfersAreStreamed(t *testing.T) {
 	const size = 64 << 20
 	h := newHost(t)
-	must(0, h.put(false, size))
+	ensure.NoError(t, h.put(false, size))
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	sent, received := sha256.New(), sha256.New()
 	h.request(http.MethodPut, "file", "/big", "", io.TeeReader(io.LimitReader(rand.NewChaCha8([32]byte{}), size), sent)).Body.Close()
 	res := h.request(http.MethodGet, "file", "/big", "", nil)
 	defer res.Body.Close()
-	if n := must(io.Copy(received, res.Body)); n != size || !slices.Equal(sent.Sum(nil), received.Sum(nil)) {
+	if n := ensure.Value(io.Copy(received, res.Body)); n != size || !slices.Equal(sent.Sum(nil), received.Sum(nil)) {
 		t.Errorf("got %d bytes, or other ones", n)
 	}
 	if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > size/8 {

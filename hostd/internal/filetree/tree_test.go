@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -25,13 +26,6 @@ const (
 	treeID    = "v1"
 	treeBytes = 1 << 20
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 // host is a site with its routes, and one guest's session.
 type host struct {
@@ -42,7 +36,7 @@ type host struct {
 }
 
 func openHost(t testing.TB, dir, name string) *host {
-	site, mux := must(Open(dir, name, slog.New(slog.DiscardHandler))), http.NewServeMux()
+	site, mux := ensure.Value(Open(dir, name, slog.New(slog.DiscardHandler))), http.NewServeMux()
 	site.Register(mux)
 	server := httptest.NewServer(mux)
 	t.Cleanup(site.Close)
@@ -57,11 +51,11 @@ func (h *host) put(create bool, maxBytes int64) error {
 
 func newHost(t testing.TB) *host {
 	h := openHost(t, t.TempDir(), "a")
-	must(0, h.put(true, treeBytes))
+	ensure.NoError(t, h.put(true, treeBytes))
 	return h
 }
 
-func (h *host) opened() *tree { return must(h.tree(treeID, ifHome)) }
+func (h *host) opened() *tree { return ensure.Value(h.tree(treeID, ifHome)) }
 
 // want makes a request, with a new ID unless it has one.
 func (h *host) want(errno syscall.Errno, req fileop.Request) fileop.Reply {
@@ -133,8 +127,8 @@ func TestAnAppendThatACrashCutShortIsSettled(t *testing.T) {
 	for written, want := range map[string]string{"": "abcd", "ab": "ab", "abcd": "abcd"} {
 		h := newHost(t)
 		file := h.create("log")
-		must(0, h.opened().noteIntent("s", intent{ID: 7, Node: file, Bytes: 4}))
-		must(0, os.WriteFile(h.opened().dataPath(file), []byte(written), 0o600))
+		ensure.NoError(t, h.opened().noteIntent("s", intent{ID: 7, Node: file, Bytes: 4}))
+		ensure.NoError(t, os.WriteFile(h.opened().dataPath(file), []byte(written), 0o600))
 		h.Close()
 		req := appending(file, "abcd")
 		req.ID = 7
@@ -159,11 +153,11 @@ func TestARemovedFileLastsUntilItsRoomIsNeededOrItIsOld(t *testing.T) {
 	h.want(syscall.EFBIG, truncating(second, 1<<62))
 
 	h.want(0, removing("second"))
-	must(0, h.opened().tidy(time.Now().Add(-time.Hour)))
+	ensure.NoError(t, h.opened().tidy(time.Now().Add(-time.Hour)))
 	h.want(0, reading(second))
-	must(0, h.opened().tidy(time.Now().Add(time.Hour)))
+	ensure.NoError(t, h.opened().tidy(time.Now().Add(time.Hour)))
 	h.want(syscall.ESTALE, reading(second))
-	if left := must(os.ReadDir(filepath.Join(h.opened().dir, dataDir))); len(left) > 0 {
+	if left := ensure.Value(os.ReadDir(filepath.Join(h.opened().dir, dataDir))); len(left) > 0 {
 		t.Errorf("%v is left", left)
 	}
 }
@@ -189,8 +183,8 @@ func TestNothingThatAGuestChoosesReachesTheHostsFiles(t *testing.T) {
 	h.want(syscall.ENOTDIR, making(link, "x", syscall.S_IFREG, ""))
 	program := h.want(0, making(fileop.Root, "program", syscall.S_IFREG|0o6777, "")).Attr
 	h.want(0, appending(program.Node, "#!/bin/sh"))
-	must(0, filepath.WalkDir(filepath.Join(h.dir, treeID), func(path string, e fs.DirEntry, err error) error {
-		if mode := must(e.Info()).Mode(); mode != 0o600 && mode != fs.ModeDir|0o700 {
+	ensure.NoError(t, filepath.WalkDir(filepath.Join(h.dir, treeID), func(path string, e fs.DirEntry, err error) error {
+		if mode := ensure.Value(e.Info()).Mode(); mode != 0o600 && mode != fs.ModeDir|0o700 {
 			t.Errorf("%s has the mode %v", path, mode)
 		}
 		return err
@@ -232,13 +226,13 @@ func TestADeletedTreeLeavesNothingAndDoesNotComeBackEmpty(t *testing.T) {
 		h.want(0, appending(h.create("f"), "bytes"))
 		if dir := filepath.Join(h.dir, treeID); interrupted {
 			h.Close()
-			must(0, os.Rename(dir, dir+deletedSuffix))
+			ensure.NoError(t, os.Rename(dir, dir+deletedSuffix))
 		}
-		must(hostrpc.DeleteTree.Call(t.Context(), h.rpc, hostrpc.TreeRef{Tree: treeID}))
+		ensure.Value(hostrpc.DeleteTree.Call(t.Context(), h.rpc, hostrpc.TreeRef{Tree: treeID}))
 		if err := h.put(false, 1); !errors.Is(err, rpc.Damaged) {
 			t.Errorf("got %v", err)
 		}
-		if left := must(os.ReadDir(h.dir)); len(left) != 1 {
+		if left := ensure.Value(os.ReadDir(h.dir)); len(left) != 1 {
 			t.Errorf("the site holds %v", left)
 		}
 	}
@@ -249,7 +243,7 @@ func (h *host) audit() {
 	h.t.Helper()
 	t := h.opened()
 	links, sizes, entries := map[uint64]uint32{fileop.Root: 2}, map[uint64]int64{}, int64(0)
-	must(0, t.walk(fileop.Root, "/", 1000, func(_ string, n node) error {
+	ensure.NoError(h.t, t.walk(fileop.Root, "/", 1000, func(_ string, n node) error {
 		if links[n.Node]++; n.Is(syscall.S_IFDIR) {
 			links[n.Node]++
 			links[n.parent]++
@@ -257,7 +251,7 @@ func (h *host) audit() {
 		entries++
 		return nil
 	}))
-	must(0, t.view(func(x *index) error {
+	ensure.NoError(h.t, t.view(func(x *index) error {
 		for _, id := range x.orphans() {
 			if entries++; links[id] > 0 {
 				h.t.Errorf("orphan %d has a name", id)
@@ -266,10 +260,10 @@ func (h *host) audit() {
 		}
 		total := int64(0)
 		for id, want := range links {
-			if got := must(x.node(id)).Links; got != want {
+			if got := ensure.Value(x.node(id)).Links; got != want {
 				h.t.Errorf("file %d counts %d links, and has %d", id, got, want)
 			}
-			sizes[id] = must(t.size(id))
+			sizes[id] = ensure.Value(t.size(id))
 			total += sizes[id]
 		}
 		if records := x.Bucket(nodesBucket).Stats().KeyN; records != len(links) || entries != t.entries || total != t.bytes || total > t.maxBytes {

@@ -21,6 +21,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumed"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/harness/testsize"
@@ -41,13 +42,6 @@ func TestMain(m *testing.M) {
 	}
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 // rig is a converter with a real volume server and a registry.
 type rig struct {
 	*Converter
@@ -60,11 +54,11 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	testnet.Require(t)
-	dir := must(os.MkdirTemp(testnet.Dir(), ""))
+	dir := ensure.Value(os.MkdirTemp(testnet.Dir(), ""))
 	r := &rig{t: t, store: t.TempDir(), images: new(it.Memory), empty: "empty"}
-	server := exec.Command(must(os.Executable()), dir)
+	server := exec.Command(ensure.Value(os.Executable()), dir)
 	server.Env = append(os.Environ(), "IMAGE_TEST_SERVE=1")
-	must(0, server.Start())
+	ensure.NoError(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Signal(syscall.SIGTERM), server.Wait() })
 	volumes := volumeapi.NewClient(dir)
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(10 * time.Millisecond) {
@@ -78,8 +72,8 @@ func newRig(t *testing.T) *rig {
 	registry := httptest.NewServer(r.images)
 	t.Cleanup(registry.Close)
 	r.host = registry.Listener.Addr().String()
-	r.Converter = must(Open(t.Context(), Options{}, dir, volumes, nil, slog.Default()))
-	must(r.Convert(t.Context(), hostrpc.ConvertRequest{Capture: r.empty, Converter: Version}))
+	r.Converter = ensure.Value(Open(t.Context(), Options{}, dir, volumes, nil, slog.Default()))
+	ensure.Value(r.Convert(t.Context(), hostrpc.ConvertRequest{Capture: r.empty, Converter: Version}))
 	return r
 }
 
@@ -87,9 +81,9 @@ func (r *rig) tryAdd(parent string, layer it.Layer) (capture string, diskMiB int
 	capture = strings.ToLower(rand.Text())
 	r.images.Put("image:"+capture, it.Image{Layers: []it.Layer{layer}}.Manifest())
 	src := hostrpc.LayerSource{ImageSource: hostrpc.ImageSource{Ref: r.host + "/image:" + capture}}
-	src.Layer = must(r.Resolve(r.t.Context(), src.ImageSource)).Layers[0]
+	src.Layer = ensure.Value(r.Resolve(r.t.Context(), src.ImageSource)).Layers[0]
 	result, err := r.Convert(r.t.Context(), hostrpc.ConvertRequest{LayerSource: src, Capture: capture, Parent: parent, Converter: Version})
-	must(hostrpc.Forget.Call(r.t.Context(), r.volumes, hostrpc.CaptureList{Captures: []string{capture}}))
+	ensure.Value(hostrpc.Forget.Call(r.t.Context(), r.volumes, hostrpc.CaptureList{Captures: []string{capture}}))
 	return capture, result.DiskMiB, err
 }
 
@@ -106,15 +100,15 @@ func (r *rig) add(parent string, layer it.Layer) (capture string, diskMiB int) {
 // wantDisk checks the file system, and the SHA-256 of files in it.
 func (r *rig) wantDisk(capture string, sums map[string]string) {
 	r.t.Helper()
-	meta := must(r.describe(r.t.Context(), capture))
-	must(0, r.derive(r.t.Context(), capture, strings.ToLower(rand.Text()), &meta, func(drive string) error {
+	meta := ensure.Value(r.describe(r.t.Context(), capture))
+	ensure.NoError(r.t, r.derive(r.t.Context(), capture, strings.ToLower(rand.Text()), &meta, func(drive string) error {
 		if output, err := exec.Command("e2fsck", "-fn", drive).CombinedOutput(); err != nil || strings.Contains(string(output), "? no") {
 			r.t.Errorf("e2fsck says:\n%s", output)
 		}
 		_, err := withMount(drive, func(root *os.File) error {
 			for name, want := range sums {
-				f, hash := must(os.Open(fmt.Sprintf("/proc/self/fd/%d/%s", root.Fd(), name))), sha256.New()
-				must(io.Copy(hash, f))
+				f, hash := ensure.Value(os.Open(fmt.Sprintf("/proc/self/fd/%d/%s", root.Fd(), name))), sha256.New()
+				ensure.Value(io.Copy(hash, f))
 				if f.Close(); fmt.Sprintf("%x", hash.Sum(nil)) != want {
 					r.t.Errorf("%s has the wrong content", name)
 				}
@@ -161,7 +155,7 @@ func TestADeepImageKeepsEveryLayerBelowIt(t *testing.T) {
 	for i := range 12 {
 		top, _ = r.add(top, it.Plain(it.Tar(it.File("file", 0o644, fmt.Sprint(i)))))
 	}
-	if got := must(hostrpc.Verify.Call(t.Context(), r.volumes, hostrpc.CaptureList{Captures: []string{top}})); got.Layers != 1+12 || len(got.Problems) > 0 {
+	if got := ensure.Value(hostrpc.Verify.Call(t.Context(), r.volumes, hostrpc.CaptureList{Captures: []string{top}})); got.Layers != 1+12 || len(got.Problems) > 0 {
 		t.Errorf("verify gives %+v", got)
 	}
 }
@@ -185,7 +179,7 @@ func TestTheDiskGrowsWithTheImage(t *testing.T) {
 
 func TestOnlyAConvertedLayerIsEverMounted(t *testing.T) {
 	r := newRig(t)
-	must(r.Configure(t.Context(), hostrpc.ConfigureImageRequest{Capture: "forguests", Parent: r.empty}))
+	ensure.Value(r.Configure(t.Context(), hostrpc.ConfigureImageRequest{Capture: "forguests", Parent: r.empty}))
 	if _, _, err := r.tryAdd("forguests", it.Plain(it.Tar())); err == nil || !strings.Contains(err.Error(), "will not mount") {
 		t.Errorf("got %v", err)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/nsexec"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -76,7 +77,7 @@ func TestDomainRulesAllowAndDeny(t *testing.T) {
 	} {
 		t.Run(step.name, func(t *testing.T) {
 			for _, transport := range []string{"udp", "tcp"} {
-				must(t, errors.Join(g.sandbox.SetEgress(only()), g.sandbox.SetEgress(step.egress)))
+				ensure.NoError(t, errors.Join(g.sandbox.SetEgress(only()), g.sandbox.SetEgress(step.egress)))
 				g.wantLookup(t, transport, testnet.WebName, step.webName)
 				g.wantLookup(t, transport, "A.b."+testnet.WebName, step.subName)
 				g.wantReach(t, step.web, step.other)
@@ -87,23 +88,23 @@ func TestDomainRulesAllowAndDeny(t *testing.T) {
 
 func TestADomainOpensNoPrivateAddress(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
-	must(t, g.sandbox.SetEgress(only(testnet.PrivateName)))
+	ensure.NoError(t, g.sandbox.SetEgress(only(testnet.PrivateName)))
 	g.wantLookup(t, "udp", testnet.PrivateName, true)
 	g.wantRefused(t, "tcp", at(testnet.PrivateIPs[0], testnet.EchoPort))
 }
 
 func TestAnAddressIsOpenFromItsLookupUntilItsRuleGoes(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
-	must(t, g.sandbox.SetEgress(only(testnet.WebName)))
+	ensure.NoError(t, g.sandbox.SetEgress(only(testnet.WebName)))
 	g.wantReach(t, false, false)
 	g.wantLookup(t, "udp", testnet.WebName, true)
 	stream, err := g.dial(t.Context(), "tcp", webEcho)
-	must(t, err)
+	ensure.NoError(t, err)
 	defer stream.Close()
 
-	must(t, g.sandbox.SetEgress(only(wildcard, testnet.WebName)))
-	must(t, roundTrip(stream))
-	must(t, g.sandbox.SetEgress(only(wildcard)))
+	ensure.NoError(t, g.sandbox.SetEgress(only(wildcard, testnet.WebName)))
+	ensure.NoError(t, roundTrip(stream))
+	ensure.NoError(t, g.sandbox.SetEgress(only(wildcard)))
 	if err := roundTrip(stream); !errors.Is(err, unix.ECONNRESET) {
 		t.Errorf("the established connection: got %v, want a reset", err)
 	}
@@ -111,7 +112,7 @@ func TestAnAddressIsOpenFromItsLookupUntilItsRuleGoes(t *testing.T) {
 
 func TestTheOldestAddressMakesRoom(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
-	must(t, g.sandbox.SetEgress(only(testnet.WebName, wildcard)))
+	ensure.NoError(t, g.sandbox.SetEgress(only(testnet.WebName, wildcard)))
 	g.wantLookup(t, "udp", testnet.WebName, true)
 	next := netip.MustParseAddr("198.18.0.0")
 	for range 8 {
@@ -120,18 +121,18 @@ func TestTheOldestAddressMakesRoom(t *testing.T) {
 		for i := range batch {
 			batch[i], next = next, next.Next().Next()
 		}
-		must(t, g.sandbox.open(subName, batch))
+		ensure.NoError(t, g.sandbox.open(subName, batch))
 	}
 	g.wantReach(t, false, true)
 }
 
 func TestOnlyNewAddressesCountTowardsTheRate(t *testing.T) {
 	n := startGuest(t, openHost(t, Config{})).sandbox
-	must(t, n.SetEgress(only(wildcard)))
+	ensure.NoError(t, n.SetEgress(only(wildcard)))
 	known, other := []netip.Addr{netip.MustParseAddr(testnet.WebIP)}, []netip.Addr{netip.MustParseAddr(testnet.OtherWebIP)}
-	must(t, n.open(subName, known))
+	ensure.NoError(t, n.open(subName, known))
 	n.opens, n.opensSince = maxOpenRate, time.Now().Add(time.Hour)
-	must(t, n.open(subName, known))
+	ensure.NoError(t, n.open(subName, known))
 	if err := n.open(subName, other); !errors.Is(err, errOpensTooFast) {
 		t.Errorf("beyond the rate: got %v", err)
 	}
@@ -140,22 +141,22 @@ func TestOnlyNewAddressesCountTowardsTheRate(t *testing.T) {
 func TestDomainRulesHoldThroughAdoption(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	vmm := exec.Command("sleep", "600")
-	must(t, nsexec.Do(func() error { return errors.Join(g.sandbox.Enter(), vmm.Start()) }))
+	ensure.NoError(t, nsexec.Do(func() error { return errors.Join(g.sandbox.Enter(), vmm.Start()) }))
 	defer func() { _ = vmm.Process.Kill(); _ = vmm.Wait() }()
 	rules := only(testnet.WebName, subName)
-	must(t, g.sandbox.SetEgress(rules))
+	ensure.NoError(t, g.sandbox.SetEgress(rules))
 	g.wantLookup(t, "udp", testnet.WebName, true)
-	must(t, g.sandbox.Close())
+	ensure.NoError(t, g.sandbox.Close())
 	g.wantReach(t, true, false)
 
 	var err error
 	g.sandbox, err = openHost(t, Config{}).Adopt(g.index, vmm.Process.Pid)
-	must(t, err)
-	must(t, g.sandbox.Recall(&rules))
+	ensure.NoError(t, err)
+	ensure.NoError(t, g.sandbox.Recall(&rules))
 	g.wantLookup(t, "udp", "other."+testnet.WebName, false)
 	g.wantReach(t, true, false)
 	g.wantLookup(t, "udp", subName, true)
 	g.wantReach(t, true, true)
-	must(t, g.sandbox.SetEgress(only(subName)))
+	ensure.NoError(t, g.sandbox.SetEgress(only(subName)))
 	g.wantReach(t, false, true)
 }

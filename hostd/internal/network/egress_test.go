@@ -15,6 +15,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -56,7 +57,7 @@ func TestDNSPassesOnlyLookups(t *testing.T) {
 	check := func(name string, query dnsmessage.Message, want dnsmessage.RCode) {
 		query.ID = 77
 		packed, err := query.Pack()
-		must(t, err)
+		ensure.NoError(t, err)
 		var reply dnsmessage.Message
 		if err := reply.Unpack(n.resolve("udp", packed)); err != nil || reply.RCode != want || reply.ID != 77 {
 			t.Errorf("%s: got %v (%v), want %v", name, reply.Header, err, want)
@@ -107,7 +108,7 @@ func TestEgressRulesApplyAndAreReplaced(t *testing.T) {
 		{"cleared", hostrpc.Egress{}, true, true, true},
 	} {
 		t.Run(step.name, func(t *testing.T) {
-			must(t, g.sandbox.SetEgress(step.egress))
+			ensure.NoError(t, g.sandbox.SetEgress(step.egress))
 			for addr, open := range map[string]bool{webEcho: step.web, otherEcho: step.other, at(testnet.PrivateIPs[0], testnet.EchoPort): false} {
 				for _, transport := range []string{"tcp", "udp"} {
 					if open {
@@ -119,8 +120,8 @@ func TestEgressRulesApplyAndAreReplaced(t *testing.T) {
 			}
 			g.wantDNS(t, step.dns)
 			conn, err := g.sandbox.Dial(t.Context(), guestEcho)
-			must(t, err)
-			must(t, errors.Join(roundTrip(conn), conn.Close()))
+			ensure.NoError(t, err)
+			ensure.NoError(t, errors.Join(roundTrip(conn), conn.Close()))
 		})
 	}
 }
@@ -128,16 +129,16 @@ func TestEgressRulesApplyAndAreReplaced(t *testing.T) {
 func TestEgressCutsEstablishedFlowsBothWays(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	stream, err := g.dial(t.Context(), "tcp", webEcho)
-	must(t, err)
+	ensure.NoError(t, err)
 	defer stream.Close()
-	must(t, roundTrip(stream))
+	ensure.NoError(t, roundTrip(stream))
 	inbox := mailbox(t, g.Namespace, ":9004")
 	denied, kept := mailbox(t, testnet.Internet(), at(testnet.WebIP, 9004)), mailbox(t, testnet.Internet(), at(testnet.OtherWebIP, 9004))
 	send(t, inbox, denied.LocalAddr().String(), "hello")
 	send(t, inbox, kept.LocalAddr().String(), "hello")
 	viaDenied, viaKept := wantFirst(t, denied, "hello"), wantFirst(t, kept, "hello")
 
-	must(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.WebIP}}))
+	ensure.NoError(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.WebIP}}))
 	if err := roundTrip(stream); !errors.Is(err, unix.ECONNRESET) {
 		t.Errorf("the established connection: got %v, want a reset", err)
 	}
@@ -148,7 +149,7 @@ func TestEgressCutsEstablishedFlowsBothWays(t *testing.T) {
 
 func TestBadEgressIsRefusedAndChangesNothing(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
-	must(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.WebIP}}))
+	ensure.NoError(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.WebIP}}))
 	for _, entry := range []string{"", "*", "a.*.com", "a..com", "example.com:80", "::/0", "::ffff:192.0.2.1", "192.0.2.1/33", "192.0.2"} {
 		if err := g.sandbox.SetEgress(hostrpc.Egress{Allow: []string{entry}}); err == nil || !strings.Contains(err.Error(), entry) {
 			t.Errorf("%q: got %v, want an error that names it", entry, err)

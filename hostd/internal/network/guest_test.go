@@ -19,6 +19,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/nsexec"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 )
 
@@ -34,22 +35,6 @@ var indexes atomic.Int32
 
 func nextIndex() int { return int(indexes.Add(1)) }
 
-func must(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting until %s", what)
-		}
-	}
-}
-
 func openHost(t testing.TB, cfg Config) *Host {
 	t.Helper()
 	testnet.Require(t)
@@ -61,8 +46,8 @@ func openHost(t testing.TB, cfg Config) *Host {
 	}
 	cfg.Logger = slog.New(slog.DiscardHandler)
 	h, err := Open(cfg)
-	must(t, err)
-	t.Cleanup(func() { must(t, h.Teardown()) })
+	ensure.NoError(t, err)
+	t.Cleanup(func() { ensure.NoError(t, h.Teardown()) })
 	return h
 }
 
@@ -84,11 +69,11 @@ func newGuest(t testing.TB, h *Host) *guest {
 	var err error
 	g.outer, g.inner, _ = h.ends(g.index)
 	g.sandbox, err = h.Add(g.index, tapUID)
-	must(t, err)
+	ensure.NoError(t, err)
 	g.Namespace, err = testnet.NewNamespace()
-	must(t, err)
+	ensure.NoError(t, err)
 	var l net.Listener
-	must(t, g.Do(func() error {
+	ensure.NoError(t, g.Do(func() error {
 		if g.nic, err = openTap("eth0"); err != nil {
 			return err
 		}
@@ -102,7 +87,7 @@ func newGuest(t testing.TB, h *Host) *guest {
 	}))
 	go echo(l)
 	t.Cleanup(func() {
-		must(t, errors.Join(l.Close(), g.sandbox.Close(), g.nic.Close(), g.Close()))
+		ensure.NoError(t, errors.Join(l.Close(), g.sandbox.Close(), g.nic.Close(), g.Close()))
 		g.unplug()
 	})
 	return g
@@ -113,13 +98,13 @@ func startGuest(t testing.TB, h *Host) *guest {
 	g := newGuest(t, h)
 	g.plug(t)
 	conn, err := g.sandbox.Dial(t.Context(), guestEcho)
-	must(t, err)
-	must(t, conn.Close())
+	ensure.NoError(t, err)
+	ensure.NoError(t, conn.Close())
 	return g
 }
 
 func (g *guest) plug(t testing.TB) {
-	must(t, nsexec.Do(func() (err error) {
+	ensure.NoError(t, nsexec.Do(func() (err error) {
 		if err = g.sandbox.Enter(); err == nil {
 			g.tap, err = openTap(TapName)
 		}
@@ -166,7 +151,7 @@ func echo(l net.Listener) {
 // hostEcho serves on every address of the host, and returns the port.
 func hostEcho(t *testing.T) int {
 	l, err := net.Listen("tcp4", ":0")
-	must(t, err)
+	ensure.NoError(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 	go echo(l)
 	return l.Addr().(*net.TCPAddr).Port
@@ -217,7 +202,7 @@ func (g *guest) wantOpen(t *testing.T, transport, addr string) {
 // wantRefused first proves that the server is there, by reaching it from the host.
 func (g *guest) wantRefused(t *testing.T, transport, addr string) {
 	t.Helper()
-	must(t, fromHost.echoes(transport, addr))
+	ensure.NoError(t, fromHost.echoes(transport, addr))
 	if err := dialer(g.dial).echoes(transport, addr); !errors.Is(err, unix.ECONNREFUSED) {
 		t.Errorf("%s to %s: got %v, want a refusal", transport, addr, err)
 	}

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 )
 
@@ -25,7 +26,7 @@ func TestGuestReachesTheInternetAsTheHost(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	web := &http.Client{Transport: &http.Transport{DialContext: g.dial, DisableKeepAlives: true}}
 	res, err := web.Get("http://" + testnet.WebIP)
-	must(t, err)
+	ensure.NoError(t, err)
 	defer res.Body.Close()
 	if body, _ := io.ReadAll(res.Body); string(body) != testnet.Greeting {
 		t.Errorf("got %q, want %q", body, testnet.Greeting)
@@ -43,7 +44,7 @@ func TestPrivateRangesAreClosedAtBothLevels(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			h := openHost(t, Config{})
 			g := startGuest(t, h)
-			must(t, breakOther(h, g))
+			ensure.NoError(t, breakOther(h, g))
 			for _, ip := range testnet.PrivateIPs {
 				g.wantRefused(t, "tcp", at(ip, testnet.EchoPort))
 				g.wantRefused(t, "udp", at(ip, testnet.EchoPort))
@@ -71,11 +72,11 @@ func publish(t *testing.T, ip string, port uint16, target string) {
 				&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1},
 			})})
 	}
-	must(t, b.commit())
+	ensure.NoError(t, b.commit())
 	t.Cleanup(func() {
 		b := newBatch("published")
 		b.deleteTable()
-		must(t, b.commit())
+		ensure.NoError(t, b.commit())
 	})
 }
 
@@ -101,7 +102,7 @@ func TestTranslationCannotLeadToAPrivateRange(t *testing.T) {
 func TestSocketsInTheNamespaceAreClosed(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{AllowPrivate: everything}))
 	var l net.Listener
-	must(t, g.sandbox.inside(func() (err error) { l, err = net.Listen("tcp4", ":9000"); return err }))
+	ensure.NoError(t, g.sandbox.inside(func() (err error) { l, err = net.Listen("tcp4", ":9000"); return err }))
 	defer l.Close()
 	go echo(l)
 	for _, ip := range []string{agentapi.GatewayIP, g.inner.String()} {
@@ -141,7 +142,7 @@ func TestGuestsOfAnyOwnerCannotReachEachOther(t *testing.T) {
 			t.Errorf("got %v, want a refusal", err)
 		}
 		var packets uint64
-		must(t, other.sandbox.inside(func() error { return received(uplinkName, &packets) }))
+		ensure.NoError(t, other.sandbox.inside(func() error { return received(uplinkName, &packets) }))
 		if packets != 0 {
 			t.Errorf("%d packets reached the namespace at %s", packets, other.inner)
 		}
@@ -149,14 +150,14 @@ func TestGuestsOfAnyOwnerCannotReachEachOther(t *testing.T) {
 	}
 	// One owner's rules neither narrow the other's nor go with them.
 	g.wantOpen(t, "tcp", at(testnet.PrivateIPs[0], testnet.EchoPort))
-	must(t, second.Teardown())
+	ensure.NoError(t, second.Teardown())
 	g.wantOpen(t, "tcp", webEcho)
 }
 
 // mailbox is a UDP socket. Packets between namespaces keep their order, so a test sends what must
 // be dropped, then what must arrive, and looks at the first arrival.
 func mailbox(t *testing.T, ns *testnet.Namespace, addr string) (conn net.PacketConn) {
-	must(t, ns.Do(func() (err error) { conn, err = net.ListenPacket("udp4", addr); return err }))
+	ensure.NoError(t, ns.Do(func() (err error) { conn, err = net.ListenPacket("udp4", addr); return err }))
 	t.Cleanup(func() { _ = conn.Close() })
 	return conn
 }
@@ -164,13 +165,13 @@ func mailbox(t *testing.T, ns *testnet.Namespace, addr string) (conn net.PacketC
 func send(t *testing.T, from net.PacketConn, to, text string) {
 	t.Helper()
 	_, err := from.WriteTo([]byte(text), net.UDPAddrFromAddrPort(netip.MustParseAddrPort(to)))
-	must(t, err)
+	ensure.NoError(t, err)
 }
 
 func wantFirst(t *testing.T, conn net.PacketConn, want string) (sender string) {
 	t.Helper()
 	buf := make([]byte, 100)
-	must(t, conn.SetReadDeadline(time.Now().Add(patience)))
+	ensure.NoError(t, conn.SetReadDeadline(time.Now().Add(patience)))
 	n, addr, err := conn.ReadFrom(buf)
 	if err != nil || string(buf[:n]) != want {
 		t.Fatalf("got %q (%v), want %q", buf[:n], err, want)
@@ -181,10 +182,10 @@ func wantFirst(t *testing.T, conn net.PacketConn, want string) (sender string) {
 func TestGuestCannotUseAnotherSourceAddress(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	// With the kernel's own filter on, the rule would go untested.
-	must(t, g.sandbox.inside(func() error {
+	ensure.NoError(t, g.sandbox.inside(func() error {
 		return errors.Join(sysctl("ipv4/conf/all/rp_filter", "0"), sysctl("ipv4/conf/"+TapName+"/rp_filter", "0"))
 	}))
-	must(t, g.Do(func() error { return testnet.Configure("eth0", "", "203.0.113.99/32") }))
+	ensure.NoError(t, g.Do(func() error { return testnet.Configure("eth0", "", "203.0.113.99/32") }))
 	server := at(testnet.WebIP, 9001)
 	inbox := mailbox(t, testnet.Internet(), server)
 	send(t, mailbox(t, g.Namespace, "203.0.113.99:1"), server, "spoofed")
@@ -196,14 +197,14 @@ func TestNothingOutsideOpensAFlowToAGuest(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	// A neighbour of the host routes to the guest through it, and the host routes on.
 	route := func(ip, via netip.Addr) *netlink.Route { return &netlink.Route{Dst: ipNet(ip, 32), Gw: via.AsSlice()} }
-	must(t, netlink.RouteAdd(route(guestIP, g.inner)))
+	ensure.NoError(t, netlink.RouteAdd(route(guestIP, g.inner)))
 	for _, ip := range []netip.Addr{guestIP, g.inner} {
 		r := route(ip, netip.MustParseAddr(testnet.HostIP))
-		must(t, testnet.Internet().Do(func() error { return netlink.RouteAdd(r) }))
-		defer func() { must(t, testnet.Internet().Do(func() error { return netlink.RouteDel(r) })) }()
+		ensure.NoError(t, testnet.Internet().Do(func() error { return netlink.RouteAdd(r) }))
+		defer func() { ensure.NoError(t, testnet.Internet().Do(func() error { return netlink.RouteDel(r) })) }()
 	}
 	host, err := net.ListenPacket("udp4", ":0")
-	must(t, err)
+	ensure.NoError(t, err)
 	defer host.Close()
 	server := at(testnet.WebIP, 9002)
 	outside, inbox := mailbox(t, testnet.Internet(), server), mailbox(t, g.Namespace, ":9002")
@@ -225,8 +226,8 @@ func TestIPv6IsOff(t *testing.T) {
 		}
 		return nil
 	}
-	must(t, check(vethName(g.index)))
-	must(t, g.sandbox.inside(func() error { return errors.Join(check(TapName), check(uplinkName)) }))
+	ensure.NoError(t, check(vethName(g.index)))
+	ensure.NoError(t, g.sandbox.inside(func() error { return errors.Join(check(TapName), check(uplinkName)) }))
 }
 
 func TestFlowsOfOneGuestAreBounded(t *testing.T) {
@@ -235,13 +236,13 @@ func TestFlowsOfOneGuestAreBounded(t *testing.T) {
 	g := startGuest(t, h)
 	for range h.flows {
 		conn, err := g.dial(t.Context(), "tcp", webEcho)
-		must(t, err)
+		ensure.NoError(t, err)
 		defer conn.Close()
 	}
 	g.wantRefused(t, "tcp", webEcho)
 	conn, err := g.sandbox.Dial(t.Context(), guestEcho)
-	must(t, err)
-	must(t, roundTrip(conn)) // hostd still reaches the agent
+	ensure.NoError(t, err)
+	ensure.NoError(t, roundTrip(conn)) // hostd still reaches the agent
 }
 
 func TestClosedFlowsDoNotCountTowardsTheBound(t *testing.T) {

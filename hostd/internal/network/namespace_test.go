@@ -18,15 +18,16 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/nsexec"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
 func control(t *testing.T, conn net.Conn, f func(fd int) error) {
 	raw, err := conn.(syscall.Conn).SyscallConn()
-	must(t, err)
-	must(t, raw.Control(func(fd uintptr) { err = f(int(fd)) }))
-	must(t, err)
+	ensure.NoError(t, err)
+	ensure.NoError(t, raw.Control(func(fd uintptr) { err = f(int(fd)) }))
+	ensure.NoError(t, err)
 }
 
 func TestFirstSYNAfterTheTapOpensIsNotLost(t *testing.T) {
@@ -47,7 +48,7 @@ func TestFirstSYNAfterTheTapOpensIsNotLost(t *testing.T) {
 		g := newGuest(t, h)
 		g.plug(t)
 		conn, err := g.sandbox.Dial(ctx, guestEcho)
-		must(t, err)
+		ensure.NoError(t, err)
 		control(t, conn, func(fd int) error {
 			info, err := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 			if err == nil && info.Total_retrans > 0 {
@@ -58,7 +59,7 @@ func TestFirstSYNAfterTheTapOpensIsNotLost(t *testing.T) {
 			}
 			return err
 		})
-		must(t, roundTrip(conn))
+		ensure.NoError(t, roundTrip(conn))
 	}
 }
 
@@ -77,12 +78,12 @@ func TestDialNamesWhyItFailed(t *testing.T) {
 	if _, err := g.sandbox.Dial(t.Context(), 1); !errors.Is(err, unix.ECONNREFUSED) {
 		t.Errorf("a closed port: %v", err)
 	}
-	must(t, g.nic.SetReadDeadline(time.Unix(1, 0)))
-	must(t, g.Do(func() error { return netlink.LinkSetDown(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "eth0"}}) }))
+	ensure.NoError(t, g.nic.SetReadDeadline(time.Unix(1, 0)))
+	ensure.NoError(t, g.Do(func() error { return netlink.LinkSetDown(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "eth0"}}) }))
 	if err := briefly(); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("a silent guest: %v", err)
 	}
-	must(t, g.sandbox.Close())
+	ensure.NoError(t, g.sandbox.Close())
 	if _, err := g.sandbox.Dial(t.Context(), guestEcho); err == nil {
 		t.Error("a closed namespace was dialled")
 	}
@@ -92,7 +93,7 @@ func TestOnlyItsUserOpensTheTap(t *testing.T) {
 	g := newGuest(t, openHost(t, Config{}))
 	for uid, want := range map[uintptr]error{tapUID + 1: unix.EPERM, tapUID: nil} {
 		err := nsexec.Do(func() error {
-			must(t, g.sandbox.Enter())
+			ensure.NoError(t, g.sandbox.Enter())
 			fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
 			if err != nil {
 				return err
@@ -120,16 +121,16 @@ func vethGone(index int) bool {
 func TestCloseWakesReadersAndFreesTheNamespaceOfADeadGuest(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	reader, err := g.sandbox.Dial(t.Context(), guestEcho)
-	must(t, err)
+	ensure.NoError(t, err)
 	orphan, err := g.sandbox.Dial(t.Context(), guestEcho)
-	must(t, err)
+	ensure.NoError(t, err)
 	g.unplug()
-	must(t, orphan.Close())
-	must(t, g.sandbox.Close())
+	ensure.NoError(t, orphan.Close())
+	ensure.NoError(t, g.sandbox.Close())
 	if _, err := reader.Read(make([]byte, 1)); err == nil {
 		t.Error("a connection outlived its namespace")
 	}
-	eventually(t, "the veth is gone", func() bool { return vethGone(g.index) })
+	ensure.Eventually(t, "the veth is gone", func() bool { return vethGone(g.index) })
 }
 
 func TestAddReplacesAStaleVeth(t *testing.T) {
@@ -145,15 +146,15 @@ func TestAddReplacesAStaleVeth(t *testing.T) {
 func TestAdoptKeepsTheRulesAndServesAgain(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{AllowPrivate: everything}))
 	vmm := exec.Command("sleep", "600")
-	must(t, nsexec.Do(func() error { return errors.Join(g.sandbox.Enter(), vmm.Start()) }))
+	ensure.NoError(t, nsexec.Do(func() error { return errors.Join(g.sandbox.Enter(), vmm.Start()) }))
 	defer func() { _ = vmm.Process.Kill(); _ = vmm.Wait() }()
-	must(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.OtherWebIP}}))
+	ensure.NoError(t, g.sandbox.SetEgress(hostrpc.Egress{Deny: []string{testnet.OtherWebIP}}))
 	stream, err := g.dial(t.Context(), "tcp", webEcho)
-	must(t, err)
+	ensure.NoError(t, err)
 	defer stream.Close()
 
-	must(t, g.sandbox.Close())
-	must(t, roundTrip(stream))
+	ensure.NoError(t, g.sandbox.Close())
+	ensure.NoError(t, roundTrip(stream))
 	g.wantRefused(t, "tcp", otherEcho)
 
 	h := openHost(t, Config{})
@@ -164,23 +165,23 @@ func TestAdoptKeepsTheRulesAndServesAgain(t *testing.T) {
 		t.Error("adopted the host's namespace")
 	}
 	g.sandbox, err = h.Adopt(g.index, vmm.Process.Pid)
-	must(t, err)
-	must(t, g.sandbox.Recall(nil))
-	must(t, roundTrip(stream))
+	ensure.NoError(t, err)
+	ensure.NoError(t, g.sandbox.Recall(nil))
+	ensure.NoError(t, roundTrip(stream))
 	g.wantDNS(t, true)
 	g.wantRefused(t, "tcp", otherEcho)
 	g.wantRefused(t, "tcp", at(testnet.PrivateIPs[0], testnet.EchoPort))
 	conn, err := g.sandbox.Dial(t.Context(), guestEcho)
-	must(t, err)
-	must(t, roundTrip(conn))
-	must(t, g.sandbox.SetEgress(hostrpc.Egress{}))
+	ensure.NoError(t, err)
+	ensure.NoError(t, roundTrip(conn))
+	ensure.NoError(t, g.sandbox.SetEgress(hostrpc.Egress{}))
 	g.wantOpen(t, "tcp", otherEcho)
 }
 
 func TestTeardownRemovesLinksAndRules(t *testing.T) {
 	h := openHost(t, Config{})
 	g := startGuest(t, h)
-	must(t, h.Teardown())
+	ensure.NoError(t, h.Teardown())
 	tables, err := new(nftables.Conn).ListTables()
 	if err != nil || len(tables) > 0 || !vethGone(g.index) {
 		t.Errorf("tables %v (%v), veth gone = %t", tables, err, vethGone(g.index))
@@ -206,9 +207,9 @@ func BenchmarkAddAndClose(b *testing.B) {
 	var closing time.Duration
 	for b.Loop() {
 		n, err := h.Add(nextIndex(), tapUID)
-		must(b, err)
+		ensure.NoError(b, err)
 		start := time.Now()
-		must(b, n.Close())
+		ensure.NoError(b, n.Close())
 		closing += time.Since(start)
 	}
 	b.ReportMetric(float64(closing)/float64(b.N), "close-ns/op")
@@ -218,8 +219,8 @@ func BenchmarkDial(b *testing.B) {
 	g := startGuest(b, openHost(b, Config{}))
 	for b.Loop() {
 		conn, err := g.sandbox.Dial(b.Context(), guestEcho)
-		must(b, err)
-		must(b, conn.Close())
+		ensure.NoError(b, err)
+		ensure.NoError(b, conn.Close())
 	}
 }
 
@@ -228,11 +229,11 @@ func BenchmarkFirstSetEgress(b *testing.B) {
 	for b.Loop() {
 		b.StopTimer()
 		n, err := h.Add(nextIndex(), tapUID)
-		must(b, err)
+		ensure.NoError(b, err)
 		b.StartTimer()
-		must(b, n.SetEgress(hostrpc.Egress{Deny: []string{"0.0.0.0/0"}}))
+		ensure.NoError(b, n.SetEgress(hostrpc.Egress{Deny: []string{"0.0.0.0/0"}}))
 		b.StopTimer()
-		must(b, n.Close())
+		ensure.NoError(b, n.Close())
 		b.StartTimer()
 	}
 }

@@ -12,24 +12,18 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
 	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/harness/tree"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 func applyAll(t *testing.T, dir string, layers ...[]byte) error {
 	t.Helper()
 	if os.Geteuid() != 0 {
 		t.Skip("only root can give files their owners")
 	}
-	root := must(os.Open(dir))
+	root := ensure.Value(os.Open(dir))
 	defer root.Close()
 	for _, layer := range layers {
 		if err := Apply(t.Context(), root, bytes.NewReader(layer)); err != nil {
@@ -52,7 +46,7 @@ func wantUmocisTree(t *testing.T, layers ...[]byte) {
 	for _, layer := range layers {
 		img.Layers = append(img.Layers, it.Plain(layer))
 	}
-	if diff := tree.Diff(must(tree.List(dir)), must(tree.List(must(it.Umoci(t.TempDir(), img))))); diff != "" {
+	if diff := tree.Diff(ensure.Value(tree.List(dir)), ensure.Value(tree.List(ensure.Value(it.Umoci(t.TempDir(), img))))); diff != "" {
 		t.Errorf("the tree is not umoci's:\n%s", diff)
 	}
 }
@@ -80,7 +74,7 @@ func TestImpliedDirectoriesAreMade(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, name := range []string{"a/b", "x/y/z"} {
-		if mode := must(os.Lstat(filepath.Join(dir, name))).Mode(); mode != os.ModeDir|0o755 {
+		if mode := ensure.Value(os.Lstat(filepath.Join(dir, name))).Mode(); mode != os.ModeDir|0o755 {
 			t.Errorf("%s has mode %v", name, mode)
 		}
 	}
@@ -89,8 +83,8 @@ func TestImpliedDirectoriesAreMade(t *testing.T) {
 func TestEntriesThatPointOutsideStayInside(t *testing.T) {
 	outer := t.TempDir()
 	root, victim := filepath.Join(outer, "root"), filepath.Join(outer, "victim")
-	must(0, errors.Join(os.Mkdir(root, 0o755), os.WriteFile(victim, []byte("untouched"), 0o600)))
-	before := must(tree.List(outer, "root"))
+	ensure.NoError(t, errors.Join(os.Mkdir(root, 0o755), os.WriteFile(victim, []byte("untouched"), 0o600)))
+	before := ensure.Value(tree.List(outer, "root"))
 	err := applyAll(t, root, it.Tar(
 		it.File("../victim", 0o777, "dots"), it.Symlink("up", ".."), it.File("up/climbed", 0o777, "relative"),
 		it.Symlink("abs", outer), it.File("abs/victim", 0o777, "absolute"),
@@ -99,11 +93,11 @@ func TestEntriesThatPointOutsideStayInside(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if diff := tree.Diff(must(tree.List(outer, "root")), before); diff != "" {
+	if diff := tree.Diff(ensure.Value(tree.List(outer, "root")), before); diff != "" {
 		t.Errorf("outside the root:\n%s", diff)
 	}
 	for name, want := range map[string]string{"climbed": "relative", victim: "absolute", "direct": "replaced", "hard": "dots"} {
-		if got := string(must(os.ReadFile(filepath.Join(root, name)))); got != want {
+		if got := string(ensure.Value(os.ReadFile(filepath.Join(root, name)))); got != want {
 			t.Errorf("%s holds %q, want %q", name, got, want)
 		}
 	}
@@ -129,7 +123,7 @@ func TestImpossibleTreesAreMalformed(t *testing.T) {
 func TestEachCompressionGivesTheSameDiffID(t *testing.T) {
 	archive := it.Tar(it.File("a/b", 0o644, "content"))
 	for _, layer := range []it.Layer{it.Plain(archive), it.Gzip(archive), it.Zstd(archive)} {
-		got := must(Scan(t.Context(), must(Decompress(bytes.NewReader(layer.Blob))), Limits{Bytes: 4096, Files: 2}))
+		got := ensure.Value(Scan(t.Context(), ensure.Value(Decompress(bytes.NewReader(layer.Blob))), Limits{Bytes: 4096, Files: 2}))
 		if want := (Summary{DiffID: layer.DiffID, Bytes: 4096, Files: 2}); got != want {
 			t.Errorf("%s: got %+v, want %+v", layer.MediaType, got, want)
 		}
@@ -150,7 +144,7 @@ func (e *endless) Read(p []byte) (int, error) {
 
 func TestEndlessLayersAreRefused(t *testing.T) {
 	var huge bytes.Buffer
-	must(0, tar.NewWriter(&huge).WriteHeader(&tar.Header{Name: "huge", Size: 1 << 50}))
+	ensure.NoError(t, tar.NewWriter(&huge).WriteHeader(&tar.Header{Name: "huge", Size: 1 << 50}))
 	zeros := &endless{data: make([]byte, 4096)}
 	for name, c := range map[string]struct {
 		layer io.Reader

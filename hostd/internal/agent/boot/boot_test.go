@@ -2,18 +2,12 @@ package boot
 
 import (
 	"encoding/binary"
-	"errors"
 	"io/fs"
 	"os"
 	"testing"
-)
 
-func must(t *testing.T, errs ...error) {
-	t.Helper()
-	if err := errors.Join(errs...); err != nil {
-		t.Fatal(err)
-	}
-}
+	"github.com/warren-vm/warren/internal/harness/ensure"
+)
 
 func TestOrdinaryProcessIsNotInit(t *testing.T) {
 	if IsInit() {
@@ -29,10 +23,10 @@ func TestLastKernelParameterWins(t *testing.T) {
 
 func TestEtcKeepsHostsAndReplacesALinkedResolver(t *testing.T) {
 	etc := t.TempDir()
-	must(t, os.WriteFile(etc+"/hosts", []byte("127.0.0.1 localhost # sandbox\n10.0.0.1 db"), 0o644),
+	ensure.NoError(t, os.WriteFile(etc+"/hosts", []byte("127.0.0.1 localhost # sandbox\n10.0.0.1 db"), 0o644),
 		os.Symlink("../run/systemd/resolve/stub-resolv.conf", etc+"/resolv.conf"))
 	for range 2 { // each cold boot writes them
-		must(t, writeEtc(etc))
+		ensure.NoError(t, writeEtc(etc))
 	}
 	for name, want := range map[string]string{
 		"hosts":       "127.0.0.1 localhost # sandbox\n10.0.0.1 db\n::1\tlocalhost\n127.0.1.1\tsandbox\n",
@@ -48,9 +42,9 @@ func TestEtcKeepsHostsAndReplacesALinkedResolver(t *testing.T) {
 func TestRunKeepsWhatTheImagePutThere(t *testing.T) {
 	image, run := t.TempDir(), t.TempDir()
 	const mode = fs.ModeDir | fs.ModeSetgid | 0o775
-	must(t, os.Mkdir(image+"/postgresql", 0o700), os.Chmod(image+"/postgresql", mode),
+	ensure.NoError(t, os.Mkdir(image+"/postgresql", 0o700), os.Chmod(image+"/postgresql", mode),
 		os.WriteFile(image+"/postgresql/note", []byte("x"), 0o600), os.Symlink("postgresql/note", image+"/link"))
-	must(t, copyTree(os.DirFS(image), run))
+	ensure.NoError(t, copyTree(os.DirFS(image), run))
 	if info, err := os.Stat(run + "/postgresql"); err != nil || info.Mode() != mode {
 		t.Errorf("the directory is %v, %v", info, err)
 	}
@@ -61,14 +55,14 @@ func TestRunKeepsWhatTheImagePutThere(t *testing.T) {
 
 func TestMeasureComparesTheFileSystemWithItsDrive(t *testing.T) {
 	path, drive := t.TempDir()+"/drive", make([]byte, 100*4096+512)
-	must(t, os.WriteFile(path, drive, 0o644))
+	ensure.NoError(t, os.WriteFile(path, drive, 0o644))
 	if _, _, err := measure(path); err == nil {
 		t.Error("a blank drive passed for ext4")
 	}
 	binary.LittleEndian.PutUint32(drive[1024+0x04:], 60)
 	binary.LittleEndian.PutUint32(drive[1024+0x18:], 2)
 	binary.LittleEndian.PutUint16(drive[1024+0x38:], 0xef53)
-	must(t, os.WriteFile(path, drive, 0o644))
+	ensure.NoError(t, os.WriteFile(path, drive, 0o644))
 	if have, room, err := measure(path); have != 60 || room != 100 || err != nil {
 		t.Errorf("got %d of %d blocks, %v", have, room, err)
 	}

@@ -23,6 +23,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 	"github.com/warren-vm/warren/hostd/internal/filetree"
 	"github.com/warren-vm/warren/hostd/internal/treelink"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -32,25 +33,18 @@ func TestMain(m *testing.M) {
 	os.Exit(m.Run())
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
 var loopback = netip.MustParseAddr("127.0.0.1")
 
 func newSite(t *testing.T) *filetree.Site {
 	if _, err := os.Stat("/dev/fuse"); err != nil || os.Geteuid() != 0 {
 		t.Skip("mounting needs root and /dev/fuse")
 	}
-	site, mux := must(filetree.Open(t.TempDir(), "host", slog.Default())), http.NewServeMux()
+	site, mux := ensure.Value(filetree.Open(t.TempDir(), "host", slog.Default())), http.NewServeMux()
 	t.Cleanup(site.Close)
 	site.Register(mux)
 	server := httptest.NewServer(mux)
 	defer server.Close()
-	must(hostrpc.PutTree.Call(t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
+	ensure.Value(hostrpc.PutTree.Call(t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
 		hostrpc.PutTreeRequest{TreeRef: hostrpc.TreeRef{Tree: "v"}, Create: true, MaxBytes: 64 << 20}))
 	return site
 }
@@ -71,9 +65,9 @@ type guest struct {
 func newGuest(t *testing.T, site *filetree.Site, session string) *guest {
 	g := &guest{t: t, site: site, dir: t.TempDir()}
 	g.table = &Table{Address: loopback, Peer: loopback, MountPoint: func(path string) (string, error) { return path, nil }}
-	g.port = must(g.table.Set([]hostrpc.Mount{{Tree: "v", Path: g.dir}}))[0]
+	g.port = ensure.Value(g.table.Set([]hostrpc.Mount{{Tree: "v", Path: g.dir}}))[0]
 	t.Cleanup(func() {
-		must(g.table.Set(nil))
+		ensure.Value(g.table.Set(nil))
 		g.link.Close()
 	})
 	g.connect(session)
@@ -92,7 +86,7 @@ func (g *guest) connect(session string) {
 			return conn, err
 		},
 		Call: func(ctx context.Context, req fileop.Request) fileop.Reply {
-			reply := must(g.site.Call("v", session, req))
+			reply := ensure.Value(g.site.Call("v", session, req))
 			if served := g.served.Load(); served != nil {
 				(*served)(ctx, req)
 			}
@@ -106,13 +100,13 @@ func (g *guest) path(name string) string { return filepath.Join(g.dir, name) }
 
 func (g *guest) wantFile(name, want string) {
 	g.t.Helper()
-	if got := string(must(os.ReadFile(g.path(name)))); got != want {
+	if got := string(ensure.Value(os.ReadFile(g.path(name)))); got != want {
 		g.t.Errorf("%s holds %q, want %q", name, got, want)
 	}
 }
 
 func (g *guest) openLog() *os.File {
-	f := must(os.OpenFile(g.path("log"), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o644))
+	f := ensure.Value(os.OpenFile(g.path("log"), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o644))
 	g.t.Cleanup(func() { f.Close() })
 	return f
 }
@@ -153,14 +147,14 @@ func TestAMountBehavesAsALocalDisk(t *testing.T) {
 func TestMountsSeeEachOthersChangesAtOnce(t *testing.T) {
 	site := newSite(t)
 	a, b := newGuest(t, site, "a"), newGuest(t, site, "b")
-	writer := must(os.Create(a.path("f")))
+	writer := ensure.Value(os.Create(a.path("f")))
 	defer writer.Close()
-	reader := must(os.Open(b.path("f")))
+	reader := ensure.Value(os.Open(b.path("f")))
 	defer reader.Close()
 	for i := range 100 {
 		want, got := fmt.Sprintf("%03d", i), make([]byte, 3)
-		must(writer.WriteAt([]byte(want), 0))
-		if must(reader.ReadAt(got, 0)); string(got) != want {
+		ensure.Value(writer.WriteAt([]byte(want), 0))
+		if ensure.Value(reader.ReadAt(got, 0)); string(got) != want {
 			t.Fatalf("read %q after %q was written", got, want)
 		}
 	}
@@ -169,7 +163,7 @@ func TestMountsSeeEachOthersChangesAtOnce(t *testing.T) {
 	for _, g := range []*guest{a, b} {
 		wg.Go(func() {
 			for log, i := g.openLog(), 0; i < 100; i++ {
-				must(log.WriteString("line\n"))
+				ensure.Value(log.WriteString("line\n"))
 			}
 		})
 	}
@@ -200,7 +194,7 @@ func TestARestoredGuestRepeatsNoChange(t *testing.T) {
 	go write("held\n")
 	g.wantFile("log", "")
 	g.connect("fork")
-	must(0, <-done)
+	ensure.NoError(t, <-done)
 
 	// Without one, nobody can tell whether it happened.
 	g.served.Store(new(func(ctx context.Context, req fileop.Request) {
@@ -221,19 +215,19 @@ func TestARestoredGuestRepeatsNoChange(t *testing.T) {
 func TestARestoredGuestDropsMappedPages(t *testing.T) {
 	site := newSite(t)
 	g, other := newGuest(t, site, "before"), newGuest(t, site, "other")
-	must(0, os.WriteFile(other.path("f"), []byte("old"), 0o644))
-	f := must(os.Open(g.path("f")))
+	ensure.NoError(t, os.WriteFile(other.path("f"), []byte("old"), 0o644))
+	f := ensure.Value(os.Open(g.path("f")))
 	defer f.Close()
-	mapped := must(unix.Mmap(int(f.Fd()), 0, 3, unix.PROT_READ, unix.MAP_SHARED))
-	defer func() { must(0, unix.Munmap(mapped)) }()
+	mapped := ensure.Value(unix.Mmap(int(f.Fd()), 0, 3, unix.PROT_READ, unix.MAP_SHARED))
+	defer func() { ensure.NoError(t, unix.Munmap(mapped)) }()
 	// The kernel takes the page fault inside a system call, so that this process can go on serving it.
 	copied := func() string {
 		path := filepath.Join(t.TempDir(), "copy")
-		must(0, os.WriteFile(path, mapped, 0o600))
-		return string(must(os.ReadFile(path)))
+		ensure.NoError(t, os.WriteFile(path, mapped, 0o600))
+		return string(ensure.Value(os.ReadFile(path)))
 	}
 	before := copied()
-	must(0, os.WriteFile(other.path("f"), []byte("new"), 0o644))
+	ensure.NoError(t, os.WriteFile(other.path("f"), []byte("new"), 0o644))
 	g.connect("after")
 	if after := copied(); before != "old" || after != "new" {
 		t.Errorf("the mapping held %q, and then %q", before, after)
@@ -247,14 +241,14 @@ func TestATableKeepsWhatItHasAndRemovesTheRest(t *testing.T) {
 	g := newGuest(t, newSite(t), "s")
 	log := g.openLog()
 	same := hostrpc.Mount{Tree: "v", Path: g.dir}
-	if ports := must(g.table.Set([]hostrpc.Mount{same})); ports[0] != g.port {
+	if ports := ensure.Value(g.table.Set([]hostrpc.Mount{same})); ports[0] != g.port {
 		t.Errorf("the port changed from %d to %d", g.port, ports[0])
 	}
-	must(log.WriteString("kept"))
+	ensure.Value(log.WriteString("kept"))
 	if _, err := g.table.Set([]hostrpc.Mount{{Tree: "v", Path: g.path("missing")}}); err == nil || !strings.Contains(err.Error(), "no such file") {
 		t.Errorf("a mount on nothing: %v", err)
 	}
-	if _, err := log.WriteString("lost"); !errors.Is(err, syscall.ENOTCONN) || len(must(os.ReadDir(g.dir))) > 0 {
+	if _, err := log.WriteString("lost"); !errors.Is(err, syscall.ENOTCONN) || len(ensure.Value(os.ReadDir(g.dir))) > 0 {
 		t.Errorf("a write after its mount was removed: %v", err)
 	}
 }

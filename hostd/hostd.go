@@ -31,7 +31,7 @@ func Run(ctx context.Context, cfg Config) error {
 	return daemon.Run(ctx, daemon.Config{
 		Options: platform.Options{VMM: cfg.VMM},
 		DataDir: cfg.DataDir, Server: cfg.Server, JoinTokenFile: cfg.JoinTokenFile, Listen: cfg.Listen,
-		Store: cfg.Store, SpareSlots: daemon.DefaultSpareSlots, Logger: cfg.Logger,
+		Store: cfg.Store, SpareSlots: daemon.DefaultSpareSlots, ResumeSlots: daemon.DefaultResumeSlots, Logger: cfg.Logger,
 	})
 }
 

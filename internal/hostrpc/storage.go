@@ -8,6 +8,8 @@ type CaptureRef struct {
 // CaptureList names several captures.
 type CaptureList struct {
 	Captures []string `json:"captures"`
+	// Durable tells Forget that they live on in the store, so slots that wait for them may stay.
+	Durable bool `json:"durable,omitempty"`
 }
 
 // VerifyResult is the reply of Verify.

@@ -56,6 +56,8 @@ type CaptureRequest struct {
 	DiskOnly bool `json:"disk_only,omitempty"`
 	// Pause ends the VM at the captured instant, with the cause Paused.
 	Pause bool `json:"pause,omitempty"`
+	// Soon, with Pause, says that the next start may well be on this host, and soon.
+	Soon bool `json:"soon,omitempty"`
 	// Grace is how long to wait, with new requests held, for those in flight to finish.
 	Grace time.Duration `json:"grace,omitempty"`
 }

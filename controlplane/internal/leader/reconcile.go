@@ -146,7 +146,7 @@ func (l *Leader) releaseDurable(host string, captures []string) error {
 		}
 		crashpoint.Reach("durable-recorded")
 	}
-	_, err := call(l, host, hostrpc.Forget, hostrpc.CaptureList{Captures: captures})
+	_, err := call(l, host, hostrpc.Forget, hostrpc.CaptureList{Captures: captures, Durable: true})
 	return err
 }
 

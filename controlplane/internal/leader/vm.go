@@ -174,7 +174,7 @@ func newCapture(sb state.Sandbox, id string, diskOnly bool) state.Capture {
 // capture is the one way in which a running sandbox is captured. The caller holds its lock, and
 // records the result.
 func (l *Leader) capture(sb state.Sandbox, diskOnly, pause bool) (state.Capture, error) {
-	return l.captureAs(sb, hostrpc.CaptureRequest{DiskOnly: diskOnly, Pause: pause})
+	return l.captureAs(sb, hostrpc.CaptureRequest{DiskOnly: diskOnly, Pause: pause, Soon: pause})
 }
 
 func (l *Leader) captureAs(sb state.Sandbox, req hostrpc.CaptureRequest) (state.Capture, error) {

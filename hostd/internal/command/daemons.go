@@ -74,6 +74,7 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	f.StringSliceVar(&allowPrivate, "allow-private", nil, "private ranges that guests may reach")
 	f.StringToStringVar((*map[string]string)(&cfg.Labels), "labels", nil, "labels by which pools choose this host, as name=value,name=value")
 	f.IntVar(&cfg.SpareSlots, "spare-slots", daemon.DefaultSpareSlots, "empty slots to keep ready")
+	f.IntVar(&cfg.ResumeSlots, "resume-slots", daemon.DefaultResumeSlots, "paused sandboxes for which a slot is kept ready, each for two minutes")
 	f.IntVar(&cfg.MaxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "most sandboxes to run at once")
 	return cmd
 }

@@ -23,10 +23,11 @@ const (
 	DefaultListen       = "127.0.0.1:8002"
 	DefaultCacheBytes   = 20 << 30
 	DefaultSpareSlots   = 4
+	DefaultResumeSlots  = 16
 	DefaultMaxSandboxes = 1024
 )
 
-// Config is all that hostd's flags can say. A zero field has its default, except SpareSlots.
+// Config is all that hostd's flags can say. A zero field has its default, except the numbers of slots.
 type Config struct {
 	platform.Options
 	DataDir       string
@@ -43,6 +44,7 @@ type Config struct {
 	DNS           []netip.AddrPort
 	AllowPrivate  []netip.Prefix
 	SpareSlots    int
+	ResumeSlots   int
 	MaxSandboxes  int
 	Labels        hostrpc.Labels
 	Images        image.Options
@@ -71,6 +73,8 @@ func (c *Config) complete() (err error) {
 		return errors.New("--store is required: a directory that all hosts share, or s3://bucket/prefix")
 	case c.SpareSlots < 0 || c.SpareSlots > 1024:
 		return fmt.Errorf("--spare-slots is %d, and must be from 0 to 1024", c.SpareSlots)
+	case c.ResumeSlots < 0 || c.ResumeSlots > 1024:
+		return fmt.Errorf("--resume-slots is %d, and must be from 0 to 1024", c.ResumeSlots)
 	case c.MaxSandboxes < 0:
 		return fmt.Errorf("--max-sandboxes is %d, and must be positive", c.MaxSandboxes)
 	}

@@ -157,7 +157,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if d.trees, err = filetree.Open(filepath.Join(cfg.PersistentDir, d.identity.ClusterID), d.identity.Name, cfg.Logger); err != nil {
 		return fmt.Errorf("open --persistent-dir: %w", err)
 	}
-	d.slots = slot.NewPool(d.maker, cfg.SpareSlots)
+	d.slots = slot.NewPool(d.maker, cfg.SpareSlots, cfg.ResumeSlots)
 	d.host = &microvm.Host{
 		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Volumes: d.volumes.client, Logger: cfg.Logger,
 		Trees: &treelink.Router{Site: d.trees, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},

@@ -32,12 +32,17 @@ func (d *daemon) routes() http.Handler {
 	d.trees.Register(mux)
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {
-		d.slots.Forget(req.Captures)
+		if !req.Durable {
+			d.slots.Forget(req.Captures)
+		}
 		return forward(d, hostrpc.Forget)(ctx, req)
 	})
 	hostrpc.WaitDurable.Handle(mux, forward(d, hostrpc.WaitDurable))
 	hostrpc.Verify.Handle(mux, forward(d, hostrpc.Verify))
-	hostrpc.BeginCollection.Handle(mux, forward(d, hostrpc.BeginCollection))
+	hostrpc.BeginCollection.Handle(mux, func(ctx context.Context, req hostrpc.BeginCollectionRequest) (rpc.Empty, error) {
+		d.slots.Shed() // or they would keep the layers of sandboxes that were just deleted
+		return forward(d, hostrpc.BeginCollection)(ctx, req)
+	})
 	hostrpc.Pins.Handle(mux, forward(d, hostrpc.Pins))
 	hostrpc.Sweep.Handle(mux, forward(d, hostrpc.Sweep))
 

@@ -114,6 +114,13 @@ func (h *Host) takeSlot(ctx context.Context, spec Spec, boot bool) (*slot.Slot, 
 	return h.Slots.Take(ctx, load, spec.Shared)
 }
 
+// ExpectResume has the host get ready to restore a capture of the VM.
+func (v *VM) ExpectResume(capture string) {
+	if v.Meta.Class == v.host.Class {
+		v.host.Slots.Expect(slot.Load{Capture: capture, Machine: v.Meta.Machine})
+	}
+}
+
 // Adopt takes over the VM in a recovered slot. Call Resume next, since an earlier hostd can have
 // left it stopped for a capture.
 func (h *Host) Adopt(s *slot.Slot, meta Meta) *VM { return h.track(s, meta) }

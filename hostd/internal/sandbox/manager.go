@@ -259,6 +259,9 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 				crashpoint.Reach("capture-recorded")
 				in.setEnded(end)
 				vm.Destroy()
+				if req.Soon && !req.DiskOnly {
+					vm.ExpectResume(req.Capture)
+				}
 				trace.Mark(ctx, "kill")
 				return nil
 			}

@@ -24,10 +24,10 @@ const (
 
 // shelf holds slots that are alike.
 type shelf struct {
-	load     Load // zero for empty slots
-	want     int
-	slots    []*Slot
-	lastUsed time.Time
+	load    Load // zero for empty slots
+	want    int
+	slots   []*Slot
+	expires time.Time
 }
 
 // Pool keeps slots ready, so that a start has nothing to make.
@@ -40,11 +40,14 @@ type Pool struct {
 	mu      sync.Mutex
 	empty   *shelf
 	waiting []*shelf // least recently used first
+
+	expected    []*shelf // see Expect
+	maxExpected int
 }
 
-// NewPool returns a pool that keeps spare empty slots while Run runs.
-func NewPool(maker *Maker, spare int) *Pool {
-	p := &Pool{maker: maker, wake: make(chan struct{}, 1), empty: &shelf{want: spare}}
+// NewPool returns a pool that keeps spare empty slots, and up to resumes for Expect, while Run runs.
+func NewPool(maker *Maker, spare, resumes int) *Pool {
+	p := &Pool{maker: maker, wake: make(chan struct{}, 1), empty: &shelf{want: spare}, maxExpected: resumes}
 	p.timer = time.AfterFunc(0, p.Refill)
 	return p
 }
@@ -91,6 +94,9 @@ func (p *Pool) fill(ctx context.Context, s *Slot, l Load) (*Slot, error) {
 func (p *Pool) take(l Load, shared bool) (s *Slot, filled bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if s := p.takeExpected(l); s != nil {
+		return s, true
+	}
 	from := p.empty
 	if shared {
 		if sh := p.shelfFor(l); len(sh.slots) > 0 {
@@ -116,7 +122,7 @@ func (p *Pool) shelfFor(l Load) *shelf {
 		oldest := p.waiting[0]
 		p.drop(func(sh *shelf) bool { return sh == oldest })
 	}
-	sh.lastUsed = time.Now()
+	sh.expires = time.Now().Add(waitingIdleLimit)
 	p.waiting = append(p.waiting, sh)
 	return sh
 }
@@ -133,15 +139,17 @@ func (p *Pool) pop(sh *shelf) *Slot {
 	return nil
 }
 
-// drop removes the waiting shelves that match.
+// drop removes the shelves of filled slots that match.
 func (p *Pool) drop(match func(*shelf) bool) {
-	p.waiting = slices.DeleteFunc(p.waiting, func(sh *shelf) bool {
-		if !match(sh) {
-			return false
-		}
-		p.retire(sh)
-		return true
-	})
+	for _, shelves := range [...]*[]*shelf{&p.waiting, &p.expected} {
+		*shelves = slices.DeleteFunc(*shelves, func(sh *shelf) bool {
+			if !match(sh) {
+				return false
+			}
+			p.retire(sh)
+			return true
+		})
+	}
 }
 
 func (p *Pool) retire(sh *shelf) {
@@ -162,7 +170,7 @@ func (p *Pool) Waiting() []string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var ids []string
-	for _, sh := range p.waiting {
+	for _, sh := range slices.Concat(p.waiting, p.expected) {
 		ids = append(ids, sh.load.Capture)
 	}
 	return ids
@@ -220,12 +228,15 @@ func (p *Pool) Run(ctx context.Context) {
 func (p *Pool) lacking() *shelf {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.drop(func(sh *shelf) bool { return time.Since(sh.lastUsed) > waitingIdleLimit })
+	p.drop(func(sh *shelf) bool { return time.Now().After(sh.expires) })
 	var neediest *shelf
 	for _, sh := range append([]*shelf{p.empty}, p.waiting...) {
 		if len(sh.slots) < sh.want && (neediest == nil || len(sh.slots) <= len(neediest.slots)) {
 			neediest = sh
 		}
+	}
+	if i := slices.IndexFunc(p.expected, func(sh *shelf) bool { return len(sh.slots) == 0 }); neediest == nil && i >= 0 {
+		return p.expected[i]
 	}
 	return neediest
 }

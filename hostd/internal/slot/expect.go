@@ -1,0 +1,48 @@
+package slot
+
+import (
+	"slices"
+	"time"
+)
+
+// expectTime is how long a paused sandbox has a slot kept for it.
+const expectTime = 2 * time.Minute
+
+// Expect gets one slot ready for the resume of a capture that was just made, unless the pool has
+// its limit of those. Older ones are not displaced: a host that pauses faster than it resumes would
+// otherwise fill slots only to throw them away.
+func (p *Pool) Expect(l Load) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if len(p.expected) < p.maxExpected {
+		p.expected = append(p.expected, &shelf{load: l, want: 1, expires: time.Now().Add(expectTime)})
+		p.timer.Reset(refillDelay)
+	}
+}
+
+// takeExpected returns the slot that was kept for a resume, or nil. The caller holds mu.
+func (p *Pool) takeExpected(l Load) (s *Slot) {
+	if i := slices.IndexFunc(p.expected, func(sh *shelf) bool { return sh.load == l }); i >= 0 {
+		kept := p.expected[i]
+		s = p.pop(kept)
+		p.drop(func(sh *shelf) bool { return sh == kept })
+	}
+	return s
+}
+
+// Shed destroys the slots that are kept for resumes, and returns once they are gone.
+func (p *Pool) Shed() {
+	var slots []*Slot
+	p.mu.Lock()
+	for _, sh := range p.expected {
+		slots, sh.slots, sh.want = append(slots, sh.slots...), nil, 0
+	}
+	p.expected = nil
+	p.mu.Unlock()
+	for _, s := range slots {
+		s.Kill()
+	}
+	for _, s := range slots {
+		p.maker.Destroy(s)
+	}
+}

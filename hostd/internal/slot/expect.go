@@ -1,12 +1,17 @@
 package slot
 
 import (
+	"context"
 	"slices"
 	"time"
 )
 
-// expectTime is how long a paused sandbox has a slot kept for it.
-const expectTime = 2 * time.Minute
+const (
+	// expectTime is how long a paused sandbox has a slot kept for it.
+	expectTime = 2 * time.Minute
+	// expectDelay leaves the CPUs to the rest of the pause.
+	expectDelay = 30 * time.Millisecond
+)
 
 // Expect gets one slot ready for the resume of a capture that was just made, unless the pool has
 // its limit of those. Older ones are not displaced: a host that pauses faster than it resumes would
@@ -16,18 +21,29 @@ func (p *Pool) Expect(l Load) {
 	defer p.mu.Unlock()
 	if len(p.expected) < p.maxExpected {
 		p.expected = append(p.expected, &shelf{load: l, want: 1, expires: time.Now().Add(expectTime)})
-		p.timer.Reset(refillDelay)
+		time.AfterFunc(expectDelay, p.Refill)
 	}
 }
 
-// takeExpected returns the slot that was kept for a resume, or nil. The caller holds mu.
-func (p *Pool) takeExpected(l Load) (s *Slot) {
-	if i := slices.IndexFunc(p.expected, func(sh *shelf) bool { return sh.load == l }); i >= 0 {
-		kept := p.expected[i]
-		s = p.pop(kept)
-		p.drop(func(sh *shelf) bool { return sh == kept })
+// takeExpected returns the slot that was kept for a resume, or nil.
+func (p *Pool) takeExpected(ctx context.Context, l Load) *Slot {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	i := slices.IndexFunc(p.expected, func(sh *shelf) bool { return sh.load == l })
+	if i < 0 {
+		return nil
 	}
-	return s
+	kept := p.expected[i]
+	if stocked := kept.stocked; stocked != nil { // finishing a slot is sooner than starting another
+		p.mu.Unlock()
+		select {
+		case <-stocked:
+		case <-ctx.Done():
+		}
+		p.mu.Lock()
+	}
+	defer p.drop(func(sh *shelf) bool { return sh == kept })
+	return p.pop(kept)
 }
 
 // Shed destroys the slots that are kept for resumes, and returns once they are gone.

@@ -28,6 +28,7 @@ type shelf struct {
 	want    int
 	slots   []*Slot
 	expires time.Time
+	stocked chan struct{} // nil, or closed once the slot that was begun last is made
 }
 
 // Pool keeps slots ready, so that a start has nothing to make.
@@ -55,6 +56,9 @@ func NewPool(maker *Maker, spare, resumes int) *Pool {
 // Take returns a slot that is ready for Boot or Restore. With shared, it keeps more waiting for
 // the same load.
 func (p *Pool) Take(ctx context.Context, l Load, shared bool) (*Slot, error) {
+	if s := p.takeExpected(ctx, l); s != nil {
+		return s, nil
+	}
 	s, filled := p.take(l, shared && !l.Boot)
 	if filled {
 		return s, nil
@@ -94,9 +98,6 @@ func (p *Pool) fill(ctx context.Context, s *Slot, l Load) (*Slot, error) {
 func (p *Pool) take(l Load, shared bool) (s *Slot, filled bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if s := p.takeExpected(l); s != nil {
-		return s, true
-	}
 	from := p.empty
 	if shared {
 		if sh := p.shelfFor(l); len(sh.slots) > 0 {
@@ -244,6 +245,11 @@ func (p *Pool) lacking() *shelf {
 func (p *Pool) stock(ctx context.Context, sh *shelf) error {
 	ctx, cancel := context.WithTimeout(ctx, makeTimeout)
 	defer cancel()
+	stocked := make(chan struct{})
+	defer close(stocked)
+	p.mu.Lock()
+	sh.stocked = stocked
+	p.mu.Unlock()
 	s, err := p.maker.Make(ctx)
 	if err != nil {
 		return err

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
-	"hash/maphash"
 	"io"
 	"os"
 	"runtime"
@@ -13,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 )
@@ -63,10 +63,8 @@ func findMapping(pid int, path string) (mapping, error) {
 	return mapping{}, fmt.Errorf("process %d does not map all of %s", pid, path)
 }
 
-// digest identifies a page's content. The seeds are secret, so a guest cannot aim for a collision.
-type digest [2]uint64
-
-var seeds = [2]maphash.Seed{maphash.MakeSeed(), maphash.MakeSeed()}
+// digest identifies a page's content.
+type digest = xxh3.Uint128
 
 // pageTracker finds the pages that changed since the last capture.
 //
@@ -162,7 +160,7 @@ func (t *pageTracker) changed(stripe int64, pages []int, buf *[stripeSize]byte) 
 	}
 	return slices.DeleteFunc(pages, func(i int) bool {
 		page, last := buf[i*pageSize:][:pageSize], t.saved[stripe][i]
-		t.saved[stripe][i] = digest{maphash.Bytes(seeds[0], page), maphash.Bytes(seeds[1], page)}
+		t.saved[stripe][i] = xxh3.Hash128(page)
 		return t.saved[stripe][i] == last
 	})
 }

@@ -30,8 +30,8 @@ type Body struct {
 	reading sync.Mutex
 
 	mu      sync.Mutex
-	kept    []byte
-	lost    bool  // bytes were passed on and not kept
+	kept    kept
+	lost    bool  // bytes are passed on and not kept
 	err     error // how source ended
 	current *attempt
 }
@@ -62,10 +62,19 @@ func (b *Body) Attach(out *http.Request) (err error) {
 }
 
 // BeforeReply keeps what is left of an unfinished body from being read as the connection's next
-// request. Call it before the reply's header is written.
+// request. Call it before the reply's header is written. No attempt can follow, so nothing more is kept.
 func (b *Body) BeforeReply() {
-	if b != nil && b.http1 && !b.finished() {
+	if b == nil {
+		return
+	}
+	if b.http1 && !b.finished() {
 		b.w.Header().Set("Connection", "close")
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.lost = true; b.current != nil && b.current.offset == b.kept.size {
+		b.kept.drop()
+		b.current.offset = 0
 	}
 }
 
@@ -98,6 +107,7 @@ func (b *Body) Close() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.current = nil
+	b.kept.drop()
 }
 
 // finished reports whether the source was read to its end.
@@ -129,12 +139,13 @@ func (a *attempt) Read(p []byte) (int, error) {
 	b.err = err
 	switch {
 	case b.current != a:
-		b.kept = append(b.kept, p[:n]...)
+		b.kept.add(p[:n])
 		return 0, errSuperseded
-	case b.lost || len(b.kept)+n > maxReplayBytes:
-		b.lost, b.kept, a.offset = true, nil, 0
+	case b.lost || b.kept.size+n > maxReplayBytes:
+		b.lost, a.offset = true, 0
+		b.kept.drop()
 	default:
-		b.kept = append(b.kept, p[:n]...)
+		b.kept.add(p[:n])
 		a.offset += n
 	}
 	return n, err
@@ -148,10 +159,10 @@ func (a *attempt) readKept(p []byte) (int, error) {
 	if b.current != a {
 		return 0, errSuperseded
 	}
-	if a.offset == len(b.kept) {
+	if a.offset == b.kept.size {
 		return 0, b.err
 	}
-	n := copy(p, b.kept[a.offset:])
+	n := b.kept.readAt(p, a.offset)
 	a.offset += n
 	return n, nil
 }

@@ -5,7 +5,9 @@ import "sync"
 // Buffers is an httputil.BufferPool that spares each request the allocation of a buffer.
 type Buffers struct{}
 
-type buffer = [32 << 10]byte
+const bufferBytes = 32 << 10
+
+type buffer = [bufferBytes]byte
 
 var buffers = sync.Pool{New: func() any { return new(buffer) }}
 

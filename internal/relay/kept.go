@@ -1,0 +1,30 @@
+package relay
+
+// kept is the start of a body. It lies in pooled buffers, since a slice that grew to the same size
+// would be copied over and over, and leave five times that size to the collector.
+type kept struct {
+	buffers []*buffer
+	size    int
+}
+
+func (k *kept) add(p []byte) {
+	for len(p) > 0 {
+		if k.size == len(k.buffers)*bufferBytes {
+			k.buffers = append(k.buffers, buffers.Get().(*buffer))
+		}
+		n := copy(k.buffers[len(k.buffers)-1][k.size%bufferBytes:], p)
+		k.size, p = k.size+n, p[n:]
+	}
+}
+
+// readAt copies some of the bytes from offset on, which must be below the size.
+func (k *kept) readAt(p []byte, offset int) int {
+	return copy(p[:min(len(p), k.size-offset)], k.buffers[offset/bufferBytes][offset%bufferBytes:])
+}
+
+func (k *kept) drop() {
+	for _, b := range k.buffers {
+		buffers.Put(b)
+	}
+	*k = kept{}
+}

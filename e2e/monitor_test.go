@@ -34,17 +34,23 @@ func TestARequestsIDIsInTheAuditLogAndInTheLogsOfServerAndHost(t *testing.T) {
 	})
 }
 
+// hostMetricsAddress reads it from a log in JSON.
+func hostMetricsAddress(t *testing.T, d *harness.Dev) string {
+	address := regexp.MustCompile(`"msg":"serving metrics","address":"(.+?)"`).FindStringSubmatch(d.Log())
+	if address == nil {
+		t.Fatal("hostd does not say where it serves metrics")
+	}
+	return address[1]
+}
+
 func TestAHostServesMetricsAndProbes(t *testing.T) {
 	testsize.OnlyFull(t, "it boots an instance of its own")
 	d := harness.Start(t, harness.Options{Env: []string{"WARREN_METRICS_LISTEN=127.0.0.1:0", "WARREN_LOG_FORMAT=json"}})
 	_, err := d.Client.CreateSandbox(t.Context(), client.CreateSandboxRequest{})
 	must(t, err)
-	address := regexp.MustCompile(`"msg":"serving metrics","address":"(.+?)"`).FindStringSubmatch(d.Log())
-	if address == nil {
-		t.Fatal("hostd does not say where it serves metrics")
-	}
+	address := hostMetricsAddress(t, d)
 	get := func(path string) string {
-		req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+address[1]+path, nil)
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, "http://"+address+path, nil)
 		must(t, err)
 		res, err := http.DefaultClient.Do(req)
 		must(t, err)

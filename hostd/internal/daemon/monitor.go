@@ -81,5 +81,6 @@ func (d *daemon) sample(emit monitor.Emit) {
 	emit("warren_host_store_uploaded_bytes_total", "Bytes written to the store.", float64(s.UploadedBytes))
 	emit("warren_host_cache_bytes", "Size of the cached chunks.", float64(s.CacheBytes))
 	emit("warren_host_pending_bytes", "Size, before compression, of the data that is only on this host.", float64(s.PendingBytes))
+	emit("warren_host_volume_server_goroutines", "Goroutines of the volume server.", float64(s.Goroutines))
 	emit("warren_host_compactions_total", "Compactions of chains of layers.", float64(s.Merges))
 }

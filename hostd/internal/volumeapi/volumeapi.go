@@ -112,6 +112,8 @@ type Stats struct {
 	// RunningMerges counts compactions in progress, and Merges those that chains have taken.
 	RunningMerges int64 `json:"running_merges"`
 	Merges        int64 `json:"merges"`
+	// Goroutines is their number in the volume server, which serves no metrics of its own.
+	Goroutines int `json:"goroutines"`
 }
 
 // SlotStatus describes one slot.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -189,7 +190,7 @@ func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequ
 func (st *storage) stats() volumeapi.Stats {
 	stats := volumeapi.Stats{
 		FetchedBytes: st.store.FetchedBytes() + st.registries.FetchedBytes(), UploadedBytes: st.store.UploadedBytes(),
-		CacheBytes: st.cache.Bytes(), PendingBytes: st.PendingBytes(),
+		CacheBytes: st.cache.Bytes(), PendingBytes: st.PendingBytes(), Goroutines: runtime.NumGoroutine(),
 	}
 	stats.RunningMerges, stats.Merges = st.Pool().Merges()
 	return stats

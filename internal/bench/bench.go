@@ -36,9 +36,12 @@ func All() []Benchmark {
 	return []Benchmark{
 		{"start", "Create until the first command's output, with and without a pool", 100, true, measureStart},
 		{"pause", "Pause, checkpoint and resume with 64 MiB of changed memory", 20, true, measurePause},
+		{"resume", "Resume 16 sandboxes at once until each has answered", 10, true, measureResume},
 		{"fork", "Fork 16 children until each has answered", 20, true, measureFork},
 		{"chain", "The last captures of a long chain against the first", 20, false, measureChain},
 		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
+		{"gateway", "The latency and throughput that the gateway and hostd add", 20, true, measureGateway},
+		{"scale", "Time and memory per unit at ten times the usual sizes", 3, false, measureScale},
 		{ControlName, "Creates and deletes on three nodes with simulated hosts, and a large catalog of images", 10, false, measureControl},
 	}
 }
@@ -81,8 +84,8 @@ type run struct {
 // Run starts a Warren in a temporary directory, measures it, and removes it again. The process
 // should be in namespaces of its own; see Isolate.
 func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
-	if cfg.Samples < 1 || cfg.Samples > 100_000 {
-		return nil, errors.New("the number of samples must be from 1 to 100000")
+	if err := checkSamples(cfg.Samples); err != nil {
+		return nil, err
 	}
 	dir, err := os.MkdirTemp("", "warren-bench-")
 	if err != nil {
@@ -138,6 +141,33 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 		r.say("the machine was not quiet before %d timed steps, so other work is in these figures", n)
 	}
 	return &r.report, nil
+}
+
+func checkSamples(n int) error {
+	if n < 1 || n > 100_000 {
+		return errors.New("the number of samples must be from 1 to 100000")
+	}
+	return nil
+}
+
+// restart stops the cluster, calls meanwhile unless it is nil, and starts the cluster again.
+func (r *run) restart(ctx context.Context, meanwhile func() error) error {
+	ctx, cancel := context.WithTimeout(ctx, readyTimeout)
+	defer cancel()
+	err := r.cluster.Close()
+	if r.cluster = nil; err == nil && meanwhile != nil {
+		err = meanwhile()
+	}
+	if err != nil {
+		return err
+	}
+	if r.cluster, err = dev.Start(ctx, r.config); err != nil {
+		return err
+	}
+	if err := r.cluster.WaitReady(ctx); err != nil {
+		return err
+	}
+	return r.connect()
 }
 
 // prepare waits for the cluster, and notes what it runs on.

@@ -1,13 +1,11 @@
 package bench
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
-	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -39,14 +37,12 @@ func measureChain(ctx context.Context, r *run) error {
 	}); err != nil {
 		return err
 	}
-	worst := slices.MaxFunc(r.report.Figures, func(a, b Figure) int { return cmp.Compare(a.Value, b.Value) })
-	worst.Key = "ratio"
-	r.report.Figures = slices.Insert(r.report.Figures, 0, worst)
+	r.report.leadWithWorst("ratio")
 	return nil
 }
 
 func (r *run) chain(ctx context.Context, name string, capture func(ctx context.Context, id string) error) error {
-	rounds := 10 * r.Samples
+	rounds := r.size(3, 10) * r.Samples
 	store := growth{dir: dev.StoreDir(r.dataDir), seen: map[string]int64{}}
 	err := r.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
 		if _, err := store.added(); err != nil {

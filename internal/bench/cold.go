@@ -15,7 +15,6 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/dev"
 	"github.com/warren-vm/warren/internal/harness/imagetest"
 	"github.com/warren-vm/warren/internal/trace"
 )
@@ -76,62 +75,37 @@ func measureCold(ctx context.Context, r *run) error {
 	if err := r.alternate(ctx, "round", near, far); err != nil {
 		return err
 	}
-	only := func(values, _ []float64) float64 { return median(values) }
-	r.report.compare("fetched_mib", only, "fetched", "fetched")
-	r.report.compare("cold_ms", only, "cold", "cold")
-	r.report.compare("cold_delayed_ms", only, "cold_delayed", "cold_delayed")
+	r.report.compare("fetched_mib", medianAlone, "fetched", "fetched")
+	r.report.compare("cold_ms", medianAlone, "cold", "cold")
+	r.report.compare("cold_delayed_ms", medianAlone, "cold_delayed", "cold_delayed")
 	r.report.compare("cold_overhead_ms", medianDifference, "cold", "warm")
 	return nil
 }
 
 // pullLargeImage makes the run's template of Debian, with incompressible data to fill 2 GiB.
 func (r *run) pullLargeImage(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
-	defer cancel()
-	r.say("converting an image of %d MiB", coldImageBytes>>20)
 	debian, err := imagetest.TarOfDisk(assetdir.DebianIn(cmp.Or(r.HostFlags["assets-dir"], assetdir.Default)).BaseImage())
 	if err != nil {
 		return err
 	}
-	filler, _ := imagetest.Filler("data", coldImageBytes-int64(len(debian)))
-	registry := new(imagetest.Memory)
-	registry.Put("cold:1", imagetest.Image{Layers: []imagetest.Layer{imagetest.Plain(debian), filler}}.Manifest())
-	address, stop, err := serve(registry)
-	if err != nil {
-		return err
-	}
-	defer stop()
-	began := time.Now()
-	if r.template, err = r.api.CreateTemplate(ctx, client.TemplateSpec{Name: "cold", Image: address + "/cold:1"}); err != nil {
-		return err
-	}
-	build, err := r.api.WaitBuild(ctx, r.template.ID, r.template.Build.ID)
-	if err == nil && build.Status != client.BuildReady {
-		err = errors.New(build.Failure)
-	}
-	r.report.add("pull", unitMilliseconds, milliseconds(time.Since(began)))
+	fill := r.size(1<<20, coldImageBytes-len(debian))
+	r.say("converting an image of %d MiB", (len(debian)+fill)>>20)
+	filler, _ := imagetest.Filler("data", int64(fill))
+	var elapsed time.Duration
+	r.template, elapsed, err = r.buildImage(ctx, client.TemplateSpec{Name: "cold"}, []imagetest.Layer{imagetest.Plain(debian), filler})
+	r.report.add("pull", unitMilliseconds, milliseconds(elapsed))
 	return err
 }
 
 // timeCold times a first sandbox on a host that has lost all its local data, and then a second one.
 // The bytes are all that the store has sent since the host's start.
 func (r *run) timeCold(ctx context.Context, keep record, series string, delay time.Duration) error {
-	err := r.cluster.Close()
-	if r.cluster = nil; err != nil {
-		return err
-	}
-	if err := os.RemoveAll(filepath.Join(r.dataDir, "host", "volumes")); err != nil {
-		return err
-	}
-	r.objects.sentBytes.Store(0)
-	r.objects.requests.Store(0)
-	if r.cluster, err = dev.Start(ctx, r.config); err != nil {
-		return err
-	}
-	if err := r.cluster.WaitReady(ctx); err != nil {
-		return err
-	}
-	if err := r.connect(); err != nil {
+	err := r.restart(ctx, func() error {
+		r.objects.sentBytes.Store(0)
+		r.objects.requests.Store(0)
+		return os.RemoveAll(filepath.Join(r.dataDir, "host", "volumes"))
+	})
+	if err != nil {
 		return err
 	}
 	timed := func(series string) error {

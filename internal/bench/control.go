@@ -56,6 +56,9 @@ type control struct {
 
 func measureControl(ctx context.Context, r *run) (err error) {
 	c := &control{run: r, ControlSizes: r.Control}
+	if r.Small {
+		c.ControlSizes = ControlSizes{Hosts: 5, Clients: 4, Images: 3000, Contents: 10, Calls: 16}
+	}
 	if min(c.Hosts, c.Clients, c.Images, c.Contents) < 1 || c.Calls < c.Clients {
 		return errors.New("the numbers of hosts, clients, images and contents must be positive, and that of calls at least that of clients")
 	}
@@ -103,7 +106,7 @@ func measureControl(ctx context.Context, r *run) (err error) {
 		{"snapshot_create_p99_ms", "snapshot_create_p99"}, {"collection_create_p99_ms", "collection_create_p99"},
 		{"restart_ms", "restart"}, {"catch_up_ms", "large_catch_up"},
 	} {
-		report.compare(figure[0], func(values, _ []float64) float64 { return median(values) }, figure[1], figure[1])
+		report.compare(figure[0], medianAlone, figure[1], figure[1])
 	}
 	report.compare("peak_memory_mib", func(values, _ []float64) float64 { return quantile(values, 1) }, "peak_memory", "peak_memory")
 	return nil

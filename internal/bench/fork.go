@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -13,7 +11,7 @@ import (
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-const forkChildren = 16
+func (r *run) forkChildren() int { return r.size(2, 16) }
 
 func measureFork(ctx context.Context, r *run) error {
 	if err := r.alternate(ctx, "round", r.timeFork, r.timeFloorFork); err != nil {
@@ -27,13 +25,13 @@ func (r *run) timeFork(ctx context.Context, keep record) error {
 	return r.withSandbox(ctx, firstCommand, func(parent client.Sandbox) error {
 		began := r.settle(ctx)
 		ctx := trace.Start(ctx)
-		children, err := r.api.Fork(ctx, parent.ID, client.ForkRequest{Count: forkChildren, TimeoutSeconds: lifetimeSeconds})
+		children, err := r.api.Fork(ctx, parent.ID, client.ForkRequest{Count: r.forkChildren(), TimeoutSeconds: lifetimeSeconds})
 		if err != nil {
 			return err
 		}
 		keep("fork_call", time.Since(began))
-		if len(children) != forkChildren {
-			return fmt.Errorf("the fork gave %d children, not %d", len(children), forkChildren)
+		if len(children) != r.forkChildren() {
+			return fmt.Errorf("the fork gave %d children, not %d", len(children), r.forkChildren())
 		}
 		for _, child := range children {
 			if child.Error != nil {
@@ -41,17 +39,12 @@ func (r *run) timeFork(ctx context.Context, keep record) error {
 			}
 		}
 
-		answered, errs := make([]time.Time, len(children)), make([]error, len(children))
-		var wg sync.WaitGroup
-		for i, child := range children {
-			wg.Go(func() { answered[i], errs[i] = r.command(ctx, *child.Sandbox, firstCommand) })
-		}
-		wg.Wait()
-		keep.traced(ctx, "fork", slices.MaxFunc(answered, time.Time.Compare).Sub(began))
+		answered, err := together(len(children), func(i int) (time.Time, error) { return r.command(ctx, *children[i].Sandbox, firstCommand) })
+		keep.traced(ctx, "fork", answered.Sub(began))
 		for _, child := range children {
-			errs = append(errs, r.api.DeleteSandbox(ctx, child.Sandbox.ID))
+			err = errors.Join(err, r.api.DeleteSandbox(ctx, child.Sandbox.ID))
 		}
-		return errors.Join(errs...)
+		return err
 	})
 }
 
@@ -62,7 +55,7 @@ func (r *run) timeFloorFork(ctx context.Context, keep record) error {
 	if err != nil {
 		return err
 	}
-	launch, restore, err := r.floorRestore(ctx, floorrpc.LaunchRequest{Count: forkChildren, FromSnapshot: true})
+	launch, restore, err := r.floorRestore(ctx, floorrpc.LaunchRequest{Count: r.forkChildren(), FromSnapshot: true})
 	keep("floor_fork", snapshot.Elapsed+restore)
 	keep("floor_launch", launch)
 	return err

@@ -15,12 +15,20 @@ import (
 // outerNamespace holds, in the inner process, the network namespace of the outer one.
 const outerNamespace = "WARREN_BENCH_OUTER_NETNS"
 
+// CheckMachine says why this process can run no benchmark.
+func CheckMachine() error {
+	if os.Geteuid() != 0 {
+		return errors.New("a benchmark starts VMs, and needs root; run it with sudo")
+	}
+	return nil
+}
+
 // Isolate keeps a benchmark off the machine's network and mounts. At first it runs this program
 // again, with the same arguments and streams, in new namespaces, and returns that process's exit
 // code once it has ended. In that process it brings up loopback and returns inside.
 func Isolate(ctx context.Context) (inside bool, exitCode int, err error) {
-	if os.Geteuid() != 0 {
-		return false, 0, errors.New("a benchmark starts VMs, and needs root; run it with sudo")
+	if err := CheckMachine(); err != nil {
+		return false, 0, err
 	}
 	current, err := os.Readlink("/proc/self/ns/net")
 	if err != nil {

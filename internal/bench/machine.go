@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/emulation"
 	"github.com/warren-vm/warren/internal/version"
 )
 
@@ -25,10 +26,31 @@ type Environment struct {
 	Kernel        string `json:"kernel"`
 	GuestCPUCount int    `json:"guest_cpu_count"`
 	GuestMemoryMB int    `json:"guest_memory_mb"`
+	// Emulated says that the machine itself is emulated, whatever its accelerator.
+	Emulated bool `json:"emulated,omitempty"`
 	// BusyStarts counts the times that the machine did not become quiet before a step.
 	BusyStarts int `json:"busy_starts"`
 
 	class client.HostClass
+}
+
+func (e Environment) underEmulation() bool {
+	return e.Emulated || e.VMM != "" && e.Accelerator != "kvm"
+}
+
+func (e Environment) vmm() string {
+	return fmt.Sprintf("%s %s (%s)", e.VMM, e.VMMVersion, e.Accelerator)
+}
+
+func (e Environment) hardware() string {
+	return fmt.Sprintf("%d x %s, %d MiB", e.CPUCount, e.CPU, e.MemoryMB)
+}
+
+func (e Environment) String() string {
+	if e.VMM == "" {
+		return e.hardware()
+	}
+	return e.vmm() + " on " + e.hardware()
 }
 
 func describe(host client.Host, template client.Template) Environment {
@@ -38,7 +60,7 @@ func describe(host client.Host, template client.Template) Environment {
 		Arch: host.Class.Arch, CPU: host.Class.CPU, CPUCount: host.CPUCount, MemoryMB: host.MemoryMB,
 		Kernel:        strings.TrimSpace(string(kernel)),
 		GuestCPUCount: template.Effective.CPUCount, GuestMemoryMB: template.Effective.MemoryMB,
-		class: host.Class,
+		Emulated: emulation.Active(), class: host.Class,
 	}
 	// Under emulation the class names the emulated processor, not the machine's.
 	cpuinfo, _ := os.ReadFile("/proc/cpuinfo")

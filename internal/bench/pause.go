@@ -14,14 +14,18 @@ import (
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-const (
-	changeMemory = "head -c 64M /dev/urandom >/dev/shm/changed && echo done"
-	// changeDisk writes 1 GiB past the guest's page cache, so that it changes no more memory.
-	changeDisk = changeMemory + ` && for i in $(seq 16); do
-		dd if=/dev/shm/changed of=$HOME/changed bs=1M oflag=direct,append conv=notrunc status=none || exit; done`
-	// heartbeat prints every few milliseconds without forking, until its standard input is closed.
-	heartbeat = `while read -r -t 0.002; (( $? > 128 )); do printf .; done`
-)
+// heartbeat prints every few milliseconds without forking, until its standard input is closed.
+const heartbeat = `while read -r -t 0.002; (( $? > 128 )); do printf .; done`
+
+func (r *run) changeMemory() string {
+	return fmt.Sprintf("head -c %dM /dev/urandom >/dev/shm/changed && echo done", r.size(1, 64))
+}
+
+// changeDisk writes 1 GiB past the guest's page cache, so that it changes no more memory.
+func (r *run) changeDisk() string {
+	return r.changeMemory() + fmt.Sprintf(` && for i in $(seq %d); do
+		dd if=/dev/shm/changed of=$HOME/changed bs=1M oflag=direct,append conv=notrunc status=none || exit; done`, r.size(1, 16))
+}
 
 func measurePause(ctx context.Context, r *run) error {
 	if err := r.alternate(ctx, "round", r.timePause, r.timeFloorPause, r.timeCheckpoint, r.timeHeavyPause); err != nil {
@@ -49,7 +53,7 @@ func (r *run) pause(ctx context.Context, sb client.Sandbox, keep record, series 
 }
 
 func (r *run) timePause(ctx context.Context, keep record) error {
-	return r.withSandbox(ctx, changeMemory, func(sb client.Sandbox) error {
+	return r.withSandbox(ctx, r.changeMemory(), func(sb client.Sandbox) error {
 		if err := r.pause(ctx, sb, keep, "pause"); err != nil {
 			return err
 		}
@@ -58,6 +62,7 @@ func (r *run) timePause(ctx context.Context, keep record) error {
 		if _, err := r.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
 			return err
 		}
+		keep("resume_call", time.Since(began))
 		answered, err := r.command(ctx, sb, firstCommand)
 		keep.traced(ctx, "resume", answered.Sub(began))
 		return err
@@ -65,7 +70,7 @@ func (r *run) timePause(ctx context.Context, keep record) error {
 }
 
 func (r *run) timeHeavyPause(ctx context.Context, keep record) error {
-	if err := r.withSandbox(ctx, changeDisk, func(sb client.Sandbox) error {
+	if err := r.withSandbox(ctx, r.changeDisk(), func(sb client.Sandbox) error {
 		return r.pause(ctx, sb, keep, "heavy_disk_pause")
 	}); err != nil {
 		return err
@@ -75,7 +80,7 @@ func (r *run) timeHeavyPause(ctx context.Context, keep record) error {
 }
 
 func (r *run) timeFloorPause(ctx context.Context, keep record) error {
-	snapshot, err := r.floorSnapshot(ctx, changeMemory)
+	snapshot, err := r.floorSnapshot(ctx, r.changeMemory())
 	if err := errors.Join(err, r.floor.reset(ctx)); err != nil {
 		return err
 	}
@@ -88,7 +93,7 @@ func (r *run) timeFloorPause(ctx context.Context, keep record) error {
 // timeCheckpoint takes the guest's stop time from outside, as the longest silence of a heartbeat
 // during a snapshot. That is an upper bound; heartbeat_gap shows how much of it is the method's own.
 func (r *run) timeCheckpoint(ctx context.Context, keep record) error {
-	return r.withSandbox(ctx, changeMemory, func(sb client.Sandbox) error {
+	return r.withSandbox(ctx, r.changeMemory(), func(sb client.Sandbox) error {
 		r.settle(ctx) // before the heartbeat, which keeps the machine busy
 		agent, command := r.agent(sb), envd.Shell(heartbeat)
 		command.Stdin = true

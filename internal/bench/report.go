@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"cmp"
 	"encoding/json"
 	"math"
 	"slices"
@@ -100,6 +101,13 @@ func (r *Report) compare(key string, stat statistic, series, baseline string) {
 	a, b := r.series(series).Values, r.series(baseline).Values
 	low, high := interval(stat, a, b)
 	r.Figures = append(r.Figures, Figure{key, round(stat(a, b)), round(low), round(high)})
+}
+
+// leadWithWorst repeats the highest figure so far under the key, before the others.
+func (r *Report) leadWithWorst(key string) {
+	worst := slices.MaxFunc(r.Figures, func(a, b Figure) int { return cmp.Compare(a.Value, b.Value) })
+	worst.Key = key
+	r.Figures = slices.Insert(r.Figures, 0, worst)
 }
 
 // MarshalJSON gives one object, in which each figure's key and "<key>_ci95" are at the top level.

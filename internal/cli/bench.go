@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 
@@ -9,6 +10,10 @@ import (
 
 	"github.com/warren-vm/warren/internal/bench"
 )
+
+const smallUsage = "run at the smallest sizes, only to see that it works"
+
+var benchHostFlags = []string{"vmm", "kernel", "assets-dir"}
 
 func (a *app) bench() *cobra.Command {
 	var commands []*cobra.Command
@@ -33,15 +38,18 @@ func (a *app) bench() *cobra.Command {
 			return err
 		})
 		cmd.Flags().IntVar(&cfg.Samples, "samples", b.Samples, "number of samples")
-		cmd.Flags().BoolVar(&cfg.Small, "small", false, "run at the smallest sizes, only to see that it works")
+		cmd.Flags().BoolVar(&cfg.Small, "small", false, smallUsage)
 		if b.Name == bench.ControlName {
 			given = hostFlags(cmd.Flags())
 			controlFlags(cmd.Flags(), &cfg.Control)
 		} else {
-			given = hostFlags(cmd.Flags(), "vmm", "kernel", "assets-dir")
+			given = hostFlags(cmd.Flags(), benchHostFlags...)
 		}
 		commands = append(commands, cmd)
 	}
+	commands = append(commands, a.benchAll(),
+		a.benchRender("report FILE...", "Print a report in Markdown from saved JSON results", func(r *bench.Results) (string, error) { return r.Markdown(), nil }),
+		a.benchRender("chart FILE...", "Print a chart in SVG from saved JSON results", (*bench.Results).Chart))
 	return group("bench", "Measure Warren against the bare VMM", commands...)
 }
 
@@ -55,9 +63,13 @@ func controlFlags(flags *pflag.FlagSet, sizes *bench.ControlSizes) {
 }
 
 func (a *app) printReport(r *bench.Report) error {
-	figures := [][]any{{"FIGURE", "VALUE", "95% INTERVAL"}}
+	figures := [][]any{{"FIGURE", "VALUE", "95% INTERVAL", "TARGET"}}
 	for _, f := range r.Figures {
-		figures = append(figures, []any{f.Key, f.Value, fmt.Sprintf("%v to %v", f.Low, f.High)})
+		var verdict string
+		if target, ok := bench.TargetOf(r.Benchmark, f.Key); ok && !r.Small {
+			verdict = fmt.Sprintf("%s: %s", target, target.Verdict(f.Value))
+		}
+		figures = append(figures, []any{f.Key, f.Value, fmt.Sprintf("%v to %v", f.Low, f.High), verdict})
 	}
 	series := [][]any{{"SERIES", "P50", "P99", "UNIT", "SAMPLES"}}
 	phases := [][]any{{"SERIES", "PHASE", "P50 (MS)", "MEAN"}}
@@ -68,11 +80,18 @@ func (a *app) printReport(r *bench.Report) error {
 			phases = append(phases, []any{s.Name, p.Name, p.P50, p.Mean})
 		}
 	}
-	e := r.Environment
-	if r.Sizes != nil {
-		return a.result(r, align(figures), "", align(series), "", fmt.Sprintf("%+v on %d x %s, %d MiB, Linux %s", r.Sizes, e.CPUCount, e.CPU, e.MemoryMB, e.Kernel))
+	lines := []string{align(figures), "", align(series), ""}
+	if len(phases) > 1 {
+		lines = append(lines, align(phases), "")
 	}
-	return a.result(r, align(figures), "", align(series), "", align(phases), "",
-		fmt.Sprintf("%s %s (%s) on %d x %s, %d MiB, Linux %s; guests of %d vCPUs and %d MiB",
-			e.VMM, e.VMMVersion, e.Accelerator, e.CPUCount, e.CPU, e.MemoryMB, e.Kernel, e.GuestCPUCount, e.GuestMemoryMB))
+	if r.Sizes != nil {
+		sizes, _ := json.Marshal(r.Sizes) // they are numbers
+		lines = append(lines, "Sizes: "+string(sizes))
+	}
+	e := r.Environment
+	machine := fmt.Sprintf("%s, Linux %s", e, e.Kernel)
+	if e.VMM != "" {
+		machine += fmt.Sprintf("; guests of %d vCPUs and %d MiB", e.GuestCPUCount, e.GuestMemoryMB)
+	}
+	return a.result(r, append(lines, machine)...)
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -50,6 +51,13 @@ func lockDir(dir string) (*os.File, error) {
 // unlockDir does not leave it to the close, since a child that is just starting shares the file.
 func unlockDir(lock *os.File) error {
 	return errors.Join(syscall.Flock(int(lock.Fd()), syscall.LOCK_UN), lock.Close())
+}
+
+// PIDs returns the children's process IDs by name, such as "server", "hostd" and "volumes".
+func (c *Cluster) PIDs() map[string]int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return maps.Clone(c.pids)
 }
 
 func (c *Cluster) recordPID(name string, pid int) {

@@ -31,6 +31,8 @@ const (
 	// Snapshot takes the VMM's own diff snapshot of a restored VM, which then runs on. It replaces
 	// the last snapshot. Each VM is asked for at most one.
 	Snapshot rpc.Method[VM, Snapshotted] = "/floor/v1/snapshot"
+	// Keep sets the last snapshot aside, so that the next one does not replace it.
+	Keep rpc.Method[rpc.Empty, rpc.Empty] = "/floor/v1/keep"
 	// Reset stops every VMM, and returns once they are gone. The last snapshot stays.
 	Reset rpc.Method[rpc.Empty, rpc.Empty] = "/floor/v1/reset"
 )
@@ -45,6 +47,8 @@ type LaunchRequest struct {
 	Count int `json:"count"`
 	// FromSnapshot makes the VMMs wait for the last snapshot instead of the capture.
 	FromSnapshot bool `json:"from_snapshot,omitempty"`
+	// FromKept makes each wait for another of the snapshots that were kept.
+	FromKept bool `json:"from_kept,omitempty"`
 }
 
 // Launched is the reply of Launch.

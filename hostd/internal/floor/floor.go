@@ -43,6 +43,7 @@ type floor struct {
 	meta  microvm.Meta
 
 	capture, snapshot string // directories of files
+	kept              []string
 	guests            []*guest
 }
 
@@ -120,6 +121,8 @@ func (f *floor) serve(ctx context.Context, cfg Config) error {
 	floorrpc.Restore.Handle(mux, f.restore)
 	floorrpc.Run.Handle(mux, f.run)
 	floorrpc.Snapshot.Handle(mux, f.takeSnapshot)
+	floorrpc.Keep.Handle(mux, f.keep)
+	floorrpc.Send.Handle(mux, f.send)
 	floorrpc.Reset.Handle(mux, func(context.Context, rpc.Empty) (rpc.Empty, error) {
 		f.reset()
 		return rpc.Empty{}, nil

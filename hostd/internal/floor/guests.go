@@ -20,6 +20,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/floorrpc"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 type guest struct {
@@ -33,7 +34,13 @@ func (f *floor) launch(ctx context.Context, req floorrpc.LaunchRequest) (out flo
 	if req.FromSnapshot {
 		capture = f.snapshot
 	}
-	for range req.Count {
+	if req.FromKept && req.Count > len(f.kept) {
+		return out, fmt.Errorf("only %d snapshots were kept", len(f.kept))
+	}
+	for i := range req.Count {
+		if req.FromKept {
+			capture = f.kept[i]
+		}
 		s, err := f.maker.Make(ctx)
 		if err != nil {
 			return out, err
@@ -87,11 +94,22 @@ func (f *floor) run(ctx context.Context, req floorrpc.RunRequest) (floorrpc.Timi
 	return f.each(ctx, req.VMs, func(ctx context.Context, g *guest) (time.Time, error) { return g.run(ctx, req.Script) })
 }
 
+func (f *floor) send(ctx context.Context, req floorrpc.SendRequest) (out floorrpc.Timing, err error) {
+	_, err = f.each(ctx, []floorrpc.VM{req.VM}, func(ctx context.Context, g *guest) (_ time.Time, err error) {
+		out.Elapsed, err = req.Traffic.Time(ctx, g.agent())
+		return time.Time{}, err
+	})
+	return out, err
+}
+
+func (g *guest) agent() envd.Client {
+	return envd.Client{HTTP: &http.Client{Transport: g.transport}, Base: microvm.URL(agentapi.Port)}
+}
+
 // run returns the time of the script's first output, or of its exit if it had none.
 func (g *guest) run(ctx context.Context, script string) (time.Time, error) {
 	var first firstWrite
-	agent := envd.Client{HTTP: &http.Client{Transport: g.transport}, Base: microvm.URL(agentapi.Port)}
-	exit, err := agent.Run(ctx, envd.Shell(script), &first, nil)
+	exit, err := g.agent().Run(ctx, envd.Shell(script), &first, nil)
 	if err == nil && exit.Code != 0 {
 		err = fmt.Errorf("%q: %s", script, exit.Status)
 	}
@@ -154,6 +172,14 @@ func (f *floor) merge(g *guest) error {
 		return nil
 	}
 	return os.RemoveAll(f.files.Path(old))
+}
+
+func (f *floor) keep(context.Context, rpc.Empty) (rpc.Empty, error) {
+	if f.snapshot == "" {
+		return rpc.Empty{}, errors.New("there is no snapshot to keep")
+	}
+	f.kept, f.snapshot = append(f.kept, f.snapshot), ""
+	return rpc.Empty{}, nil
 }
 
 func (f *floor) reset() {

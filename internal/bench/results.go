@@ -1,0 +1,151 @@
+package bench
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+)
+
+// Results holds saved runs on one machine.
+type Results struct {
+	// machine is described by the first result that ran VMs, or else by the first.
+	machine  Environment
+	versions []string
+	runs     map[string][]result
+	failures []string
+}
+
+// result is a Report that was read back.
+type result struct {
+	Benchmark   string             `json:"benchmark"`
+	Samples     int                `json:"samples"`
+	Small       bool               `json:"small"`
+	Series      map[string]Summary `json:"series"`
+	Environment Environment        `json:"environment"`
+
+	figures map[string]Figure
+}
+
+// ReadResults reads files that hold the JSON of one benchmark or of a suite.
+func ReadResults(paths []string) (*Results, error) {
+	all := new(Results)
+	for _, path := range paths {
+		data, err := os.ReadFile(path)
+		if err != nil {
+			return nil, err
+		}
+		var s Suite
+		if err = json.Unmarshal(data, &s); err == nil {
+			if s.Benchmark != suiteName {
+				s.Benchmarks = map[string]json.RawMessage{s.Benchmark: data}
+			}
+			err = all.Add(&s)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("read the results in %s: %w", path, err)
+		}
+	}
+	return all, nil
+}
+
+// Add takes in a suite's results and failures.
+func (all *Results) Add(s *Suite) error {
+	if s.Format > suiteFormat {
+		return errors.New("a later release of Warren wrote them")
+	}
+	for _, name := range inOrder(s.Benchmarks) {
+		if err := all.add(s.Benchmarks[name]); err != nil {
+			return err
+		}
+	}
+	for _, name := range inOrder(s.Failures) {
+		all.failures = append(all.failures, name+": "+s.Failures[name])
+	}
+	return nil
+}
+
+func (all *Results) add(data []byte) error {
+	res := result{figures: map[string]Figure{}}
+	var fields map[string]json.RawMessage
+	if err := cmp.Or(json.Unmarshal(data, &res), json.Unmarshal(data, &fields)); err != nil {
+		return err
+	}
+	for field, raw := range fields {
+		if key, ok := strings.CutSuffix(field, "_ci95"); ok {
+			var value float64
+			var bounds [2]float64
+			if err := cmp.Or(json.Unmarshal(fields[key], &value), json.Unmarshal(raw, &bounds)); err != nil {
+				return fmt.Errorf("the figure %q: %w", key, err)
+			}
+			res.figures[key] = Figure{key, value, bounds[0], bounds[1]}
+		}
+	}
+	if res.Benchmark == "" || len(res.figures) == 0 {
+		return errors.New("that is not the output of `warren bench NAME --output json`")
+	}
+
+	e := res.Environment
+	if len(all.runs) == 0 {
+		all.machine, all.runs = e, map[string][]result{}
+	}
+	m := all.machine
+	if e.CPU != m.CPU || e.CPUCount != m.CPUCount || e.Emulated != m.Emulated || e.VMM != "" && m.VMM != "" && e.vmm() != m.vmm() {
+		return fmt.Errorf("they are from %s, but earlier ones are from %s; a report is of one machine and one VMM", e, m)
+	}
+	if m.VMM == "" {
+		all.machine = e
+	}
+	if !slices.Contains(all.versions, e.Warren) {
+		all.versions = append(all.versions, e.Warren)
+	}
+	all.runs[res.Benchmark] = append(all.runs[res.Benchmark], res)
+	return nil
+}
+
+// inOrder returns the names of benchmarks as All has them, and then any others.
+func inOrder[T any](byName map[string]T) (names []string) {
+	rank := map[string]int{}
+	known := All()
+	for i, b := range known {
+		rank[b.Name] = i - len(known)
+	}
+	for name := range byName {
+		names = append(names, name)
+	}
+	slices.SortFunc(names, func(a, b string) int { return cmp.Or(rank[a]-rank[b], strings.Compare(a, b)) })
+	return names
+}
+
+// values returns a figure of each run that has it.
+func (all *Results) values(benchmark, key string) (values []float64) {
+	for _, res := range all.runs[benchmark] {
+		if f, ok := res.figures[key]; ok {
+			values = append(values, f.Value)
+		}
+	}
+	return values
+}
+
+// samples returns a series' values from all runs.
+func (all *Results) samples(benchmark, series string) (values []float64) {
+	for _, res := range all.runs[benchmark] {
+		values = append(values, res.Series[series].Values...)
+	}
+	return values
+}
+
+func (all *Results) small(benchmark string) bool {
+	return slices.ContainsFunc(all.runs[benchmark], func(res result) bool { return res.Small })
+}
+
+// verdict judges a figure that has a target.
+func (all *Results) verdict(t Target) string {
+	if all.small(t.benchmark) {
+		return "not judged"
+	}
+	return t.Verdict(all.values(t.benchmark, t.key)...)
+}

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -28,19 +29,24 @@ func inputs() []string {
 var untouched = time.Unix(1, 0)
 
 // plainVolumes implements slot.Volumes with ordinary files. A capture is a directory of dir that
-// holds the inputs. Each slot gets copies, of the memory too, since QEMU punches holes in it. A
-// copy that stayed as it was is used again.
+// holds the inputs. Each slot gets copies, of the memory too, since QEMU punches holes in it. Copies
+// are used again, since mending one is much quicker than making one.
 type plainVolumes struct {
 	dir string
 
 	mu       sync.Mutex
-	uids     map[string]int      // by slot
-	captures map[string]string   // by slot
-	spare    map[string][]string // paths of copies, by the path of the original
+	uids     map[string]int         // by slot
+	captures map[string]string      // by slot
+	spare    map[string][]spareCopy // by the file's name
+}
+
+type spareCopy struct {
+	path string
+	of   string // the file that it equals, if that is known
 }
 
 func newPlainVolumes(dir string) *plainVolumes {
-	return &plainVolumes{dir: dir, uids: map[string]int{}, captures: map[string]string{}, spare: map[string][]string{}}
+	return &plainVolumes{dir: dir, uids: map[string]int{}, captures: map[string]string{}, spare: map[string][]spareCopy{}}
 }
 
 func (v *plainVolumes) Path(name string) string { return filepath.Join(v.dir, name) }
@@ -55,34 +61,64 @@ func (v *plainVolumes) Add(_ context.Context, slot string, uid int) error {
 	return os.Chown(v.Path(slot), uid, uid)
 }
 
-func (v *plainVolumes) Attach(_ context.Context, req volumeapi.AttachRequest) (err error) {
+func (v *plainVolumes) Attach(_ context.Context, req volumeapi.AttachRequest) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.captures[req.Name] = req.Capture
 	uid := v.uids[req.Name]
 	for _, name := range inputs() {
 		from, to := filepath.Join(v.Path(req.Capture), name), filepath.Join(v.Path(req.Name), name)
-		if spare := v.spare[from]; len(spare) > 0 {
-			err, v.spare[from] = os.Rename(spare[0], to), spare[1:]
-		} else {
-			err = copySparse(from, to)
-		}
-		if err := errors.Join(err, os.Chown(to, uid, uid), os.Chtimes(to, untouched, untouched)); err != nil {
+		if err := errors.Join(v.clone(from, to), os.Chown(to, uid, uid), os.Chtimes(to, untouched, untouched)); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
+// clone makes a copy of a file. The caller holds mu.
+func (v *plainVolumes) clone(from, to string) error {
+	name := filepath.Base(to)
+	if spare := v.spare[name]; len(spare) > 0 {
+		i := max(0, slices.IndexFunc(spare, func(c spareCopy) bool { return c.of == from }))
+		used := spare[i]
+		v.spare[name] = slices.Delete(spare, i, i+1)
+		if err := os.Rename(used.path, to); err != nil || used.of == from {
+			return err
+		}
+	}
+	return copySparse(from, to, true)
+}
+
+// gather fills a directory with the capture that a paused slot has just written.
+func (v *plainVolumes) gather(slot, dir string) error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	for _, name := range inputs() {
+		from := filepath.Join(v.Path(slot), name)
+		switch name {
+		case volumeapi.MemoryFile:
+			from = filepath.Join(v.Path(v.captures[slot]), name)
+		case volumeapi.StateFile:
+			from = filepath.Join(v.Path(slot), volumeapi.StateOutFile)
+		}
+		if err := v.clone(from, filepath.Join(dir, name)); err != nil {
+			return err
+		}
+	}
+	return copySparse(filepath.Join(v.Path(slot), volumeapi.MemoryOutFile), filepath.Join(dir, volumeapi.MemoryFile), false)
+}
+
+// Remove also takes the name of a capture.
 func (v *plainVolumes) Remove(_ context.Context, slot string) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, name := range inputs() {
-		used, original := filepath.Join(v.Path(slot), name), filepath.Join(v.Path(v.captures[slot]), name)
+		used, kept := filepath.Join(v.Path(slot), name), spareCopy{path: v.Path(slot + "." + name)}
 		if info, err := os.Stat(used); err == nil && info.ModTime().Equal(untouched) {
-			if kept := original + "." + slot; os.Rename(used, kept) == nil {
-				v.spare[original] = append(v.spare[original], kept)
-			}
+			kept.of = filepath.Join(v.Path(v.captures[slot]), name)
+		}
+		if os.Rename(used, kept.path) == nil {
+			v.spare[name] = append(v.spare[name], kept)
 		}
 	}
 	delete(v.uids, slot)
@@ -90,9 +126,9 @@ func (v *plainVolumes) Remove(_ context.Context, slot string) error {
 	return os.RemoveAll(v.Path(slot))
 }
 
-// copySparse copies a file's data over to, which it creates if need be, and leaves to as it is
-// where from has holes.
-func copySparse(from, to string) error {
+// copySparse gives to, which it creates if need be, the size and the data of a file. Where that has
+// holes, it makes holes too if punch is set, and otherwise changes nothing. It writes only what differs.
+func copySparse(from, to string, punch bool) error {
 	src, err := os.Open(from)
 	if err != nil {
 		return err
@@ -102,28 +138,40 @@ func copySparse(from, to string) error {
 	if err != nil {
 		return err
 	}
-	dst, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE, 0o644)
+	dst, err := os.OpenFile(to, os.O_RDWR|os.O_CREATE, 0o644)
 	if err != nil {
 		return err
 	}
 	defer dst.Close()
-	buf := make([]byte, 1<<20)
+	if err := dst.Truncate(size); err != nil {
+		return err
+	}
+	const step = 64 << 10
+	want, have := make([]byte, step), make([]byte, step)
 	for at := int64(0); at < size; {
 		start, err := src.Seek(at, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) {
-			break
-		} else if err != nil {
-			return err
+			start, err = size, nil
 		}
-		if at, err = src.Seek(start, unix.SEEK_HOLE); err != nil {
-			return err
+		if err == nil && punch && start > at {
+			err = unix.Fallocate(int(dst.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, at, start-at)
 		}
-		if _, err := io.CopyBuffer(io.NewOffsetWriter(dst, start), io.NewSectionReader(src, start, at-start), buf); err != nil {
+		if at = size; err == nil && start < size {
+			at, err = src.Seek(start, unix.SEEK_HOLE)
+		}
+		for ; err == nil && start < at; start += step {
+			n := min(step, at-start)
+			_, err = src.ReadAt(want[:n], start)
+			if _, missing := dst.ReadAt(have[:n], start); err == nil && (missing != nil || !bytes.Equal(want[:n], have[:n])) {
+				_, err = dst.WriteAt(want[:n], start)
+			}
+		}
+		if err != nil {
 			return err
 		}
 	}
 	// Writing it back later would slow a sample.
-	return errors.Join(dst.Truncate(size), dst.Sync(), dst.Close())
+	return errors.Join(dst.Sync(), dst.Close())
 }
 
 // copyWithoutZeros copies a file of the volume server, which shows no holes, to a sparse file.

@@ -1,7 +1,6 @@
 package floor
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -157,21 +156,15 @@ func (f *floor) merge(g *guest) error {
 	if err := os.Mkdir(to, 0o700); err != nil {
 		return err
 	}
-	if err := copySparse(filepath.Join(f.files.Path(g.capture), volumeapi.MemoryFile), filepath.Join(to, volumeapi.MemoryFile)); err != nil {
+	if err := f.files.gather(g.Name, to); err != nil {
 		return err
-	}
-	written := map[string]string{volumeapi.MemoryFile: volumeapi.MemoryOutFile, volumeapi.StateFile: volumeapi.StateOutFile}
-	for _, file := range inputs() {
-		if err := copySparse(filepath.Join(g.Jail.Volumes, cmp.Or(written[file], file)), filepath.Join(to, file)); err != nil {
-			return err
-		}
 	}
 	old := f.snapshot
 	f.snapshot = name
 	if old == "" {
 		return nil
 	}
-	return os.RemoveAll(f.files.Path(old))
+	return f.files.Remove(context.Background(), old)
 }
 
 func (f *floor) keep(context.Context, rpc.Empty) (rpc.Empty, error) {

@@ -62,6 +62,17 @@ func TestIdentityMakesAForkDistinct(t *testing.T) {
 	}
 }
 
+func TestALateGreetingCanBeRepeated(t *testing.T) {
+	g := newGuest(t)
+	id := identity("a")
+	conn, err := g.greet(id)
+	check(t, err)
+	id.Now = id.Now.Add(time.Second)
+	_, err = agentapi.Greet(conn, id)
+	check(t, err)
+	contains(t, g.machine.history(), "clock 1700000001")
+}
+
 func TestIdentityResetsOtherConnectionsButNoCommand(t *testing.T) {
 	g := newGuest(t)
 	cmd := sh("read x; echo $x")

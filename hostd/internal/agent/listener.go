@@ -25,7 +25,7 @@ type listener struct {
 type conn struct {
 	*net.TCPConn
 	listener *listener
-	begun    bool // its first bytes have been read
+	begun    bool // to carry HTTP
 }
 
 func listen(address netip.AddrPort, peer netip.Addr, become func(agentapi.Identity, *conn) error) (*listener, error) {
@@ -70,19 +70,18 @@ func (l *listener) resetAllBut(keep *conn) {
 	}
 }
 
-// Read answers a greeting, if the connection begins with one, before it passes anything on.
+// Read answers the greetings that the connection begins with, before it passes anything on.
 func (c *conn) Read(p []byte) (int, error) {
 	n, err := c.TCPConn.Read(p)
-	if c.begun || n == 0 {
-		return n, err
+	for ; !c.begun && n > 0; n, err = c.TCPConn.Read(p) {
+		if c.begun = p[0] != agentapi.GreetingMark; c.begun {
+			break
+		}
+		if agentapi.Answer(c.TCPConn, p[:n], func(id agentapi.Identity) error { return c.listener.become(id, c) }) != nil {
+			return 0, io.EOF // hostd has been told why
+		}
 	}
-	if c.begun = true; p[0] != agentapi.GreetingMark {
-		return n, err
-	}
-	if err := agentapi.Answer(c.TCPConn, p[:n], func(id agentapi.Identity) error { return c.listener.become(id, c) }); err != nil {
-		return 0, io.EOF // hostd has been told why
-	}
-	return c.TCPConn.Read(p)
+	return n, err
 }
 
 func (c *conn) reset() {

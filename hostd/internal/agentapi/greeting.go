@@ -10,7 +10,7 @@ import (
 
 // The greeting is the first thing that hostd sends after a boot or a restore. The agent sets the
 // clock, adds the entropy and reseeds the kernel's generator, and resets every other connection,
-// since their peers are gone. The connection then carries HTTP like any other.
+// since their peers are gone. It can be repeated, and the connection then carries HTTP like any other.
 //
 // It is not HTTP and JSON because it is on the path of every start, where each page of code that the
 // guest runs is a page fault, or a translation.

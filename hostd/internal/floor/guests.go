@@ -84,7 +84,7 @@ func (f *floor) restore(ctx context.Context, req floorrpc.RunRequest) (floorrpc.
 		if req.Script != "" {
 			return g.run(ctx, req.Script)
 		}
-		_, _, err := g.transport.Greet(ctx, agentapi.Identity{Defaults: f.meta.Defaults, SandboxID: g.Name})
+		_, err := g.transport.Greet(ctx, agentapi.Identity{Defaults: f.meta.Defaults, SandboxID: g.Name})
 		return time.Now(), err
 	})
 }

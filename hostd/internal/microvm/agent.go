@@ -76,27 +76,28 @@ func (v *VM) defaults(env map[string]string) agentapi.Defaults {
 }
 
 func (v *VM) identify(ctx context.Context, g Guest) error {
-	version, late, err := v.transport.Greet(ctx, agentapi.Identity{Defaults: v.defaults(g.Env), SandboxID: g.Sandbox, Epoch: g.Epoch})
+	version, err := v.transport.Greet(ctx, agentapi.Identity{Defaults: v.defaults(g.Env), SandboxID: g.Sandbox, Epoch: g.Epoch})
 	if err != nil {
 		return fmt.Errorf("give the guest's agent its identity: %w", err)
 	}
 	v.Meta.Agent = min(version, agentapi.Version)
-	if late > clockTolerance {
-		return v.setClock(ctx)
-	}
 	return nil
 }
 
-// setClock gives the guest the host's time. A guest that is slow to answer, as one whose memory
-// comes from the store is, has set a time that was already old, so the call is repeated.
 func (v *VM) setClock(ctx context.Context) error {
+	return tellTime(func(now time.Time) error {
+		_, err := tell(ctx, v, agentapi.SetClock, agentapi.Clock{Now: now})
+		return err
+	})
+}
+
+// tellTime sends a guest the host's time. A guest that is slow to answer, as one whose memory comes
+// from the store is, has set a time that was already old, so it is sent again.
+func tellTime(send func(now time.Time) error) error {
 	for range 3 {
 		sent := time.Now()
-		if _, err := tell(ctx, v, agentapi.SetClock, agentapi.Clock{Now: sent}); err != nil {
-			return fmt.Errorf("set the clock: %w", err)
-		}
-		if time.Since(sent) <= clockTolerance {
-			break
+		if err := send(sent); err != nil || time.Since(sent) <= clockTolerance {
+			return err
 		}
 	}
 	return nil

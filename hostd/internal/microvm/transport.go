@@ -54,26 +54,29 @@ func (t *Transport) dialAddress(ctx context.Context, _, address string) (net.Con
 }
 
 // Greet gives the guest an identity, with fresh entropy and the time, and returns the version of its
-// agent and how late the time may have arrived.
-func (t *Transport) Greet(ctx context.Context, id agentapi.Identity) (version int, late time.Duration, err error) {
+// agent.
+func (t *Transport) Greet(ctx context.Context, id agentapi.Identity) (version int, err error) {
 	conn, err := t.dial(ctx, agentapi.Port)
 	if err != nil {
-		return 0, 0, err
+		return 0, err
 	}
 	id.Entropy = make([]byte, 64)
 	rand.Read(id.Entropy)
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	id.Now = time.Now()
-	version, err = agentapi.Greet(conn, id)
+	err = tellTime(func(now time.Time) (err error) {
+		id.Now = now
+		version, err = agentapi.Greet(conn, id)
+		return err
+	})
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
 		conn.Close()
-		return 0, 0, err
+		return 0, err
 	}
 	t.greeted.Store(&conn)
-	return version, time.Since(id.Now), nil
+	return version, nil
 }
 
 // CloseIdleConnections closes those that no request is using.

@@ -67,7 +67,8 @@ func New(ctx context.Context) (*Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	d.kernelArgs = vmm.KernelArgs("reboot=t", workarounds)
+	// Guards against speculation do not survive translation, and slow it.
+	d.kernelArgs = vmm.KernelArgs("reboot=t", "mitigations=off", workarounds)
 	return d, nil
 }
 

@@ -19,7 +19,7 @@ const refillBatch = 4
 
 // refillDelay leaves the CPUs to the first command of a sandbox that was just claimed. It ends
 // early once a second one is missing, as in a burst.
-const refillDelay = 500 * time.Millisecond
+const refillDelay = time.Second
 
 // PutPool adds a pool or, if ref is not empty, replaces that one. It fills in the background.
 func (l *Leader) PutPool(ref string, p state.Pool) (state.Pool, error) {

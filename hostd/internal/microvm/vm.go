@@ -26,6 +26,8 @@ type VM struct {
 	end     context.CancelCauseFunc
 	watched chan struct{}
 	once    sync.Once
+
+	answered sync.Once
 }
 
 func newVM(h *Host, s *slot.Slot, meta Meta) *VM {
@@ -52,6 +54,9 @@ func (v *VM) Slot() string { return v.slot.Name }
 
 // Life ends when the VM does. Its cause is an *EndedError or ErrDestroyed.
 func (v *VM) Life() context.Context { return v.life }
+
+// Answered says that a request has ended. After the first, the host may spend time on replacing the slot.
+func (v *VM) Answered() { v.answered.Do(v.host.Slots.Refill) }
 
 // SetEgress replaces the guest's egress rules.
 func (v *VM) SetEgress(e hostrpc.Egress) error { return v.slot.Net.SetEgress(e) }

@@ -47,6 +47,7 @@ func (m *Manager) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(hostrpc.RefusalNoVM)
 		return
 	}
+	defer vm.Answered()
 
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()

@@ -16,8 +16,9 @@ const (
 	waitingPerCapture = 2
 	waitingIdleLimit  = 10 * time.Minute
 
-	// refillDelay leaves the CPUs to a guest that has just started, unless its shelf is bare.
-	refillDelay = 500 * time.Millisecond
+	// refillDelay leaves the CPUs to a guest that has just started, unless its shelf is bare or it
+	// has answered its first request.
+	refillDelay = 1500 * time.Millisecond
 	// makeTimeout bounds the making of one slot, which can wait out an outage of the store.
 	makeTimeout = 3 * time.Minute
 )

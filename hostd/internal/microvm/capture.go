@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/trace"
@@ -43,6 +44,13 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 			return fmt.Errorf("begin a capture: %w", err)
 		}
 		crashpoint.Reach("capture-begun")
+		// It shortens the stop and lengthens the whole, so it is for a guest that will run on.
+		if live, ok := v.slot.VM.(vmm.LiveCopier); ok && o.Final == nil && !o.DiskOnly && !begun.Full {
+			if err := live.CopyAhead(ctx); err != nil {
+				return err
+			}
+			trace.Mark(ctx, "copy_ahead")
+		}
 		release := v.holdTrees(ctx)
 		defer release()
 

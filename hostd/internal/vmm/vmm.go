@@ -79,6 +79,12 @@ type VM interface {
 	Close()
 }
 
+// LiveCopier is a VM that can begin a capture while its vCPUs run.
+type LiveCopier interface {
+	// CopyAhead writes some changed memory, which the Capture that follows can then leave out.
+	CopyAhead(ctx context.Context) error
+}
+
 // KernelArgs returns the guest's command line, with a driver's own options added.
 func KernelArgs(own ...string) string {
 	return strings.Join(append([]string{

@@ -82,8 +82,11 @@ func (t *pageTracker) forget() { t.saved = nil }
 
 var stripeBuffers = sync.Pool{New: func() any { return new([stripeSize]byte) }}
 
-// writeChanged writes each changed page to out, at its offset in the mapping.
-func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.WriterAt) error {
+// writeChanged writes each changed page to out, at its offset in the mapping. With onlyNew it leaves
+// out those that were saved before, which saves reading them.
+//
+// The guest may be running. A digest is of what was written, so a later call mends a torn page.
+func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.WriterAt, onlyNew bool) error {
 	pagemap, err := os.Open(fmt.Sprintf("/proc/%d/pagemap", m.pid))
 	if err != nil {
 		return err
@@ -100,7 +103,13 @@ func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.Writer
 			buf := stripeBuffers.Get().(*[stripeSize]byte)
 			defer stripeBuffers.Put(buf)
 			for i := next.Add(1) - 1; i < stripes && ctx.Err() == nil; i = next.Add(1) - 1 {
-				pages, err := readPrivate(m, pagemap, i, buf)
+				pages, err := privatePages(m, pagemap, i)
+				if saved := t.saved[i]; onlyNew && saved != nil {
+					pages = slices.DeleteFunc(pages, func(page int) bool { return saved[page] != digest{} })
+				}
+				if err == nil {
+					err = readPages(m, i, pages, buf)
+				}
 				if err != nil {
 					return err
 				}
@@ -116,8 +125,8 @@ func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.Writer
 	return g.Wait()
 }
 
-// readPrivate copies a stripe's private pages to their places in buf, and returns their numbers.
-func readPrivate(m mapping, pagemap *os.File, stripe int64, buf *[stripeSize]byte) ([]int, error) {
+// privatePages returns the numbers of a stripe's private pages.
+func privatePages(m mapping, pagemap *os.File, stripe int64) ([]int, error) {
 	base := m.start + uintptr(stripe)*stripeSize
 	var entries [stripePages * 8]byte
 	if _, err := pagemap.ReadAt(entries[:], int64(base/pageSize*8)); err != nil {
@@ -130,9 +139,15 @@ func readPrivate(m mapping, pagemap *os.File, stripe int64, buf *[stripeSize]byt
 			pages = append(pages, i)
 		}
 	}
+	return pages, nil
+}
+
+// readPages copies some of a stripe's pages to their places in buf.
+func readPages(m mapping, stripe int64, pages []int, buf *[stripeSize]byte) error {
 	if len(pages) == 0 {
-		return nil, nil
+		return nil
 	}
+	base := m.start + uintptr(stripe)*stripeSize
 	var local []unix.Iovec
 	var remote []unix.RemoteIovec
 	for offset, size := range runs(pages) {
@@ -144,9 +159,9 @@ func readPrivate(m mapping, pagemap *os.File, stripe int64, buf *[stripeSize]byt
 		err = io.ErrUnexpectedEOF
 	}
 	if err != nil {
-		return nil, fmt.Errorf("read the memory of process %d: %w", m.pid, err)
+		return fmt.Errorf("read the memory of process %d: %w", m.pid, err)
 	}
-	return pages, nil
+	return nil
 }
 
 // changed returns those of a stripe's pages that differ from when they were last saved, and notes

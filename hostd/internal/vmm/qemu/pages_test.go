@@ -57,7 +57,7 @@ func (w *countingWriter) WriteAt(p []byte, off int64) (int, error) {
 func (g *guest) capture(t *testing.T) int {
 	t.Helper()
 	out := &countingWriter{to: g.saved}
-	if err := g.tracker.writeChanged(t.Context(), g.mapping, out); err != nil {
+	if err := g.tracker.writeChanged(t.Context(), g.mapping, out, false); err != nil {
 		t.Fatal(err)
 	}
 	if !bytes.Equal(g.saved, g.memory) {
@@ -78,6 +78,21 @@ func TestCaptureWritesExactlyThePagesThatChanged(t *testing.T) {
 		if got := g.capture(t); got != len(changed) {
 			t.Fatalf("round %d wrote %d pages, want %d", round, got, len(changed))
 		}
+	}
+}
+
+func TestCaptureMendsWhatWasCopiedAhead(t *testing.T) {
+	g := newGuest(t)
+	g.page(1)[0] = 1
+	g.capture(t)
+	g.page(1)[0], g.page(2)[0], g.page(3)[0] = 2, 2, 2
+	ahead := &countingWriter{to: g.saved}
+	if err := g.tracker.writeChanged(t.Context(), g.mapping, ahead, true); err != nil {
+		t.Fatal(err)
+	}
+	g.page(3)[0], g.page(4)[0] = 0xAA, 3
+	if early, late := ahead.bytes.Load()/pageSize, g.capture(t); early != 2 || late != 3 {
+		t.Errorf("wrote %d pages ahead and then %d, want 2 and 3", early, late)
 	}
 }
 

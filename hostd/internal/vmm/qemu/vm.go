@@ -100,6 +100,13 @@ func (v *vm) Capture(ctx context.Context, full bool) error {
 	if full {
 		v.pages.forget()
 	}
+	return v.saveMemory(ctx, false)
+}
+
+// CopyAhead implements vmm.LiveCopier.
+func (v *vm) CopyAhead(ctx context.Context) error { return v.saveMemory(ctx, true) }
+
+func (v *vm) saveMemory(ctx context.Context, onlyNew bool) error {
 	v.pages.saveUnchanged = v.driver.SaveUnchanged
 	memory, err := findMapping(v.process.PID, filepath.Join(v.jail.Volumes, volumeapi.MemoryFile))
 	if err != nil {
@@ -110,7 +117,7 @@ func (v *vm) Capture(ctx context.Context, full bool) error {
 		return err
 	}
 	defer out.Close()
-	if err := v.pages.writeChanged(ctx, memory, out); err != nil {
+	if err := v.pages.writeChanged(ctx, memory, out, onlyNew); err != nil {
 		return fmt.Errorf("save the guest's memory: %w", err)
 	}
 	return out.Close()

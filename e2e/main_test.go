@@ -122,7 +122,7 @@ func restingUsage(t *testing.T, d *harness.Dev) harness.Usage {
 		if now := d.Usage(t); !maps.Equal(now, last) {
 			last, since = now, time.Now()
 		}
-		if time.Since(since) < harness.Scale(time.Second) {
+		if time.Since(since) < harness.Scale(2*time.Second) { // longer than any refill is put off
 			return fmt.Errorf("the host's usage keeps changing: %v", last)
 		}
 		return nil

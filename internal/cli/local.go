@@ -65,6 +65,7 @@ var hostFlagUsage = map[string]string{
 	"vmm":             "the `VMM`: auto, firecracker or qemu (default auto)",
 	"kernel":          "a guest kernel's `path`, in place of the one from setup",
 	"assets-dir":      "the `directory` that setup filled (default /var/cache/warren)",
+	"block":           "the front `end` for drives: auto, fuse or ublk (default auto)",
 	"cache-size":      "the `size` of the local cache (default 20GiB)",
 	"cgroup-parent":   "the `cgroup` under which VMs run",
 	"sandbox-net":     "the `CIDR` range that links sandboxes to the host",
@@ -104,7 +105,7 @@ func (a *app) dev() *cobra.Command {
 	flags.IntVar(&cfg.Nodes, "nodes", 0, "the `number` of control-plane nodes (default 1, or as many as before)")
 	flags.IntVar(&cfg.Hosts, "hosts", 0, "the `number` of hosts (default 1, or as many as before)")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
-	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
+	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "block", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
 		"registry-mirror", "max-layer-size", "max-layer-files")
 	return cmd
 }

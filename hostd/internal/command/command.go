@@ -15,6 +15,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/assets"
 	"github.com/warren-vm/warren/hostd/internal/daemon"
 	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/flagenv"
 	"github.com/warren-vm/warren/internal/version"
 )
@@ -26,7 +27,7 @@ func Main() int {
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error { return flagenv.Apply(cmd.Flags()) }
-	root.AddCommand(newVolumesCommand(), newSetupCommand(), newDoctorCommand(), newFloorCommand())
+	root.AddCommand(newVolumesCommand(), newSetupCommand(), newDoctorCommand(), newFloorCommand(), newLoadCommand())
 
 	ctx, stop := signalContext()
 	defer stop()
@@ -64,6 +65,11 @@ func dataDirFlag(f *pflag.FlagSet, dir *string) {
 
 func assetsFlag(f *pflag.FlagSet, dir *string) {
 	f.StringVar(dir, "assets-dir", assets.DefaultDir, "directory of the guest kernel, the base image and Firecracker")
+}
+
+func blockFlag(f *pflag.FlagSet, block *volumeapi.Block) {
+	*block = volumeapi.Auto
+	f.Var(block, "block", "front end for drives: auto, fuse or ublk")
 }
 
 func platformFlags(f *pflag.FlagSet, o *platform.Options) {

@@ -59,6 +59,7 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	imageFlags(cmd, &cfg.Images)
 	dataDirFlag(f, &cfg.DataDir)
 	platformFlags(f, &cfg.Options)
+	blockFlag(f, &cfg.Block)
 	f.StringVar(&cfg.Server, "server", daemon.DefaultServer, "cluster addresses of the control plane's nodes, separated by commas")
 	f.StringVar(&cfg.JoinTokenFile, "join-token-file", "", "file with the token that admits this host, needed on its first start")
 	f.StringVar(&cfg.Listen, "listen", daemon.DefaultListen, "address on which to serve the control plane")
@@ -96,6 +97,7 @@ for an S3 store belong in this process's environment. Stopping it ends the host'
 		},
 	}
 	dataDirFlag(cmd.Flags(), &cfg.DataDir)
+	blockFlag(cmd.Flags(), &cfg.Block)
 	newLogger = monitor.LogFlags(cmd.Flags())
 	cmd.Flags().DurationVar(&cfg.OutageLimit, "store-outage-limit", time.Minute, "how long a read waits for the store before its sandbox is ended")
 	return cmd

@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/assets"
 	"github.com/warren-vm/warren/hostd/internal/hostcheck"
 	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 )
 
 func newSetupCommand() *cobra.Command {
@@ -44,6 +45,7 @@ func newSetupCommand() *cobra.Command {
 
 func newDoctorCommand() *cobra.Command {
 	var dir, kernel, output string
+	var block volumeapi.Block
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Say what this host can run, and how to mend what it cannot",
@@ -53,7 +55,7 @@ func newDoctorCommand() *cobra.Command {
 			if !ok {
 				return fmt.Errorf("--output is %q, and must be table or json", output)
 			}
-			results := hostcheck.Run(dir, platform.AgentPath(), kernel)
+			results := append(hostcheck.Run(dir, platform.AgentPath(), kernel), hostcheck.Block(block))
 			if err := show(cmd.OutOrStdout(), results); err != nil {
 				return err
 			}
@@ -64,6 +66,7 @@ func newDoctorCommand() *cobra.Command {
 		},
 	}
 	assetsFlag(cmd.Flags(), &dir)
+	blockFlag(cmd.Flags(), &block)
 	cmd.Flags().StringVar(&kernel, "kernel", "", "ELF guest kernel that hostd will be given, as on a PVM host")
 	cmd.Flags().StringVarP(&output, "output", "o", "table", "table or json")
 	return cmd

@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -38,6 +39,7 @@ type Config struct {
 	MetricsListen string
 	Store         string
 	CacheBytes    int64
+	Block         volumeapi.Block
 	PersistentDir string
 	CgroupParent  string
 	SandboxNet    netip.Prefix

@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/block"
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
 	"github.com/warren-vm/warren/hostd/internal/filetree"
@@ -139,11 +140,18 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if err != nil {
 		return fmt.Errorf("configure the volume server: %w", err)
 	}
+	volumes := slot.Served{Dir: cfg.DataDir, Client: d.volumes.client}
+	if err := block.Tidy(ctx, volumes, served.Slots); err != nil {
+		return err
+	}
+	if volumes.Block, err = block.Choose(ctx, volumes, cfg.Block, cfg.Logger); err != nil {
+		return err
+	}
 
 	d.maker = &slot.Maker{
 		Dir: cfg.DataDir, Driver: d.platform.Driver, Logger: cfg.Logger,
 		OtherDrivers: platform.OtherReleases(ctx, cfg.AssetsDir, d.platform.Driver.Class(), cfg.Logger),
-		Volumes:      slot.Served{Dir: cfg.DataDir, Client: d.volumes.client},
+		Volumes:      volumes,
 	}
 	if d.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {
 		return err

@@ -55,7 +55,7 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 		defer release()
 
 		trace.Mark(ctx, "begin")
-		err = v.stopAndSeal(ctx, o.DiskOnly, begun.Full)
+		err = v.stopAndSeal(ctx, o.DiskOnly, begun)
 		trace.Mark(ctx, "seal")
 		stopped := err == nil && o.Final != nil
 		if !stopped {
@@ -84,19 +84,22 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 	})
 }
 
-func (v *VM) stopAndSeal(ctx context.Context, diskOnly, full bool) error {
+func (v *VM) stopAndSeal(ctx context.Context, diskOnly bool, begun volumeapi.BeginCaptureReply) error {
 	if err := v.slot.VM.Pause(ctx); err != nil {
 		return err
 	}
 	trace.Mark(ctx, "stop")
 	crashpoint.Reach("capture-stopped")
 	if !diskOnly {
-		if err := v.slot.VM.Capture(ctx, full); err != nil {
+		if err := v.slot.VM.Capture(ctx, begun.Full); err != nil {
 			return err
 		}
 	}
 	trace.Mark(ctx, "vmm_capture")
 	crashpoint.Reach("capture-written")
+	if err := volumeapi.Flush(v.slot.Jail.Volumes, begun.Devices); err != nil {
+		return err
+	}
 	if _, err := volumeapi.Seal.Call(ctx, v.host.Volumes, volumeapi.Slot{Name: v.slot.Name}); err != nil {
 		return fmt.Errorf("seal the volumes: %w", err)
 	}

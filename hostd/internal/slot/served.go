@@ -14,11 +14,13 @@ import (
 type Served struct {
 	Dir    string
 	Client rpc.Client
+	// Block is the front end that slots ask for.
+	Block volumeapi.Block
 }
 
 // Add implements Volumes.
 func (v Served) Add(ctx context.Context, slot string, uid int) error {
-	_, err := volumeapi.AddSlot.Call(ctx, v.Client, volumeapi.AddSlotRequest{Slot: volumeapi.Slot{Name: slot}, UID: uint32(uid)})
+	_, err := volumeapi.AddSlot.Call(ctx, v.Client, volumeapi.AddSlotRequest{Slot: volumeapi.Slot{Name: slot}, UID: uint32(uid), Block: v.Block})
 	return err
 }
 

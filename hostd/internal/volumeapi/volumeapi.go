@@ -135,6 +135,8 @@ type Slot struct {
 type AddSlotRequest struct {
 	Slot
 	UID uint32 `json:"uid"`
+	// Block is FUSE if it is empty. With any other, the caller must Flush before each Seal.
+	Block Block `json:"block,omitempty"`
 }
 
 // Description is the reply of Describe.
@@ -153,6 +155,8 @@ type AttachRequest struct {
 	// BlankMemoryBytes, if set, is for a boot: the capture's memory and state are left out, and
 	// MemoryFile is this many zeros.
 	BlankMemoryBytes int64 `json:"blank_memory_bytes,omitempty"`
+	// Blank is for measurements. The slot gets only a root drive of DiskBytes zeros, and cannot be captured.
+	Blank bool `json:"blank,omitempty"`
 	// DiskBytes, if set, grows the root drive.
 	DiskBytes int64 `json:"disk_bytes,omitempty"`
 	// LenientMemory lets the slot open MemoryFile for writing and punch holes in it, as QEMU does.
@@ -173,6 +177,8 @@ type BeginCaptureReply struct {
 	// Full says that the slot's last capture of memory failed, and may have consumed the VMM's
 	// record of changed pages. The VMM must not rely on that record this time.
 	Full bool `json:"full,omitempty"`
+	// Devices lists the writable drives that are block devices, for Flush.
+	Devices []int `json:"devices,omitempty"`
 }
 
 // CommitRequest is the argument of Commit.

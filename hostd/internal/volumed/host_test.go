@@ -41,7 +41,7 @@ func TestMain(m *testing.M) {
 	limit, _ := time.ParseDuration(os.Getenv("VOLUMED_OUTAGE_LIMIT"))
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
-	if err := Run(ctx, Config{DataDir: os.Args[1], OutageLimit: limit}); err != nil {
+	if err := Run(ctx, Config{DataDir: os.Args[1], OutageLimit: limit, Block: volumeapi.Block(os.Getenv("VOLUMED_BLOCK"))}); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -53,6 +53,7 @@ type host struct {
 	points  string
 	program string
 	env     []string
+	block   volumeapi.Block // of the slots that it adds
 	config  volumeapi.Config
 	client  rpc.Client
 	cmd     *exec.Cmd

@@ -20,6 +20,7 @@ func (s *server) routes() http.Handler {
 		return st.stats(), nil
 	})
 	query(s, mux, volumeapi.Describe, describe)
+	volumeapi.DescribeBlock.Handle(mux, func(context.Context, rpc.Empty) (volumeapi.BlockSupport, error) { return s.devices.describe(), nil })
 	command(s, mux, volumeapi.Import, importImage)
 	command(s, mux, volumeapi.Compose, compose)
 	command(s, mux, volumeapi.Link, link)
@@ -52,6 +53,7 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
 		s.reserve.spend()
 		err = s.withSlot(req.Name, func(slot *slot) (err error) {
+			reply.Devices = slot.devices.writable
 			reply.Full, err = slot.beginCapture(st, req.DiskOnly)
 			return err
 		})

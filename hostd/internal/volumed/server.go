@@ -29,6 +29,7 @@ type server struct {
 	cfg        Config
 	dir        string
 	fs         *volumefs.FS
+	devices    *deviceMaker
 	pacer      layer.Pacer
 	reserve    *reserve
 	registries *linked.Registries
@@ -68,9 +69,11 @@ func (s *server) close() error {
 	s.closed = true
 	s.reserve.close()
 	err := s.fs.Close()
+	var closing sync.WaitGroup
 	for _, slot := range s.slots {
-		slot.close()
+		closing.Go(slot.close)
 	}
+	closing.Wait()
 	if st := s.storage.Load(); st != nil {
 		st.Close()
 		err = errors.Join(err, st.cache.Close())
@@ -200,12 +203,20 @@ func (s *server) addSlot(req volumeapi.AddSlotRequest) error {
 	if req.Name == "" || len(req.Name) > 64 || strings.Trim(req.Name, "abcdefghijklmnopqrstuvwxyz0123456789-") != "" {
 		return rpc.Errorf(rpc.Invalid, "slot name %.80q is not 1 to 64 lower-case letters, digits and hyphens", req.Name)
 	}
+	devices, err := s.devices.forSlot(req.Block)
+	if err != nil {
+		return err
+	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.slots[req.Name] != nil {
+	exists := s.slots[req.Name] != nil
+	if !exists {
+		s.slots[req.Name] = newSlot(req.Name, s.fs.AddDir(req.Name, req.UID, s.changed), devices)
+	}
+	s.mu.Unlock()
+	if exists {
+		devices.close()
 		return rpc.Errorf(rpc.Conflict, "slot %s exists", req.Name)
 	}
-	s.slots[req.Name] = newSlot(req.Name, s.fs.AddDir(req.Name, req.UID, s.changed))
 	return nil
 }
 

@@ -20,11 +20,12 @@ type slot struct {
 	cancel context.CancelFunc
 	chores sync.WaitGroup // which end with ctx
 
-	mu     sync.Mutex
-	closed bool
-	pin    *capture.Pin // nil until the slot is attached
-	drives []drive
-	state  *volume.Stack // what the VM was restored from, or nil
+	mu      sync.Mutex
+	closed  bool
+	pin     *capture.Pin // nil until the slot is attached
+	drives  []drive
+	devices *devices
+	state   *volume.Stack // what the VM was restored from, or nil
 	// memory is the attached capture's memory with each committed diff on top. It is absent if the
 	// capture was disk-only and the slot was not attached for a boot.
 	memory   capture.Part
@@ -40,9 +41,9 @@ type drive struct {
 	readOnly bool
 }
 
-func newSlot(name string, dir *volumefs.Dir) *slot {
+func newSlot(name string, dir *volumefs.Dir, devices *devices) *slot {
 	ctx, cancel := context.WithCancel(context.Background())
-	return &slot{name: name, dir: dir, ctx: ctx, cancel: cancel}
+	return &slot{name: name, dir: dir, devices: devices, ctx: ctx, cancel: cancel}
 }
 
 func (s *slot) close() {
@@ -54,6 +55,7 @@ func (s *slot) close() {
 	}
 	s.closed = true
 	s.dir.Close()
+	s.devices.close()
 	s.chores.Wait()
 	s.dropDraft()
 	for _, d := range s.drives {
@@ -75,8 +77,8 @@ func checkAttach(req volumeapi.AttachRequest) error {
 			return err
 		}
 	}
-	if req.DiskBytes != 0 {
-		if err := volume.CheckSize("the disk", req.DiskBytes); err != nil {
+	if req.DiskBytes != 0 || req.Blank {
+		if err := volume.CheckSize("the disk", req.DiskBytes); err != nil || req.Blank {
 			return err
 		}
 	}
@@ -87,8 +89,13 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 	if err := checkAttach(req); err != nil {
 		return err
 	}
-	if s.pin != nil {
+	if len(s.drives) > 0 {
 		return rpc.Errorf(rpc.Conflict, "slot %s is attached already", s.name)
+	}
+	empty := st.Pool().NewStack(nil, 0)
+	defer empty.Release()
+	if req.Blank {
+		return s.addDrive(drive{Volume: st.Pool().NewVolume(empty, req.DiskBytes)})
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -104,8 +111,6 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		return rpc.Errorf(rpc.Invalid, "the disk of capture %s is %d bytes, and cannot shrink to %d", req.Capture, c.Drives[0].Bytes, req.DiskBytes)
 	}
 	s.pin = pin
-	empty := st.Pool().NewStack(nil, 0)
-	defer empty.Release()
 	var working *capture.WorkingSet
 	var recordMemory, recordDisk func(off int64, bytes int)
 	if !boot {
@@ -125,14 +130,14 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		if i == 0 {
 			part.Bytes = max(part.Bytes, req.DiskBytes)
 		}
-		s.drives = append(s.drives, drive{st.Pool().NewVolume(part.Stack, part.Bytes), part.ReadOnly})
+		d := drive{st.Pool().NewVolume(part.Stack, part.Bytes), part.ReadOnly}
 		if i == 0 {
-			s.drives[i].OnRead = recordDisk
+			d.OnRead = recordDisk
 		}
-		if part.ReadOnly {
-			s.dir.AddReadOnly(volumeapi.DriveFile(i), s.drives[i].Volume, part.Bytes)
-		} else {
-			s.dir.AddDrive(volumeapi.DriveFile(i), s.drives[i].Volume)
+		if err := s.addDrive(d); err != nil {
+			s.pin = nil // so that what is half attached cannot be captured
+			pin.Close()
+			return err
 		}
 	}
 	switch {

@@ -28,6 +28,8 @@ type vm struct {
 	now  snapshot
 	from *snapshot
 	rand *rand.Rand
+
+	devices []int // as of the last begin
 }
 
 // noise returns incompressible bytes that depend only on the seed.
@@ -69,7 +71,7 @@ func (h *host) template() *snapshot {
 func (h *host) addSlot() volumeapi.Slot {
 	h.t.Helper()
 	slot := volumeapi.Slot{Name: "slot-" + newID()}
-	call(h, volumeapi.AddSlot, volumeapi.AddSlotRequest{Slot: slot, UID: slotUID})
+	call(h, volumeapi.AddSlot, volumeapi.AddSlotRequest{Slot: slot, UID: slotUID, Block: h.block})
 	return slot
 }
 
@@ -181,7 +183,9 @@ func (v *vm) dump() {
 
 func (v *vm) begin() (full bool) {
 	v.t.Helper()
-	return call(v.host, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: v.now.memory == nil}).Full
+	begun := call(v.host, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: v.now.memory == nil})
+	v.devices = begun.Devices
+	return begun.Full
 }
 
 // seal takes a capture up to its commit.
@@ -190,6 +194,7 @@ func (v *vm) seal() *snapshot {
 	if v.begin(); v.now.memory != nil {
 		v.dump()
 	}
+	check(v.t, volumeapi.Flush(v.path(""), v.devices))
 	call(v.host, volumeapi.Seal, v.slot)
 	return &snapshot{id: newID(), disk: slices.Clone(v.now.disk), memory: slices.Clone(v.now.memory), state: v.now.state}
 }

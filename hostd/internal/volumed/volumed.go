@@ -34,7 +34,9 @@ type Config struct {
 	DataDir string
 	// OutageLimit is how long a read waits for a store that is down, before its slot faults.
 	OutageLimit time.Duration
-	Logger      *slog.Logger
+	// Block is the flag of that name. Empty is volumeapi.Auto.
+	Block  volumeapi.Block
+	Logger *slog.Logger
 }
 
 // Run serves until ctx ends, and then unmounts and returns nil. The socket accepts connections
@@ -50,6 +52,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return errors.New("the volume server must run as root, to mount its file system")
 	}
 	cfg.OutageLimit = cmp.Or(cfg.OutageLimit, DefaultOutageLimit)
+	cfg.Block = cmp.Or(cfg.Block, volumeapi.Auto)
 	cfg.Logger = cmp.Or(cfg.Logger, slog.Default())
 	if cfg.DataDir, err = filepath.Abs(cfg.DataDir); err != nil {
 		return err
@@ -60,6 +63,9 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	defer lock.Close()
+	if s.devices, err = openDevices(cfg, lock); err != nil {
+		return err
+	}
 	socket := filepath.Join(cfg.DataDir, volumeapi.SocketName)
 	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err

@@ -47,6 +47,7 @@ type node struct {
 	writer Writer // nil unless the file is writable
 	bytes  int64  // unless there is a writer
 	output *Output
+	device uint32 // the number of a block device
 }
 
 func (n *node) size() int64 {

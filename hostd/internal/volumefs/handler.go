@@ -31,7 +31,7 @@ func (n *node) describe(out *fuse.Attr) time.Duration {
 	size := uint64(n.size())
 	*out = fuse.Attr{
 		Ino: n.id, Mode: n.mode, Nlink: 1, Owner: fuse.Owner{Uid: n.uid, Gid: n.uid},
-		Size: size, Blocks: (size + 511) / 512, Blksize: layer.BlockBytes,
+		Size: size, Blocks: (size + 511) / 512, Blksize: layer.BlockBytes, Rdev: n.device,
 	}
 	if _, grows := n.writer.(resizer); grows {
 		return 0

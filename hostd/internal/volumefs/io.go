@@ -15,6 +15,15 @@ import (
 // for the store, or that fails, goes on to handler.slowly.
 
 func (h *handler) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
+	data, code := h.readInto(interrupt, in, buf)
+	if !code.Ok() {
+		return nil, code
+	}
+	return fuse.ReadResultData(data), fuse.OK
+}
+
+// readInto returns the start of buf.
+func (h *handler) readInto(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) ([]byte, fuse.Status) {
 	n := h.node(in.NodeId)
 	if n == nil {
 		return nil, stale
@@ -35,7 +44,7 @@ func (h *handler) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (
 			return nil, code
 		}
 	}
-	return fuse.ReadResultData(p), fuse.OK
+	return p, fuse.OK
 }
 
 func (n *node) read(ctx context.Context, p []byte, off int64) error {

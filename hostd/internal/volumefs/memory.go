@@ -156,7 +156,7 @@ func (fs *FS) expireMemories() {
 		}
 		for _, id := range fs.takeExpired() {
 			// Nobody has it open, so the kernel does not wait for a read.
-			_ = fs.server.InodeNotify(id, 0, 0)
+			fs.conn.dropPages(id)
 			fs.prune(id)
 		}
 	}

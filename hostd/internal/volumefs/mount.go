@@ -24,7 +24,7 @@ const readAround = 32 << 10
 // FS is a mounted file system.
 type FS struct {
 	path       string
-	server     *fuse.Server
+	conn       *conn
 	foreground func()
 	ctx        context.Context // ends the requests that wait
 	cancel     context.CancelFunc
@@ -52,20 +52,16 @@ func Mount(path string, foreground func(), log *slog.Logger) (*FS, error) {
 	fs.ctx, fs.cancel = context.WithCancel(context.Background())
 	fs.root = fs.newDir(0, 0o511, nil) // the first node, so it is FUSE_ROOT_ID
 	var err error
-	fs.server, err = fuse.NewServer(&handler{RawFileSystem: fuse.NewDefaultRawFileSystem(), FS: fs}, path, &fuse.MountOptions{
-		Name: "warren", FsName: "warren",
-		DirectMountStrict: true,
-		AllowOther:        true,
-		Options:           []string{"default_permissions"},
-		MaxWrite:          fuse.MAX_KERNEL_WRITE,
-		MaxReadAhead:      readAround,
+	fs.conn, err = mount(path, &handler{RawFileSystem: fuse.NewDefaultRawFileSystem(), FS: fs}, &fuse.MountOptions{
+		Name:         "warren",
+		MaxWrite:     fuse.MAX_KERNEL_WRITE,
+		MaxReadAhead: readAround,
 		// The kernel's limit is for the whole mount, and read-ahead that waits out an outage must
 		// not hold up other slots.
 		MaxBackground:            8192,
 		ExplicitDataCacheControl: true,
 		DisableXAttrs:            true,
 		DisableReadDirPlus:       true,
-		DisableSplice:            true,
 		Logger:                   slog.NewLogLogger(log.Handler(), slog.LevelWarn),
 	})
 	if err != nil {
@@ -74,12 +70,9 @@ func Mount(path string, foreground func(), log *slog.Logger) (*FS, error) {
 	}
 	go func() {
 		defer close(fs.served)
-		fs.server.Serve()
+		fs.conn.serve()
 	}()
 	fs.chores.Go(fs.expireMemories)
-	if err := fs.server.WaitMount(); err != nil {
-		return nil, errors.Join(fmt.Errorf("mount FUSE at %s: %w", path, err), fs.Close())
-	}
 	return fs, nil
 }
 
@@ -95,7 +88,7 @@ func (fs *FS) Close() error {
 		return fmt.Errorf("unmount %s: %w", fs.path, err)
 	}
 	<-fs.served
-	return nil
+	return fs.conn.close()
 }
 
 func unmount(path string) error {
@@ -114,6 +107,6 @@ func unmount(path string) error {
 // forget them when they need the memory.
 func (fs *FS) prune(ids ...uint64) {
 	if len(ids) > 0 && fs.ctx.Err() == nil {
-		_ = fs.server.PruneNotify(ids)
+		fs.conn.prune(ids)
 	}
 }

@@ -20,6 +20,11 @@ const (
 	killCheck = 20 * time.Millisecond
 )
 
+// A request whose interrupt is impatient gets the status mustWait, instead of a wait.
+var impatient = make(<-chan struct{})
+
+const mustWait = fuse.Status(unix.EINPROGRESS)
+
 // request is a read or a write that could not be answered at once.
 type request struct {
 	node      *node
@@ -31,6 +36,9 @@ type request struct {
 
 // slowly does a request that may wait for the store, and deals with its failure.
 func (h *handler) slowly(r request, do func(context.Context) error) fuse.Status {
+	if r.interrupt == impatient {
+		return mustWait
+	}
 	dirs, parent := []*Dir{r.node.dir}, h.ctx
 	if r.node.memory != nil {
 		dirs = h.readers(r.node.memory, r.handle)

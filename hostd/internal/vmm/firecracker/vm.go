@@ -30,6 +30,7 @@ type vm struct {
 	kernelArgs string
 	process    *vmm.Process
 	api        *api
+	onDevices  bool // some drives are block devices
 }
 
 func volume(name string) string { return path.Join(volumesDir, name) }
@@ -43,6 +44,11 @@ func (v *vm) Boot(ctx context.Context, m hostrpc.Machine, k vmm.Kernel) error {
 	}
 	if err := v.configure(ctx, m); err != nil {
 		return v.failed(ctx, "configure the machine", err)
+	}
+	if v.jail.IsDevice(0) {
+		if err := v.process.BypassPageCache(); err != nil {
+			return err
+		}
 	}
 	_, err := v.api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).
 		WithInfo(&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))
@@ -78,16 +84,24 @@ func (v *vm) configure(ctx context.Context, m hostrpc.Machine) error {
 	return v.api.put(ctx, "/balloon", balloon{DeflateOnOOM: true, FreePageReporting: true})
 }
 
-// Prepare has nothing to do: Firecracker learns its machine from the capture.
-func (v *vm) Prepare(context.Context, hostrpc.Machine) error { return nil }
+// Prepare has little to do: Firecracker learns its machine from the capture.
+func (v *vm) Prepare(context.Context, hostrpc.Machine) error {
+	v.onDevices = v.jail.IsDevice(0)
+	return nil
+}
 
 func (v *vm) Restore(ctx context.Context) error {
-	return v.failed(ctx, "restore", v.api.put(ctx, "/snapshot/load", snapshotLoad{
+	err := v.failed(ctx, "restore", v.api.put(ctx, "/snapshot/load", snapshotLoad{
 		SnapshotPath:    volume(volumeapi.StateFile),
 		MemBackend:      memoryBackend{Type: "File", Path: volume(volumeapi.MemoryFile)},
 		TrackDirtyPages: true, // it is not kept in a snapshot
 		ResumeVM:        true,
 	}))
+	if err == nil && v.onDevices {
+		// The guest runs already. The kernel keeps direct requests in order with those that it has cached.
+		err = v.process.BypassPageCache()
+	}
+	return err
 }
 
 func (v *vm) Pause(ctx context.Context) error { return v.setState(ctx, models.VMStatePaused) }

@@ -107,6 +107,9 @@ func (d *Driver) machineArgs(jail vmm.Jail, m hostrpc.Machine) []string {
 		if jail.ReadOnly(i) {
 			writes = "read-only=on,werror=report"
 		}
+		if jail.IsDevice(i) {
+			writes += ",cache.direct=on"
+		}
 		args = append(args,
 			"-drive", fmt.Sprintf("if=none,id=disk%d,format=raw,cache=unsafe,rerror=stop,%s,auto-read-only=off,file.locking=off,file=%s", i, writes, volumeapi.DriveFile(i)),
 			"-device", fmt.Sprintf("virtio-blk-device,drive=disk%d", i))

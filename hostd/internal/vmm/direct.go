@@ -1,0 +1,63 @@
+package vmm
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+)
+
+// IsDevice reports whether a drive is a block device. If the root drive is not, none is.
+func (j Jail) IsDevice(drive int) bool {
+	return isBlockDevice(filepath.Join(j.Volumes, volumeapi.DriveFile(drive)))
+}
+
+func isBlockDevice(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.Mode().Type() == fs.ModeDevice
+}
+
+// BypassPageCache sets O_DIRECT on the block devices that a VMM has open, for a VMM that has no such
+// option. Otherwise the host would cache shared blocks once for each sandbox, and a pause would
+// have to wait for all the writes that it had held back.
+func (p *Process) BypassPageCache() error {
+	dir := fmt.Sprintf("/proc/%d/fd", p.PID)
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	raw, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var errs []error
+	for _, e := range entries {
+		if fd, err := strconv.Atoi(e.Name()); err == nil && isBlockDevice(filepath.Join(dir, e.Name())) {
+			closed := raw.Control(func(pidfd uintptr) { err = setDirect(int(pidfd), fd) })
+			errs = append(errs, closed, err)
+		}
+	}
+	if err := errors.Join(errs...); err != nil {
+		return fmt.Errorf("make the VMM's drives bypass the page cache: %w", err)
+	}
+	return nil
+}
+
+func setDirect(pidfd, theirs int) error {
+	fd, err := unix.PidfdGetfd(pidfd, theirs, 0)
+	if err != nil {
+		return os.NewSyscallError("pidfd_getfd", err)
+	}
+	defer unix.Close(fd)
+	flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFL, 0)
+	if err == nil {
+		_, err = unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags|unix.O_DIRECT)
+	}
+	return os.NewSyscallError("fcntl", err)
+}

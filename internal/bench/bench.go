@@ -42,6 +42,7 @@ func All() []Benchmark {
 		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
 		{"gateway", "The latency and throughput that the gateway and hostd add", 20, true, measureGateway},
 		{"scale", "Time and memory per unit at ten times the usual sizes", 3, false, measureScale},
+		{"disk", "Direct reads and writes in a guest, over 20 layers, against a raw file", 10, false, measureDisk},
 		{ControlName, "Creates and deletes on three nodes with simulated hosts, and a large catalog of images", 10, false, measureControl},
 	}
 }

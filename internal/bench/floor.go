@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/http"
 	"os/exec"
@@ -36,9 +37,11 @@ func startFloor(ctx context.Context, r *run, socket string) (*floor, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", socket)
 		},
 	}}}}
+	flags := maps.Clone(r.HostFlags)
+	delete(flags, "block") // its drives are plain files
 	var life context.Context
 	life, f.stop = context.WithCancel(ctx)
-	f.cmd = exec.CommandContext(life, hostd, append(args, dev.FlagArgs(r.HostFlags)...)...)
+	f.cmd = exec.CommandContext(life, hostd, append(args, dev.FlagArgs(flags)...)...)
 	f.cmd.SysProcAttr = dev.ChildAttr(syscall.SIGTERM)
 	f.cmd.Cancel = func() error { return f.cmd.Process.Signal(syscall.SIGTERM) }
 	f.cmd.WaitDelay = time.Minute

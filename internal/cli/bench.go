@@ -13,7 +13,7 @@ import (
 
 const smallUsage = "run at the smallest sizes, only to see that it works"
 
-var benchHostFlags = []string{"vmm", "kernel", "assets-dir"}
+var benchHostFlags = []string{"vmm", "kernel", "assets-dir", "block"}
 
 func (a *app) bench() *cobra.Command {
 	var commands []*cobra.Command

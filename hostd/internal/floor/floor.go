@@ -120,6 +120,9 @@ func (f *floor) serve(ctx context.Context, cfg Config) error {
 	floorrpc.Launch.Handle(mux, f.launch)
 	floorrpc.Restore.Handle(mux, f.restore)
 	floorrpc.Run.Handle(mux, f.run)
+	floorrpc.Output.Handle(mux, f.output)
+	timer := &volumeTimer{served: slot.Served{Dir: cfg.DataDir, Client: volumeapi.NewClient(cfg.DataDir)}, base: cfg.Capture}
+	floorrpc.TimeVolumes.Handle(mux, timer.time)
 	floorrpc.Snapshot.Handle(mux, f.takeSnapshot)
 	floorrpc.Keep.Handle(mux, f.keep)
 	floorrpc.Send.Handle(mux, f.send)

@@ -1,0 +1,31 @@
+package floorrpc
+
+import (
+	"time"
+
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// The methods for the disk benchmark.
+const (
+	// Output runs the script in one restored VM, and returns its standard output.
+	Output rpc.Method[OutputRequest, string] = "/floor/v1/output"
+	// TimeVolumes runs the disk load on the host, straight on a drive of the volume server, once for
+	// each front end that the server has.
+	TimeVolumes rpc.Method[DiskLoad, map[string]DiskTimes] = "/floor/v1/time-volumes"
+)
+
+// OutputRequest is the argument of Output.
+type OutputRequest struct {
+	VM
+	Script string `json:"script"`
+}
+
+// DiskLoad is the argument of TimeVolumes. The first call makes the layers, and later ones reuse them.
+type DiskLoad struct {
+	AreaMiB int `json:"area_mib"`
+	Layers  int `json:"layers"`
+}
+
+// DiskTimes is the time per request of each case. `warren-hostd disk-load` prints one.
+type DiskTimes map[string]time.Duration

@@ -8,6 +8,7 @@
 package assetdir
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -31,6 +32,11 @@ func (d Debian) BaseImage() string { return filepath.Join(string(d), "base.ext4"
 
 // Modules is the path of what a running system has at /lib/modules.
 func (d Debian) Modules() string { return filepath.Join(string(d), "modules") }
+
+// Layer is the path of the tar that scripts/example-layers.sh makes of a list of packages, for tests.
+func (d Debian) Layer(list []byte) string {
+	return filepath.Join(string(d), "layers", fmt.Sprintf("%x.tar", sha256.Sum256(list)))
+}
 
 // ModuleTree returns the kernel's directory in Modules, which is named for its release.
 func (d Debian) ModuleTree() (string, error) {

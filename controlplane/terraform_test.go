@@ -55,6 +55,8 @@ func onBothCLIs(t *testing.T, test func(c *cluster, cli string) resource.TestCas
 			tc := test(c, cli)
 			tc.ProtoV6ProviderFactories = map[string]func() (tfprotov6.ProviderServer, error){
 				"warren": providerserver.NewProtocol6WithError(provider.New(provider.Config{Version: "test"})),
+				// Aliases would share one server here, and so one key.
+				"second": providerserver.NewProtocol6WithError(provider.New(provider.Config{Version: "test"})),
 			}
 			resource.UnitTest(t, tc)
 		})
@@ -264,5 +266,49 @@ data "warren_hosts" "none" { labels = { rack = "" } }`,
 				),
 			},
 		}}
+	})
+}
+
+// onlyOpens passes a plan that does nothing but open ephemeral resources.
+type onlyOpens struct{}
+
+func (onlyOpens) CheckPlan(_ context.Context, req plancheck.CheckPlanRequest, resp *plancheck.CheckPlanResponse) {
+	for _, rc := range req.Plan.ResourceChanges {
+		if actions := rc.Change.Actions; !actions.NoOp() && (rc.Mode != "ephemeral" || fmt.Sprint(actions) != "[open]") {
+			resp.Error = fmt.Errorf("the plan has %v for %s", actions, rc.Address)
+		}
+	}
+}
+
+func TestTerraformEphemeralKeyActsForAnotherTeamAndIsRevoked(t *testing.T) {
+	onBothCLIs(t, func(c *cluster, cli string) resource.TestCase {
+		// Before 1.12, OpenTofu lists each ephemeral resource in a plan's JSON, with the action "open".
+		// The test framework takes any action for a change, though `tofu plan` reports none.
+		listsOpens := cli == "tofu" && strings.HasPrefix(string(must(exec.Command(cli, "version").Output())), "OpenTofu v1.11.")
+		noChange, work := []plancheck.PlanCheck{onlyOpens{}}, c.t.TempDir()
+		return resource.TestCase{WorkingDir: work, Steps: []resource.TestStep{{
+			Config: `
+resource "warren_team" "t" { name = "ml" }
+ephemeral "warren_api_key" "k" {
+  team = warren_team.t.id
+  role = "operator"
+}
+provider "second" {
+  api_key = ephemeral.warren_api_key.k.secret
+}
+resource "warren_snapshot_policy" "p" {
+  provider = second
+  name     = "theirs"
+}`,
+			ExpectNonEmptyPlan: listsOpens,
+			ConfigPlanChecks:   resource.ConfigPlanChecks{PostApplyPreRefresh: noChange, PostApplyPostRefresh: noChange},
+			Check: func(*terraform.State) error {
+				keys, log := must(c.Keys(c.ctx, "ml")), must(c.Audit(c.ctx, client.AuditFilter{Team: "ml"})).Items
+				if len(keys) != 0 || len(log) != 1 || log[0].Path != "/warren/v1/snapshot-policies" {
+					return fmt.Errorf("the team has the keys %+v, and has done %+v", keys, log)
+				}
+				return noSecretIn(work, "e2b_")
+			},
+		}}}
 	})
 }

@@ -109,30 +109,3 @@ resource "warren_registry_credentials" "r" {
 		t.Errorf("after the destroy there are %+v and %+v", teams, logins)
 	}
 }
-
-func TestAnEphemeralKeyActsForAnotherTeamAndIsRevoked(t *testing.T) {
-	cfg, ctx := controlPlane(t), t.Context()
-	api := must(client.New(cfg))
-	runAt(t, cfg.Endpoint, cfg.APIKey, resource.TestStep{
-		Config: `
-resource "warren_team" "t" { name = "ml" }
-ephemeral "warren_api_key" "k" {
-  team = warren_team.t.id
-  role = "operator"
-}
-provider "second" {
-  api_key = ephemeral.warren_api_key.k.secret
-}
-resource "warren_snapshot_policy" "p" {
-  provider = second
-  name     = "theirs"
-}`,
-		Check: func(*terraform.State) error {
-			keys, log := must(api.Keys(ctx, "ml")), must(api.Audit(ctx, client.AuditFilter{Team: "ml"})).Items
-			if len(keys) != 0 || len(log) != 1 || log[0].Path != "/warren/v1/snapshot-policies" {
-				return fmt.Errorf("the team has the keys %+v, and has done %+v", keys, log)
-			}
-			return nil
-		},
-	})
-}

@@ -93,8 +93,6 @@ func runAt(t *testing.T, endpoint, key string, steps ...resource.TestStep) {
 	resource.UnitTest(t, resource.TestCase{
 		ProtoV6ProviderFactories: map[string]func() (tfprotov6.ProviderServer, error){
 			"warren": providerserver.NewProtocol6WithError(provider.New(provider.Config{Version: "test"})),
-			// Aliases would share one server here, and so one key.
-			"second": providerserver.NewProtocol6WithError(provider.New(provider.Config{Version: "test"})),
 		},
 		Steps: steps,
 	})

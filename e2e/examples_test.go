@@ -122,7 +122,7 @@ func TestExamplePostgres(t *testing.T) {
 }
 
 func TestExampleEvaluation(t *testing.T) {
-	onlyAtFullSize(t, "it converts and boots three images")
+	testsize.OnlyFull(t, "it converts and boots three images")
 	d, registry, dir := harness.Shared(t), startDockerRegistry(t, false), t.TempDir()
 	tasks := strings.ReplaceAll(textOf(t, harness.Root(t), "examples/evaluation/tasks.jsonl"), `"image": "`, `"image": "`+registry.host+"/")
 	must(t, os.WriteFile(filepath.Join(dir, "tasks.jsonl"), []byte(tasks), 0o600))
@@ -159,7 +159,7 @@ func TestExampleEvaluation(t *testing.T) {
 }
 
 func TestExampleRollout(t *testing.T) {
-	onlyAtFullSize(t, "it makes six forks")
+	testsize.OnlyFull(t, "it makes six forks")
 	d := harness.Shared(t)
 	held := func() string {
 		snapshots, err := d.Client.Snapshots(harness.Context(t), client.SnapshotFilter{})

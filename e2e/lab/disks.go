@@ -38,6 +38,9 @@ func stagePayload(ctx context.Context, o options, dir string) (plan, error) {
 	if err != nil {
 		return p, err
 	}
+	if p.Systemd = o.systemd; p.Systemd {
+		p.Commands = slices.Insert(p.Commands, 0, awaitSystemd)
+	}
 
 	// Tests read files beside their source, so the tree keeps its path.
 	for i, path := range append([]string{root}, o.with...) {

@@ -42,9 +42,19 @@ func runInit() error {
 	if err := raiseLoopback(); err != nil {
 		return fmt.Errorf("bring up lo: %w", err)
 	}
+	p, err := readPlan(dir)
+	if err == nil && p.Systemd {
+		err = installSystemd()
+	}
+	if err != nil {
+		return err
+	}
 	runner, err := os.StartProcess("/proc/self/exe", []string{runnerName, dir}, &os.ProcAttr{Files: []*os.File{os.Stdin, events, os.Stderr}})
 	if err != nil {
 		return err
+	}
+	if p.Systemd {
+		return becomeSystemd()
 	}
 	for {
 		var status unix.WaitStatus

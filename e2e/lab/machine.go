@@ -65,6 +65,9 @@ func prepareMachine(ctx context.Context, o options, dir string) (*exec.Cmd, plan
 	}
 
 	kernelArgs += " console=ttyS0 panic=-1 oops=panic mitigations=off init_on_alloc=0 no_timer_check"
+	if o.systemd {
+		kernelArgs += systemdKernelArgs
+	}
 	if !o.console {
 		kernelArgs += " quiet"
 	}

@@ -42,6 +42,7 @@ type options struct {
 	where           string
 	cpus, memoryMiB int
 	console         bool
+	systemd         bool
 	assetsDir       string
 }
 
@@ -79,6 +80,7 @@ func parseFlags() options {
 	flag.IntVar(&o.cpus, "cpus", 1, "the lab's processors")
 	flag.IntVar(&o.memoryMiB, "memory", 6144, "the lab's memory in `MiB`")
 	flag.BoolVar(&o.console, "console", false, "show all of the lab kernel's messages")
+	flag.BoolVar(&o.systemd, "systemd", false, "make systemd the machine's init; implies -where=vm")
 	flag.Usage = func() {
 		fmt.Fprintf(os.Stderr, "usage: go run ./e2e/lab [flags] [packages]\n\nThe default packages are %v.\n\n", defaultPackages)
 		flag.PrintDefaults()
@@ -94,6 +96,8 @@ func (o options) check() error {
 	switch {
 	case !slices.Contains([]string{"auto", "vm", "host"}, o.where):
 		return fmt.Errorf("-where is %q, want vm, host or auto", o.where)
+	case o.systemd && o.where == "host":
+		return errors.New("-systemd needs the machine, not -where=host")
 	case o.count < 1 || o.cpus < 1 || o.timeout <= 0:
 		return errors.New("-count, -cpus and -timeout must be positive")
 	case o.memoryMiB < 512:
@@ -105,6 +109,9 @@ func (o options) check() error {
 	}
 	if err := assetdir.DebianIn(o.assetsDir).Check(); err != nil {
 		return fmt.Errorf("%w: run `sudo warren setup`", err)
+	}
+	if _, err := os.Stat(assetdir.DebianIn(o.assetsDir).Layer(systemdPackages)); o.systemd && err != nil {
+		return fmt.Errorf("%w: run `sudo scripts/deps.sh examples`", err)
 	}
 	if _, _, err := assetdir.FindFirecracker(o.assetsDir); err != nil {
 		return fmt.Errorf("firecracker and jailer are not on PATH, so nothing was tested: install both from Firecracker's release %s",
@@ -129,7 +136,7 @@ func runLab(o options) (int, error) {
 	defer func() { _ = os.RemoveAll(dir) }()
 
 	prepare := prepareMachine
-	if o.where == "host" || (o.where == "auto" && kvm.Probe().Kind == kvm.Usable) {
+	if o.where == "host" || (o.where == "auto" && !o.systemd && kvm.Probe().Kind == kvm.Usable) {
 		prepare = prepareNamespaces
 	}
 	cmd, p, err := prepare(ctx, o, dir)

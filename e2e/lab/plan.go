@@ -24,6 +24,8 @@ type plan struct {
 	Commands []command
 	// Copies are the paths at which the machine finds the payload's copies/0, copies/1 and so on.
 	Copies []string
+	// Systemd makes systemd the machine's init.
+	Systemd bool
 }
 
 type command struct {

@@ -77,13 +77,11 @@ func (h *Head) Write(p []byte, block uint32) error {
 	return nil
 }
 
-// Zero makes blocks read as zeros.
+// Zero makes blocks read as zeros. It must not overlap Seal or Discard.
 func (h *Head) Zero(block, count uint32) {
 	if hadData := h.mark(block, count, Zeroed); hadData {
 		// This only frees space, so a file system without holes is no fault.
-		_ = control(h.file.Load(), func(fd int) error {
-			return unix.Fallocate(fd, unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(block)*BlockBytes, int64(count)*BlockBytes)
-		})
+		_ = unix.Fallocate(int(h.file.Load().Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(block)*BlockBytes, int64(count)*BlockBytes)
 	}
 }
 

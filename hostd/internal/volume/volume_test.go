@@ -131,10 +131,12 @@ func TestLocalRequestsDoNotAllocate(t *testing.T) {
 	all := make([]byte, v.Size())
 	allocations := testing.AllocsPerRun(200, func() {
 		check(t, v.WriteAt(cache.NoWait, p, 32*block))
+		check(t, v.Zero(cache.NoWait, 33*block, block))
+		check(t, v.WriteAt(cache.NoWait, p[:512], 34*block))
 		check(t, v.ReadAt(cache.NoWait, all, 0)) // the cache, a local layer, the head and a hole
 	})
 	if allocations > 0 {
-		t.Errorf("a write and a read made %v allocations", allocations)
+		t.Errorf("writes, a discard and a read made %v allocations", allocations)
 	}
 }
 

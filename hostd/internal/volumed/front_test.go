@@ -324,6 +324,13 @@ func TestUblkThatCannotBeHadIsAnErrorOrFallsBack(t *testing.T) {
 	}
 }
 
+// cpuTime returns the nanoseconds that the server has run for.
+func (h *host) cpuTime() int64 {
+	var t unix.Timespec
+	check(h.t, unix.ClockGettime(^int32(h.cmd.Process.Pid)<<3|2, &t)) // as clock_getcpuclockid gives it
+	return t.Nano()
+}
+
 func BenchmarkFrontEnds(b *testing.B) {
 	for _, block := range []volumeapi.Block{volumeapi.FUSE, volumeapi.Ublk} {
 		b.Run(string(block), func(b *testing.B) {
@@ -334,9 +341,11 @@ func BenchmarkFrontEnds(b *testing.B) {
 					b.Run(fmt.Sprintf("%s%dKiB", action, size>>10), func(b *testing.B) {
 						p, do := aligned(b, size), map[string]func([]byte, int64) (int, error){"read": f.ReadAt, "write": f.WriteAt}[action]
 						b.SetBytes(int64(copy(p, noise(2, size))))
+						before := h.cpuTime()
 						for b.Loop() {
 							must(do(p, int64(size*rand.IntN(64*mib/size))))
 						}
+						b.ReportMetric(float64(h.cpuTime()-before)/float64(b.N), "server-cpu-ns/op")
 					})
 				}
 			}

@@ -20,7 +20,7 @@ var charted = []struct{ title, detail, benchmark, series, floor, key string }{
 
 // The chart's layout, in pixels, and its colours.
 const (
-	chartWidth, chartMargin = 820, 20
+	chartWidth, chartMargin = 840, 20
 	chartTop, rowHeight     = 100, 52
 	barLeft, barWidth       = 190, 370
 	barHeight               = 16

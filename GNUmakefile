@@ -25,7 +25,7 @@ PACKAGES := ./e2e ./hostd/internal/vmm ./...
 # With RACE=1 all but these run under the race detector. They spend their time in other processes.
 UNRACED := ./e2e/... ./hostd/internal/vmm ./provider/... ./cmd/...
 
-.PHONY: build deps demo lint cross test test-full test-lab test-bin docs docs-check dist clean root
+.PHONY: build deps demo lint cross test test-full test-lab test-soak test-bin docs docs-check dist clean root
 
 build:
 	@scripts/deps.sh build
@@ -47,7 +47,7 @@ test-bin: root build
 	bin/warren setup
 	@go list -deps -test ./... >/dev/null # downloads modules while there is a network
 
-test test-full test-lab: export WARREN_TEST_BIN := $(TOOLS)/testbin
+test test-full test-lab test-soak: export WARREN_TEST_BIN := $(TOOLS)/testbin
 
 RUN_TESTS = $(GO_TEST) $(PACKAGES) $(TESTFLAGS)
 RUN_LAB = scripts/isolate.sh go run ./e2e/lab -v
@@ -91,6 +91,11 @@ test-full: cross test-bin
 test-lab: test-bin
 	$(RUN_LAB)
 	$(LAB_DRIVES)
+
+SOAK ?= 30m
+test-soak: TEST_TIMEOUT := 0
+test-soak: test-bin
+	WARREN_TEST_SOAK='$(SOAK)' $(GO_TEST) -v -run '^TestSoak$$' ./e2e
 
 lint:
 	@scripts/deps.sh lint

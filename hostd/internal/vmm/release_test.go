@@ -27,7 +27,7 @@ func TestACaptureIsRestoredByTheReleaseThatMadeIt(t *testing.T) {
 	maker := &slot.Maker{
 		Dir: r.maker.Dir, Driver: upgraded{made}, Network: r.maker.Network, Cgroups: r.maker.Cgroups, Volumes: r.maker.Volumes, Logger: r.maker.Logger,
 	}
-	host := &microvm.Host{Slots: slot.NewPool(maker, 0), Class: later, Kernel: r.host.Kernel, Volumes: r.host.Volumes, Logger: r.host.Logger}
+	host := &microvm.Host{Slots: slot.NewPool(maker, 0, 0), Class: later, Kernel: r.host.Kernel, Volumes: r.host.Volumes, Logger: r.host.Logger}
 	defer host.Slots.Close()
 	spec := microvm.Spec{Source: must(microvm.Describe(t.Context(), host.Volumes, template))(t), Shared: true}
 	spec.Guest.Sandbox = "guest"

@@ -73,7 +73,7 @@ func startRig(t *testing.T) *rig {
 		Cgroups: must(cgroup.Open(testnet.CgroupParent()))(t),
 		Network: must(network.Open(network.Config{Range: network.DefaultRange, Owner: dir, Logger: slog.Default()}))(t),
 	}}
-	r.host = &microvm.Host{Slots: slot.NewPool(r.maker, 0), Class: p.Driver.Class(), Kernel: p.Kernel, Volumes: volumes, Logger: slog.Default()}
+	r.host = &microvm.Host{Slots: slot.NewPool(r.maker, 0, 0), Class: p.Driver.Class(), Kernel: p.Kernel, Volumes: volumes, Logger: slog.Default()}
 	built := must(build.New(r.host, p.BaseImage, t.TempDir(), 1).Build(ctx, hostrpc.BuildRequest{Capture: template, Machine: machine}, func(hostrpc.BuildOutput) {}))(t)
 	if built.Failure != "" {
 		t.Fatal(built.Failure)

@@ -40,6 +40,7 @@ func All() []Benchmark {
 		{"fork", "Fork 16 children until each has answered", 20, true, measureFork},
 		{"chain", "The last captures of a long chain against the first", 20, false, measureChain},
 		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
+		{DensityName, "The memory of 40 idle sandboxes of 1 GiB, before and after a resume", 10, false, measureDensity},
 		{"gateway", "The latency and throughput that the gateway and hostd add", 20, true, measureGateway},
 		{"scale", "Time and memory per unit at ten times the usual sizes", 3, false, measureScale},
 		{"disk", "Direct reads and writes in a guest, over 20 layers, against a raw file", 10, false, measureDisk},
@@ -56,6 +57,8 @@ type Config struct {
 	HostFlags map[string]string
 	// Control is for the benchmark of that name.
 	Control ControlSizes
+	// Density is for the benchmark of that name.
+	Density DensitySizes
 	// Progress receives a line for each round.
 	Progress io.Writer
 }
@@ -71,15 +74,16 @@ const (
 // run is the state of one benchmark.
 type run struct {
 	Config
-	name     string
-	dataDir  string
-	config   dev.Config
-	objects  *objectServer
-	cluster  *dev.Cluster
-	api      *client.Client
-	template client.Template
-	floor    *floor
-	report   Report
+	name      string
+	dataDir   string
+	config    dev.Config
+	objects   *objectServer
+	cluster   *dev.Cluster
+	api       *client.Client
+	template  client.Template
+	floor     *floor
+	enclosure *enclosure
+	report    Report
 }
 
 // Run starts a Warren in a temporary directory, measures it, and removes it again. The process
@@ -113,6 +117,12 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 			return nil, err
 		}
 		defer stop()
+	}
+	if b.Name == DensityName {
+		if r.enclosure, err = r.enclose(); err != nil {
+			return nil, err
+		}
+		defer func() { err = errors.Join(err, r.enclosure.remove()) }()
 	}
 	if r.cluster, err = dev.Start(ctx, r.config); err != nil {
 		return nil, err

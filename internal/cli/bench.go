@@ -39,6 +39,10 @@ func (a *app) bench() *cobra.Command {
 		})
 		cmd.Flags().IntVar(&cfg.Samples, "samples", b.Samples, "number of samples")
 		cmd.Flags().BoolVar(&cfg.Small, "small", false, smallUsage)
+		if b.Name == bench.DensityName {
+			cmd.Flags().IntVar(&cfg.Density.Sandboxes, "sandboxes", bench.DefaultDensitySizes.Sandboxes, "number of sandboxes")
+			cmd.Flags().DurationVar(&cfg.Density.Idle, "idle", bench.DefaultDensitySizes.Idle, "how long the sandboxes idle before each measurement")
+		}
 		if b.Name == bench.ControlName {
 			given = hostFlags(cmd.Flags())
 			controlFlags(cmd.Flags(), &cfg.Control)

@@ -67,6 +67,8 @@ var hostFlagUsage = map[string]string{
 	"assets-dir":      "the `directory` that setup filled (default /var/cache/warren)",
 	"block":           "the front `end` for drives: auto, fuse or ublk (default auto)",
 	"cache-size":      "the `size` of the local cache (default 20GiB)",
+	"memory-limit":    "the `size` of the memory that sandboxes may use together (default: all that is available)",
+	"overcommit":      "the `multiple` of that memory which sandboxes may be configured with (default 16)",
 	"cgroup-parent":   "the `cgroup` under which VMs run",
 	"sandbox-net":     "the `CIDR` range that links sandboxes to the host",
 	"dns":             "the guests' DNS `servers`, as IP[:port],...",
@@ -106,7 +108,7 @@ func (a *app) dev() *cobra.Command {
 	flags.IntVar(&cfg.Hosts, "hosts", 0, "the `number` of hosts (default 1, or as many as before)")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
 	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "block", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
-		"registry-mirror", "max-layer-size", "max-layer-files")
+		"registry-mirror", "max-layer-size", "max-layer-files", "memory-limit", "overcommit")
 	return cmd
 }
 

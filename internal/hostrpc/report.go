@@ -27,6 +27,11 @@ type Report struct {
 	MemoryMiB          int `json:"memory_mib"`
 	MemoryAvailableMiB int `json:"memory_available_mib"`
 	MaxVMs             int `json:"max_vms"`
+	// MemoryShort says that the host refuses new sandboxes for lack of memory.
+	MemoryShort bool `json:"memory_short,omitempty"`
+	// CommittedMiB is the memory that the VMs are configured with. MaxCommittedMiB bounds it, unless it is 0.
+	CommittedMiB    int `json:"committed_mib,omitempty"`
+	MaxCommittedMiB int `json:"max_committed_mib,omitempty"`
 
 	VMs      []VMStatus      `json:"vms"`
 	Captures []CaptureStatus `json:"captures"`

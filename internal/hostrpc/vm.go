@@ -38,6 +38,8 @@ type StartRequest struct {
 	Boot bool `json:"boot,omitempty"`
 	// Shared says that more VMs will start from this capture, so the host keeps VMMs waiting for it.
 	Shared bool `json:"shared,omitempty"`
+	// Resume says that the sandbox is paused. A host that is short of memory then tries to make room.
+	Resume bool `json:"resume,omitempty"`
 }
 
 // UpdateRequest is the argument of Update.
@@ -71,6 +73,8 @@ type VMStatus struct {
 	Lease time.Duration `json:"lease,omitempty"`
 	// Closed is as the last Update left it.
 	Closed bool `json:"closed,omitempty"`
+	// Evict, if set, asks for the VM to be paused.
+	Evict Eviction `json:"evict,omitempty"`
 	// End is nil while the VM runs. A host keeps it across its own restart, until Stop.
 	End *End `json:"end,omitempty"`
 }

@@ -51,6 +51,17 @@ func (h *Host) Holdings() (vms, captures int) {
 	return len(h.vms), len(h.held)
 }
 
+// Evict asks for the sandbox's VMs to be paused, as a host that is short of memory does.
+func (h *Host) Evict(sandbox string, kind hostrpc.Eviction) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for id, v := range h.vms {
+		if id.Sandbox == sandbox {
+			v.evict = kind
+		}
+	}
+}
+
 // End ends the sandbox's VMs.
 func (h *Host) End(sandbox string, cause hostrpc.Cause, reason string) {
 	h.mu.Lock()

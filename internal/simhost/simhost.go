@@ -94,6 +94,7 @@ type vm struct {
 	expiry time.Time
 	closed bool
 	class  hostrpc.Class
+	evict  hostrpc.Eviction
 }
 
 // Join enrols a host and brings it up.
@@ -171,7 +172,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 }
 
 func (v *vm) status(id hostrpc.VM) hostrpc.VMStatus {
-	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed}
+	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed, Evict: v.evict}
 }
 
 // locked serves a method under the host's mutex.

@@ -136,3 +136,20 @@ func BenchmarkPlaceAmong1000Hosts(b *testing.B) {
 		place(b, f, anyHost).Done(true)
 	}
 }
+
+func TestHostsThatWouldRefuseForMemoryAreTheLastChoice(t *testing.T) {
+	short, overcommitted := roomy, roomy
+	short.MemoryShort = true
+	overcommitted.CommittedMiB, overcommitted.MaxCommittedMiB = 1000, 1000+anyHost.MemoryMiB-1
+	for _, report := range []hostrpc.Report{short, overcommitted} {
+		f := newFleet(t)
+		f.Observe("near", report)
+		need := anyHost
+		if need.Near = "near"; !place(t, f, need).Crowded {
+			t.Errorf("a host has room with %+v", report)
+		}
+		if f.Observe("other", roomy); place(t, f, need).Host.ID != "other" {
+			t.Errorf("a host was preferred with %+v", report)
+		}
+	}
+}

@@ -54,6 +54,8 @@ func (l *Leader) reconcileVMs(view state.View, host string, vms []hostrpc.VMStat
 				_, err := l.settle(sb)
 				return err
 			})
+		case vm.Evict != "":
+			l.tend("evict", sb.ID, l.evict)
 		case l.leaseOutdated(view, sb):
 			l.tend("change the lease of", sb.ID, l.updateLease)
 		case vm.Lease != sb.Lease || l.isUnsynced(sb.ID):

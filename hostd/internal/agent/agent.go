@@ -29,6 +29,7 @@ type Machine interface {
 	SetClock(now time.Time) error
 	Reseed(entropy []byte) error
 	Sync()
+	DropCache() error
 	MountDrive(agentapi.Mount) error
 }
 

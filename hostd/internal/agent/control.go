@@ -30,6 +30,9 @@ func (s *Server) registerControl() {
 		s.config.Machine.Sync()
 		return rpc.Empty{}, nil
 	})
+	agentapi.DropCache.Handle(s.mux, func(context.Context, rpc.Empty) (rpc.Empty, error) {
+		return rpc.Empty{}, s.config.Machine.DropCache()
+	})
 	agentapi.MountDrive.Handle(s.mux, func(_ context.Context, m agentapi.Mount) (rpc.Empty, error) {
 		return rpc.Empty{}, s.config.Machine.MountDrive(m)
 	})

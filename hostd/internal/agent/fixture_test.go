@@ -45,6 +45,7 @@ func (m *machine) record(call string) error {
 func (m *machine) SetClock(now time.Time) error { return m.record(fmt.Sprint("clock ", now.Unix())) }
 func (m *machine) Reseed(entropy []byte) error  { return m.record("reseed " + string(entropy)) }
 func (m *machine) Sync()                        { _ = m.record("sync") }
+func (m *machine) DropCache() error             { return m.record("drop cache") }
 
 func (m *machine) MountDrive(d agentapi.Mount) error { return m.record("mount " + d.Path) }
 

@@ -61,6 +61,7 @@ type entry struct {
 	chunk, cell, bytes int
 	sums               atomic.Pointer[[ChunkBlocks]uint32] // nil until the chunk has been verified
 	used               atomic.Bool
+	unread             atomic.Uint32 // calls of Trim since the last read
 }
 
 // Open opens or creates the cache in dir. Its files never exceed maxBytes.
@@ -137,16 +138,11 @@ func (c *Cache) release(cells []int) {
 		return
 	}
 	slices.Sort(cells)
-	for rest := cells; len(rest) > 0; {
-		n := 1
-		for n < len(rest) && rest[n] == rest[0]+n {
-			n++
-		}
+	for first, n := range runs(cells) {
 		// A failure leaves stale bytes that are within the bound, and that verification rejects.
 		const punch = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
-		_ = unix.Fallocate(int(c.data.Fd()), punch, int64(rest[0])*ChunkBytes, int64(n)*ChunkBytes)
-		_ = unix.Fallocate(int(c.table.Fd()), punch, int64(rest[0])*recordBytes, int64(n)*recordBytes)
-		rest = rest[n:]
+		_ = unix.Fallocate(int(c.data.Fd()), punch, int64(first)*ChunkBytes, int64(n)*ChunkBytes)
+		_ = unix.Fallocate(int(c.table.Fd()), punch, int64(first)*recordBytes, int64(n)*recordBytes)
 	}
 	slices.Reverse(cells) // so that they are taken in ascending order
 	c.mu.Lock()

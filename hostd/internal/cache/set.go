@@ -117,6 +117,9 @@ func (s *Set) hit(src Source, chunk int, p []byte, within int) bool {
 	if !e.used.Load() {
 		e.used.Store(true)
 	}
+	if e.unread.Load() != 0 {
+		e.unread.Store(0)
+	}
 	return s.entries[chunk].Load() == e // or else the cell may have been reused under the read
 }
 

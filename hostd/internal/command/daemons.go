@@ -23,6 +23,7 @@ func newDaemonCommand() *cobra.Command {
 	var (
 		cfg                   daemon.Config
 		cacheSize, sandboxNet string
+		memoryLimit           string
 		dns, allowPrivate     []string
 		newLogger             func(io.Writer) (*slog.Logger, error)
 	)
@@ -39,6 +40,11 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if cfg.CacheBytes, err = parseSize(cacheSize); err != nil {
 				return fmt.Errorf("--cache-size: %w", err)
+			}
+			if memoryLimit != "" {
+				if cfg.MemoryBytes, err = parseSize(memoryLimit); err != nil {
+					return fmt.Errorf("--memory-limit: %w", err)
+				}
 			}
 			if cfg.SandboxNet, err = netip.ParsePrefix(sandboxNet); err != nil {
 				return fmt.Errorf("--sandbox-net: %w", err)
@@ -77,6 +83,8 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	f.IntVar(&cfg.SpareSlots, "spare-slots", daemon.DefaultSpareSlots, "empty slots to keep ready")
 	f.IntVar(&cfg.ResumeSlots, "resume-slots", daemon.DefaultResumeSlots, "paused sandboxes for which a slot is kept ready, each for two minutes")
 	f.IntVar(&cfg.MaxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "most sandboxes to run at once")
+	f.StringVar(&memoryLimit, "memory-limit", "", "most memory for sandboxes to use together (default: their cgroup's limit, or the machine's memory)")
+	f.Float64Var(&cfg.Overcommit, "overcommit", daemon.DefaultOvercommit, "most memory that sandboxes may be configured with, as a multiple of the memory limit")
 	return cmd
 }
 

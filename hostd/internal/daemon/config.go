@@ -26,7 +26,11 @@ const (
 	DefaultSpareSlots   = 4
 	DefaultResumeSlots  = 16
 	DefaultMaxSandboxes = 1024
+	DefaultOvercommit   = 16
 )
+
+// minMemoryBytes is the lowest MemoryBytes.
+const minMemoryBytes = 256 << 20
 
 // Config is all that hostd's flags can say. A zero field has its default, except the numbers of slots.
 type Config struct {
@@ -48,6 +52,8 @@ type Config struct {
 	SpareSlots    int
 	ResumeSlots   int
 	MaxSandboxes  int
+	MemoryBytes   int64
+	Overcommit    float64
 	Labels        hostrpc.Labels
 	Images        image.Options
 	Logger        *slog.Logger
@@ -68,6 +74,7 @@ func (c *Config) complete() (err error) {
 	c.Listen = cmp.Or(c.Listen, DefaultListen)
 	c.CacheBytes = cmp.Or(c.CacheBytes, DefaultCacheBytes)
 	c.MaxSandboxes = cmp.Or(c.MaxSandboxes, DefaultMaxSandboxes)
+	c.Overcommit = cmp.Or(c.Overcommit, DefaultOvercommit)
 	c.SandboxNet = cmp.Or(c.SandboxNet, network.DefaultRange)
 	c.Logger = cmp.Or(c.Logger, slog.Default())
 	switch {
@@ -79,6 +86,10 @@ func (c *Config) complete() (err error) {
 		return fmt.Errorf("--resume-slots is %d, and must be from 0 to 1024", c.ResumeSlots)
 	case c.MaxSandboxes < 0:
 		return fmt.Errorf("--max-sandboxes is %d, and must be positive", c.MaxSandboxes)
+	case c.MemoryBytes != 0 && c.MemoryBytes < minMemoryBytes:
+		return fmt.Errorf("--memory-limit is %d bytes, and must be at least 256MiB", c.MemoryBytes)
+	case !(c.Overcommit >= 0.1 && c.Overcommit <= 1000): // or not a number
+		return fmt.Errorf("--overcommit is %g, and must be from 0.1 to 1000", c.Overcommit)
 	}
 	if err := c.Labels.Check("--labels"); err != nil {
 		return err

@@ -27,6 +27,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/pressure"
 	"github.com/warren-vm/warren/hostd/internal/sandbox"
 	"github.com/warren-vm/warren/hostd/internal/slot"
 	"github.com/warren-vm/warren/hostd/internal/treelink"
@@ -156,6 +157,10 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if d.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {
 		return err
 	}
+	gauge, err := pressure.NewGauge(d.maker.Cgroups, cfg.MemoryBytes)
+	if err != nil {
+		return err
+	}
 	d.maker.Network, err = network.Open(network.Config{
 		Range: cfg.SandboxNet, DNS: cfg.DNS, AllowPrivate: cfg.AllowPrivate, Owner: cfg.DataDir, Logger: cfg.Logger,
 	})
@@ -177,7 +182,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	}
 	d.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
 		Dir: filepath.Join(cfg.DataDir, "vms"), Host: d.host, MaxVMs: cfg.MaxSandboxes, Changed: d.reportSoon, Logger: cfg.Logger,
-		Leases: lease.Table(cfg.DataDir),
+		Leases: lease.Table(cfg.DataDir), Gauge: gauge, Overcommit: cfg.Overcommit, Metrics: d.metrics,
 	}, d.maker, served.Slots)
 	return err
 }
@@ -218,6 +223,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 		}
 	})
 	tasks.Go(func() { d.slots.Run(running) })
+	tasks.Go(func() { d.sandboxes.Govern(running) })
 	tasks.Go(func() { d.trees.Run(running) })
 	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
 	tasks.Go(func() { d.link.run(running) })

@@ -66,11 +66,15 @@ func (d *daemon) sample(emit monitor.Emit) {
 			running++
 		}
 	}
-	total, available := memory()
+	memory := d.sandboxes.Memory()
 	emit("warren_host_vms", "Sandboxes that run here, warm ones included.", float64(running))
 	emit("warren_host_max_vms", "The most sandboxes that may run here.", float64(d.cfg.MaxSandboxes))
-	emit("warren_host_memory_bytes", "The machine's memory.", float64(total<<20))
-	emit("warren_host_memory_available_bytes", "The machine's available memory.", float64(available<<20))
+	emit("warren_host_memory_bytes", "The memory that sandboxes are allowed.", float64(memory.Limit))
+	emit("warren_host_memory_available_bytes", "What is left of it.", float64(memory.Available))
+	emit("warren_host_memory_used_bytes", "The VMs' memory that the kernel cannot reclaim.", float64(memory.Used))
+	emit("warren_host_memory_committed_bytes", "The memory that the sandboxes are configured with.", float64(memory.Committed))
+	emit("warren_host_memory_max_committed_bytes", "The most that they may be configured with.", float64(memory.MaxCommitted))
+	emit("warren_host_memory_pressure", "0 normal, 1 reclaiming, 2 refusing, 3 pausing, 4 freezing.", float64(memory.Level))
 
 	status, err := volumeapi.Watch.Call(ctx, d.volumes.client, volumeapi.WatchRequest{})
 	if emit("warren_host_volume_server_up", "Whether the volume server answers.", monitor.Bool(err == nil)); err != nil {

@@ -2,15 +2,14 @@ package daemon
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"os"
 	"runtime"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/build"
+	"github.com/warren-vm/warren/hostd/internal/pressure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -56,7 +55,9 @@ func (d *daemon) snapshot() hostrpc.Report {
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(), OtherClasses: slices.Collect(maps.Keys(d.maker.OtherDrivers)),
 	}
 	r.Hostname, _ = os.Hostname()
-	r.MemoryMiB, r.MemoryAvailableMiB = memory()
+	memory := d.sandboxes.Memory()
+	r.MemoryMiB, r.MemoryAvailableMiB, r.MemoryShort = int(memory.Limit>>20), int(memory.Available>>20), memory.Level >= pressure.Refusing
+	r.CommittedMiB, r.MaxCommittedMiB = int(memory.Committed>>20), int(memory.MaxCommitted>>20)
 	status := d.volumes.status.Load()
 	if status == nil {
 		r.Fault = errNoVolumes.Error()
@@ -68,18 +69,4 @@ func (d *daemon) snapshot() hostrpc.Report {
 		}
 	}
 	return r
-}
-
-// memory returns the machine's memory and what is available of it, or zeros.
-func memory() (totalMiB, availableMiB int) {
-	info, _ := os.ReadFile("/proc/meminfo")
-	for line := range strings.Lines(string(info)) {
-		var kib int
-		if _, err := fmt.Sscanf(line, "MemTotal: %d", &kib); err == nil {
-			totalMiB = kib >> 10
-		} else if _, err := fmt.Sscanf(line, "MemAvailable: %d", &kib); err == nil {
-			return totalMiB, kib >> 10
-		}
-	}
-	return totalMiB, 0
 }

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -75,6 +76,23 @@ func TestAProcessRunsOnlyWhileItHasItsLease(t *testing.T) {
 		t.Errorf("a release gives %v, %v", thawed, err)
 	}
 	awaitFrozen(t, brief, false)
+
+	// A thaw for another reason does not get round the lease.
+	for slot, p := range map[string]*vmm.Process{"brief": brief, "long": long} {
+		if err := table.Freeze(slot); err != nil {
+			t.Fatal(err)
+		}
+		awaitFrozen(t, p, true)
+	}
+	unenforced := Table(t.TempDir())
+	lapsed := launch(t, unenforced, "lapsed")
+	_, err := unenforced.Extend("lapsed", Now())
+	if err := errors.Join(err, unenforced.Freeze("lapsed"), unenforced.Thaw("lapsed"), table.Thaw("brief"), table.Thaw("long")); err != nil {
+		t.Fatal(err)
+	}
+	awaitFrozen(t, brief, false)
+	awaitFrozen(t, long, false)
+	awaitFrozen(t, lapsed, true)
 
 	long.Kill()
 	<-long.Done()

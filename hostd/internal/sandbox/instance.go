@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/pressure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -26,6 +27,11 @@ type instance struct {
 	meter  meter
 	called atomic.Bool // since the meter last looked
 
+	appetite   appetite
+	brake      brake
+	configured atomic.Int64 // bytes of memory
+	ownMemory  bool         // no later start will map its memory file; set before it runs
+
 	mu       sync.Mutex
 	vm       *microvm.VM
 	end      *hostrpc.End
@@ -35,6 +41,7 @@ type instance struct {
 	passed   int
 	quiet    chan struct{}
 	lastUsed time.Time
+	evict    hostrpc.Eviction
 }
 
 func newInstance(id hostrpc.VM, cancelStart context.CancelCauseFunc) *instance {
@@ -74,6 +81,9 @@ func (in *instance) status() (status hostrpc.VMStatus, started bool) {
 	status = hostrpc.VMStatus{VM: in.id, End: in.end, Lease: length, Closed: in.closed.Load()}
 	if in.vm != nil && in.requests == 0 {
 		status.IdleFor = time.Since(in.lastUsed)
+	}
+	if in.vm != nil && (in.evict != hostrpc.EvictIdle || status.IdleFor >= pressure.MinIdle) {
+		status.Evict = in.evict
 	}
 	return status, in.vm != nil || in.end != nil
 }

@@ -12,8 +12,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/pressure"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -30,7 +33,11 @@ type Config struct {
 	Host   *microvm.Host
 	MaxVMs int
 	Leases lease.Table
-	// Changed is called when a VM has ended.
+	Gauge  *pressure.Gauge
+	// Overcommit bounds the VMs' configured memory, as a multiple of the gauge's limit.
+	Overcommit float64
+	Metrics    prometheus.Registerer
+	// Changed is called when a VM has ended or is to be paused, or memory pressure has changed.
 	Changed func()
 	Logger  *slog.Logger
 }
@@ -40,6 +47,7 @@ type Manager struct {
 	cfg      Config
 	records  records
 	watchers sync.WaitGroup
+	governor governor
 
 	mu         sync.Mutex
 	instances  map[hostrpc.VM]*instance
@@ -112,11 +120,16 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 		return nil, err
 	}
 	trace.Mark(ctx, "describe")
+	started, err := m.admitMemory(ctx, in, req, source.Meta.Machine)
+	if err != nil {
+		return nil, err
+	}
 	source.Meta.FreshFrom = ""
 	vm, err := m.cfg.Host.Start(ctx, microvm.Spec{
 		Source: source, Boot: req.Boot, Shared: req.Shared, Egress: req.Egress,
 		Guest: microvm.Guest{VM: req.VM, Env: guestEnv(req.VM, req.Settings), Mounts: req.Mounts},
 	})
+	started(vm)
 	if err != nil {
 		return nil, err
 	}
@@ -190,6 +203,7 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 	if errors.Is(context.Cause(vm.Life()), microvm.ErrDestroyed) {
 		return errClosed
 	}
+	defer m.releaseBrake(in, vm)()
 	return f(in, vm)
 }
 

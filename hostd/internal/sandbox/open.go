@@ -22,6 +22,9 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi
 		cfg: cfg, records: records(cfg.Dir),
 		instances: map[hostrpc.VM]*instance{}, tombstones: map[hostrpc.VM]time.Time{},
 	}
+	if err := m.openGovernor(); err != nil {
+		return nil, err
+	}
 	all, err := m.records.load()
 	if err != nil {
 		return nil, err
@@ -68,6 +71,8 @@ func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta mi
 		m.cfg.Logger.Error("the sandbox has no DNS until its rules are set again", "sandbox", in.id.Sandbox, "error", err)
 	}
 	m.recallLease(in)
+	m.commitMemory(in, vm)
+	m.adjustBrake(in, vm, func(b *brake) { b.frozen = true }) // as the last hostd may have left it
 	in.closed.Store(in.record.Closed)
 	ctx, in.cancelStart = context.WithCancelCause(context.WithoutCancel(ctx))
 	in.op.Lock()
@@ -77,6 +82,7 @@ func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta mi
 		defer in.op.Unlock()
 		defer release()
 		if in.tenure.await(ctx, vm, math.MaxInt64) {
+			defer m.releaseBrake(in, vm)()
 			vm.Resume(ctx)
 		}
 	})

@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/internal/crashpoint"
 )
 
@@ -68,6 +70,8 @@ func publish(name string, data []byte, rename func(from, to string) error) error
 	defer os.Remove(partial)
 	if _, err = f.Write(data); err == nil {
 		err = f.Sync()
+		// The host reads its own cache, so these pages would only hold the data twice.
+		_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
 	}
 	if err := errors.Join(err, f.Close()); err != nil {
 		return err

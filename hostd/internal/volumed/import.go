@@ -34,6 +34,7 @@ func importImage(ctx context.Context, st *storage, req volumeapi.ImportRequest) 
 		return err
 	}
 	defer image.Close()
+	defer uncacheLater(req.Path)
 	stack, err := newStack(st.Pool(), info.Size(), func(v *volume.Volume) error { return copySparse(ctx, v, image) })
 	if err != nil {
 		return fmt.Errorf("import %s: %w", req.Path, err)

@@ -14,6 +14,9 @@ const (
 	// reserveDelay keeps the refill out of the call that caused it.
 	reserveDelay = time.Second
 	reserveStep  = 2 << 20
+	// reserveTime is how long the reserve is kept after the last start or capture, and how long the
+	// server does without it after the host was short of memory.
+	reserveTime = 90 * time.Second
 )
 
 // reserve is memory that has been touched, and is freed as a capture begins.
@@ -28,6 +31,8 @@ type reserve struct {
 	mu      sync.Mutex
 	touched int
 	filling bool
+	wanted  time.Time // by the last fillSoon; zero once that has expired
+	forgone time.Time
 }
 
 func newReserve(needed bool) *reserve {
@@ -60,7 +65,7 @@ func reportsFreePages() bool {
 func (r *reserve) fillSoon() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if !r.filling {
+	if r.wanted = time.Now(); !r.filling && r.wanted.Sub(r.forgone) > reserveTime {
 		r.filling = true
 		r.timer.Reset(reserveDelay)
 	}
@@ -82,6 +87,30 @@ func (r *reserve) touchMore() bool {
 func (r *reserve) spend() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.free()
+}
+
+// expire frees the pages if no fillSoon has come for reserveTime, and says so once.
+func (r *reserve) expire(now time.Time) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.wanted.IsZero() || now.Sub(r.wanted) < reserveTime {
+		return false
+	}
+	r.wanted = time.Time{}
+	r.free()
+	return true
+}
+
+// forgo frees the pages, and ignores fillSoon for reserveTime.
+func (r *reserve) forgo(now time.Time) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.forgone = now
+	r.free()
+}
+
+func (r *reserve) free() {
 	_ = unix.Madvise(r.memory[:r.touched], unix.MADV_DONTNEED)
 	r.touched, r.filling = 0, false
 }

@@ -26,6 +26,10 @@ func (s *server) routes() http.Handler {
 	command(s, mux, volumeapi.Link, link)
 	volumeapi.AwaitLoginWanted.Handle(mux, s.registries.AwaitWanted)
 	volumeapi.GiveLogin.Handle(mux, s.registries.Give)
+	command(s, mux, volumeapi.Shed, func(context.Context, *storage, rpc.Empty) error {
+		s.shed()
+		return nil
+	})
 	s.slotRoutes(mux)
 	s.storedDataRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

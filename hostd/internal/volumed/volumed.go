@@ -85,6 +85,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	defer watchdog.Wait()
 	defer stop()
 	watchdog.Go(func() { lease.Table(cfg.DataDir).Enforce(ctx, cfg.Logger) })
+	watchdog.Go(func() { s.trimMemory(ctx) })
 	return s.serve(ctx, ln)
 }
 

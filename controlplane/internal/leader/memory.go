@@ -1,0 +1,28 @@
+package leader
+
+import (
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
+)
+
+// evict takes a locked sandbox off a host that is short of memory, if the host still asks for that.
+// To its owner the sandbox goes on running.
+func (l *Leader) evict(sb state.Sandbox) error {
+	if !sb.HasVM() {
+		return nil
+	}
+	release, routed := l.traffic.hold(sb.ID)
+	defer release()
+	status, err := l.inspect(sb)
+	switch {
+	case err != nil || status.Evict == "" || status.Evict == hostrpc.EvictIdle && routed:
+		return err
+	case sb.Phase == state.Warm:
+		return l.retire(sb)
+	}
+	c, err := l.captureAs(sb, hostrpc.CaptureRequest{Pause: true})
+	if err != nil {
+		return err
+	}
+	return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: status.Evict == hostrpc.EvictBusy})
+}

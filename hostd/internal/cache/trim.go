@@ -1,0 +1,49 @@
+package cache
+
+import "golang.org/x/sys/unix"
+
+// trimBatch is how many cells Trim looks at under the lock.
+const trimBatch = 4096
+
+// Trim takes out of the host's memory the chunks that have gone unread through that many calls. They
+// stay on the disk. Calls must not overlap.
+func (c *Cache) Trim(calls uint32) {
+	for first := 0; ; first += trimBatch {
+		cold, more := c.age(first, calls)
+		for cell, n := range runs(cold) {
+			_ = unix.Fadvise(int(c.data.Fd()), int64(cell)*ChunkBytes, int64(n)*ChunkBytes, unix.FADV_DONTNEED) // only advice
+		}
+		if !more {
+			return
+		}
+	}
+}
+
+// age counts a call against one batch of cells, and returns those that have just become cold. It
+// returns each twice, since the first advice only starts the writing of a dirty page.
+func (c *Cache) age(first int, calls uint32) (cold []int, more bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for cell := first; cell < min(first+trimBatch, len(c.cells)); cell++ {
+		if e := c.cells[cell]; e != nil && e.unread.Load() <= calls && e.unread.Add(1) >= calls {
+			cold = append(cold, cell)
+		}
+	}
+	return cold, first+trimBatch < len(c.cells)
+}
+
+// runs yields the first cell and the length of each run of consecutive cells.
+func runs(cells []int) func(yield func(first, n int) bool) {
+	return func(yield func(first, n int) bool) {
+		for rest := cells; len(rest) > 0; {
+			n := 1
+			for n < len(rest) && rest[n] == rest[0]+n {
+				n++
+			}
+			if !yield(rest[0], n) {
+				return
+			}
+			rest = rest[n:]
+		}
+	}
+}

@@ -1,0 +1,39 @@
+package volumed
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+)
+
+func TestSeekingFindsAMemorysHoles(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	c := h.template()
+	size := int64(len(c.memory))
+	v := h.restore(c)
+	v.begin()
+	want := make([]byte, size)
+	want[mib+5000] = 1
+	must(v.open("mem.out", os.O_WRONLY).WriteAt(want, 0))
+	call(h, volumeapi.Seal, v.slot)
+	id := newID()
+	call(h, volumeapi.Commit, volumeapi.CommitRequest{Slot: v.slot, Capture: id, Meta: []byte("{}")})
+	child := volumeapi.Slot{Name: newID()}
+	call(h, volumeapi.AddSlot, volumeapi.AddSlotRequest{Slot: child})
+	call(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: child, Capture: id})
+	f := must(os.Open(filepath.Join(h.dir, volumeapi.MountName, child.Name, volumeapi.MemoryFile)))
+	defer f.Close()
+
+	got := []int64{must(f.Seek(0, unix.SEEK_HOLE)), must(f.Seek(0, unix.SEEK_DATA)), must(f.Seek(mib, unix.SEEK_HOLE))}
+	if want := []int64{0, mib, mib + 256<<10}; !slices.Equal(got, want) {
+		t.Errorf("a hole, data and a hole begin at %v, want %v", got, want)
+	}
+	_, err := f.Seek(got[2], unix.SEEK_DATA)
+	wantError(t, err, unix.ENXIO, "")
+}

@@ -1,0 +1,57 @@
+package volumed
+
+import (
+	"context"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	trimInterval = 10 * time.Second
+	// coldTime is how long data that is also on the disk stays in the host's memory unread.
+	coldTime = time.Minute
+)
+
+// trimMemory gives back the memory that a busy spell has left behind, until ctx ends.
+func (s *server) trimMemory(ctx context.Context) {
+	tick := time.NewTicker(trimInterval)
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick.C:
+		}
+		if st := s.storage.Load(); st != nil {
+			st.cache.Trim(uint32(coldTime / trimInterval))
+		}
+		if s.reserve.expire(time.Now()) {
+			freeHeap()
+		}
+	}
+}
+
+// shed implements volumeapi.Shed.
+func (s *server) shed() {
+	s.reserve.forgo(time.Now())
+	freeHeap()
+}
+
+// uncacheLater drops the pages of a file that has been read through, once it is cold.
+func uncacheLater(path string) {
+	time.AfterFunc(coldTime, func() {
+		if f, err := os.Open(path); err == nil {
+			_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) // only advice
+			_ = f.Close()
+		}
+	})
+}
+
+func freeHeap() {
+	runtime.GC() // pooled buffers outlast one collection
+	debug.FreeOSMemory()
+}

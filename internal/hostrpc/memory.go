@@ -1,0 +1,12 @@
+package hostrpc
+
+// Eviction is a host's request that the control plane pause a VM, because memory is short.
+type Eviction string
+
+// The kinds.
+const (
+	// EvictIdle is for a sandbox that can stay paused until its next request.
+	EvictIdle Eviction = "idle"
+	// EvictBusy is for one that is at work, and must be resumed as soon as a host has room.
+	EvictBusy Eviction = "busy"
+)

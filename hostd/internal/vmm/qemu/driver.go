@@ -96,7 +96,8 @@ func (d *Driver) machineArgs(jail vmm.Jail, m hostrpc.Machine) []string {
 		"-machine", "microvm,memory-backend=mem,pit=off,pic=off,rtc=on,suppress-vmdesc=on",
 		"-global", "migration.send-configuration=off", // a stream of device state alone has none
 		"-accel", fmt.Sprintf("tcg,tb-size=%d", translationCacheMiB),
-		"-cpu", "max,-svm,-la57", "-smp", strconv.Itoa(m.CPUs), "-m", strconv.Itoa(m.MemoryMiB),
+		// With ERMS a guest copies and clears memory by "rep movsb", which the emulator does a byte at a time.
+		"-cpu", "max,-svm,-la57,-erms", "-smp", strconv.Itoa(m.CPUs), "-m", strconv.Itoa(m.MemoryMiB),
 		"-object", fmt.Sprintf("memory-backend-file,id=mem,share=off,size=%dM,mem-path=%s", m.MemoryMiB, volumeapi.MemoryFile),
 		"-chardev", "socket,id=qmp,fd=3,server=on,wait=off", "-mon", "chardev=qmp,mode=control",
 	}

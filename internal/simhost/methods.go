@@ -155,8 +155,10 @@ func (h *Host) sweep(req hostrpc.SweepRequest) (result hostrpc.SweepResult, _ er
 	if req.ID != h.pass.id {
 		return result, rpc.Errorf(rpc.NotFound, "no such collection")
 	}
+	kept := slices.Concat(req.Roots, req.Pins.Captures)
+	slices.Sort(kept)
 	for _, id := range h.pass.listed {
-		if !slices.Contains(req.Roots, id) && !slices.Contains(req.Pins.Captures, id) {
+		if _, found := slices.BinarySearch(kept, id); !found {
 			h.cfg.Store.Remove(id)
 			result.Objects++
 		}

@@ -35,11 +35,8 @@ func (a *app) cp() *cobra.Command {
 	var maxSize, id, local, remote string
 	var upload bool
 	cmd := a.remote("cp SOURCE TARGET", "Copy a file or a tree to or from a sandbox", func(ctx context.Context, _ []string) error {
-		sb, err := a.api.Sandbox(ctx, id)
+		sb, err := a.runnableSandbox(ctx, id)
 		if err != nil {
-			return orList(err, "ls")
-		}
-		if err := runnable(sb); err != nil {
 			return err
 		}
 		c.agent.Base, c.agent.Header = a.api.Gateway(sb, client.AgentPort)

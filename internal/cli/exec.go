@@ -42,11 +42,8 @@ func (a *app) exec() *cobra.Command {
 		if strings.HasPrefix(argv[0], "-") {
 			return fmt.Errorf("%q is not a command; flags of exec go before the sandbox's ID", argv[0])
 		}
-		sb, err := a.api.Sandbox(ctx, args[0])
+		sb, err := a.runnableSandbox(ctx, args[0])
 		if err != nil {
-			return orList(err, "ls")
-		}
-		if err := runnable(sb); err != nil {
 			return err
 		}
 		command.Cmd, command.Args, command.Timeout = argv[0], argv[1:], timeout.duration()
@@ -66,6 +63,14 @@ after --timeout, or 125 if Warren failed.`
 	flags.Var(&timeout, "timeout", "kill the command and all that it started after this long")
 	flags.BoolVarP(&tty, "tty", "t", false, "run the command on a terminal")
 	return cmd
+}
+
+func (a *app) runnableSandbox(ctx context.Context, id string) (client.Sandbox, error) {
+	sb, err := a.api.Sandbox(ctx, id)
+	if err != nil {
+		return sb, orList(err, "ls")
+	}
+	return sb, runnable(sb)
 }
 
 func runnable(sb client.Sandbox) error {

@@ -75,14 +75,9 @@ func (m Method[Req, Resp]) Call(ctx context.Context, c Client, req Req) (Resp, e
 // Handle serves the method on mux with f.
 func (m Method[Req, Resp]) Handle(mux *http.ServeMux, f func(context.Context, Req) (Resp, error)) {
 	mux.HandleFunc("POST "+string(m), func(w http.ResponseWriter, r *http.Request) {
-		var req Req
-		// Reading to the end lets the server notice a caller that goes away.
-		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, MaxMessageBytes))
-		if err == nil {
-			err = json.Unmarshal(body, &req)
-		}
+		req, err := read[Req](w, r, string(m))
 		if err != nil {
-			WriteError(w, Errorf(Invalid, "decode %s: %v", m, err))
+			WriteError(w, err)
 			return
 		}
 		ctx := trace.Start(r.Context())
@@ -95,6 +90,18 @@ func (m Method[Req, Resp]) Handle(mux *http.ServeMux, f func(context.Context, Re
 		trace.Write(w.Header(), phases)
 		write(w, http.StatusOK, resp)
 	})
+}
+
+func read[Req any](w http.ResponseWriter, r *http.Request, method string) (req Req, _ error) {
+	// Reading to the end lets the server notice a caller that goes away.
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, MaxMessageBytes))
+	if err == nil {
+		err = json.Unmarshal(body, &req)
+	}
+	if err != nil {
+		return req, Errorf(Invalid, "decode %s: %v", method, err)
+	}
+	return req, nil
 }
 
 func write(w http.ResponseWriter, status int, v any) {

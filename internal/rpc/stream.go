@@ -50,13 +50,9 @@ func (s Stream[Req, Event, Resp]) Call(ctx context.Context, c Client, req Req, o
 // Handle serves the method on mux with f, which may call emit from any goroutine until it returns.
 func (s Stream[Req, Event, Resp]) Handle(mux *http.ServeMux, f func(ctx context.Context, req Req, emit func(Event)) (Resp, error)) {
 	mux.HandleFunc("POST "+string(s), func(w http.ResponseWriter, r *http.Request) {
-		var req Req
-		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, MaxMessageBytes))
-		if err == nil {
-			err = json.Unmarshal(body, &req)
-		}
+		req, err := read[Req](w, r, string(s))
 		if err != nil {
-			WriteError(w, Errorf(Invalid, "decode %s: %v", s, err))
+			WriteError(w, err)
 			return
 		}
 		var mu sync.Mutex

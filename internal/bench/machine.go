@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/emulation"
 	"github.com/warren-vm/warren/internal/version"
 )
@@ -86,9 +87,7 @@ func (r *run) settle(ctx context.Context) time.Time {
 	allowed := max(quietWindow/5, quietWindow*time.Duration(runtime.NumCPU())/50)
 	for began := time.Now(); time.Since(began) < settleTimeout; {
 		before, known := busyTime()
-		select {
-		case <-time.After(quietWindow):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, quietWindow) {
 			return time.Now()
 		}
 		if after, _ := busyTime(); known && after-before <= allowed {

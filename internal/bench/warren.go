@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/envd"
 )
 
@@ -58,9 +59,7 @@ func until(ctx context.Context, what string, done func() (bool, error)) error {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		select {
-		case <-time.After(20 * time.Millisecond):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, 20*time.Millisecond) {
 			return fmt.Errorf("wait for %s: %w", what, ctx.Err())
 		}
 	}

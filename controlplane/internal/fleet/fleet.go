@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -61,7 +62,7 @@ type Fleet struct {
 
 	mu      sync.Mutex
 	hosts   map[string]*host
-	changed chan struct{}
+	changed await.Signal
 	// all lists the hosts that were not removed.
 	all []*host
 	// cached holds, by capture, the hosts that have it among their recent ones.
@@ -105,7 +106,7 @@ type host struct {
 
 // New returns a fleet with no hosts. tlsFor gives the client configuration for one host.
 func New(tlsFor func(host string) *tls.Config) *Fleet {
-	f := &Fleet{tlsFor: tlsFor, hosts: map[string]*host{}, changed: make(chan struct{}), cached: map[string]map[*host]bool{}}
+	f := &Fleet{tlsFor: tlsFor, hosts: map[string]*host{}, cached: map[string]map[*host]bool{}}
 	f.ctx, f.cancel = context.WithCancel(context.Background())
 	return f
 }
@@ -147,8 +148,7 @@ func (h *host) wake() {
 }
 
 func (f *Fleet) notify() {
-	close(f.changed)
-	f.changed = make(chan struct{})
+	f.changed.Raise()
 }
 
 // Observe takes in a host's report.
@@ -181,9 +181,7 @@ func (f *Fleet) Observe(id string, r hostrpc.Report) {
 
 // Changed returns a channel that is closed when a host next comes up or changes what it can run.
 func (f *Fleet) Changed() <-chan struct{} {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.changed
+	return f.changed.Next()
 }
 
 // Status returns what is known of a host, and expects reports from it from now on.

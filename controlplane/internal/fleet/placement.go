@@ -171,7 +171,7 @@ func (f *Fleet) find(need *Need) (_ []candidate, hope bool, _ error) {
 func (f *Fleet) choose(ctx context.Context, need *Need, use func([]candidate) error) error {
 	for began := time.Now(); ; {
 		f.mu.Lock()
-		changed := f.changed
+		changed := f.changed.Next()
 		found, hope, err := f.find(need)
 		if err == nil {
 			err, hope = use(found), false

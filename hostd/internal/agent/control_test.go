@@ -66,10 +66,10 @@ func TestALateGreetingCanBeRepeated(t *testing.T) {
 	g := newGuest(t)
 	id := identity("a")
 	conn, err := g.greet(id)
-	check(t, err)
+	ensure.NoError(t, err)
 	id.Now = id.Now.Add(time.Second)
 	_, err = agentapi.Greet(conn, id)
-	check(t, err)
+	ensure.NoError(t, err)
 	contains(t, g.machine.history(), "clock 1700000001")
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -133,10 +134,7 @@ func (w *WorkingSet) Keep(ctx context.Context) {
 	for ctx.Err() == nil {
 		select {
 		case <-w.grown:
-			select {
-			case <-time.After(saveDelay):
-			case <-ctx.Done():
-			}
+			await.Sleep(ctx, saveDelay)
 		case <-ctx.Done():
 		}
 		w.save()

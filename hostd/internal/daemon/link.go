@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -159,10 +160,7 @@ func (l *link) run(ctx context.Context) {
 			}
 			return l.refresh(ctx)
 		})
-		select {
-		case <-time.After(min(refreshInterval, max(time.Until(l.identity.RenewalDue()), time.Second))):
-		case <-ctx.Done():
-		}
+		await.Sleep(ctx, min(refreshInterval, max(time.Until(l.identity.RenewalDue()), time.Second)))
 	}
 }
 

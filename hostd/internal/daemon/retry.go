@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -28,9 +29,7 @@ func retry(ctx context.Context, logger *slog.Logger, peer string, final func(err
 			logger.Warn("waiting for "+peer, "error", err)
 			nextLog = time.Now().Add(logEvery)
 		}
-		select {
-		case <-time.After(delay):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, delay) {
 			return context.Cause(ctx)
 		}
 	}

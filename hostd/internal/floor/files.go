@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/sparse"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 )
 
@@ -148,30 +149,21 @@ func copySparse(from, to string, punch bool) error {
 	}
 	const step = 64 << 10
 	want, have := make([]byte, step), make([]byte, step)
-	for at := int64(0); at < size; {
-		start, err := src.Seek(at, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			start, err = size, nil
+	err = sparse.Walk(int(src.Fd()), size, func(start, end int64, data bool) (err error) {
+		if !data && punch {
+			return unix.Fallocate(int(dst.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, start, end-start)
 		}
-		if err == nil && punch && start > at {
-			err = unix.Fallocate(int(dst.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, at, start-at)
-		}
-		if at = size; err == nil && start < size {
-			at, err = src.Seek(start, unix.SEEK_HOLE)
-		}
-		for ; err == nil && start < at; start += step {
-			n := min(step, at-start)
+		for ; data && err == nil && start < end; start += step {
+			n := min(step, end-start)
 			_, err = src.ReadAt(want[:n], start)
 			if _, missing := dst.ReadAt(have[:n], start); err == nil && (missing != nil || !bytes.Equal(want[:n], have[:n])) {
 				_, err = dst.WriteAt(want[:n], start)
 			}
 		}
-		if err != nil {
-			return err
-		}
-	}
+		return err
+	})
 	// Writing it back later would slow a sample.
-	return errors.Join(dst.Sync(), dst.Close())
+	return errors.Join(err, dst.Sync(), dst.Close())
 }
 
 // copyWithoutZeros copies a file of the volume server, which shows no holes, to a sparse file.

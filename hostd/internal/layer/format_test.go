@@ -118,6 +118,14 @@ func FuzzPack(f *testing.F) {
 	})
 }
 
+func TestTouchedKeepsItsFormat(t *testing.T) {
+	id, want := ID{1}, Touched{Memory: []Span{{900, 2}, {3, 1}}, Disk: []Span{{0, 5}}}
+	version1 := appendChecksum(slices.Concat([]byte("WRNTOUCH\x01\x00\x00\x00"), id[:], []byte{2, 0x84, 7, 2, 3, 1, 1, 0, 5}))
+	if got, err := decodeTouched(id, version1); err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+}
+
 func FuzzTouched(f *testing.F) {
 	id := ID{1}
 	f.Add(withoutChecksum(Touched{Memory: []Span{{900, 2}, {3, 1}}, Disk: []Span{{0, MaxBlocks}}}.encode(id)))

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -135,8 +136,5 @@ func (v *VM) hangUp(ctx context.Context) {
 	last := v.Envd()
 	last.Header = http.Header{"Connection": {"close"}}
 	_ = last.Health(ctx)
-	select {
-	case <-time.After(hangUpTime):
-	case <-ctx.Done():
-	}
+	await.Sleep(ctx, hangUpTime)
 }

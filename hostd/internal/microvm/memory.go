@@ -2,7 +2,6 @@ package microvm
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/sparse"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -89,25 +89,17 @@ func cachedHoles(fd int) ([]span, error) {
 	var holes []span
 	var zeros int64
 	page := int64(os.Getpagesize())
-	for end := int64(0); end < size; {
-		start, err := unix.Seek(fd, end, unix.SEEK_HOLE)
-		if err != nil {
-			return nil, err
-		} else if start == size {
-			break
+	err = sparse.Walk(fd, size, func(start, end int64, data bool) error {
+		if !data {
+			holes = append(holes, span{start, end - start})
+			for _, state := range cached[start/page : end/page] {
+				zeros += int64(state&1) * page
+			}
 		}
-		if end, err = unix.Seek(fd, start, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
-			end = size
-		} else if err != nil {
-			return nil, err
-		}
-		holes = append(holes, span{start, end - start})
-		for _, state := range cached[start/page : end/page] {
-			zeros += int64(state&1) * page
-		}
-	}
-	if zeros <= keptZeroBytes {
-		return nil, nil
+		return nil
+	})
+	if err != nil || zeros <= keptZeroBytes {
+		return nil, err
 	}
 	return holes, nil
 }

@@ -12,10 +12,10 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/nsexec"
 	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 const (

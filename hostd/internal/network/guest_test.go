@@ -18,9 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/nsexec"
 	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 func TestMain(m *testing.M) { os.Exit(testnet.Run(m.Run)) }

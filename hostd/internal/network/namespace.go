@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/hostd/internal/nsexec"
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 // Namespace is one sandbox's network. It has no name: it lasts until it is closed and no process

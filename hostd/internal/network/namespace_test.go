@@ -17,10 +17,10 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/hostd/internal/nsexec"
 	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 func control(t *testing.T, conn net.Conn, f func(fd int) error) {

@@ -6,6 +6,8 @@ import (
 	"io"
 	"strings"
 	"sync"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // consoleBytes is how much of a console is kept. A panic with its stack trace fits several times.
@@ -15,7 +17,7 @@ const consoleBytes = 32 << 10
 type Console struct {
 	mu      sync.Mutex
 	tail    []byte
-	changed chan struct{} // closed by the next write; nil if nobody waits
+	changed await.Signal // by each write
 	ended   chan struct{}
 }
 
@@ -41,10 +43,7 @@ func (c *Console) append(p []byte) {
 	if len(c.tail) > 2*consoleBytes {
 		c.tail = append(c.tail[:0], c.tail[len(c.tail)-consoleBytes:]...)
 	}
-	if c.changed != nil {
-		close(c.changed)
-		c.changed = nil
-	}
+	c.changed.Raise()
 }
 
 // WaitFor returns once text has been printed, or ErrGone if the console ends without it.
@@ -52,10 +51,7 @@ func (c *Console) WaitFor(ctx context.Context, text string) error {
 	for ended := false; ; {
 		c.mu.Lock()
 		found := bytes.Contains(c.tail, []byte(text))
-		if c.changed == nil {
-			c.changed = make(chan struct{})
-		}
-		changed := c.changed
+		changed := c.changed.Next()
 		c.mu.Unlock()
 		if found {
 			return nil

@@ -17,7 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/hostd/internal/nsexec"
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 // Files in a jail's directory through which a restarted hostd finds the VMM.

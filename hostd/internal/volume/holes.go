@@ -7,14 +7,10 @@ const HoleBytes = 256 << 10
 
 // HasData reports whether any layer has data in the unit that contains off. If not, it is all zeros.
 func (s *Stack) HasData(off int64) bool {
-	const blocks = HoleBytes / layer.BlockBytes // divides regionBlocks
+	const blocks = HoleBytes / layer.BlockBytes
 	first := uint32(off/HoleBytes) * blocks
-	if r := int(first / regionBlocks); r < len(s.regions) {
-		for _, seg := range s.regions[r] {
-			if seg.Pos != layer.Zeros && seg.End() > first {
-				return seg.Block < first+blocks
-			}
-		}
+	for range s.data(first, first+blocks) {
+		return true
 	}
 	return false
 }

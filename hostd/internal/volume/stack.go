@@ -2,6 +2,7 @@ package volume
 
 import (
 	"context"
+	"iter"
 	"maps"
 	"slices"
 	"sort"
@@ -192,23 +193,30 @@ func (s *Stack) readBlocks(ctx context.Context, p []byte, block uint32) error {
 	span := func(from, to uint32) []byte {
 		return p[int(from-first)*layer.BlockBytes : int(to-first)*layer.BlockBytes]
 	}
-	for r := int(block / regionBlocks); r < len(s.regions) && uint32(r)*regionBlocks < end; r++ {
-		segments := s.regions[r]
-		i := sort.Search(len(segments), func(i int) bool { return segments[i].End() > block })
-		for ; i < len(segments) && segments[i].Block < end; i++ {
-			if segments[i].Pos == layer.Zeros {
-				continue
+	for seg := range s.data(first, end) {
+		clear(span(block, seg.Block))
+		if err := seg.layer.Read(ctx, span(seg.Block, seg.End()), seg.Block, seg.Pos); err != nil {
+			if gaveUp = err; ctx.Err() == nil {
+				return err
 			}
-			e := segments[i].Clip(block, end)
-			clear(span(block, e.Block))
-			if err := segments[i].layer.Read(ctx, span(e.Block, e.End()), e.Block, e.Pos); err != nil {
-				if gaveUp = err; ctx.Err() == nil {
-					return err
-				}
-			}
-			block = e.End()
 		}
+		block = seg.End()
 	}
 	clear(span(block, end))
 	return gaveUp
+}
+
+// data yields, in order, what layers have of the blocks from first up to end, other than zeros.
+func (s *Stack) data(first, end uint32) iter.Seq[segment] {
+	return func(yield func(segment) bool) {
+		for r := int(first / regionBlocks); r < len(s.regions) && uint32(r)*regionBlocks < end; r++ {
+			segments := s.regions[r]
+			i := sort.Search(len(segments), func(i int) bool { return segments[i].End() > first })
+			for ; i < len(segments) && segments[i].Block < end; i++ {
+				if seg := segments[i]; seg.Pos != layer.Zeros && !yield(segment{seg.Clip(first, end), seg.layer}) {
+					return
+				}
+			}
+		}
+	}
 }

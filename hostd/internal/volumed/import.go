@@ -7,9 +7,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/warren-vm/warren/hostd/internal/capture"
+	"github.com/warren-vm/warren/hostd/internal/sparse"
 	"github.com/warren-vm/warren/hostd/internal/volume"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -46,18 +45,8 @@ func importImage(ctx context.Context, st *storage, req volumeapi.ImportRequest) 
 // copySparse copies an image without reading its holes.
 func copySparse(ctx context.Context, v *volume.Volume, image *os.File) error {
 	buf := make([]byte, 1<<20)
-	for off := int64(0); off < v.Size(); {
-		start, err := image.Seek(off, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) { // only a hole is left
-			return nil
-		} else if err != nil {
-			return err
-		}
-		end, err := image.Seek(start, unix.SEEK_HOLE)
-		if err != nil {
-			return err
-		}
-		for off = start; off < end; {
+	return sparse.Walk(int(image.Fd()), v.Size(), func(off, end int64, data bool) error {
+		for data && off < end {
 			p := buf[:min(int64(len(buf)), end-off)]
 			if _, err := image.ReadAt(p, off); err != nil {
 				return err
@@ -67,6 +56,6 @@ func copySparse(ctx context.Context, v *volume.Volume, image *os.File) error {
 			}
 			off += int64(len(p))
 		}
-	}
-	return nil
+		return nil
+	})
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumefs"
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -42,7 +43,7 @@ type server struct {
 	mu      sync.Mutex
 	slots   map[string]*slot
 	version uint64
-	changes chan struct{} // closed and replaced with each version
+	changes await.Signal // with each version
 }
 
 // storage is what Configure opens.
@@ -59,7 +60,7 @@ func newServer(cfg Config) *server {
 		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{}, registries: linked.New(cfg.Logger),
 		reserve: newReserve(reportsFreePages()),
 		// A watcher must not mistake a new process for the old one.
-		version: uint64(time.Now().UnixMicro()), changes: make(chan struct{}),
+		version: uint64(time.Now().UnixMicro()),
 	}
 }
 
@@ -160,13 +161,12 @@ func (s *server) changed() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.version++
-	close(s.changes)
-	s.changes = make(chan struct{})
+	s.changes.Raise()
 }
 
 func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequest) (volumeapi.Status, error) {
 	s.mu.Lock()
-	version, changes := s.version, s.changes
+	version, changes := s.version, s.changes.Next()
 	s.mu.Unlock()
 	if version == req.Version {
 		select {

@@ -10,6 +10,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -75,10 +77,7 @@ func (h *handler) slowly(r request, do func(context.Context) error) fuse.Status 
 			latest = d.fault.Load().at
 		}
 	}
-	select {
-	case <-time.After(time.Until(latest.Add(faultDelay))):
-	case <-ctx.Done():
-	}
+	await.Sleep(ctx, time.Until(latest.Add(faultDelay)))
 	return fuse.EIO
 }
 
@@ -94,9 +93,7 @@ func awaitKill(ctx context.Context, interrupt <-chan struct{}, thread uint32) {
 		return
 	}
 	for !dying(thread) {
-		select {
-		case <-time.After(killCheck):
-		case <-ctx.Done():
+		if !await.Sleep(ctx, killCheck) {
 			return
 		}
 	}

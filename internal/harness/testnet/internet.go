@@ -8,11 +8,12 @@ import (
 	"net/http"
 	"net/netip"
 	"os"
-	"runtime"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 // The addresses of the test's world. All come from the ranges reserved for documentation.
@@ -55,7 +56,7 @@ type Namespace struct{ file *os.File }
 // NewNamespace makes a namespace that has only its loopback.
 func NewNamespace() (*Namespace, error) {
 	n := &Namespace{}
-	return n, onOwnThread(func() (err error) {
+	return n, nsexec.Do(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return fmt.Errorf("make a network namespace: %w", err)
 		}
@@ -68,7 +69,7 @@ func NewNamespace() (*Namespace, error) {
 
 // Do runs f in the namespace. Sockets that f opens stay there; goroutines that it starts do not.
 func (n *Namespace) Do(f func() error) error {
-	return onOwnThread(func() error {
+	return nsexec.Do(func() error {
 		if err := unix.Setns(int(n.file.Fd()), unix.CLONE_NEWNET); err != nil {
 			return fmt.Errorf("enter a network namespace: %w", err)
 		}
@@ -78,21 +79,6 @@ func (n *Namespace) Do(f func() error) error {
 
 // Close lets go of the namespace.
 func (n *Namespace) Close() error { return n.file.Close() }
-
-// onOwnThread runs f on a thread that ends with it, which the main thread cannot.
-func onOwnThread(f func() error) error {
-	done := make(chan error, 1)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() == unix.Getpid() {
-			defer runtime.UnlockOSThread()
-			done <- onOwnThread(f)
-			return
-		}
-		done <- f()
-	}()
-	return <-done
-}
 
 // Configure brings up a device of the calling thread's namespace, with addresses in CIDR form and,
 // unless gateway is empty, the default route.

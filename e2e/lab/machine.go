@@ -72,7 +72,7 @@ func prepareMachine(ctx context.Context, o options, dir string) (*exec.Cmd, plan
 		kernelArgs += " quiet"
 	}
 	// Nested guests turn XSAVE off, and a program that saw AVX in CPUID would then die of SIGILL.
-	const cpu = "max,-avx,-avx2,-fma,-f16c,-vaes"
+	const cpu = "max,-avx,-avx2,-fma,-f16c,-vaes,-erms"
 	cmd := exec.Command(qemu, "-M", "q35,sata=off,smbus=off,i8042=off", "-accel", "tcg", "-cpu", cpu,
 		"-smp", strconv.Itoa(o.cpus), "-m", strconv.Itoa(o.memoryMiB),
 		"-nodefaults", "-no-user-config", "-display", "none", "-nic", "none", "-no-reboot",

@@ -29,6 +29,7 @@ const (
 	sequentialBytes = 1 << 20
 	stripeBytes     = 64 << 10
 	deep            = 16
+	randomRequests  = 1024
 )
 
 // Target is where the areas lie.
@@ -79,12 +80,12 @@ func (t Target) WriteLayer(layer, layers int) error {
 }
 
 // Measure returns the time per request of each case, by names such as random_read_16. A sequential
-// case passes over an area in requests of 1 MiB, and a random one touches a quarter of an area's
-// 4 KiB blocks. Each follows a short warm-up in the first area.
+// case passes over an area in requests of 1 MiB, and a random one makes 1,024 of 4 KiB, or fewer
+// in a small area. Each follows a short warm-up in the first area.
 func (t Target) Measure() (map[string]time.Duration, error) {
 	times := map[string]time.Duration{}
 	shuffled := rand.New(rand.NewPCG(1, 2)).Perm(int(t.AreaBytes / randomBytes))
-	quarter := len(shuffled) / 4
+	count := min(len(shuffled)/4, randomRequests)
 	inOrder := make([]int, t.AreaBytes/sequentialBytes)
 	for i := range inOrder {
 		inOrder[i] = i
@@ -98,8 +99,8 @@ func (t Target) Measure() (map[string]time.Duration, error) {
 			}{
 				{"sequential", sequentialBytes, 1, 1, inOrder},
 				{"sequential", sequentialBytes, deep, 2, inOrder},
-				{"random", randomBytes, 1, 3, shuffled[:quarter]},
-				{"random", randomBytes, deep, 3, shuffled[quarter : 2*quarter]},
+				{"random", randomBytes, 1, 3, shuffled[:count]},
+				{"random", randomBytes, deep, 3, shuffled[count : 2*count]},
 			} {
 				j := job{fd: fd, write: action == "write", bytes: c.bytes, depth: c.depth, buffer: buffer, start: t.Offset, units: c.units[:len(c.units)/4]}
 				if _, err := j.time(t.Threads); err != nil {
@@ -149,7 +150,7 @@ func (j job) do(lane int, offset int64) error {
 }
 
 func (j job) time(threads bool) (time.Duration, error) {
-	if j.depth > 1 && !threads {
+	if !threads {
 		return j.timeOnRing()
 	}
 	var next atomic.Int64
@@ -173,6 +174,7 @@ func (j job) timeOnRing() (time.Duration, error) {
 		return 0, err
 	}
 	defer ring.Close()
+	ring.Raw = true // in an emulated guest the scheduler's timers would cost more than the requests
 	e, sent := uring.Entry{Op: uring.OpRead, FD: int32(j.fd), Length: uint32(j.bytes)}, 0
 	if j.write {
 		e.Op = uring.OpWrite

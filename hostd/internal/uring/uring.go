@@ -77,6 +77,10 @@ type parameters struct {
 
 // Ring is a queue of submissions and one of completions.
 type Ring struct {
+	// Raw hides waits from Go's scheduler, which otherwise wakes every 20 µs to watch them. It is for
+	// a program that does nothing else, since a wait then holds up the garbage collector.
+	Raw bool
+
 	fd                             int
 	mappings                       [][]byte
 	sqHead, sqTail, cqHead, cqTail *atomic.Uint32
@@ -139,9 +143,13 @@ func (r *Ring) Next() (Completion, error) {
 }
 
 func (r *Ring) enter(await uintptr) error {
+	call := unix.Syscall6
+	if r.Raw {
+		call = unix.RawSyscall6
+	}
 	for {
 		queued := r.sqTail.Load() - r.sqHead.Load()
-		_, _, errno := unix.Syscall6(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(queued), await, enterGetEvents, 0, 0)
+		_, _, errno := call(unix.SYS_IO_URING_ENTER, uintptr(r.fd), uintptr(queued), await, enterGetEvents, 0, 0)
 		if errno == 0 {
 			return nil
 		} else if !errors.Is(errno, unix.EINTR) {

@@ -114,6 +114,7 @@ func soakSample(t *testing.T, d *harness.Dev) map[string]float64 {
 		}
 		sample[name] = float64(n)
 	}
+	delete(sample, "veths count") // it includes those of other instances
 	number := func(text, pattern string) float64 {
 		match := regexp.MustCompile(pattern).FindStringSubmatch(text)
 		if match == nil {

@@ -42,6 +42,9 @@ func TestUblkDrivesLastThroughPausesAndDeaths(t *testing.T) {
 		t.Skip("only the lab runs this, since it loads a kernel module")
 	}
 	must(t, exec.Command("modprobe", "ublk_drv").Run())
+	t.Cleanup(func() { // or --block auto could move the other tests to ublk
+		harness.Eventually(t, func() error { return exec.Command("modprobe", "-r", "ublk_drv").Run() })
+	})
 	d := harness.Start(t, harness.Options{Args: []string{"--block", "ublk"}})
 	sb := d.Create(t, client.CreateSandboxRequest{Template: "base"})
 	device := func() (name string) {

@@ -36,6 +36,9 @@ var machine = hostrpc.Machine{CPUs: 1, MemoryMiB: 256, DiskMiB: hostrpc.BaseDisk
 type rig struct {
 	maker *slot.Maker
 	host  *microvm.Host
+
+	server    *os.Process // of volumes
+	baseImage string
 }
 
 const template = "template"
@@ -57,27 +60,33 @@ func newRig(t *testing.T) *rig {
 }
 
 func startRig(t *testing.T) *rig {
-	ctx, dir := t.Context(), filepath.Join(testnet.Dir(), "host, with a comma")
+	r := emptyRig(t, "host, with a comma", volumeapi.FUSE)
+	built := must(build.New(r.host, r.baseImage, t.TempDir(), 1).Build(t.Context(), hostrpc.BuildRequest{Capture: template, Machine: machine}, func(hostrpc.BuildOutput) {}))(t)
+	if built.Failure != "" {
+		t.Fatal(built.Failure)
+	}
+	return r
+}
+
+// emptyRig returns a rig of its own, which has no template.
+func emptyRig(t *testing.T, name string, block volumeapi.Block) *rig {
+	ctx, dir := t.Context(), filepath.Join(testnet.Dir(), name)
 	p := must(platform.Load(ctx, platform.Options{
 		VMM: harness.VMM(), AssetsDir: os.Getenv("WARREN_ASSETS_DIR"), Agent: harness.Bin(t, "warren-guest"),
 	}))(t)
-	must(os.StartProcess(harness.Bin(t, "warren-hostd"), []string{"warren-hostd", "volumes", "--data-dir", dir},
+	server := must(os.StartProcess(harness.Bin(t, "warren-hostd"), []string{"warren-hostd", "volumes", "--data-dir", dir},
 		&os.ProcAttr{Files: []*os.File{nil, nil, os.Stderr}}))(t)
 	volumes := volumeapi.NewClient(dir)
 	harness.Eventually(t, func() error {
 		_, err := volumeapi.Configure.Call(ctx, volumes, volumeapi.Config{ClusterID: "test", Store: dir + "/store", CacheBytes: 4 << 30})
 		return err
 	})
-	r := &rig{maker: &slot.Maker{
-		Dir: dir, Driver: p.Driver, Volumes: slot.Served{Dir: dir, Client: volumes}, Logger: slog.Default(),
+	r := &rig{server: server, baseImage: p.BaseImage, maker: &slot.Maker{
+		Dir: dir, Driver: p.Driver, Volumes: slot.Served{Dir: dir, Client: volumes, Block: block}, Logger: slog.Default(),
 		Cgroups: must(cgroup.Open(testnet.CgroupParent()))(t),
 		Network: must(network.Open(network.Config{Range: network.DefaultRange, Owner: dir, Logger: slog.Default()}))(t),
 	}}
 	r.host = &microvm.Host{Slots: slot.NewPool(r.maker, 0, 0), Class: p.Driver.Class(), Kernel: p.Kernel, Volumes: volumes, Logger: slog.Default()}
-	built := must(build.New(r.host, p.BaseImage, t.TempDir(), 1).Build(ctx, hostrpc.BuildRequest{Capture: template, Machine: machine}, func(hostrpc.BuildOutput) {}))(t)
-	if built.Failure != "" {
-		t.Fatal(built.Failure)
-	}
 	return r
 }
 

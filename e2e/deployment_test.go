@@ -64,6 +64,15 @@ func TestDeploymentsSetOnlyVariablesThatHaveFlags(t *testing.T) {
 	}
 }
 
+// host.env comes with a loopback address, which is easily left in when the nodes are elsewhere.
+func TestHostOnLoopbackRefusesANodeOnAnotherMachine(t *testing.T) {
+	got := harness.Exec(t, exec.CommandContext(harness.Context(t), harness.Bin(t, "warren-hostd"), "--vmm", harness.VMM(),
+		"--data-dir", filepath.Join(testnet.Dir(), "astray"), "--store", t.TempDir(), "--server", testnet.WebIP+":8001", "--join-token-file", os.DevNull))
+	if got.Code != 1 || !strings.Contains(got.Stderr, "set --listen (WARREN_LISTEN) to an address such as "+testnet.HostIP+":8002") {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestDeploymentComposeFileIsValid(t *testing.T) {
 	testsize.OnlyFull(t, "it needs Docker Compose")
 	needPrograms(t, "docker-compose") // the program behind `docker compose`; config needs no engine

@@ -126,11 +126,14 @@ func (d *daemon) lockDataDir() (*os.File, error) {
 
 func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	cfg := d.cfg
+	if err := checkReachable(ctx, cfg, listening); err != nil {
+		return err
+	}
 	if d.link, err = openLink(ctx, cfg); err != nil {
 		return err
 	}
 	d.identity = d.link.identity
-	if d.address, err = advertised(cfg, listening); err != nil {
+	if d.address, err = advertised(ctx, cfg, listening); err != nil {
 		return err
 	}
 	d.volumes = &volumeLink{
@@ -185,25 +188,6 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 		Leases: lease.Table(cfg.DataDir), Gauge: gauge, Overcommit: cfg.Overcommit, Metrics: d.metrics,
 	}, d.maker, served.Slots)
 	return err
-}
-
-// advertised returns the address at which the control plane can reach this host.
-func advertised(cfg Config, listening *net.TCPAddr) (string, error) {
-	if cfg.Advertise != "" {
-		if _, _, err := net.SplitHostPort(cfg.Advertise); err != nil {
-			return "", fmt.Errorf("--advertise: %w", err)
-		}
-		return cfg.Advertise, nil
-	}
-	if !listening.IP.IsUnspecified() {
-		return listening.String(), nil
-	}
-	route, err := net.Dial("udp", cfg.servers()[0]) // sends nothing
-	if err != nil {
-		return "", fmt.Errorf("find this host's address, which --advertise can give: %w", err)
-	}
-	defer route.Close()
-	return (&net.TCPAddr{IP: route.LocalAddr().(*net.UDPAddr).IP, Port: listening.Port}).String(), nil
 }
 
 func (d *daemon) serve(ctx context.Context, listener net.Listener) error {

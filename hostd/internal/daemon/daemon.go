@@ -16,8 +16,6 @@ import (
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/warren-vm/warren/hostd/internal/block"
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
@@ -32,6 +30,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/slot"
 	"github.com/warren-vm/warren/hostd/internal/treelink"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/filelock"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -113,15 +112,11 @@ func (d *daemon) lockDataDir() (*os.File, error) {
 		return nil, err
 	}
 	d.cfg.DataDir = dir
-	f, err := os.OpenFile(filepath.Join(dir, "hostd.lock"), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
+	f, err := filelock.Create(filepath.Join(dir, "hostd.lock"))
+	if errors.Is(err, filelock.ErrHeld) {
+		return nil, fmt.Errorf("another hostd is using %s", dir)
 	}
-	if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		f.Close()
-		return nil, fmt.Errorf("another hostd is using %s: %w", dir, err)
-	}
-	return f, nil
+	return f, err
 }
 
 func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {

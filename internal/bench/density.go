@@ -34,7 +34,8 @@ const (
 	// densityLifetime allows for a slow machine.
 	densityLifetime = 6 * lifetimeSeconds
 
-	// readImage reads that many MiB of the image's files, always the same, and prints their checksum.
+	// readImage reads that many MiB of the image's files, always the same, and prints a checksum of
+	// samples. One of every byte would take an emulator longer than the reading.
 	readImage = `python3 -S -c '
 import os, stat, sys, zlib
 left, crc, seen = %d << 20, 0, set()
@@ -47,7 +48,7 @@ for top in "/usr/bin", "/usr/sbin", "/usr/lib/x86_64-linux-gnu", "/usr":
                 seen.add(info.st_ino)
                 with open(path, "rb", 0) as f:
                     while data := f.read(min(left, 1 << 17)):
-                        left, crc = left - len(data), zlib.crc32(data, crc)
+                        left, crc = left - len(data), zlib.crc32(data[:512], crc)
             if not left:
                 print(crc)
                 sys.exit()

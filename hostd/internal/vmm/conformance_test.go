@@ -57,6 +57,10 @@ func TestVMMIsTheChosenExecutableUnderItsOwnUIDAndRoot(t *testing.T) {
 			t.Errorf("the VMM has capabilities %s", caps)
 		}
 
+		if field("THP_enabled")[0] != "0" {
+			t.Error("the VMM may have transparent huge pages")
+		}
+
 		root := r.maker.Volumes.Path(vm.Slot())
 		if harness.VMM() == "firecracker" {
 			root = filepath.Join(r.maker.Dir, "slots", vm.Slot(), filepath.Base(executable), "vm", "root")

@@ -71,6 +71,12 @@ func Launch(jail Jail, c Command) (*Process, error) {
 	}
 	defer in.Close()
 
+	// Where huge pages are the host's default, one touched byte would cost 2 MiB, and the kernel would
+	// refill what a guest has given back. The setting is this process's, and the VMM inherits it.
+	if err := unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0); err != nil {
+		return nil, fmt.Errorf("turn off transparent huge pages: %w", err)
+	}
+
 	var child *os.Process
 	err = nsexec.Do(func() (err error) {
 		if err := jail.Enter(); err != nil {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -21,8 +22,8 @@ type tenure struct {
 	mu     sync.Mutex
 	length time.Duration
 	expiry lease.Instant
-	// renewed, if anyone waits, is closed by the next change.
-	renewed chan struct{}
+	// renewed is raised by each change.
+	renewed await.Signal
 }
 
 func (t *tenure) get() time.Duration {
@@ -39,10 +40,7 @@ func (t *tenure) await(ctx context.Context, vm *microvm.VM, limit time.Duration)
 			t.mu.Unlock()
 			return true
 		}
-		if t.renewed == nil {
-			t.renewed = make(chan struct{})
-		}
-		renewed := t.renewed
+		renewed := t.renewed.Next()
 		t.mu.Unlock()
 		select {
 		case <-renewed:
@@ -66,10 +64,8 @@ func (t *tenure) store(table lease.Table, slot string, length time.Duration, fro
 	if err != nil {
 		return false, err
 	}
-	if t.length, t.expiry = length, from+length; t.renewed != nil {
-		close(t.renewed)
-		t.renewed = nil
-	}
+	t.length, t.expiry = length, from+length
+	t.renewed.Raise()
 	return thawed, nil
 }
 

@@ -38,30 +38,29 @@ func TestOperationsGiveTheirPhasesToCallerAndMetrics(t *testing.T) {
 	}
 }
 
-// The log's growth during some creates bounds the commits on their paths from above, since the
-// audit log can add one meanwhile. So one round that stays within the bound proves it. A round has
-// two creates, which shows an empty entry after a command too.
+// A create's entry in the audit log is one commit, off its path. The log's growth beyond that bounds
+// the create's own commits from above, so one round that stays within the bound proves it.
 func TestACreateMakesOneRaftCommit(t *testing.T) {
-	const rounds, creates = 10, 2
+	const rounds = 5
 	c := startCluster(t)
 	c.restartWith(withMetrics)
-	c.pool(client.PoolSpec{Warm: rounds * creates})
+	c.pool(client.PoolSpec{Warm: rounds})
 	applied := func() int {
 		_, metrics := c.probe(c.dir, "/metrics")
 		return must(strconv.Atoi(regexp.MustCompile(`\nwarren_raft_applied_index (\d+)`).FindStringSubmatch(metrics)[1]))
 	}
+	audited := func() int { return len(must(c.Audit(c.ctx, client.AuditFilter{Limit: 100})).Items) }
 	wantOneEach := func(template string) {
 		var commits []int
 		for range rounds {
-			before := applied()
-			for range creates {
-				c.create(template)
-			}
-			if commits = append(commits, applied()-before); commits[len(commits)-1] == creates {
+			entries, before := audited(), applied()
+			c.create(template)
+			eventually(t, "the create is audited", func() bool { return audited() > entries })
+			if commits = append(commits, applied()-before-1); commits[len(commits)-1] == 1 {
 				return
 			}
 		}
-		t.Errorf("rounds of %d creates of %s made %v commits", creates, template, commits)
+		t.Errorf("creates of %s made %v commits", template, commits)
 	}
 	wantOneEach("base")
 

@@ -52,9 +52,9 @@ func insist(t *testing.T, sb *harness.Sandbox, script string) string {
 
 func TestGuestsThatWantTwiceTheHostsMemoryAllFinish(t *testing.T) {
 	testsize.OnlyFull(t, "it boots an instance of its own, and fills 1.5 GiB")
-	const limitMiB, guests = 768, 4
-	const wantMiB = 2 * limitMiB / guests
-	d := harness.Start(t, harness.Options{Args: []string{"--memory-limit", fmt.Sprint(limitMiB, "MiB"), "--overcommit", "3"}})
+	const limitMiB, guests = 768, 5
+	const wantMiB = 2*limitMiB/guests + 1 // and less than a guest lets its commands have
+	d := harness.Start(t, harness.Options{Args: []string{"--memory-limit", fmt.Sprint(limitMiB, "MiB"), "--overcommit", "3.5"}})
 	// Beyond this the kernel kills, as it would on a machine of that size.
 	limited := false
 	for _, dir := range testnet.Cgroups(d.CgroupParent) {

@@ -17,6 +17,9 @@ func TestSandboxesThatAHostEvictsComeBack(t *testing.T) {
 	c.host.Evict(busy.ID, hostrpc.EvictBusy)
 
 	c.awaitState(idle.ID, client.SandboxPaused)
+	if !c.get(idle.ID).Dozing {
+		t.Error("the idle sandbox is not marked as dozing")
+	}
 	eventually(t, "the busy sandbox runs again without a request", func() bool {
 		guests := c.host.Guests()
 		return len(guests) == 1 && guests[0].Sandbox == busy.ID && guests[0].Epoch > epoch && guests[0].Resume

@@ -45,6 +45,8 @@ type Sandbox struct {
 	AutoResume  bool              `json:"auto_resume,omitempty"`
 	Mounts      []Mount           `json:"mounts,omitempty"`
 	CreatedAt   time.Time         `json:"created_at"`
+	// Dozing marks a sandbox that Warren paused by itself, and that its next request wakes.
+	Dozing bool `json:"dozing,omitempty"`
 	// Deadline is when a running sandbox is ended, or paused if AutoPause is set.
 	Deadline time.Time `json:"deadline,omitzero"`
 	// Restored is set once the sandbox has been set back to an earlier capture by its policy.

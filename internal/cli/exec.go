@@ -77,7 +77,7 @@ func runnable(sb client.Sandbox) error {
 	switch {
 	case sb.State == client.SandboxEnded:
 		return fmt.Errorf("sandbox %s has ended (%s)", sb.ID, note(sb))
-	case sb.State == client.SandboxPaused && !sb.AutoResume:
+	case sb.State == client.SandboxPaused && !sb.AutoResume && !sb.Dozing:
 		return fmt.Errorf("sandbox %s is paused\nRun `warren resume %[1]s` first", sb.ID)
 	}
 	return nil

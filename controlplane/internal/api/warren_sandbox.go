@@ -16,7 +16,7 @@ func listedSandbox(view state.View, sb state.Sandbox) client.Sandbox {
 	w := client.Sandbox{
 		ID: sb.ID, TemplateID: sb.TemplateID, TemplateName: sb.TemplateName, PoolID: pool.ID, State: client.SandboxState(sb.Phase),
 		Host: sb.Host, Epoch: sb.Epoch, CPUCount: sb.Machine.CPUs, MemoryMB: sb.Machine.MemoryMiB, DiskMB: sb.Machine.DiskMiB,
-		Metadata: sb.Metadata, AutoPause: sb.AutoPause, AutoResume: sb.AutoResume, CreatedAt: sb.CreatedAt, Restored: wireRestored(sb.Restored),
+		Metadata: sb.Metadata, AutoPause: sb.AutoPause, AutoResume: sb.AutoResume, Dozing: sb.Dozing, CreatedAt: sb.CreatedAt, Restored: wireRestored(sb.Restored),
 		Mounts: mapped(sb.Mounts, wireMount),
 	}
 	if sb.Awake() {

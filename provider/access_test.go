@@ -18,14 +18,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 // controlPlane starts a real one. Teams, keys and logins need no host.
 func controlPlane(t *testing.T) client.Config {
@@ -39,7 +33,7 @@ func controlPlane(t *testing.T) client.Config {
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		var at struct{ API string }
 		if data, err := os.ReadFile(filepath.Join(dir, "addresses.json")); err == nil && json.Unmarshal(data, &at) == nil {
-			return client.Config{Endpoint: at.API, APIKey: strings.TrimSpace(string(must(os.ReadFile(filepath.Join(dir, "admin.key")))))}
+			return client.Config{Endpoint: at.API, APIKey: strings.TrimSpace(string(ensure.Value(os.ReadFile(filepath.Join(dir, "admin.key")))))}
 		}
 	}
 	t.Fatal("the control plane did not start")
@@ -55,7 +49,7 @@ func actions(want map[string]plancheck.ResourceActionType) (checks resource.Conf
 
 func TestTeamsKeysAndLoginsThroughTheirLives(t *testing.T) {
 	cfg, ctx := controlPlane(t), t.Context()
-	api := must(client.New(cfg))
+	api := ensure.Value(client.New(cfg))
 	const team, key, login = "warren_team.t", "warren_api_key.k", "warren_registry_credentials.r"
 	config := func(name, role string, version int) string {
 		return fmt.Sprintf(`
@@ -80,8 +74,8 @@ resource "warren_registry_credentials" "r" {
 		return func(s *terraform.State) error {
 			holder := cfg
 			holder.APIKey = s.RootModule().Resources[key].Primary.Attributes["secret"]
-			me, logins := must(must(client.New(holder)).WhoAmI(ctx)), must(api.Registries(ctx))
-			if me.Team != name || me.Role != role || must(api.Team(ctx, name)).Spec.Quota.Sandboxes != version || len(must(api.Keys(ctx, name))) != 1 ||
+			me, logins := ensure.Value(ensure.Value(client.New(holder)).WhoAmI(ctx)), ensure.Value(api.Registries(ctx))
+			if me.Team != name || me.Role != role || ensure.Value(api.Team(ctx, name)).Spec.Quota.Sandboxes != version || len(ensure.Value(api.Keys(ctx, name))) != 1 ||
 				len(logins) != 1 || !logins[0].UpdatedAt.After(sent) || strings.Contains(fmt.Sprint(s.RootModule().Resources[login].Primary.Attributes), "hush") {
 				return fmt.Errorf("the key is %+v, and the logins are %+v", me, logins)
 			}
@@ -101,11 +95,11 @@ resource "warren_registry_credentials" "r" {
 		resource.TestStep{Config: config("ml", "operator", 2), ConfigPlanChecks: actions(want{team: update, key: replace, login: update}), Check: holds("ml", "operator", 2)},
 		resource.TestStep{Config: config("rl", "operator", 2), ConfigPlanChecks: actions(want{team: replace, key: replace, login: replace}), Check: holds("rl", "operator", 2)},
 		resource.TestStep{
-			PreConfig: func() { must(0, errors.Join(api.DeleteTeam(ctx, "rl"), api.DeleteRegistry(ctx, "rl.test"))) },
+			PreConfig: func() { ensure.Value(0, errors.Join(api.DeleteTeam(ctx, "rl"), api.DeleteRegistry(ctx, "rl.test"))) },
 			Config:    config("rl", "operator", 2), ConfigPlanChecks: actions(want{team: create, key: create, login: create}), Check: holds("rl", "operator", 2),
 		},
 	)
-	if teams, logins := must(api.Teams(ctx)), must(api.Registries(ctx)); len(teams) != 1 || len(logins) != 0 {
+	if teams, logins := ensure.Value(api.Teams(ctx)), ensure.Value(api.Registries(ctx)); len(teams) != 1 || len(logins) != 0 {
 		t.Errorf("after the destroy there are %+v and %+v", teams, logins)
 	}
 }

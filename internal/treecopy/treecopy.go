@@ -17,6 +17,8 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/warren-vm/warren/internal/counting"
 )
 
 const (
@@ -44,18 +46,7 @@ type Tally struct {
 }
 
 // Count returns a reader that adds to Bytes.
-func (t *Tally) Count(r io.Reader) io.Reader { return counter{r, &t.Bytes} }
-
-type counter struct {
-	r     io.Reader
-	total *atomic.Int64
-}
-
-func (c counter) Read(p []byte) (int, error) {
-	n, err := c.r.Read(p)
-	c.total.Add(int64(n))
-	return n, err
-}
+func (t *Tally) Count(r io.Reader) io.Reader { return counting.Reader(r, &t.Bytes) }
 
 func (t *Tally) room() int64 { return t.MaxBytes - t.Bytes.Load() - t.entries*entryBytes }
 

@@ -17,6 +17,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/consecutive"
 )
 
 // The units. A chunk is a whole number of blocks, and only a set's last chunk can be short.
@@ -138,7 +140,7 @@ func (c *Cache) release(cells []int) {
 		return
 	}
 	slices.Sort(cells)
-	for first, n := range runs(cells) {
+	for first, n := range consecutive.Runs(cells) {
 		// A failure leaves stale bytes that are within the bound, and that verification rejects.
 		const punch = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
 		_ = unix.Fallocate(int(c.data.Fd()), punch, int64(first)*ChunkBytes, int64(n)*ChunkBytes)

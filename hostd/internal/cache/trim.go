@@ -1,6 +1,10 @@
 package cache
 
-import "golang.org/x/sys/unix"
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/consecutive"
+)
 
 // trimBatch is how many cells Trim looks at under the lock.
 const trimBatch = 4096
@@ -10,7 +14,7 @@ const trimBatch = 4096
 func (c *Cache) Trim(calls uint32) {
 	for first := 0; ; first += trimBatch {
 		cold, more := c.age(first, calls)
-		for cell, n := range runs(cold) {
+		for cell, n := range consecutive.Runs(cold) {
 			_ = unix.Fadvise(int(c.data.Fd()), int64(cell)*ChunkBytes, int64(n)*ChunkBytes, unix.FADV_DONTNEED) // only advice
 		}
 		if !more {
@@ -30,20 +34,4 @@ func (c *Cache) age(first int, calls uint32) (cold []int, more bool) {
 		}
 	}
 	return cold, first+trimBatch < len(c.cells)
-}
-
-// runs yields the first cell and the length of each run of consecutive cells.
-func runs(cells []int) func(yield func(first, n int) bool) {
-	return func(yield func(first, n int) bool) {
-		for rest := cells; len(rest) > 0; {
-			n := 1
-			for n < len(rest) && rest[n] == rest[0]+n {
-				n++
-			}
-			if !yield(rest[0], n) {
-				return
-			}
-			rest = rest[n:]
-		}
-	}
 }

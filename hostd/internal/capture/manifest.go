@@ -7,10 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/volume"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -62,12 +62,7 @@ func layersOf(chains ...Chain) []layer.ID {
 }
 
 // CheckID returns rpc.Invalid unless id can name a capture.
-func CheckID(id string) error {
-	if id == "" || len(id) > 64 || strings.Trim(id, "abcdefghijklmnopqrstuvwxyz0123456789") != "" {
-		return rpc.Errorf(rpc.Invalid, "capture ID %.80q is not 1 to 64 lower-case letters and digits", id)
-	}
-	return nil
-}
+func CheckID(id string) error { return hostrpc.CheckID("capture", id) }
 
 // CheckMeta returns rpc.Invalid if meta is too large for a manifest.
 func CheckMeta(meta json.RawMessage) error {

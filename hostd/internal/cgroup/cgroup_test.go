@@ -6,37 +6,21 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 )
 
 func TestMain(m *testing.M) { os.Exit(testnet.Run(m.Run)) }
 
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting until %s", what)
-		}
-	}
-}
-
 func open(t *testing.T, limits Limits) (*Parent, *Group) {
 	testnet.Require(t)
 	p, err := Open(testnet.CgroupParent() + "/" + t.Name())
-	must(t, err)
+	ensure.NoError(t, err)
 	g, err := p.Group("g")
-	must(t, err)
-	t.Cleanup(func() { must(t, g.Remove()) })
-	must(t, g.SetLimits(limits))
+	ensure.NoError(t, err)
+	t.Cleanup(func() { ensure.NoError(t, g.Remove()) })
+	ensure.NoError(t, g.SetLimits(limits))
 	return p, g
 }
 
@@ -44,10 +28,10 @@ func open(t *testing.T, limits Limits) (*Parent, *Group) {
 func start(t *testing.T, g *Group, script string) *exec.Cmd {
 	cmd := exec.Command("sh", "-c", "read _; "+script)
 	gate, err := cmd.StdinPipe()
-	must(t, err)
-	must(t, cmd.Start())
-	must(t, g.Add(cmd.Process.Pid))
-	must(t, gate.Close())
+	ensure.NoError(t, err)
+	ensure.NoError(t, cmd.Start())
+	ensure.NoError(t, g.Add(cmd.Process.Pid))
+	ensure.NoError(t, gate.Close())
 	return cmd
 }
 
@@ -55,13 +39,13 @@ func TestLimitsAreKeptAndCleared(t *testing.T) {
 	want := Limits{MilliCPUs: 250, MemoryBytes: 64 << 20, PIDs: 9}
 	p, _ := open(t, want)
 	g, err := p.Group("g")
-	must(t, err)
+	ensure.NoError(t, err)
 	for range 2 {
 		if got, err := g.Limits(); err != nil || got != want {
 			t.Errorf("got %+v (%v), want %+v", got, err, want)
 		}
 		want = Limits{}
-		must(t, g.SetLimits(want))
+		ensure.NoError(t, g.SetLimits(want))
 	}
 	for _, bad := range []Limits{{MilliCPUs: 9}, {MemoryBytes: -1}, {PIDs: -1}} {
 		if g.SetLimits(bad) == nil {
@@ -73,7 +57,7 @@ func TestLimitsAreKeptAndCleared(t *testing.T) {
 func TestCPULimitThrottles(t *testing.T) {
 	_, g := open(t, Limits{MilliCPUs: 50})
 	start(t, g, "while :; do :; done")
-	eventually(t, "the group is throttled", func() bool {
+	ensure.Eventually(t, "the group is throttled", func() bool {
 		stat, err := read(g.dirs["cpu"], "cpu.stat")
 		return err == nil && strings.Contains(stat, "nr_throttled") && !strings.Contains(stat, "nr_throttled 0")
 	})
@@ -102,26 +86,26 @@ func TestPIDLimitStopsForks(t *testing.T) {
 func TestRemoveKillsWhatIsLeft(t *testing.T) {
 	p, g := open(t, Limits{})
 	cmd := start(t, g, "sleep 600 & sleep 600 & wait")
-	eventually(t, "the group has three processes", func() bool {
+	ensure.Eventually(t, "the group has three processes", func() bool {
 		pids, err := g.PIDs()
 		return err == nil && len(pids) == 3 && slices.Contains(pids, cmd.Process.Pid)
 	})
-	must(t, p.Remove())
+	ensure.NoError(t, p.Remove())
 	if len(testnet.Cgroups(t.Name())) == 0 {
 		t.Fatal("a parent in use was removed")
 	}
-	must(t, g.Remove())
+	ensure.NoError(t, g.Remove())
 	if cmd.Wait() == nil {
 		t.Error("the shell was not killed")
 	}
-	must(t, p.Remove())
+	ensure.NoError(t, p.Remove())
 	if left := testnet.Cgroups(testnet.CgroupParent() + "/" + t.Name()); len(left) > 0 {
 		t.Errorf("left %v", left)
 	}
 	// Another hostd that shares the parent goes on.
 	g, err := p.Group("g")
-	must(t, err)
-	must(t, g.SetLimits(Limits{PIDs: 1}))
+	ensure.NoError(t, err)
+	ensure.NoError(t, g.SetLimits(Limits{PIDs: 1}))
 }
 
 func TestNamesCannotLeaveTheParent(t *testing.T) {

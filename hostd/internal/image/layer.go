@@ -6,12 +6,12 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"sync/atomic"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/warren-vm/warren/hostd/internal/registry"
 	"github.com/warren-vm/warren/hostd/internal/unpack"
+	"github.com/warren-vm/warren/internal/counting"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -52,7 +52,7 @@ func (c *Converter) addLayer(ctx context.Context, req hostrpc.ConvertRequest) (d
 			}
 		}
 		*meta.Usage, err = withMount(drive, func(root *os.File) error {
-			layer, err := unpack.Decompress(counter{io.NewSectionReader(blob, 0, req.Layer.Bytes), &p.unpacked})
+			layer, err := unpack.Decompress(counting.Reader(io.NewSectionReader(blob, 0, req.Layer.Bytes), &p.unpacked))
 			if err != nil {
 				return err
 			}
@@ -68,7 +68,7 @@ func (c *Converter) addLayer(ctx context.Context, req hostrpc.ConvertRequest) (d
 func (c *Converter) download(ctx context.Context, src hostrpc.LayerSource, keep *os.File, p *progress) (summary unpack.Summary, err error) {
 	err = c.registry.Download(ctx, src, func(r io.Reader) error {
 		p.downloaded.Store(0)
-		r = counter{r, &p.downloaded}
+		r = counting.Reader(r, &p.downloaded)
 		spool := &spool{file: keep}
 		r = io.TeeReader(r, spool)
 		layer, err := unpack.Decompress(r)
@@ -118,15 +118,4 @@ func (s *spool) Write(p []byte) (int, error) {
 		s.offset += int64(len(p))
 	}
 	return len(p), s.err
-}
-
-type counter struct {
-	r io.Reader
-	n *atomic.Int64
-}
-
-func (c counter) Read(p []byte) (int, error) {
-	n, err := c.r.Read(p)
-	c.n.Add(int64(n))
-	return n, err
 }

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/warren-vm/warren/hostd/internal/cache"
+	"github.com/warren-vm/warren/internal/consecutive"
 )
 
 // parallelPrefetches leaves half of the cache's fetches to reads that a guest waits for.
@@ -47,13 +48,11 @@ func (p *Prefetch) Run(ctx context.Context) error {
 			source = l.remote
 		}
 		slices.Sort(p.chunks[l])
-		for rest := slices.Compact(p.chunks[l]); len(rest) > 0 && ctx.Err() == nil; {
-			first, n := rest[0], 1
-			for n < min(len(rest), cache.MaxFetchChunks) && rest[n] == first+n {
-				n++
+		for first, n := range consecutive.RunsUpTo(slices.Compact(p.chunks[l]), cache.MaxFetchChunks) {
+			if ctx.Err() != nil {
+				break
 			}
 			g.Go(func() error { return l.set.Fetch(ctx, source, first, first+n-1) })
-			rest = rest[n:]
 		}
 	}
 	return g.Wait()

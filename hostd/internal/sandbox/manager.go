@@ -59,7 +59,7 @@ var errClosed = rpc.Errorf(rpc.Unavailable, "hostd is shutting down")
 
 // Start implements hostrpc.Start.
 func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
-	if err := checkID(req.Sandbox); err != nil {
+	if err := hostrpc.CheckID("sandbox", req.Sandbox); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(ctx))

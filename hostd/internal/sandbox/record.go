@@ -7,13 +7,11 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const recordVersion = 1
@@ -41,15 +39,6 @@ func recordedEgress(e hostrpc.Egress) *hostrpc.Egress {
 // records is a directory with one file for each VM. The files are not synced: they have to
 // outlive hostd, and no VM outlives the machine.
 type records string
-
-var idPattern = regexp.MustCompile(`^[a-z0-9]{1,64}$`)
-
-func checkID(id string) error {
-	if !idPattern.MatchString(id) {
-		return rpc.Errorf(rpc.Invalid, "%.80q is not a sandbox ID", id)
-	}
-	return nil
-}
 
 func (dir records) path(vm hostrpc.VM) string {
 	return filepath.Join(string(dir), fmt.Sprintf("%s.%d.json", vm.Sandbox, vm.Epoch))

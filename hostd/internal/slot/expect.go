@@ -22,6 +22,7 @@ func (p *Pool) Expect(l Load) {
 	if len(p.expected) < p.maxExpected {
 		p.expected = append(p.expected, &shelf{load: l, want: 1, expires: time.Now().Add(expectTime)})
 		time.AfterFunc(expectDelay, p.Refill)
+		time.AfterFunc(expectTime, p.Refill) // which also drops what has expired
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
@@ -79,10 +80,10 @@ func (w *world) step() {
 		p := [][]byte{noise(w.rand.Uint64(), n), bytes.Repeat([]byte{byte(op)}, n)}[op%2]
 		gap := w.rand.IntN(n)
 		clear(p[gap:min(n, gap+w.rand.IntN(3*block))])
-		check(w.t, s.WriteAt(ctx, p, int64(windowStart+off)))
+		ensure.NoError(w.t, s.WriteAt(ctx, p, int64(windowStart+off)))
 		copy(s.want[off:], p)
 	case op < 85: // discard
-		check(w.t, s.Zero(ctx, int64(windowStart+off), int64(n)))
+		ensure.NoError(w.t, s.Zero(ctx, int64(windowStart+off), int64(n)))
 		clear(s.want[off : off+n])
 	case op < 125:
 		w.compare(s, s.want, off, n)
@@ -115,7 +116,7 @@ func (w *world) step() {
 func (w *world) compare(r blockReader, want []byte, off, n int) {
 	w.t.Helper()
 	got := bytes.Repeat([]byte{0xee}, n)
-	check(w.t, readUnaligned(w.t.Context(), r, got, int64(windowStart+off)))
+	ensure.NoError(w.t, readUnaligned(w.t.Context(), r, got, int64(windowStart+off)))
 	if !bytes.Equal(got, want[off:off+n]) {
 		w.t.Fatalf("%d bytes at %d differ", n, off)
 	}
@@ -159,7 +160,7 @@ func (w *world) reopen() {
 	wanted := map[layer.ID]bool{}
 	for _, c := range w.captures {
 		for _, l := range c.Layers() {
-			check(w.t, l.Save())
+			ensure.NoError(w.t, l.Save())
 			wanted[l.ID()] = true
 		}
 	}
@@ -172,7 +173,7 @@ func (w *world) reopen() {
 		var layers []*layer.Layer
 		for _, old := range c.Layers() {
 			l, err := w.lib.Open(w.t.Context(), old.ID())
-			check(w.t, err)
+			ensure.NoError(w.t, err)
 			layers = append(layers, l)
 		}
 		w.captures[i].Stack = w.pool.NewStack(layers, c.Shared())

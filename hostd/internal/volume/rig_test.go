@@ -11,6 +11,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/cache"
 	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/store"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 const block = layer.BlockBytes
@@ -25,13 +26,6 @@ type rig struct {
 	pool  *Pool
 }
 
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func newRig(t testing.TB) *rig {
 	// In memory if possible, since the store syncs each of thousands of objects.
 	dir, err := os.MkdirTemp("/dev/shm", "warren-test-")
@@ -41,8 +35,8 @@ func newRig(t testing.TB) *rig {
 	r := &rig{t: t, dir: dir}
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	r.store, err = store.Open(t.Context(), filepath.Join(r.dir, "store"), time.Minute)
-	check(t, err)
-	check(t, r.store.Claim(t.Context(), "test"))
+	ensure.NoError(t, err)
+	ensure.NoError(t, r.store.Claim(t.Context(), "test"))
 	r.open(nil)
 	t.Cleanup(r.close)
 	return r
@@ -52,12 +46,12 @@ func newRig(t testing.TB) *rig {
 func (r *rig) open(wanted map[layer.ID]bool) (local map[layer.ID]*layer.Layer) {
 	var err error
 	r.cache, err = cache.Open(filepath.Join(r.dir, "cache"), cache.MinBytes)
-	check(r.t, err)
+	ensure.NoError(r.t, err)
 	log := slog.New(slog.NewTextHandler(r.t.Output(), nil))
 	r.lib, local, err = layer.OpenLibrary(layer.Config{
 		Dir: filepath.Join(r.dir, "layers"), Store: r.store, Cache: r.cache, BootID: "boot", Pacer: &layer.Pacer{}, Logger: log,
 	}, wanted)
-	check(r.t, err)
+	ensure.NoError(r.t, err)
 	r.pool = NewPool(r.lib, log)
 	return local
 }
@@ -65,7 +59,7 @@ func (r *rig) open(wanted map[layer.ID]bool) (local map[layer.ID]*layer.Layer) {
 func (r *rig) close() {
 	r.pool.Close()
 	r.lib.Close()
-	check(r.t, r.cache.Close())
+	ensure.NoError(r.t, r.cache.Close())
 }
 
 func (r *rig) blank(bytes int) *Volume {
@@ -86,7 +80,7 @@ func (r *rig) commit(v *Volume, share bool) *Stack {
 
 func (r *rig) upload(s *Stack) {
 	for _, l := range s.Layers() {
-		check(r.t, l.Upload(r.t.Context()))
+		ensure.NoError(r.t, l.Upload(r.t.Context()))
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/cache"
 	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestBytesStoredDoNotGrowWithHistory(t *testing.T) {
@@ -30,7 +31,7 @@ func TestBytesStoredDoNotGrowWithHistory(t *testing.T) {
 			var stored [201]float64
 			for round := 1; round <= 200; round++ {
 				for i := range change {
-					check(t, v.WriteAt(t.Context(), data, int64(place(round, i))*block))
+					ensure.NoError(t, v.WriteAt(t.Context(), data, int64(place(round, i))*block))
 				}
 				for _, l := range r.commit(v, false).Layers() {
 					if !seen[l.ID()] {
@@ -58,16 +59,16 @@ func TestDepthIsBoundedAndSharedLayersStay(t *testing.T) {
 	r := newRig(t)
 	v, want := r.blank(rounds*size), noise(1, rounds*size)
 	defer v.Close()
-	check(t, v.WriteAt(t.Context(), noise(2, block), 0))
+	ensure.NoError(t, v.WriteAt(t.Context(), noise(2, block), 0))
 	base := r.commit(v, true).Layers()[0]
 	for round := range rounds {
-		check(t, v.WriteAt(t.Context(), want[round*size:][:size], int64(round*size)))
+		ensure.NoError(t, v.WriteAt(t.Context(), want[round*size:][:size], int64(round*size)))
 		if layers := r.commit(v, false).Layers(); len(layers) > maxDepth+2 || layers[0] != base {
 			t.Fatalf("round %d has %d layers, from %s", round, len(layers), layers[0].ID())
 		}
 	}
 	got := make([]byte, len(want))
-	if check(t, v.ReadAt(t.Context(), got, 0)); !bytes.Equal(got, want) {
+	if ensure.NoError(t, v.ReadAt(t.Context(), got, 0)); !bytes.Equal(got, want) {
 		t.Error("the volume differs")
 	}
 }
@@ -79,7 +80,7 @@ func TestOnlyOneForkTakesAMerge(t *testing.T) {
 	defer v.Close()
 	var parent *Stack
 	for i := range minWorn {
-		check(t, v.WriteAt(t.Context(), noise(1, block), int64(i)*block))
+		ensure.NoError(t, v.WriteAt(t.Context(), noise(1, block), int64(i)*block))
 		parent = r.commit(v, false)
 	}
 	first, second := r.pool.NewVolume(parent, v.Size()), r.pool.NewVolume(parent, v.Size())
@@ -97,7 +98,7 @@ func TestSectorsOfOneBlockSurviveEachOtherAndCaptures(t *testing.T) {
 	r := newRig(t)
 	v, before, after := r.blank(blocks*block), noise(1, blocks*block), noise(2, blocks*block)
 	defer v.Close()
-	check(t, v.WriteAt(t.Context(), before, 0))
+	ensure.NoError(t, v.WriteAt(t.Context(), before, 0))
 	r.upload(r.commit(v, true))
 	var writers sync.WaitGroup
 	for start := 0; start < block; start += sector {
@@ -115,7 +116,7 @@ func TestSectorsOfOneBlockSurviveEachOtherAndCaptures(t *testing.T) {
 		r.upload(r.commit(v, false))
 	}
 	writers.Wait()
-	if check(t, v.ReadAt(t.Context(), before, 0)); !bytes.Equal(before, after) {
+	if ensure.NoError(t, v.ReadAt(t.Context(), before, 0)); !bytes.Equal(before, after) {
 		t.Error("a sector was lost")
 	}
 }
@@ -124,16 +125,16 @@ func TestLocalRequestsDoNotAllocate(t *testing.T) {
 	r := newRig(t)
 	v, p := r.blank(64*block), noise(1, 16*block)
 	defer v.Close()
-	check(t, v.WriteAt(t.Context(), p, 0))
+	ensure.NoError(t, v.WriteAt(t.Context(), p, 0))
 	r.upload(r.commit(v, false))
-	check(t, v.WriteAt(t.Context(), p, 16*block))
+	ensure.NoError(t, v.WriteAt(t.Context(), p, 16*block))
 	r.commit(v, false)
 	all := make([]byte, v.Size())
 	allocations := testing.AllocsPerRun(200, func() {
-		check(t, v.WriteAt(cache.NoWait, p, 32*block))
-		check(t, v.Zero(cache.NoWait, 33*block, block))
-		check(t, v.WriteAt(cache.NoWait, p[:512], 34*block))
-		check(t, v.ReadAt(cache.NoWait, all, 0)) // the cache, a local layer, the head and a hole
+		ensure.NoError(t, v.WriteAt(cache.NoWait, p, 32*block))
+		ensure.NoError(t, v.Zero(cache.NoWait, 33*block, block))
+		ensure.NoError(t, v.WriteAt(cache.NoWait, p[:512], 34*block))
+		ensure.NoError(t, v.ReadAt(cache.NoWait, all, 0)) // the cache, a local layer, the head and a hole
 	})
 	if allocations > 0 {
 		t.Errorf("writes, a discard and a read made %v allocations", allocations)

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -54,13 +55,13 @@ func BenchmarkSealAndCommit(b *testing.B) {
 				call(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: v.slot, Capture: c.id, DiskBytes: 8 << 30})
 				f := v.open("disk0", os.O_WRONLY)
 				for range written {
-					must(f.Write(data))
+					ensure.Value(f.Write(data))
 				}
 				v.begin()
 				next := &snapshot{id: newID()}
 				timed(func() {
 					call(h, volumeapi.Seal, v.slot)
-					check(b, v.commit(next))
+					ensure.NoError(b, v.commit(next))
 				})
 				v.remove()
 				h.forget(next)
@@ -80,15 +81,15 @@ func BenchmarkWrite64MiBOfMemory(b *testing.B) {
 					if v.begin(); target == "mem.out" {
 						name = v.path(target)
 					}
-					f := must(os.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o600))
+					f := ensure.Value(os.OpenFile(name, os.O_WRONLY|os.O_CREATE, 0o600))
 					defer f.Close()
-					check(b, f.Truncate(128*mib))
+					ensure.NoError(b, f.Truncate(128*mib))
 					timed(func() {
 						for off := 0; off < 128*mib; off += 2 * run {
-							must(f.WriteAt(data, int64(off)))
+							ensure.Value(f.WriteAt(data, int64(off)))
 						}
 						if target != "plain" {
-							check(b, f.Sync())
+							ensure.NoError(b, f.Sync())
 						}
 					})
 				})
@@ -100,16 +101,16 @@ func BenchmarkWrite64MiBOfMemory(b *testing.B) {
 func BenchmarkRead4KiBFromTheCache(b *testing.B) {
 	h := startHost(b)
 	f, p := h.restore(h.waitDurable(h.importDisk(noise(1, 64*mib)))).open("disk0", os.O_RDONLY), make([]byte, 4096)
-	median(b, func(timed func(func())) { timed(func() { must(f.ReadAt(p, 4096*rand.Int64N(16384))) }) })
+	median(b, func(timed func(func())) { timed(func() { ensure.Value(f.ReadAt(p, 4096*rand.Int64N(16384))) }) })
 }
 
 func BenchmarkImportAndUpload512MiB(b *testing.B) {
 	h := startHost(b, func(h *host) { h.config.CacheBytes = 2 << 30 })
-	f := must(os.Create(filepath.Join(b.TempDir(), "image")))
+	f := ensure.Value(os.Create(filepath.Join(b.TempDir(), "image")))
 	defer f.Close()
-	check(b, f.Truncate(8<<30))
-	program := must(os.ReadFile(h.program)) // compresses about as an image does
-	must(f.Write(bytes.Repeat(program, 512*mib/len(program)+1)[:512*mib]))
+	ensure.NoError(b, f.Truncate(8<<30))
+	program := ensure.Value(os.ReadFile(h.program)) // compresses about as an image does
+	ensure.Value(f.Write(bytes.Repeat(program, 512*mib/len(program)+1)[:512*mib]))
 	median(b, func(timed func(func())) {
 		c := &snapshot{id: newID()}
 		timed(func() {

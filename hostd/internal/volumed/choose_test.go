@@ -8,6 +8,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/block"
 	hostslot "github.com/warren-vm/warren/hostd/internal/slot"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestHostdChoosesAmongTheFrontEnds(t *testing.T) {
@@ -20,7 +21,7 @@ func TestHostdChoosesAmongTheFrontEnds(t *testing.T) {
 		return block.Choose(t.Context(), hostslot.Served{Dir: h.dir, Client: h.client}, flag, slog.New(slog.NewTextHandler(&log, nil)))
 	}
 	forced, err := choose(volumeapi.Ublk)
-	auto := must(choose(volumeapi.Auto))
+	auto := ensure.Value(choose(volumeapi.Auto))
 	t.Log(log.String())
 	switch {
 	case missing != nil:

@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -21,7 +22,7 @@ func TestSlotOutlivesItsCollectedCapture(t *testing.T) {
 	h := startHost(t, sharing(sweeper))
 	v := h.restore(c)
 	_, err := collect(func() []string { return nil }, sweeper, h)
-	check(t, err)
+	ensure.NoError(t, err)
 	fails(sweeper, volumeapi.Describe, hostrpc.CaptureRef{Capture: c.id}, rpc.Damaged, "deleted")
 	v.wantFiles()
 	sweeper.wantCapture(h.waitDurable(v.pause()))
@@ -54,10 +55,10 @@ func TestSweepDeletesOnlyWhatItListedAndCanJudge(t *testing.T) {
 	root, garbage := h.template(), h.waitDurable(h.importDisk(noise(1, mib)))
 	h.forget(garbage)
 	foreign := filepath.Join(h.config.Store, "layers", "README")
-	check(t, os.WriteFile(foreign, []byte("not ours"), 0o600))
+	ensure.NoError(t, os.WriteFile(foreign, []byte("not ours"), 0o600))
 	before := files(h.config.Store)
 	_, err := collect(func() []string { return []string{root.id, "missing"} }, h)
-	wantError(t, err, rpc.Damaged, "deleted nothing")
+	ensure.Error(t, err, rpc.Damaged, "deleted nothing")
 	if !maps.Equal(files(h.config.Store), before) {
 		t.Error("a failed sweep changed the store")
 	}
@@ -78,7 +79,7 @@ func TestSweepDeletesOnlyWhatItListedAndCanJudge(t *testing.T) {
 	}
 	h.verify(root, late)
 	v.wantFiles()
-	check(t, os.Remove(foreign))
+	ensure.NoError(t, os.Remove(foreign))
 }
 
 func TestCollectionRacesAttachesAndUploads(t *testing.T) {
@@ -143,7 +144,7 @@ func TestPruningALongChainFreesBytes(t *testing.T) {
 	c := template
 	for range 40 {
 		c = h.restore(c).pause()
-		eventually(t, "compaction rests", func() bool { return h.stats().RunningMerges == 0 })
+		ensure.Eventually(t, "compaction rests", func() bool { return h.stats().RunningMerges == 0 })
 		h.waitDurable(c)
 	}
 	if h.stats().Merges == 0 {

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -22,11 +23,11 @@ func TestComposedDrivesOutliveTheirSourcesAndKeepTheirMode(t *testing.T) {
 	call(h, volumeapi.Compose, req)
 
 	v := h.attach(composed, volumeapi.AttachRequest{})
-	must(v.open("disk3", os.O_WRONLY).WriteAt([]byte("changed"), 0))
+	ensure.Value(v.open("disk3", os.O_WRONLY).WriteAt([]byte("changed"), 0))
 	next := &snapshot{id: newID(), disk: root.disk}
 	call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: true})
 	call(h, volumeapi.Seal, v.slot)
-	check(t, v.commit(next))
+	ensure.NoError(t, v.commit(next))
 	h.waitDurable(next)
 	call(h, volumeapi.RemoveSlot, v.slot)
 	h.forgetAll()
@@ -34,10 +35,10 @@ func TestComposedDrivesOutliveTheirSourcesAndKeepTheirMode(t *testing.T) {
 
 	other := startHost(t, sharing(h))
 	v = other.attach(next, volumeapi.AttachRequest{})
-	check(t, differ(must(io.ReadAll(v.open("disk1", os.O_RDONLY))), data.disk))
-	check(t, differ(must(io.ReadAll(v.open("disk3", os.O_RDWR))), append([]byte("changed"), data.disk[7:]...)))
+	ensure.NoError(t, differ(ensure.Value(io.ReadAll(v.open("disk1", os.O_RDONLY))), data.disk))
+	ensure.NoError(t, differ(ensure.Value(io.ReadAll(v.open("disk3", os.O_RDWR))), append([]byte("changed"), data.disk[7:]...)))
 	_, err := os.OpenFile(filepath.Join(other.dir, volumeapi.MountName, v.slot.Name, "disk1"), os.O_WRONLY, 0)
-	wantError(t, err, fs.ErrPermission, "disk1")
+	ensure.Error(t, err, fs.ErrPermission, "disk1")
 	if fault := other.status().Slots[0].Fault; fault != "" {
 		t.Errorf("the refusal became a fault: %s", fault)
 	}

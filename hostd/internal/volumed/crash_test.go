@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -30,13 +31,13 @@ func withCrashPoints(h *host) {
 }
 
 func (h *host) arm(point string) {
-	check(h.t, os.WriteFile(filepath.Join(h.points, "volumes-"+point), nil, 0o600))
+	ensure.NoError(h.t, os.WriteFile(filepath.Join(h.points, "volumes-"+point), nil, 0o600))
 }
 
 // restartAfterCrash waits for an armed point to kill the server, and starts another.
 func (h *host) restartAfterCrash() {
 	h.t.Helper()
-	eventually(h.t, "the server dies", h.hasExited)
+	ensure.Eventually(h.t, "the server dies", h.hasExited)
 	if signal := h.cmd.ProcessState.Sys().(syscall.WaitStatus).Signal(); signal != syscall.SIGKILL {
 		h.t.Fatalf("the server ended with %v", h.cmd.ProcessState)
 	}
@@ -124,7 +125,7 @@ func TestPowerLossLeavesACaptureWholeOrDamaged(t *testing.T) {
 	template := h.template()
 	reboot := func() {
 		name := filepath.Join(t.TempDir(), "boot_id")
-		check(t, os.WriteFile(name, []byte(newID()), 0o600))
+		ensure.NoError(t, os.WriteFile(name, []byte(newID()), 0o600))
 		h.env = []string{"VOLUMED_BOOT_ID=" + name}
 		h.start()
 	}
@@ -140,19 +141,19 @@ func TestPowerLossLeavesACaptureWholeOrDamaged(t *testing.T) {
 	h.wantCapture(h.waitDurable(stopped))
 
 	synced := pauseWithoutUpload(func() {
-		eventually(t, "the layers are synced", func() bool { return len(must(filepath.Glob(h.local("layers/*.synced")))) == 3 })
+		ensure.Eventually(t, "the layers are synced", func() bool { return len(ensure.Value(filepath.Glob(h.local("layers/*.synced")))) == 3 })
 		h.kill()
 	})
 	reboot()
 	h.wantCapture(h.waitDurable(synced))
 
 	unsynced := pauseWithoutUpload(h.kill)
-	for _, name := range must(filepath.Glob(h.local("layers/*.data"))) {
+	for _, name := range ensure.Value(filepath.Glob(h.local("layers/*.data"))) {
 		_ = os.Remove(strings.TrimSuffix(name, ".data") + ".synced") // there only if this machine is very slow
 		spoil(t, name)
 	}
 	torn := &snapshot{id: newID()}
-	check(t, os.WriteFile(h.local("captures/"+torn.id+".pending"), nil, 0o600))
+	ensure.NoError(t, os.WriteFile(h.local("captures/"+torn.id+".pending"), nil, 0o600))
 	reboot()
 	for _, c := range []*snapshot{unsynced, torn} {
 		fails(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: h.addSlot(), Capture: c.id}, rpc.Damaged, c.id)

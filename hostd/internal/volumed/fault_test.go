@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -21,18 +22,18 @@ import (
 // spoil changes a byte in every kibibyte of a file.
 func spoil(t testing.TB, name string) {
 	t.Helper()
-	data := must(os.ReadFile(name))
+	data := ensure.Value(os.ReadFile(name))
 	for i := 100; i < len(data); i += 1024 {
 		data[i] ^= 1
 	}
-	check(t, os.WriteFile(name, data, 0o600))
+	ensure.NoError(t, os.WriteFile(name, data, 0o600))
 }
 
 // mountSmall puts a file system of a few mebibytes at dir.
 func mountSmall(t testing.TB, dir string) {
 	t.Helper()
-	check(t, os.MkdirAll(dir, 0o700))
-	check(t, unix.Mount("small", dir, "tmpfs", 0, "size=16m"))
+	ensure.NoError(t, os.MkdirAll(dir, 0o700))
+	ensure.NoError(t, unix.Mount("small", dir, "tmpfs", 0, "size=16m"))
 	t.Cleanup(func() { _ = unix.Unmount(dir, unix.MNT_DETACH) })
 }
 
@@ -40,14 +41,14 @@ func mountSmall(t testing.TB, dir string) {
 func fill(t testing.TB, dir string) (free func()) {
 	t.Helper()
 	name := filepath.Join(dir, "filler")
-	wantError(t, os.WriteFile(name, make([]byte, 16*mib), 0o600), unix.ENOSPC, "")
-	return func() { check(t, os.Remove(name)) }
+	ensure.Error(t, os.WriteFile(name, make([]byte, 16*mib), 0o600), unix.ENOSPC, "")
+	return func() { ensure.NoError(t, os.Remove(name)) }
 }
 
 // awaitBlocked waits until a thread is in a system call on a descriptor.
 func awaitBlocked(t testing.TB, thread, number int, fd uintptr) {
 	t.Helper()
-	eventually(t, "the read waits", func() bool {
+	ensure.Eventually(t, "the read waits", func() bool {
 		text, _ := os.ReadFile("/proc/" + strconv.Itoa(thread) + "/syscall")
 		return strings.HasPrefix(string(text), fmt.Sprintf("%d %#x ", number, fd))
 	})
@@ -71,23 +72,23 @@ func TestReadWaitsOutAnOutageThroughSignals(t *testing.T) {
 	}()
 	tid := <-thread
 	awaitBlocked(t, tid, unix.SYS_PREAD64, f.Fd())
-	check(t, unix.Tgkill(os.Getpid(), tid, unix.SIGURG))
+	ensure.NoError(t, unix.Tgkill(os.Getpid(), tid, unix.SIGURG))
 	memory := v.readInBackground("mem", c.memory)
 
 	// A VMM that is killed meanwhile must be able to exit.
 	victim := exec.Command("dd", "bs=1M")
 	victim.Stdin = v.open("disk0", os.O_RDONLY)
-	check(t, victim.Start())
+	ensure.NoError(t, victim.Start())
 	awaitBlocked(t, victim.Process.Pid, unix.SYS_READ, 0)
-	check(t, victim.Process.Kill())
+	ensure.NoError(t, victim.Process.Kill())
 	_ = victim.Wait()
 
 	v.write(3*mib, noise(5, 4096))
 	during := v.capture()
 	restore()
-	check(t, <-result)
-	check(t, differ(got, c.disk[:mib]))
-	check(t, <-memory)
+	ensure.NoError(t, <-result)
+	ensure.NoError(t, differ(got, c.disk[:mib]))
+	ensure.NoError(t, <-memory)
 	if fault := h.status().Slots[0].Fault; fault != "" {
 		t.Errorf("the slot has the fault %q", fault)
 	}
@@ -100,7 +101,7 @@ func TestLongOutageFaultsOnlyTheSlotsThatRead(t *testing.T) {
 	image := h.importDisk(noise(1, mib))
 	v := h.attach(image, volumeapi.AttachRequest{BlankMemoryBytes: mib})
 	c := v.pause()
-	eventually(t, "the capture is durable", func() bool {
+	ensure.Eventually(t, "the capture is durable", func() bool {
 		_, err := try(h, hostrpc.WaitDurable, hostrpc.CaptureRef{Capture: c.id})
 		return err == nil
 	})
@@ -155,15 +156,15 @@ func TestDamagedCacheIsFetchedAgain(t *testing.T) {
 	h.start()
 	wantFetched(true)
 	h.stop()
-	check(t, os.WriteFile(h.local("cache/table.v1"), noise(3, 4000), 0o600))
+	ensure.NoError(t, os.WriteFile(h.local("cache/table.v1"), noise(3, 4000), 0o600))
 	h.start()
 	wantFetched(true)
 }
 
 func TestDamagedStoreIsReportedAndNeverRead(t *testing.T) {
 	t.Parallel()
-	remove := func(t testing.TB, name string) { check(t, os.Remove(name)) }
-	cut := func(t testing.TB, name string) { check(t, os.Truncate(name, 60)) }
+	remove := func(t testing.TB, name string) { ensure.NoError(t, os.Remove(name)) }
+	cut := func(t testing.TB, name string) { ensure.NoError(t, os.Truncate(name, 60)) }
 	for how, damage := range map[string]func(testing.TB, string){"spoiled": spoil, "missing": remove, "cut": cut} {
 		for what, pattern := range map[string]string{"pack": "layers/*.pack", "index": "layers/*.index", "manifest": "captures/*"} {
 			t.Run(how+" "+what, func(t *testing.T) {
@@ -171,9 +172,9 @@ func TestDamagedStoreIsReportedAndNeverRead(t *testing.T) {
 				h := startHost(t)
 				c := h.waitDurable(h.importDisk(noise(1, mib)))
 				h.forget(c)
-				name := must(filepath.Glob(filepath.Join(h.config.Store, pattern)))[0]
+				name := ensure.Value(filepath.Glob(filepath.Join(h.config.Store, pattern)))[0]
 				damage(t, name)
-				key := must(filepath.Rel(h.config.Store, name))
+				key := ensure.Value(filepath.Rel(h.config.Store, name))
 				problems := call(h, hostrpc.Verify, hostrpc.CaptureList{Captures: []string{c.id}}).Problems
 				if len(problems) != 1 || problems[0].Object != key || problems[0].Capture != c.id {
 					t.Errorf("Verify gave %+v, want a problem with %s", problems, key)
@@ -186,7 +187,7 @@ func TestDamagedStoreIsReportedAndNeverRead(t *testing.T) {
 						t.Errorf("the fault is %q", fault)
 					}
 					v.remove()
-					wantError(t, <-result, unix.EIO, "")
+					ensure.Error(t, <-result, unix.EIO, "")
 				} else {
 					fails(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: h.addSlot(), Capture: c.id}, rpc.Damaged, c.id)
 				}
@@ -208,14 +209,14 @@ func TestFullDiskFailsWhatNeedsRoomAndNothingElse(t *testing.T) {
 	v.wantFiles() // with no room to cache
 	v.begin()
 	_, err := v.open("mem.out", os.O_WRONLY).WriteAt(noise(8, 4096), 0)
-	wantError(t, err, unix.ENOSPC, "")
+	ensure.Error(t, err, unix.ENOSPC, "")
 	fails(h, volumeapi.Seal, v.slot, rpc.Internal, "no space left on device")
 	free()
 
 	failed := v.seal()
 	copy(v.now.memory, v.from.memory)
 	free = fill(t, h.local(""))
-	wantError(t, v.commit(failed), rpc.Internal, "no space left on device")
+	ensure.Error(t, v.commit(failed), rpc.Internal, "no space left on device")
 	if held := h.status().Captures; len(held) > 0 {
 		t.Errorf("the failed capture is held: %v", held)
 	}
@@ -224,7 +225,7 @@ func TestFullDiskFailsWhatNeedsRoomAndNothingElse(t *testing.T) {
 	good := h.waitDurable(v.capture())
 	first.wantCapture(good)
 
-	eventually(t, "the uploaded layers' files are gone", func() bool { return len(files(h.local("layers"))) == 0 })
+	ensure.Eventually(t, "the uploaded layers' files are gone", func() bool { return len(files(h.local("layers"))) == 0 })
 	fill(t, h.local(""))
 	f, result := v.open("disk0", os.O_WRONLY), make(chan error)
 	go func() {
@@ -235,7 +236,7 @@ func TestFullDiskFailsWhatNeedsRoomAndNothingElse(t *testing.T) {
 		t.Errorf("the fault is %q", fault)
 	}
 	v.remove()
-	wantError(t, <-result, unix.EIO, "")
+	ensure.Error(t, <-result, unix.EIO, "")
 	h.wantCapture(good)
 }
 
@@ -246,7 +247,7 @@ func TestUploadOutlastsAFullStore(t *testing.T) {
 	c := h.importDisk(noise(1, mib))
 	fails(h, hostrpc.WaitDurable, hostrpc.CaptureRef{Capture: c.id}, rpc.Unavailable, "no space left on device")
 	free()
-	eventually(t, "the capture is durable", func() bool { return h.status().Captures[0].Durable })
+	ensure.Eventually(t, "the capture is durable", func() bool { return h.status().Captures[0].Durable })
 	h.verify(c)
 	h.wantEmpty()
 }
@@ -265,14 +266,14 @@ func TestSmallCacheStaysInItsBound(t *testing.T) {
 		results = append(results, h.restore(c).readInBackground("disk0", c.disk))
 	}
 	for _, result := range results {
-		check(t, <-result)
+		ensure.NoError(t, <-result)
 		var size int64
 		for name := range files(h.local("cache")) {
-			size += must(os.Stat(h.local("cache/" + name))).Size()
+			size += ensure.Value(os.Stat(h.local("cache/" + name))).Size()
 		}
 		if cached := h.stats().CacheBytes; size > bound || cached > bound || cached < bound/2 {
 			t.Errorf("the cache holds %d bytes in files of %d", cached, size)
 		}
 	}
-	eventually(t, "only the cache is left", func() bool { return len(files(h.local("layers"))) == 0 })
+	ensure.Eventually(t, "only the cache is left", func() bool { return len(files(h.local("layers"))) == 0 })
 }

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -34,12 +35,12 @@ func TestFormatsOfEveryReleaseStillOpen(t *testing.T) {
 	if *newFixture != "" {
 		writeFixture(t, filepath.Join("testdata", "formats", *newFixture))
 	}
-	for _, entry := range must(os.ReadDir("testdata/formats")) {
+	for _, entry := range ensure.Value(os.ReadDir("testdata/formats")) {
 		t.Run(entry.Name(), func(t *testing.T) {
 			fixture := filepath.Join("testdata", "formats", entry.Name())
 			h := startHost(t, func(h *host) {
-				check(t, os.CopyFS(h.config.Store, os.DirFS(filepath.Join(fixture, "store"))))
-				check(t, os.CopyFS(h.local(""), os.DirFS(filepath.Join(fixture, "host"))))
+				ensure.NoError(t, os.CopyFS(h.config.Store, os.DirFS(filepath.Join(fixture, "store"))))
+				ensure.NoError(t, os.CopyFS(h.local(""), os.DirFS(filepath.Join(fixture, "host"))))
 			})
 			stored, pending := fixtureCaptures()
 			if !h.holds(stored) || !h.holds(pending) {
@@ -64,11 +65,11 @@ func TestOlderReleaseLeavesANewerOnesCapturesAlone(t *testing.T) {
 	h.stop()
 	restore()
 	name := h.local("captures/" + c.id + ".pending")
-	manifest := must(os.ReadFile(name))
-	check(t, os.WriteFile(name, bytes.Replace(manifest, []byte("capture 1"), []byte("capture 999"), 1), 0o600))
+	manifest := ensure.Value(os.ReadFile(name))
+	ensure.NoError(t, os.WriteFile(name, bytes.Replace(manifest, []byte("capture 1"), []byte("capture 999"), 1), 0o600))
 	h.launch()
 	fails(h, volumeapi.Configure, h.config, rpc.Damaged, "format version")
-	check(t, os.WriteFile(name, manifest, 0o600))
+	ensure.NoError(t, os.WriteFile(name, manifest, 0o600))
 	call(h, volumeapi.Configure, h.config)
 	h.wantCapture(c)
 }
@@ -80,10 +81,10 @@ func writeFixture(t *testing.T, dir string) {
 	v := h.attach(image, volumeapi.AttachRequest{BlankMemoryBytes: int64(len(stored.memory))})
 	take := func(c *snapshot) {
 		v.begin()
-		must(v.open("mem.out", os.O_WRONLY).Write(c.memory))
-		must(v.open("state.out", os.O_WRONLY).Write(c.state))
+		ensure.Value(v.open("mem.out", os.O_WRONLY).Write(c.memory))
+		ensure.Value(v.open("state.out", os.O_WRONLY).Write(c.state))
 		call(h, volumeapi.Seal, v.slot)
-		check(t, v.commit(c))
+		ensure.NoError(t, v.commit(c))
 	}
 	take(stored)
 	h.forget(image)
@@ -93,8 +94,8 @@ func writeFixture(t *testing.T, dir string) {
 	take(pending)
 	h.stop()
 	restore()
-	check(t, os.CopyFS(filepath.Join(dir, "store"), os.DirFS(h.config.Store)))
+	ensure.NoError(t, os.CopyFS(filepath.Join(dir, "store"), os.DirFS(h.config.Store)))
 	for _, name := range []string{"captures", "layers"} { // the cache may be discarded
-		check(t, os.CopyFS(filepath.Join(dir, "host", name), os.DirFS(h.local(name))))
+		ensure.NoError(t, os.CopyFS(filepath.Join(dir, "host", name), os.DirFS(h.local(name))))
 	}
 }

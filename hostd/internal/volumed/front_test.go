@@ -22,6 +22,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/ublk"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -66,21 +67,21 @@ func TestFrontEndsConform(t *testing.T) {
 
 // aligned returns a buffer that direct I/O accepts.
 func aligned(t testing.TB, n int) []byte {
-	p := must(unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
-	t.Cleanup(func() { check(t, unix.Munmap(p)) })
+	p := ensure.Value(unix.Mmap(-1, 0, n, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS))
+	t.Cleanup(func() { ensure.NoError(t, unix.Munmap(p)) })
 	return p
 }
 
 // kernelName returns the directory in sysfs of a drive that is a device, and otherwise nothing.
 func (v *vm) kernelName(drive string) string {
 	var st unix.Stat_t
-	check(v.t, unix.Stat(v.path(drive), &st))
+	ensure.NoError(v.t, unix.Stat(v.path(drive), &st))
 	if isDevice := st.Mode&unix.S_IFMT == unix.S_IFBLK; isDevice != (v.block == volumeapi.Ublk) {
 		v.t.Fatalf("%s has mode %o under %s", drive, st.Mode, v.block)
 	} else if !isDevice {
 		return ""
 	}
-	return must(filepath.EvalSymlinks(fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(st.Rdev), unix.Minor(st.Rdev))))
+	return ensure.Value(filepath.EvalSymlinks(fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(st.Rdev), unix.Minor(st.Rdev))))
 }
 
 func wantNoDevice(t testing.TB, kernelName string) {
@@ -105,7 +106,7 @@ func conformRequests(t *testing.T, h *host) {
 		v := h.attach(c, volumeapi.AttachRequest{DiskBytes: int64(len(c.disk)) + mib + 4096})
 		name := v.kernelName("disk0")
 		files := []*os.File{v.open("disk0", os.O_RDWR), v.open("disk0", os.O_RDWR|unix.O_DIRECT)}
-		if size := must(files[0].Seek(0, io.SeekEnd)); size != int64(len(v.now.disk)) {
+		if size := ensure.Value(files[0].Seek(0, io.SeekEnd)); size != int64(len(v.now.disk)) {
 			t.Fatalf("the drive has %d bytes, and should have %d", size, len(v.now.disk))
 		}
 		var captures []*snapshot
@@ -115,25 +116,25 @@ func conformRequests(t *testing.T, h *host) {
 			f, p, model := files[v.rand.IntN(2)], buffer[:n], v.now.disk[off:off+n]
 			switch op := v.rand.IntN(8); op {
 			case 0, 1:
-				check(t, unix.Fallocate(int(f.Fd()), []uint32{unix.FALLOC_FL_PUNCH_HOLE, unix.FALLOC_FL_ZERO_RANGE}[op]|unix.FALLOC_FL_KEEP_SIZE, int64(off), int64(n)))
+				ensure.NoError(t, unix.Fallocate(int(f.Fd()), []uint32{unix.FALLOC_FL_PUNCH_HOLE, unix.FALLOC_FL_ZERO_RANGE}[op]|unix.FALLOC_FL_KEEP_SIZE, int64(off), int64(n)))
 				clear(model)
 			case 2, 3, 4:
 				copy(model, noise(v.rand.Uint64(), n))
-				must(f.WriteAt(p[:copy(p, model)], int64(off)))
+				ensure.Value(f.WriteAt(p[:copy(p, model)], int64(off)))
 			default:
-				must(f.ReadAt(p, int64(off)))
-				check(t, differ(p, model))
+				ensure.Value(f.ReadAt(p, int64(off)))
+				ensure.NoError(t, differ(p, model))
 			}
 			if i%50 == 49 {
 				copy(v.now.disk, noise(v.rand.Uint64(), 100))
-				must(files[0].WriteAt(v.now.disk[:100], 0))
+				ensure.Value(files[0].WriteAt(v.now.disk[:100], 0))
 				captures = append(captures, v.capture())
 			}
 		}
 		if _, err := files[0].WriteAt(buffer[:512], int64(len(v.now.disk))); err == nil {
 			t.Error("a write past the end succeeded")
 		}
-		check(t, files[0].Sync())
+		ensure.NoError(t, files[0].Sync())
 		v.wantFiles()
 		v.remove()
 		if _, err := files[1].ReadAt(buffer[:512], 0); err == nil {
@@ -178,12 +179,12 @@ func conformSeal(t *testing.T, h *host) {
 	}
 	var after [writers]uint64
 	for range 3 {
-		eventually(t, "the writers go on", func() bool { return done[0].Load() > after[0] })
+		ensure.Eventually(t, "the writers go on", func() bool { return done[0].Load() > after[0] })
 		before := progress()
 		c := v.seal()
 		after = progress()
-		check(t, v.commit(c))
-		disk := must(os.ReadFile(h.restore(c).path("disk0")))
+		ensure.NoError(t, v.commit(c))
+		disk := ensure.Value(os.ReadFile(h.restore(c).path("disk0")))
 		for i, block := range slices.Collect(slices.Chunk(disk, 4096)) {
 			if n := binary.LittleEndian.Uint64(block); n < before[i] || n > after[i]+1 || !slices.Equal(block, stamp(n)) {
 				t.Errorf("block %d begins with stamp %d, and should be all of one from %d to %d", i, n, before[i], after[i]+1)
@@ -205,7 +206,7 @@ func conformAccess(t *testing.T, h *host) {
 		}
 	}
 	if name := v.kernelName("disk0"); name != "" {
-		if found := must(filepath.Glob(name + "/*/partition")); len(found) > 0 {
+		if found := ensure.Value(filepath.Glob(name + "/*/partition")); len(found) > 0 {
 			t.Errorf("the host has read the guest's partition table: %v", found)
 		}
 	}
@@ -224,16 +225,16 @@ func conformDrives(t *testing.T, h *host) {
 		_, err = f.WriteAt([]byte("changed"), 0)
 		f.Close()
 	}
-	if mode := must(os.Stat(v.path("disk1"))).Mode(); !errors.Is(err, fs.ErrPermission) || mode&0o222 != 0 {
+	if mode := ensure.Value(os.Stat(v.path("disk1"))).Mode(); !errors.Is(err, fs.ErrPermission) || mode&0o222 != 0 {
 		t.Errorf("the read-only drive has mode %v, and a write gave %v", mode, err)
 	}
-	must(v.open("disk3", os.O_RDWR).WriteAt([]byte("changed"), mib))
+	ensure.Value(v.open("disk3", os.O_RDWR).WriteAt([]byte("changed"), mib))
 	next := h.restore(v.capture())
 	v.remove()
 	changed := slices.Clone(extra.disk)
 	copy(changed[mib:], "changed")
 	for name, want := range map[string][]byte{"disk0": root.disk, "disk1": extra.disk, "disk2": make([]byte, 4096), "disk3": changed} {
-		check(t, differ(must(os.ReadFile(next.path(name))), want))
+		ensure.NoError(t, differ(ensure.Value(os.ReadFile(next.path(name))), want))
 	}
 	for _, name := range names {
 		wantNoDevice(t, name)
@@ -261,16 +262,16 @@ func conformOutage(t *testing.T, h *host) {
 	f := v.open("disk0", os.O_RDWR|unix.O_DIRECT)
 	restore := h.hideStore()
 	read := v.blockedRead(f, p)
-	must(f.ReadAt(other, mib)) // a request that waits holds up no other
+	ensure.Value(f.ReadAt(other, mib)) // a request that waits holds up no other
 	restore()
-	check(t, <-read)
-	check(t, differ(p, c.disk[:len(p)]))
+	ensure.NoError(t, <-read)
+	ensure.NoError(t, differ(p, c.disk[:len(p)]))
 
 	// Data that is lost is an error and a fault, and never zeros.
 	h.restartCold()
 	v = h.restore(c)
-	for _, pack := range must(filepath.Glob(filepath.Join(h.config.Store, "layers", "*.pack"))) {
-		check(t, os.Remove(pack))
+	for _, pack := range ensure.Value(filepath.Glob(filepath.Join(h.config.Store, "layers", "*.pack"))) {
+		ensure.NoError(t, os.Remove(pack))
 	}
 	f = v.open("disk0", os.O_RDWR|unix.O_DIRECT)
 	read = v.blockedRead(f, p)
@@ -278,7 +279,7 @@ func conformOutage(t *testing.T, h *host) {
 		t.Errorf("the fault is %q", fault)
 	}
 	v.remove()
-	wantError(t, <-read, unix.EIO, "")
+	ensure.Error(t, <-read, unix.EIO, "")
 }
 
 func conformDeath(t *testing.T, h *host) {
@@ -289,7 +290,7 @@ func conformDeath(t *testing.T, h *host) {
 	h.addSlot() // whose device has not started
 	restore := h.hideStore()
 	read := v.blockedRead(direct, aligned(t, 4096))
-	must(cached.WriteAt(noise(2, 4096), mib-4096))
+	ensure.Value(cached.WriteAt(noise(2, 4096), mib-4096))
 	h.kill()
 	if err := <-read; err == nil {
 		t.Error("a read outlived the server")
@@ -327,7 +328,7 @@ func TestUblkThatCannotBeHadIsAnErrorOrFallsBack(t *testing.T) {
 // cpuTime returns the nanoseconds that the server has run for.
 func (h *host) cpuTime() int64 {
 	var t unix.Timespec
-	check(h.t, unix.ClockGettime(^int32(h.cmd.Process.Pid)<<3|2, &t)) // as clock_getcpuclockid gives it
+	ensure.NoError(h.t, unix.ClockGettime(^int32(h.cmd.Process.Pid)<<3|2, &t)) // as clock_getcpuclockid gives it
 	return t.Nano()
 }
 
@@ -343,7 +344,7 @@ func BenchmarkFrontEnds(b *testing.B) {
 						b.SetBytes(int64(copy(p, noise(2, size))))
 						before := h.cpuTime()
 						for b.Loop() {
-							must(do(p, int64(size*rand.IntN(64*mib/size))))
+							ensure.Value(do(p, int64(size*rand.IntN(64*mib/size))))
 						}
 						b.ReportMetric(float64(h.cpuTime()-before)/float64(b.N), "server-cpu-ns/op")
 					})

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 func TestSeekingFindsAMemorysHoles(t *testing.T) {
@@ -20,20 +21,20 @@ func TestSeekingFindsAMemorysHoles(t *testing.T) {
 	v.begin()
 	want := make([]byte, size)
 	want[mib+5000] = 1
-	must(v.open("mem.out", os.O_WRONLY).WriteAt(want, 0))
+	ensure.Value(v.open("mem.out", os.O_WRONLY).WriteAt(want, 0))
 	call(h, volumeapi.Seal, v.slot)
 	id := newID()
 	call(h, volumeapi.Commit, volumeapi.CommitRequest{Slot: v.slot, Capture: id, Meta: []byte("{}")})
 	child := volumeapi.Slot{Name: newID()}
 	call(h, volumeapi.AddSlot, volumeapi.AddSlotRequest{Slot: child})
 	call(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: child, Capture: id})
-	f := must(os.Open(filepath.Join(h.dir, volumeapi.MountName, child.Name, volumeapi.MemoryFile)))
+	f := ensure.Value(os.Open(filepath.Join(h.dir, volumeapi.MountName, child.Name, volumeapi.MemoryFile)))
 	defer f.Close()
 
-	got := []int64{must(f.Seek(0, unix.SEEK_HOLE)), must(f.Seek(0, unix.SEEK_DATA)), must(f.Seek(mib, unix.SEEK_HOLE))}
+	got := []int64{ensure.Value(f.Seek(0, unix.SEEK_HOLE)), ensure.Value(f.Seek(0, unix.SEEK_DATA)), ensure.Value(f.Seek(mib, unix.SEEK_HOLE))}
 	if want := []int64{0, mib, mib + 256<<10}; !slices.Equal(got, want) {
 		t.Errorf("a hole, data and a hole begin at %v, want %v", got, want)
 	}
 	_, err := f.Seek(got[2], unix.SEEK_DATA)
-	wantError(t, err, unix.ENXIO, "")
+	ensure.Error(t, err, unix.ENXIO, "")
 }

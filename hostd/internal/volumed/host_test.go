@@ -22,6 +22,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -61,46 +62,16 @@ type host struct {
 	log     bytes.Buffer
 }
 
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
-
-func check(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-func wantError(t testing.TB, err, want error, text string) {
-	t.Helper()
-	if !errors.Is(err, want) || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got error %v, want %v that mentions %q", err, want, text)
-	}
-}
-
-func eventually(t testing.TB, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
-
 func newID() string { return strings.ToLower(rand.Text()) }
 
 // startHost starts and configures a server. By default it has a directory store of its own.
 func startHost(t testing.TB, options ...func(*host)) *host {
 	t.Helper()
 	testnet.Require(t)
-	base := must(os.MkdirTemp(testnet.Dir(), ""))
-	check(t, os.Chmod(base, 0o711))
+	base := ensure.Value(os.MkdirTemp(testnet.Dir(), ""))
+	ensure.NoError(t, os.Chmod(base, 0o711))
 	h := &host{
-		t: t, points: t.TempDir(), program: must(os.Executable()),
+		t: t, points: t.TempDir(), program: ensure.Value(os.Executable()),
 		dir:    filepath.Join(base, strings.Repeat("long", 30)), // too long for a socket's address
 		config: volumeapi.Config{ClusterID: "cluster", Store: filepath.Join(base, "store"), CacheBytes: 256 * mib},
 	}
@@ -138,14 +109,14 @@ func (h *host) launch() {
 	h.t.Helper()
 	cmd, exited := h.command(), make(chan struct{})
 	cmd.Stderr = &h.log
-	check(h.t, cmd.Start())
+	ensure.NoError(h.t, cmd.Start())
 	h.cmd, h.exited = cmd, exited
 	go func() {
 		defer close(exited)
 		_ = cmd.Wait()
 	}()
 	h.client.HTTP.CloseIdleConnections()
-	eventually(h.t, "the server listens", func() bool {
+	ensure.Eventually(h.t, "the server listens", func() bool {
 		_, err := try(h, volumeapi.ReadStats, rpc.Empty{})
 		if h.hasExited() {
 			h.t.Fatalf("the server exited: %v", cmd.ProcessState)
@@ -181,11 +152,11 @@ func (h *host) stop() {
 		return
 	}
 	_ = h.cmd.Process.Signal(syscall.SIGTERM)
-	eventually(h.t, "the server exits", h.hasExited)
+	ensure.Eventually(h.t, "the server exits", h.hasExited)
 	if state := h.cmd.ProcessState; !state.Success() {
 		h.t.Errorf("the server ended with %v", state)
 	}
-	if strings.Contains(string(must(os.ReadFile("/proc/self/mounts"))), filepath.Join(h.dir, volumeapi.MountName)) {
+	if strings.Contains(string(ensure.Value(os.ReadFile("/proc/self/mounts"))), filepath.Join(h.dir, volumeapi.MountName)) {
 		h.t.Error("the server left its mount behind")
 	}
 	h.cmd = nil
@@ -195,7 +166,7 @@ func (h *host) stop() {
 func (h *host) restartCold() {
 	h.t.Helper()
 	h.stop()
-	check(h.t, os.RemoveAll(h.local("cache")))
+	ensure.NoError(h.t, os.RemoveAll(h.local("cache")))
 	h.start()
 }
 
@@ -210,7 +181,7 @@ func try[Req, Resp any](h *host, m rpc.Method[Req, Resp], req Req) (Resp, error)
 func fails[Req, Resp any](h *host, m rpc.Method[Req, Resp], req Req, want error, text string) {
 	h.t.Helper()
 	_, err := try(h, m, req)
-	wantError(h.t, err, want, text)
+	ensure.Error(h.t, err, want, text)
 }
 
 func call[Req, Resp any](h *host, m rpc.Method[Req, Resp], req Req) Resp {
@@ -281,7 +252,7 @@ func collect(roots func() []string, hosts ...*host) (result hostrpc.SweepResult,
 func (h *host) collect(roots ...*snapshot) hostrpc.SweepResult {
 	h.t.Helper()
 	result, err := collect(func() []string { return ids(roots) }, h)
-	check(h.t, err)
+	ensure.NoError(h.t, err)
 	return result
 }
 
@@ -295,7 +266,7 @@ func (h *host) wantEmpty() {
 			h.t.Errorf("the store still has %v", left)
 		}
 	}
-	eventually(h.t, "the local disk is free", func() bool {
+	ensure.Eventually(h.t, "the local disk is free", func() bool {
 		stats := h.stats()
 		return len(files(h.local("layers")))+len(files(h.local("captures"))) == 0 &&
 			total(files(h.local("cache"))) == 0 && stats.CacheBytes == 0 && stats.PendingBytes == 0
@@ -308,7 +279,7 @@ func files(dir string) map[string]int64 {
 	_ = filepath.WalkDir(dir, func(path string, d fs.DirEntry, err error) error {
 		var st unix.Stat_t
 		if err == nil && !d.IsDir() && unix.Stat(path, &st) == nil {
-			sizes[must(filepath.Rel(dir, path))] = st.Blocks * 512
+			sizes[ensure.Value(filepath.Rel(dir, path))] = st.Blocks * 512
 		}
 		return nil
 	})
@@ -324,8 +295,8 @@ func total(sizes map[string]int64) (sum int64) {
 
 // hideStore starts an outage of a directory store, and returns what ends it.
 func (h *host) hideStore() (restore func()) {
-	check(h.t, os.Rename(h.config.Store, h.config.Store+".away"))
-	return func() { check(h.t, os.Rename(h.config.Store+".away", h.config.Store)) }
+	ensure.NoError(h.t, os.Rename(h.config.Store, h.config.Store+".away"))
+	return func() { ensure.NoError(h.t, os.Rename(h.config.Store+".away", h.config.Store)) }
 }
 
 // awaitFault returns the slot's fault once it has one.

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/imagetest"
 	"github.com/warren-vm/warren/internal/harness/overlaybdtest"
 	"github.com/warren-vm/warren/internal/harness/testnet"
@@ -101,8 +102,8 @@ func (o *origin) link(h *host) *snapshot {
 func (v *vm) wantDisk(from, to int) {
 	v.t.Helper()
 	got := make([]byte, to-from)
-	must(v.open("disk0", os.O_RDONLY).ReadAt(got, int64(from)))
-	check(v.t, differ(got, v.now.disk[from:to]))
+	ensure.Value(v.open("disk0", os.O_RDONLY).ReadAt(got, int64(from)))
+	ensure.NoError(v.t, differ(got, v.now.disk[from:to]))
 }
 
 func TestALinkedDiskIsReadOnDemandAndLeavesNoDataOrSecretInTheStore(t *testing.T) {
@@ -119,7 +120,7 @@ func TestALinkedDiskIsReadOnDemandAndLeavesNoDataOrSecretInTheStore(t *testing.T
 	child := &snapshot{id: newID(), disk: v.now.disk}
 	call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: true})
 	call(h, volumeapi.Seal, v.slot)
-	check(t, v.commit(child))
+	ensure.NoError(t, v.commit(child))
 	v.remove()
 	h.forget(h.waitDurable(child), image)
 	h.collect(child)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/miniotest"
 	"github.com/warren-vm/warren/internal/harness/testnet"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -27,7 +28,7 @@ func TestS3(t *testing.T) {
 	}
 	awaitFailures := func(t *testing.T) {
 		before := s3.Failed()
-		eventually(t, "requests have failed", func() bool { return s3.Failed() > before+6 })
+		ensure.Eventually(t, "requests have failed", func() bool { return s3.Failed() > before+6 })
 	}
 
 	t.Run("a capture comes back from the bucket alone, and deleting it empties the bucket", func(t *testing.T) {
@@ -53,7 +54,7 @@ func TestS3(t *testing.T) {
 			results = append(results, h.restore(c).readInBackground("disk0", c.disk))
 		}
 		for _, result := range results {
-			check(t, <-result)
+			ensure.NoError(t, <-result)
 		}
 		if fetched := h.stats().FetchedBytes; fetched < 4*mib || fetched > 4*mib+8192 {
 			t.Errorf("fetched %d bytes", fetched)
@@ -71,8 +72,8 @@ func TestS3(t *testing.T) {
 			during := v.capture()
 			awaitFailures(t)
 			s3.SetMode(miniotest.Up)
-			check(t, <-disk)
-			check(t, <-memory)
+			ensure.NoError(t, <-disk)
+			ensure.NoError(t, <-memory)
 			h.verify(h.waitDurable(during))
 		})
 	}
@@ -80,7 +81,7 @@ func TestS3(t *testing.T) {
 	t.Run("a store that never answers faults the slot", func(t *testing.T) {
 		h, _ := start(t, outageLimit(time.Second))
 		c := h.importDisk(noise(1, mib))
-		eventually(t, "the capture is durable", func() bool { return h.status().Captures[0].Durable })
+		ensure.Eventually(t, "the capture is durable", func() bool { return h.status().Captures[0].Durable })
 		h.restartCold()
 		v := h.restore(c)
 		s3.SetMode(miniotest.Silent)

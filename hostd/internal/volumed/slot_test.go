@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -29,8 +30,8 @@ func TestCapturesHoldTheInstantOfTheirSeal(t *testing.T) {
 		v.work()
 		c := v.seal()
 		v.work() // the guest runs again before the commit
-		check(t, v.commit(c))
-		check(t, v.commit(c)) // as after a lost reply
+		ensure.NoError(t, v.commit(c))
+		ensure.NoError(t, v.commit(c)) // as after a lost reply
 		v.wantFiles()
 		captures = append(captures, c)
 	}
@@ -56,7 +57,7 @@ func TestFilesComeAndGoByName(t *testing.T) {
 	want := func(names string) {
 		t.Helper()
 		var listed, found []string
-		for _, e := range must(os.ReadDir(v.path(""))) {
+		for _, e := range ensure.Value(os.ReadDir(v.path(""))) {
 			listed = append(listed, e.Name())
 		}
 		for _, name := range strings.Fields("disk0 disk1 disk2 disk3 disk4 mem mem.out state state.out") {
@@ -71,22 +72,22 @@ func TestFilesComeAndGoByName(t *testing.T) {
 	want("")
 	call(h, volumeapi.Attach, volumeapi.AttachRequest{Slot: v.slot, Capture: c.id})
 	want("disk0 disk1 disk2 disk3 disk4 mem state")
-	if size := must(v.open("disk4", os.O_RDWR).Seek(0, io.SeekEnd)); size != 4096 {
+	if size := ensure.Value(v.open("disk4", os.O_RDWR).Seek(0, io.SeekEnd)); size != 4096 {
 		t.Errorf("a spare drive has %d bytes", size)
 	}
 	for range 2 {
 		call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot})
 		want("disk0 disk1 disk2 disk3 disk4 mem mem.out state state.out")
-		check(t, differ(must(os.ReadFile(v.path("mem.out"))), c.memory))
-		check(t, differ(must(os.ReadFile(v.path("state.out"))), nil))
-		check(t, os.WriteFile(v.path("state.out"), []byte("state"), 0o600))
+		ensure.NoError(t, differ(ensure.Value(os.ReadFile(v.path("mem.out"))), c.memory))
+		ensure.NoError(t, differ(ensure.Value(os.ReadFile(v.path("state.out"))), nil))
+		ensure.NoError(t, os.WriteFile(v.path("state.out"), []byte("state"), 0o600))
 		call(h, volumeapi.Seal, v.slot)
 		want("disk0 disk1 disk2 disk3 disk4 mem state")
 	}
 	v.remove()
 	v.remove()
 	_, err := os.Stat(v.path(""))
-	wantError(t, err, fs.ErrNotExist, "")
+	ensure.Error(t, err, fs.ErrNotExist, "")
 }
 
 func TestSlotAdmitsOnlyItsUID(t *testing.T) {
@@ -102,11 +103,11 @@ func TestSlotAdmitsOnlyItsUID(t *testing.T) {
 			}
 		}
 	}
-	wantError(t, os.Chmod(v.path(""), 0o777), unix.EPERM, "")
-	wantError(t, os.WriteFile(v.path("new"), nil, 0o600), unix.EPERM, "")
-	wantError(t, os.Truncate(v.path("disk0"), 0), unix.EPERM, "")
+	ensure.Error(t, os.Chmod(v.path(""), 0o777), unix.EPERM, "")
+	ensure.Error(t, os.WriteFile(v.path("new"), nil, 0o600), unix.EPERM, "")
+	ensure.Error(t, os.Truncate(v.path("disk0"), 0), unix.EPERM, "")
 	_, err := v.open("disk1", os.O_RDWR).WriteAt([]byte("x"), 4096)
-	wantError(t, err, unix.EFBIG, "")
+	ensure.Error(t, err, unix.EFBIG, "")
 	h.wantCapture(v.capture())
 }
 
@@ -116,17 +117,17 @@ func TestSiblingsShareOneMemoryAndItsPages(t *testing.T) {
 	c := h.template()
 	first := h.restore(c)
 	first.wantFiles()
-	before := must(os.Stat(first.path("mem")))
+	before := ensure.Value(os.Stat(first.path("mem")))
 	_, err := os.OpenFile(first.path("mem"), os.O_RDWR, 0)
-	wantError(t, err, unix.EACCES, "")
+	ensure.Error(t, err, unix.EACCES, "")
 	first.remove()
 
 	f := h.restore(c).open("mem", os.O_RDONLY)
-	if !os.SameFile(before, must(f.Stat())) {
+	if !os.SameFile(before, ensure.Value(f.Stat())) {
 		t.Fatal("the second slot has another inode")
 	}
-	mapped := must(unix.Mmap(int(f.Fd()), 0, len(c.memory), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE))
-	defer func() { check(t, unix.Munmap(mapped)) }()
+	mapped := ensure.Value(unix.Mmap(int(f.Fd()), 0, len(c.memory), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE))
+	defer func() { ensure.NoError(t, unix.Munmap(mapped)) }()
 	resident := make([]byte, len(mapped)/os.Getpagesize())
 	if _, _, errno := unix.Syscall(unix.SYS_MINCORE, uintptr(unsafe.Pointer(&mapped[0])), uintptr(len(mapped)), uintptr(unsafe.Pointer(&resident[0]))); errno != 0 {
 		t.Fatal(errno)
@@ -134,7 +135,7 @@ func TestSiblingsShareOneMemoryAndItsPages(t *testing.T) {
 	if !slices.Contains(resident, 1) {
 		t.Error("no page outlived the first slot")
 	}
-	check(t, differ(mapped, c.memory))
+	ensure.NoError(t, differ(mapped, c.memory))
 	clear(mapped)
 	h.wantCapture(c)
 }
@@ -146,7 +147,7 @@ func TestLenientMemoryIgnoresHoles(t *testing.T) {
 	v := h.attach(c, volumeapi.AttachRequest{LenientMemory: true})
 	v.wantFiles()
 	f := v.open("mem", os.O_RDWR)
-	check(t, unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(c.memory))))
+	ensure.NoError(t, unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 0, int64(len(c.memory))))
 	v.wantFiles()
 }
 
@@ -157,7 +158,7 @@ func TestAWriteToSharedMemoryFailsItsSlotsAndReachesNoOther(t *testing.T) {
 	writer, sibling := h.attach(c, lenient), h.attach(c, lenient)
 	sibling.wantFiles()
 	_, err := writer.open("mem", os.O_RDWR).WriteAt(noise(2, 4096), 0)
-	wantError(t, err, unix.EPERM, "")
+	ensure.Error(t, err, unix.EPERM, "")
 	if fault := h.awaitFault(sibling.slot); !strings.Contains(fault, "wrote to memory") {
 		t.Errorf("the sibling's fault is %q", fault)
 	}
@@ -177,14 +178,14 @@ func TestFailedCaptureIsFollowedByACorrectOne(t *testing.T) {
 	}
 	state := v.open("state.out", os.O_WRONLY)
 	_, err := state.WriteAt([]byte("x"), 16*mib)
-	wantError(t, err, unix.EFBIG, "")
-	wantError(t, state.Sync(), unix.EFBIG, "")
+	ensure.Error(t, err, unix.EFBIG, "")
+	ensure.Error(t, state.Sync(), unix.EFBIG, "")
 	fails(h, volumeapi.Seal, v.slot, rpc.Internal, "16 MiB")
 
 	call(h, volumeapi.BeginCapture, volumeapi.BeginCaptureRequest{Slot: v.slot, DiskOnly: true})
 	call(h, volumeapi.Seal, v.slot)
 	diskOnly := &snapshot{id: newID(), disk: v.now.disk}
-	check(t, v.commit(diskOnly))
+	ensure.NoError(t, v.commit(diskOnly))
 	h.wantCapture(diskOnly)
 	if !v.begin() {
 		t.Error("a disk-only capture cleared Full")
@@ -239,7 +240,7 @@ func TestBadCallsNameTheirCause(t *testing.T) {
 	h := startHost(t)
 	c := h.template()
 	slot, odd := h.addSlot(), filepath.Join(t.TempDir(), "odd")
-	check(t, os.WriteFile(odd, []byte("short"), 0o600))
+	ensure.NoError(t, os.WriteFile(odd, []byte("short"), 0o600))
 	attach := func(id string, memory, disk int64) volumeapi.AttachRequest {
 		return volumeapi.AttachRequest{Slot: slot, Capture: id, BlankMemoryBytes: memory, DiskBytes: disk}
 	}
@@ -263,7 +264,7 @@ func TestBadCallsNameTheirCause(t *testing.T) {
 	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: "new", Path: odd}, rpc.Invalid, "multiple of 4096")
 	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: "new", Path: odd + "x"}, rpc.Invalid, "no such file")
 	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: "new", Path: filepath.Dir(odd)}, rpc.Invalid, "regular file")
-	check(t, os.Truncate(odd, 4096))
+	ensure.NoError(t, os.Truncate(odd, 4096))
 	fails(h, volumeapi.Import, volumeapi.ImportRequest{Capture: c.id, Path: odd}, rpc.Conflict, "has been used")
 	call(h, volumeapi.RemoveSlot, slot)
 	h.wantCapture(c)

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 const slotUID = 1234
@@ -42,12 +43,12 @@ func noise(seed uint64, n int) []byte {
 // importDisk imports an image, with holes where whole mebibytes are zeros.
 func (h *host) importDisk(disk []byte) *snapshot {
 	h.t.Helper()
-	f := must(os.Create(filepath.Join(h.t.TempDir(), "image")))
+	f := ensure.Value(os.Create(filepath.Join(h.t.TempDir(), "image")))
 	defer f.Close()
-	check(h.t, f.Truncate(int64(len(disk))))
+	ensure.NoError(h.t, f.Truncate(int64(len(disk))))
 	for off := 0; off < len(disk); off += mib {
 		if part := disk[off:min(off+mib, len(disk))]; bytes.Count(part, []byte{0}) < len(part) {
-			must(f.WriteAt(part, int64(off)))
+			ensure.Value(f.WriteAt(part, int64(off)))
 		}
 	}
 	c := &snapshot{id: newID(), disk: disk}
@@ -112,7 +113,7 @@ func (v *vm) path(name string) string {
 func (v *vm) open(name string, flag int) *os.File {
 	v.t.Helper()
 	f, err := os.OpenFile(v.path(name), flag, 0o600)
-	check(v.t, err)
+	ensure.NoError(v.t, err)
 	v.t.Cleanup(func() { _ = f.Close() })
 	return f
 }
@@ -124,7 +125,7 @@ func (v *vm) wantFiles() {
 		if want == nil && os.IsNotExist(err) {
 			continue
 		}
-		check(v.t, err)
+		ensure.NoError(v.t, err)
 		if err := differ(got, want); err != nil {
 			v.t.Fatalf("%s: %v", name, err)
 		}
@@ -136,8 +137,8 @@ func (v *vm) write(off int, p []byte) {
 	f := v.open("disk0", os.O_RDWR)
 	defer f.Close()
 	_, err := f.WriteAt(p, int64(off))
-	check(v.t, err)
-	check(v.t, f.Sync())
+	ensure.NoError(v.t, err)
+	ensure.NoError(v.t, f.Sync())
 	copy(v.now.disk[off:], p)
 }
 
@@ -152,7 +153,7 @@ func (v *vm) work() {
 		if mode == 0 {
 			v.write(off, noise(v.rand.Uint64(), n))
 		} else {
-			check(v.t, unix.Fallocate(int(f.Fd()), mode, int64(off), int64(n)))
+			ensure.NoError(v.t, unix.Fallocate(int(f.Fd()), mode, int64(off), int64(n)))
 			clear(v.now.disk[off : off+n])
 		}
 	}
@@ -164,21 +165,21 @@ func (v *vm) dump() {
 	state := v.open("state.out", os.O_WRONLY|os.O_CREATE|os.O_TRUNC)
 	defer state.Close()
 	v.now.state = noise(v.rand.Uint64(), 1+v.rand.IntN(60000))
-	must(state.Write(v.now.state))
-	check(v.t, state.Sync())
+	ensure.Value(state.Write(v.now.state))
+	ensure.NoError(v.t, state.Sync())
 	memory := v.open("mem.out", os.O_WRONLY|os.O_CREATE)
 	defer memory.Close()
-	check(v.t, memory.Truncate(int64(len(v.now.memory))))
+	ensure.NoError(v.t, memory.Truncate(int64(len(v.now.memory))))
 	for i := range 6 {
 		p := noise(v.rand.Uint64(), 4096*(1+v.rand.IntN(32)))
 		if i%3 == 2 {
 			clear(p)
 		}
 		off := 4096 * v.rand.IntN((len(v.now.memory)-len(p))/4096+1)
-		must(memory.WriteAt(p, int64(off)))
+		ensure.Value(memory.WriteAt(p, int64(off)))
 		copy(v.now.memory[off:], p)
 	}
-	check(v.t, memory.Sync())
+	ensure.NoError(v.t, memory.Sync())
 }
 
 func (v *vm) begin() (full bool) {
@@ -194,7 +195,7 @@ func (v *vm) seal() *snapshot {
 	if v.begin(); v.now.memory != nil {
 		v.dump()
 	}
-	check(v.t, volumeapi.Flush(v.path(""), v.devices))
+	ensure.NoError(v.t, volumeapi.Flush(v.path(""), v.devices))
 	call(v.host, volumeapi.Seal, v.slot)
 	return &snapshot{id: newID(), disk: slices.Clone(v.now.disk), memory: slices.Clone(v.now.memory), state: v.now.state}
 }
@@ -207,7 +208,7 @@ func (v *vm) commit(c *snapshot) error {
 func (v *vm) capture() *snapshot {
 	v.t.Helper()
 	c := v.seal()
-	check(v.t, v.commit(c))
+	ensure.NoError(v.t, v.commit(c))
 	return c
 }
 

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
 // touch reads a little of a new slot's memory and disk.
@@ -17,8 +18,8 @@ func (h *host) touch(c *snapshot) *vm {
 	v := h.restore(c)
 	for name, off := range map[string]int64{"mem": mib, "disk0": mib / 2} {
 		f := v.open(name, os.O_RDONLY)
-		must(f.ReadAt(make([]byte, 4096), off))
-		check(h.t, f.Close())
+		ensure.Value(f.ReadAt(make([]byte, 4096), off))
+		ensure.NoError(h.t, f.Close())
 	}
 	return v
 }
@@ -28,9 +29,11 @@ func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
 	h := startHost(t)
 	template := h.template()
 	v := h.touch(template)
-	records := func() []string { return must(filepath.Glob(filepath.Join(h.config.Store, "layers", "*.touched"))) }
+	records := func() []string {
+		return ensure.Value(filepath.Glob(filepath.Join(h.config.Store, "layers", "*.touched")))
+	}
 	child := h.waitDurable(v.capture())
-	eventually(t, "a running slot's record is stored", func() bool { return len(records()) == 1 })
+	ensure.Eventually(t, "a running slot's record is stored", func() bool { return len(records()) == 1 })
 	v.remove()
 
 	for _, c := range []*snapshot{child, template} {
@@ -44,7 +47,7 @@ func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
 			t.Errorf("a sibling is told to read %v too", again)
 		}
 		// The state, the memory and the disk each have a chunk, unless that part is a hole.
-		eventually(t, "the disk's block has come unasked", func() bool { return cold.stats().CacheBytes > 64<<10 })
+		ensure.Eventually(t, "the disk's block has come unasked", func() bool { return cold.stats().CacheBytes > 64<<10 })
 		if got := cold.stats().CacheBytes; got > mib/2 {
 			t.Errorf("%d bytes were fetched", got)
 		}
@@ -52,7 +55,7 @@ func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
 		cold.stop()
 	}
 
-	check(t, os.WriteFile(records()[0], []byte("damaged"), 0o600))
+	ensure.NoError(t, os.WriteFile(records()[0], []byte("damaged"), 0o600))
 	h.restartCold()
 	v = h.restore(template)
 	if first := call(h, volumeapi.FirstPages, v.slot); len(first) > 0 {
@@ -60,7 +63,7 @@ func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
 	}
 	v.wantFiles()
 	v.remove()
-	if info := must(os.Stat(records()[0])); info.Size() < 32 {
+	if info := ensure.Value(os.Stat(records()[0])); info.Size() < 32 {
 		t.Error("the damaged record was not replaced")
 	}
 	h.wantEmpty()
@@ -73,12 +76,12 @@ func TestReadingAheadIsNoFaultOfTheSlot(t *testing.T) {
 	h.restartCold()
 	v := h.restore(c)
 	back := h.hideStore()
-	fd := must(unix.Open(v.path("mem"), unix.O_RDONLY|unix.O_NOATIME, 0))
+	fd := ensure.Value(unix.Open(v.path("mem"), unix.O_RDONLY|unix.O_NOATIME, 0))
 	var err error
 	for n := 1; n > 0 && err == nil; {
 		n, err = unix.Read(fd, make([]byte, mib))
 	}
-	if check(t, unix.Close(fd)); !errors.Is(err, unix.EIO) {
+	if ensure.NoError(t, unix.Close(fd)); !errors.Is(err, unix.EIO) {
 		t.Errorf("a read of what is not here gave %v", err)
 	}
 	back()

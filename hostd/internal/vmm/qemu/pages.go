@@ -15,6 +15,8 @@ import (
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/consecutive"
 )
 
 const (
@@ -113,8 +115,8 @@ func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.Writer
 				if err != nil {
 					return err
 				}
-				for offset, size := range runs(t.changed(i, pages, buf)) {
-					if _, err := out.WriteAt(buf[offset:offset+size], i*stripeSize+int64(offset)); err != nil {
+				for first, n := range consecutive.Runs(t.changed(i, pages, buf)) {
+					if _, err := out.WriteAt(buf[first*pageSize:][:n*pageSize], i*stripeSize+int64(first*pageSize)); err != nil {
 						return err
 					}
 				}
@@ -150,7 +152,8 @@ func readPages(m mapping, stripe int64, pages []int, buf *[stripeSize]byte) erro
 	base := m.start + uintptr(stripe)*stripeSize
 	var local []unix.Iovec
 	var remote []unix.RemoteIovec
-	for offset, size := range runs(pages) {
+	for first, n := range consecutive.Runs(pages) {
+		offset, size := first*pageSize, n*pageSize
 		local = append(local, unix.Iovec{Base: &buf[offset], Len: uint64(size)})
 		remote = append(remote, unix.RemoteIovec{Base: base + uintptr(offset), Len: size})
 	}
@@ -178,20 +181,4 @@ func (t *pageTracker) changed(stripe int64, pages []int, buf *[stripeSize]byte) 
 		t.saved[stripe][i] = xxh3.Hash128(page)
 		return t.saved[stripe][i] == last
 	})
-}
-
-// runs yields the offset and size, in bytes, of each run of consecutive pages.
-func runs(pages []int) func(yield func(offset, size int) bool) {
-	return func(yield func(offset, size int) bool) {
-		for len(pages) > 0 {
-			n := 1
-			for n < len(pages) && pages[n] == pages[0]+n {
-				n++
-			}
-			if !yield(pages[0]*pageSize, n*pageSize) {
-				return
-			}
-			pages = pages[n:]
-		}
-	}
 }

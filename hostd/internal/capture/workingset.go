@@ -17,8 +17,6 @@ import (
 const (
 	// touchedBlocks bounds what is recorded of a memory, and of a drive.
 	touchedBlocks = 48 << 20 / layer.BlockBytes
-	// startBlocks is the first part of a memory's record, which is worth having in the page cache.
-	startBlocks = 24 << 20 / layer.BlockBytes
 	// A record is stored saveDelay after it has grown by a quarter.
 	saveDelay   = 2 * time.Second
 	saveTimeout = 2 * time.Second
@@ -186,7 +184,7 @@ func (w *WorkingSet) recorder(r *record) func(off int64, bytes int) {
 }
 
 // Fetch brings the working set of a capture into the cache, unless that is small. It calls started
-// as soon as the part of the memory that a restore reads first is there, with that part in order.
+// as soon as the memory's part is there, with that part in order.
 func (w *WorkingSet) Fetch(ctx context.Context, c *Capture, started func([]layer.Span)) error {
 	select {
 	case <-w.loaded:
@@ -196,7 +194,7 @@ func (w *WorkingSet) Fetch(ctx context.Context, c *Capture, started func([]layer
 	w.mu.Lock()
 	t, blocks := w.touched(), w.memory.count+w.disk.count
 	w.mu.Unlock()
-	start := firstBlocks(t.Memory, startBlocks)
+	start := inOrder(t.Memory)
 	if int64(blocks)*layer.BlockBytes > w.keeper.cfg.Cache.Capacity()/4 {
 		started(start)
 		return nil
@@ -209,21 +207,14 @@ func (w *WorkingSet) Fetch(ctx context.Context, c *Capture, started func([]layer
 	}
 	started(start)
 	var rest layer.Prefetch
-	c.Memory.Stack.Want(&rest, t.Memory)
 	c.Drives[0].Stack.Want(&rest, t.Disk)
 	return rest.Run(ctx)
 }
 
-// firstBlocks returns the first limit blocks of spans, sorted and with neighbours joined.
-func firstBlocks(spans []layer.Span, limit uint32) []layer.Span {
-	var first, joined []layer.Span
+// inOrder sorts spans, and returns them with neighbours joined.
+func inOrder(spans []layer.Span) (joined []layer.Span) {
+	slices.SortFunc(spans, func(a, b layer.Span) int { return cmp.Compare(a.Block, b.Block) })
 	for _, s := range spans {
-		if s.Count = min(s.Count, limit); s.Count > 0 {
-			first, limit = append(first, s), limit-s.Count
-		}
-	}
-	slices.SortFunc(first, func(a, b layer.Span) int { return cmp.Compare(a.Block, b.Block) })
-	for _, s := range first {
 		if last := len(joined) - 1; last >= 0 && joined[last].Block+joined[last].Count == s.Block {
 			joined[last].Count += s.Count
 		} else {

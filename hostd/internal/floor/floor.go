@@ -100,7 +100,7 @@ func (f *floor) export(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, served.Remove(context.WithoutCancel(ctx), name)) }()
-	if err := served.Attach(ctx, volumeapi.AttachRequest{Slot: volumeapi.Slot{Name: name}, Capture: cfg.Capture}); err != nil {
+	if err := served.Attach(ctx, volumeapi.AttachRequest{Slot: volumeapi.Slot{Name: name}, Capture: cfg.Capture, Copying: true}); err != nil {
 		return err
 	}
 	if err := os.Mkdir(f.files.Path(f.capture), 0o700); err != nil {

@@ -43,9 +43,11 @@ type Head struct {
 }
 
 // NewHead returns an empty head for a volume of that many blocks.
-func (lib *Library) NewHead(blocks uint32) *Head {
+func (lib *Library) NewHead(blocks uint32) *Head { return newHead(lib, newID(), blocks) }
+
+func newHead(lib *Library, id ID, blocks uint32) *Head {
 	pages := make([]atomic.Pointer[[pageWords]atomic.Uint64], (blocks+pageBlocks-1)/pageBlocks)
-	return &Head{lib: lib, id: newID(), blocks: blocks, pages: pages}
+	return &Head{lib: lib, id: id, blocks: blocks, pages: pages}
 }
 
 // Empty reports whether nothing has been written.
@@ -166,8 +168,13 @@ func (h *Head) Run(block, limit uint32) (state State, count uint32) {
 // Seal turns a head that is no longer written into a layer, which takes over its file. The caller
 // must release the layer.
 func (h *Head) Seal() *Layer {
-	var extents []Extent
-	var dataBlocks uint32
+	extents, dataBlocks := h.extents()
+	l := h.lib.newLayer(h.id, extents, dataBlocks)
+	l.file = h.file.Load()
+	return h.lib.register(l)
+}
+
+func (h *Head) extents() (extents []Extent, dataBlocks uint32) {
 	for block := uint32(0); block < h.blocks; {
 		state, count := h.Run(block, h.blocks-block)
 		switch state {
@@ -180,9 +187,7 @@ func (h *Head) Seal() *Layer {
 		}
 		block += count
 	}
-	l := h.lib.newLayer(h.id, extents, dataBlocks)
-	l.file = h.file.Load()
-	return h.lib.register(l)
+	return extents, dataBlocks
 }
 
 // Discard frees a head that will not be sealed.

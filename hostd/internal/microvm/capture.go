@@ -39,23 +39,36 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 	defer cancel()
 	return v.during(ctx, func(ctx context.Context) error {
 		slot := volumeapi.Slot{Name: v.slot.Name}
-		begun, err := volumeapi.BeginCapture.Call(ctx, v.host.Volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly})
+		driver, copies := v.slot.VM.(vmm.PageCopier)
+		begun, err := volumeapi.BeginCapture.Call(ctx, v.host.Volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly, Borrow: copies})
 		if err != nil {
 			return fmt.Errorf("begin a capture: %w", err)
 		}
 		crashpoint.Reach("capture-begun")
-		// It shortens the stop and lengthens the whole, so it is for a guest that will run on.
-		if live, ok := v.slot.VM.(vmm.LiveCopier); ok && o.Final == nil && !o.DiskOnly && !begun.Full {
-			if err := live.CopyAhead(ctx); err != nil {
+		save := v.slot.VM.Capture
+		switch {
+		case o.DiskOnly:
+			save = nil
+		case begun.Loan != nil:
+			c, err := v.newCopier(driver, *begun.Loan)
+			if err != nil {
 				return err
 			}
-			trace.Mark(ctx, "copy_ahead")
+			defer c.close()
+			save = c.capture
+			// It shortens the stop and lengthens the whole, so it is for a guest that will run on.
+			if o.Final == nil && !begun.Full {
+				if err := c.copyAhead(ctx); err != nil {
+					return err
+				}
+				trace.Mark(ctx, "copy_ahead")
+			}
 		}
 		release := v.holdTrees(ctx)
 		defer release()
 
 		trace.Mark(ctx, "begin")
-		err = v.stopAndSeal(ctx, o.DiskOnly, begun)
+		err = v.stopAndSeal(ctx, begun, save)
 		trace.Mark(ctx, "seal")
 		stopped := err == nil && o.Final != nil
 		if !stopped {
@@ -84,14 +97,15 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 	})
 }
 
-func (v *VM) stopAndSeal(ctx context.Context, diskOnly bool, begun volumeapi.BeginCaptureReply) error {
+// stopAndSeal saves the memory and the device state with save, unless that is nil.
+func (v *VM) stopAndSeal(ctx context.Context, begun volumeapi.BeginCaptureReply, save func(ctx context.Context, full bool) error) error {
 	if err := v.slot.VM.Pause(ctx); err != nil {
 		return err
 	}
 	trace.Mark(ctx, "stop")
 	crashpoint.Reach("capture-stopped")
-	if !diskOnly {
-		if err := v.slot.VM.Capture(ctx, begun.Full); err != nil {
+	if save != nil {
+		if err := save(ctx, begun.Full); err != nil {
 			return err
 		}
 	}

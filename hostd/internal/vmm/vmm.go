@@ -7,6 +7,8 @@ import (
 	"errors"
 	"strings"
 
+	"io"
+
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -79,10 +81,13 @@ type VM interface {
 	Close()
 }
 
-// LiveCopier is a VM that can begin a capture while its vCPUs run.
-type LiveCopier interface {
-	// CopyAhead writes some changed memory, which the Capture that follows can then leave out.
-	CopyAhead(ctx context.Context) error
+// PageCopier is a VM whose memory the driver copies, and not the VMM.
+type PageCopier interface {
+	// CaptureTo is Capture, with the memory written to out in whole pages.
+	CaptureTo(ctx context.Context, full bool, out io.WriterAt) error
+	// CopyAhead writes some changed memory while the vCPUs run. The CaptureTo that follows, with the
+	// same out, can then leave that out.
+	CopyAhead(ctx context.Context, out io.WriterAt) error
 }
 
 // KernelArgs returns the guest's command line, with a driver's own options added.

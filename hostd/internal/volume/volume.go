@@ -72,6 +72,9 @@ func (p *Pool) NewVolume(stack *Stack, bytes int64) *Volume {
 
 func (v *Volume) newHead() *layer.Head { return v.pool.lib.NewHead(uint32(v.bytes / layer.BlockBytes)) }
 
+// Head returns the head that takes the writes until the next Seal.
+func (v *Volume) Head() *layer.Head { return v.view.Load().heads[0] }
+
 // Size returns the volume's length in bytes.
 func (v *Volume) Size() int64 { return v.bytes }
 

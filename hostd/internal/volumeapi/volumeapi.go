@@ -157,6 +157,8 @@ type AttachRequest struct {
 	BlankMemoryBytes int64 `json:"blank_memory_bytes,omitempty"`
 	// Blank is for measurements. The slot gets only a root drive of DiskBytes zeros, and cannot be captured.
 	Blank bool `json:"blank,omitempty"`
+	// Copying says that no guest will run, so the slot's reads tell nothing about what a restore needs.
+	Copying bool `json:"copying,omitempty"`
 	// DiskBytes, if set, grows the root drive.
 	DiskBytes int64 `json:"disk_bytes,omitempty"`
 	// LenientMemory lets the slot open MemoryFile for writing and punch holes in it, as QEMU does.
@@ -170,6 +172,8 @@ type BeginCaptureRequest struct {
 	Slot
 	// DiskOnly makes no output files, and leaves the chain of memory layers alone.
 	DiskOnly bool `json:"disk_only,omitempty"`
+	// Borrow asks for a Loan.
+	Borrow bool `json:"borrow,omitempty"`
 }
 
 // BeginCaptureReply is the reply of BeginCapture.
@@ -179,6 +183,8 @@ type BeginCaptureReply struct {
 	Full bool `json:"full,omitempty"`
 	// Devices lists the writable drives that are block devices, for Flush.
 	Devices []int `json:"devices,omitempty"`
+	// Loan is nil unless it was asked for. A server of an older release gives none.
+	Loan *Loan `json:"loan,omitempty"`
 }
 
 // CommitRequest is the argument of Commit.

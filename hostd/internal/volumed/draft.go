@@ -21,27 +21,45 @@ type draft struct {
 	memory  *volume.Volume
 	state   *stateBuffer
 	outputs []*volumefs.Output
+	lent    bool // and not returned yet
 }
 
-func (s *slot) beginCapture(st *storage, diskOnly bool) (full bool, err error) {
+func (s *slot) beginCapture(st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
 	if s.pin == nil {
-		return false, rpc.Errorf(rpc.Conflict, "slot %s is not attached", s.name)
+		return reply, rpc.Errorf(rpc.Conflict, "slot %s is not attached", s.name)
 	}
-	if !diskOnly && s.memory.Stack == nil {
-		return false, rpc.Errorf(rpc.Conflict, "slot %s has no memory to capture", s.name)
+	if !req.DiskOnly && s.memory.Stack == nil {
+		return reply, rpc.Errorf(rpc.Conflict, "slot %s has no memory to capture", s.name)
 	}
 	s.dropDraft()
 	d := &draft{}
-	s.draft, s.committed, full = d, "", s.memoryFailed
-	if !diskOnly {
-		s.memoryFailed = true
-		d.memory, d.state = st.Pool().NewVolume(s.memory.Stack, s.memory.Bytes), &stateBuffer{}
-		d.outputs = []*volumefs.Output{
-			s.dir.AddOutput(volumeapi.MemoryOutFile, d.memory),
-			s.dir.AddOutput(volumeapi.StateOutFile, d.state),
-		}
+	s.draft, s.committed = d, ""
+	reply.Full, reply.Devices = s.memoryFailed, s.devices.writable
+	if req.DiskOnly {
+		return reply, nil
 	}
-	return full, nil
+	s.memoryFailed = true
+	d.memory, d.state = st.Pool().NewVolume(s.memory.Stack, s.memory.Bytes), &stateBuffer{}
+	d.outputs = []*volumefs.Output{s.dir.AddOutput(volumeapi.StateOutFile, d.state)}
+	if d.lent = req.Borrow; !d.lent {
+		d.outputs = append(d.outputs, s.dir.AddOutput(volumeapi.MemoryOutFile, d.memory))
+		return reply, nil
+	}
+	reply.Loan = &volumeapi.Loan{Bytes: s.memory.Bytes}
+	reply.Loan.Path, err = d.memory.Head().Lend()
+	return reply, err
+}
+
+func (s *slot) returnMemory(receipt []byte) error {
+	d := s.draft
+	if d == nil || !d.lent {
+		return rpc.Errorf(rpc.Conflict, "slot %s has lent no memory", s.name)
+	}
+	if err := d.memory.Head().Return(receipt); err != nil {
+		return err
+	}
+	d.lent = false
+	return nil
 }
 
 func (s *slot) removeOutputs() {
@@ -61,6 +79,9 @@ func (s *slot) seal() error {
 	d := s.draft
 	if d == nil || d.sealed {
 		return rpc.Errorf(rpc.Conflict, "slot %s has no capture to seal", s.name)
+	}
+	if d.lent {
+		return rpc.Errorf(rpc.Conflict, "the memory that slot %s lent has not been returned", s.name)
 	}
 	s.removeOutputs()
 	err := s.dir.Fault()

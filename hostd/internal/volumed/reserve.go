@@ -6,12 +6,14 @@ import (
 	"sync"
 	"time"
 
+	"sync/atomic"
+
 	"golang.org/x/sys/unix"
 )
 
 const (
 	reserveBytes = 128 << 20
-	// reserveDelay keeps the refill out of the call that caused it.
+	// reserveDelay is how long the server must have had no request before it refills.
 	reserveDelay = time.Second
 	reserveStep  = 2 << 20
 	// reserveTime is how long the reserve is kept after the last start or capture, and how long the
@@ -27,6 +29,7 @@ const (
 type reserve struct {
 	memory []byte // nil on other hosts
 	timer  *time.Timer
+	busy   atomic.Bool // since the timer was last set
 
 	mu      sync.Mutex
 	touched int
@@ -67,7 +70,15 @@ func (r *reserve) fillSoon() {
 	defer r.mu.Unlock()
 	if r.wanted = time.Now(); !r.filling && r.wanted.Sub(r.forgone) > reserveTime {
 		r.filling = true
+		r.busy.Store(false)
 		r.timer.Reset(reserveDelay)
+	}
+}
+
+// foreground notes a request. It is cheap enough for every read and write.
+func (r *reserve) foreground() {
+	if !r.busy.Load() {
+		r.busy.Store(true)
 	}
 }
 
@@ -75,6 +86,10 @@ func (r *reserve) touchMore() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if !r.filling || r.touched == len(r.memory) {
+		return false
+	}
+	if r.busy.Swap(false) {
+		r.timer.Reset(reserveDelay)
 		return false
 	}
 	for end := r.touched + reserveStep; r.touched < end; r.touched += os.Getpagesize() {

@@ -13,6 +13,10 @@ func TestTheReserveIsFilledOnlyBetweenCaptures(t *testing.T) {
 		t.Error("it filled before any capture could come")
 	}
 	r.fillSoon()
+	r.foreground()
+	if r.touchMore() {
+		t.Error("it filled while requests came")
+	}
 	r.timer.Stop()
 	if !r.touchMore() || r.memory[0] == 0 {
 		t.Error("it did not fill")

@@ -57,11 +57,13 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
 		s.reserve.spend()
 		err = s.withSlot(req.Name, func(slot *slot) (err error) {
-			reply.Devices = slot.devices.writable
-			reply.Full, err = slot.beginCapture(st, req.DiskOnly)
+			reply, err = slot.beginCapture(st, req)
 			return err
 		})
 		return reply, err
+	})
+	command(s, mux, volumeapi.ReturnMemory, func(_ context.Context, _ *storage, req volumeapi.ReturnMemoryRequest) error {
+		return s.withSlot(req.Name, func(slot *slot) error { return slot.returnMemory(req.Receipt) })
 	})
 	command(s, mux, volumeapi.Seal, func(_ context.Context, _ *storage, req volumeapi.Slot) error {
 		return s.withSlot(req.Name, (*slot).seal)

@@ -235,9 +235,15 @@ func (s *server) removeSlot(name string) {
 	}
 }
 
+// foreground notes a request, to which background work gives way.
+func (s *server) foreground() {
+	s.pacer.Foreground()
+	s.reserve.foreground()
+}
+
 // withSlot calls f with a slot locked.
 func (s *server) withSlot(name string, f func(*slot) error) error {
-	s.pacer.Foreground()
+	s.foreground()
 	s.mu.Lock()
 	slot := s.slots[name]
 	s.mu.Unlock()

@@ -113,7 +113,7 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 	s.pin = pin
 	var working *capture.WorkingSet
 	var recordMemory, recordDisk func(off int64, bytes int)
-	if !boot {
+	if !boot && !req.Copying {
 		working = st.WorkingSet(c)
 	}
 	// What a template's descendants read besides is their own.

@@ -6,6 +6,9 @@ import (
 	"os"
 	"path/filepath"
 
+	"errors"
+	"io"
+
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -89,9 +92,17 @@ func (v *vm) Resume(ctx context.Context) error {
 	return v.qmp.run(ctx, "cont", nil, nil)
 }
 
-// Capture saves device state with the one command that leaves memory out. A migration would skip
-// memory only if its mapping were shared, and a restored guest's is private.
 func (v *vm) Capture(ctx context.Context, full bool) error {
+	out, err := os.OpenFile(filepath.Join(v.jail.Volumes, volumeapi.MemoryOutFile), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(v.CaptureTo(ctx, full, out), out.Close())
+}
+
+// CaptureTo saves device state with the one command that leaves memory out. A migration would skip
+// memory only if its mapping were shared, and a restored guest's is private.
+func (v *vm) CaptureTo(ctx context.Context, full bool, out io.WriterAt) error {
 	args := map[string]any{"filename": "/" + volumeapi.StateOutFile, "live": false}
 	if err := v.qmp.run(ctx, "xen-save-devices-state", args, nil); err != nil {
 		return err
@@ -100,27 +111,24 @@ func (v *vm) Capture(ctx context.Context, full bool) error {
 	if full {
 		v.pages.forget()
 	}
-	return v.saveMemory(ctx, false)
+	return v.saveMemory(ctx, out, false)
 }
 
-// CopyAhead implements vmm.LiveCopier.
-func (v *vm) CopyAhead(ctx context.Context) error { return v.saveMemory(ctx, true) }
+// CopyAhead implements vmm.PageCopier.
+func (v *vm) CopyAhead(ctx context.Context, out io.WriterAt) error {
+	return v.saveMemory(ctx, out, true)
+}
 
-func (v *vm) saveMemory(ctx context.Context, onlyNew bool) error {
+func (v *vm) saveMemory(ctx context.Context, out io.WriterAt, onlyNew bool) error {
 	v.pages.saveUnchanged = v.driver.SaveUnchanged
 	memory, err := findMapping(v.process.PID, filepath.Join(v.jail.Volumes, volumeapi.MemoryFile))
 	if err != nil {
 		return fmt.Errorf("find the guest's memory: %w", err)
 	}
-	out, err := os.OpenFile(filepath.Join(v.jail.Volumes, volumeapi.MemoryOutFile), os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	defer out.Close()
 	if err := v.pages.writeChanged(ctx, memory, out, onlyNew); err != nil {
 		return fmt.Errorf("save the guest's memory: %w", err)
 	}
-	return out.Close()
+	return nil
 }
 
 func (v *vm) Process() *vmm.Process { return v.process }

@@ -54,7 +54,7 @@ func measureDisk(ctx context.Context, r *run) (err error) {
 	// Each sample has a new guest, so that its reads come from the layers and its writes are first writes.
 	inSandbox := func(ctx context.Context, keep record) error {
 		return r.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
-			r.settle(ctx)
+			r.settleForWrites(ctx)
 			output, err := r.output(ctx, sb, script)
 			if err != nil {
 				return err
@@ -67,7 +67,7 @@ func measureDisk(ctx context.Context, r *run) (err error) {
 		if err != nil {
 			return err
 		}
-		r.settle(ctx)
+		r.settleForWrites(ctx)
 		output, err := floorrpc.Output.Call(ctx, r.floor.rpc, floorrpc.OutputRequest{VM: vm, Script: script})
 		if err := errors.Join(err, r.floor.reset(ctx)); err != nil {
 			return err
@@ -136,7 +136,7 @@ func (r *run) output(ctx context.Context, sb client.Sandbox, script string) (str
 func (r *run) timeVolumes(ctx context.Context, load floorrpc.DiskLoad) error {
 	for round := range r.Samples + 1 {
 		r.say("the volume server alone %d/%d", round, r.Samples)
-		r.settle(ctx)
+		r.settleForWrites(ctx)
 		fronts, err := floorrpc.TimeVolumes.Call(ctx, r.floor.rpc, load)
 		if err != nil {
 			return err

@@ -115,6 +115,6 @@ func (r *run) floorSnapshot(ctx context.Context, script string) (floorrpc.Snapsh
 	if err != nil {
 		return floorrpc.Snapshotted{}, err
 	}
-	r.settle(ctx)
+	r.settleForWrites(ctx)
 	return floorrpc.Snapshot.Call(ctx, r.floor.rpc, vm)
 }

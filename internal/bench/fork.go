@@ -23,7 +23,7 @@ func measureFork(ctx context.Context, r *run) error {
 
 func (r *run) timeFork(ctx context.Context, keep record) error {
 	return r.withSandbox(ctx, firstCommand, func(parent client.Sandbox) error {
-		began := r.settle(ctx)
+		began := r.settleForWrites(ctx)
 		ctx := trace.Start(ctx)
 		children, err := r.api.Fork(ctx, parent.ID, client.ForkRequest{Count: r.forkChildren(), TimeoutSeconds: lifetimeSeconds})
 		if err != nil {

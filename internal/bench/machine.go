@@ -98,6 +98,13 @@ func (r *run) settle(ctx context.Context) time.Time {
 	return time.Now()
 }
 
+// settleForWrites is settle for a step that fills the page cache.
+func (r *run) settleForWrites(ctx context.Context) time.Time {
+	r.settle(ctx)
+	warmFreePages(r.size(4, 256) << 20)
+	return time.Now()
+}
+
 // busyTime returns how long all cores together have worked or waited for a disk.
 func busyTime() (_ time.Duration, known bool) {
 	stat, err := os.ReadFile("/proc/stat")

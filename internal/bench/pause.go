@@ -40,7 +40,7 @@ func measurePause(ctx context.Context, r *run) error {
 
 // pause times the call, and then waits for the upload, which would disturb the next step.
 func (r *run) pause(ctx context.Context, sb client.Sandbox, keep record, series string) error {
-	began := r.settle(ctx)
+	began := r.settleForWrites(ctx)
 	ctx = trace.Start(ctx)
 	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{}); err != nil {
 		return err
@@ -94,7 +94,7 @@ func (r *run) timeFloorPause(ctx context.Context, keep record) error {
 // during a snapshot. That is an upper bound; heartbeat_gap shows how much of it is the method's own.
 func (r *run) timeCheckpoint(ctx context.Context, keep record) error {
 	return r.withSandbox(ctx, r.changeMemory(), func(sb client.Sandbox) error {
-		r.settle(ctx) // before the heartbeat, which keeps the machine busy
+		r.settleForWrites(ctx) // before the heartbeat, which keeps the machine busy
 		agent, command := r.agent(sb), envd.Shell(heartbeat)
 		command.Stdin = true
 		g, ctx := errgroup.WithContext(ctx)

@@ -82,6 +82,12 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		if boot {
 			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
 		} else {
+			var done func()
+			if done, err = restores.take(ctx, turnTime); err != nil {
+				return err
+			}
+			defer done()
+			trace.Mark(ctx, "turn")
 			err = s.VM.Restore(ctx)
 		}
 		if err != nil {

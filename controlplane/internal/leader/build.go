@@ -168,7 +168,7 @@ func (l *Leader) awaitParent(ctx context.Context, child state.Template, ref stri
 	case parent.template.ID == child.ID:
 		return parent, errors.New("a template cannot be built from itself")
 	case len(parent.captures) == 0:
-		return parent, unbuilt(parent.template)
+		return parent, l.unbuilt(parent.template)
 	}
 	return parent, nil
 }
@@ -313,5 +313,5 @@ func (l *Leader) Health() error {
 	case err != nil:
 		return err
 	}
-	return unbuilt(src.template)
+	return l.unbuilt(src.template)
 }

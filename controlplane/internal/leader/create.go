@@ -61,7 +61,10 @@ func findSource(view state.View, team, ref string) (src source, err error) {
 }
 
 // unbuilt says why nothing can start from a template that has no active build.
-func unbuilt(t state.Template) error {
+func (l *Leader) unbuilt(t state.Template) error {
+	if t.Building() && len(l.fleet.Ready()) == 0 {
+		return rpc.Errorf(rpc.Busy, "template %q is still being built, and no host is ready to build it: see `warren host list`", t.Name)
+	}
 	if t.Building() {
 		return rpc.Errorf(rpc.Busy, "template %q is still being built", t.Name)
 	}
@@ -111,7 +114,7 @@ func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, 
 		case errors.Is(waited, errSteppedDown):
 			return state.Sandbox{}, waited
 		case len(src.captures) == 0:
-			return state.Sandbox{}, unbuilt(src.template)
+			return state.Sandbox{}, l.unbuilt(src.template)
 		}
 		trace.Mark(l.ctx, "queue")
 		sb, err := l.claim(src, req)

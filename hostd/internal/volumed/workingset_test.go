@@ -28,6 +28,9 @@ func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
 	t.Parallel()
 	h := startHost(t)
 	template := h.template()
+	copied := h.attach(template, volumeapi.AttachRequest{Copying: true, LenientMemory: true})
+	copied.wantFiles() // which must not count
+	copied.remove()
 	v := h.touch(template)
 	records := func() []string {
 		return ensure.Value(filepath.Glob(filepath.Join(h.config.Store, "layers", "*.touched")))

@@ -176,6 +176,15 @@ func (x *index) checkPack(pack int, data []byte) error {
 type packed struct {
 	*index
 	store *store.Store
+	bytes int64 // of the chunks, after compression
+}
+
+func newPacked(x *index, st *store.Store) *packed {
+	p := &packed{index: x, store: st}
+	for _, c := range x.chunks {
+		p.bytes += int64(c.length)
+	}
+	return p
 }
 
 func (p *packed) Matches(i int, data []byte) bool {

@@ -51,6 +51,14 @@ func (l *Layer) Extents() []Extent { return l.extents }
 // DataBlocks counts the blocks that are not zeros.
 func (l *Layer) DataBlocks() uint32 { return l.dataBlocks }
 
+// KeptBlocks is the space that the layer's data takes, which is less once it is compressed.
+func (l *Layer) KeptBlocks() int {
+	if p := l.packed.Load(); p != nil {
+		return int((p.bytes + BlockBytes - 1) / BlockBytes)
+	}
+	return int(l.dataBlocks)
+}
+
 // Stored reports whether the layer is in the store.
 func (l *Layer) Stored() bool { return l.packed.Load() != nil }
 

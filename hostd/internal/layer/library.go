@@ -173,7 +173,7 @@ func (lib *Library) Open(ctx context.Context, id ID) (*Layer, error) {
 	}
 	l = lib.newLayer(id, x.extents, x.dataBlocks)
 	l.remote = outside
-	l.packed.Store(&packed{index: x, store: lib.store})
+	l.packed.Store(newPacked(x, lib.store))
 	return lib.register(l), nil
 }
 

@@ -141,7 +141,7 @@ func (l *Layer) gather(p []byte, pos uint32) error {
 
 func (l *Layer) becomeStored(x *index) {
 	l.files.Lock()
-	l.packed.Store(&packed{index: x, store: l.lib.store})
+	l.packed.Store(newPacked(x, l.lib.store))
 	l.files.Unlock()
 	l.draft, l.packsDone = nil, nil
 	l.lib.pending.Add(-int64(l.dataBlocks) * BlockBytes)

@@ -16,7 +16,8 @@ import (
 // to bound what must be fetched to open a chain.
 const (
 	// A layer is worn once copying what is visible of it costs at most 1/wornRatio of keeping it.
-	// So merging worn layers adds at most 1/(wornRatio-1) to the bytes that a lineage stores.
+	// So merging worn layers adds at most 1/(wornRatio-1) to the bytes that a lineage stores. What is
+	// visible is taken not to compress, however well the rest did.
 	wornRatio = 8
 	// layerCostBlocks is what keeping a layer is taken to cost beyond its data.
 	layerCostBlocks = 32
@@ -79,7 +80,7 @@ func (s *Stack) chooseVictims() []*layer.Layer {
 	var worn, others []*layer.Layer
 	covered := 0
 	for _, l := range s.layers[s.shared:] {
-		if cost(l)*wornRatio <= int(l.DataBlocks())+layerCostBlocks {
+		if cost(l)*wornRatio <= l.KeptBlocks()+layerCostBlocks {
 			worn = append(worn, l)
 			covered += int(l.DataBlocks()) - s.visible[l].data
 		} else {

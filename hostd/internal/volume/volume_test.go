@@ -53,6 +53,31 @@ func TestBytesStoredDoNotGrowWithHistory(t *testing.T) {
 	}
 }
 
+// In a guest's memory, what is overwritten often compresses far better than what stays.
+func TestALayerIsNotWornByDataThatTookNoRoom(t *testing.T) {
+	t.Parallel()
+	const stays = 16 // blocks
+	for name, c := range map[string]struct {
+		overwritten []byte
+		merged      bool
+	}{
+		"text":  {bytes.Repeat([]byte("text"), 16*stays*block/4), false},
+		"noise": {noise(0, 16*stays*block), true},
+	} {
+		r := newRig(t)
+		v := r.blank(1 << 30)
+		for round := range 2 * minWorn {
+			ensure.NoError(t, v.WriteAt(t.Context(), c.overwritten, 0))
+			ensure.NoError(t, v.WriteAt(t.Context(), noise(uint64(round+1), stays*block), int64(len(c.overwritten)+round*stays*block)))
+			r.upload(r.commit(v, false))
+		}
+		if _, merges := r.pool.Merges(); merges > 0 != c.merged {
+			t.Errorf("overwritten %s led to %d merges", name, merges)
+		}
+		v.Close()
+	}
+}
+
 func TestDepthIsBoundedAndSharedLayersStay(t *testing.T) {
 	t.Parallel()
 	const rounds, size = 2 * maxDepth, 6 * block

@@ -63,6 +63,14 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("the guest did not start within %s", startTimeout))
 	defer cancel()
+	if !boot {
+		done, err := restores.take(ctx, turnTime)
+		if err != nil {
+			return nil, err
+		}
+		defer done()
+		trace.Mark(ctx, "turn")
+	}
 	s, err := h.takeSlot(ctx, spec, boot)
 	if err != nil {
 		return nil, err
@@ -82,12 +90,6 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		if boot {
 			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
 		} else {
-			var done func()
-			if done, err = restores.take(ctx, turnTime); err != nil {
-				return err
-			}
-			defer done()
-			trace.Mark(ctx, "turn")
 			err = s.VM.Restore(ctx)
 		}
 		if err != nil {

@@ -9,7 +9,7 @@ import (
 
 // turnTime is the longest that one restore holds up others. One that takes longer is probably waiting
 // for the store, and leaves its core idle.
-const turnTime = 500 * time.Millisecond
+const turnTime = time.Second
 
 // restores lets a burst's guests start one to a core. All at once they would only displace each other
 // from the caches, and the first would be ready as late as the last.

@@ -91,11 +91,16 @@ func (d *Driver) Adopt(_ context.Context, jail vmm.Jail, p *vmm.Process) (vmm.VM
 // machineArgs describes the machine. Its devices and their order are frozen into every capture.
 // Files are named relative to the slot's directory, since QEMU opens them again after its chroot.
 func (d *Driver) machineArgs(jail vmm.Jail, m hostrpc.Machine) []string {
+	accelerator := fmt.Sprintf("tcg,tb-size=%d", translationCacheMiB)
+	if d.release < 801 {
+		// With a thread for each vCPU, one can keep running a translation of code that another has changed.
+		accelerator += ",thread=single"
+	}
 	args := []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
 		"-machine", "microvm,memory-backend=mem,pit=off,pic=off,rtc=on,suppress-vmdesc=on",
 		"-global", "migration.send-configuration=off", // a stream of device state alone has none
-		"-accel", fmt.Sprintf("tcg,tb-size=%d", translationCacheMiB),
+		"-accel", accelerator,
 		// With ERMS a guest copies and clears memory by "rep movsb", which the emulator does a byte at a time.
 		"-cpu", "max,-svm,-la57,-erms", "-smp", strconv.Itoa(m.CPUs), "-m", strconv.Itoa(m.MemoryMiB),
 		"-object", fmt.Sprintf("memory-backend-file,id=mem,share=off,size=%dM,mem-path=%s", m.MemoryMiB, volumeapi.MemoryFile),

@@ -1,20 +1,16 @@
 package qemu
 
 import (
-	"bufio"
 	"context"
-	"encoding/binary"
 	"fmt"
 	"io"
 	"os"
 	"runtime"
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/internal/consecutive"
 )
@@ -25,45 +21,6 @@ const (
 	stripePages = 256
 	stripeSize  = stripePages * pageSize
 )
-
-// Bits of an entry in /proc/PID/pagemap.
-const (
-	pagePresent = 1 << 63
-	pageSwapped = 1 << 62
-	pageOfFile  = 1 << 61
-)
-
-// mapping is where a process has the guest's memory.
-type mapping struct {
-	pid         int
-	start, size uintptr
-}
-
-// findMapping finds the process's mapping of the whole file at path.
-func findMapping(pid int, path string) (mapping, error) {
-	var st unix.Stat_t
-	if err := unix.Stat(path, &st); err != nil {
-		return mapping{}, &os.PathError{Op: "stat", Path: path, Err: err}
-	}
-	maps, err := os.Open(fmt.Sprintf("/proc/%d/maps", pid))
-	if err != nil {
-		return mapping{}, err
-	}
-	defer maps.Close()
-	for lines := bufio.NewScanner(maps); lines.Scan(); {
-		var (
-			start, end, offset uintptr
-			permissions        string
-			major, minor       uint32
-			inode              uint64
-		)
-		_, err := fmt.Sscanf(lines.Text(), "%x-%x %s %x %x:%x %d", &start, &end, &permissions, &offset, &major, &minor, &inode)
-		if err == nil && inode == st.Ino && unix.Mkdev(major, minor) == st.Dev && offset == 0 && int64(end-start) == st.Size {
-			return mapping{pid: pid, start: start, size: end - start}, nil
-		}
-	}
-	return mapping{}, fmt.Errorf("process %d does not map all of %s", pid, path)
-}
 
 // digest identifies a page's content.
 type digest = xxh3.Uint128
@@ -98,13 +55,22 @@ func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.Writer
 	if t.saved == nil {
 		t.saved = make([]*[stripePages]digest, stripes)
 	}
-	var next atomic.Int64
+	var mu sync.Mutex
+	last := int64(-1)
+	next := func() int64 {
+		mu.Lock()
+		defer mu.Unlock()
+		if last < stripes {
+			last = skipShared(m, pagemap, last+1)
+		}
+		return last
+	}
 	g, ctx := errgroup.WithContext(ctx)
 	for range min(runtime.GOMAXPROCS(0), 4) {
 		g.Go(func() error {
 			buf := stripeBuffers.Get().(*[stripeSize]byte)
 			defer stripeBuffers.Put(buf)
-			for i := next.Add(1) - 1; i < stripes && ctx.Err() == nil; i = next.Add(1) - 1 {
+			for i := next(); i < stripes && ctx.Err() == nil; i = next() {
 				pages, err := privatePages(m, pagemap, i)
 				if saved := t.saved[i]; onlyNew && saved != nil {
 					pages = slices.DeleteFunc(pages, func(page int) bool { return saved[page] != digest{} })
@@ -125,46 +91,6 @@ func (t *pageTracker) writeChanged(ctx context.Context, m mapping, out io.Writer
 		})
 	}
 	return g.Wait()
-}
-
-// privatePages returns the numbers of a stripe's private pages.
-func privatePages(m mapping, pagemap *os.File, stripe int64) ([]int, error) {
-	base := m.start + uintptr(stripe)*stripeSize
-	var entries [stripePages * 8]byte
-	if _, err := pagemap.ReadAt(entries[:], int64(base/pageSize*8)); err != nil {
-		return nil, fmt.Errorf("read the page map: %w", err)
-	}
-	var pages []int
-	for i := range stripePages {
-		e := binary.NativeEndian.Uint64(entries[i*8:])
-		if e&pageSwapped != 0 || e&(pagePresent|pageOfFile) == pagePresent {
-			pages = append(pages, i)
-		}
-	}
-	return pages, nil
-}
-
-// readPages copies some of a stripe's pages to their places in buf.
-func readPages(m mapping, stripe int64, pages []int, buf *[stripeSize]byte) error {
-	if len(pages) == 0 {
-		return nil
-	}
-	base := m.start + uintptr(stripe)*stripeSize
-	var local []unix.Iovec
-	var remote []unix.RemoteIovec
-	for first, n := range consecutive.Runs(pages) {
-		offset, size := first*pageSize, n*pageSize
-		local = append(local, unix.Iovec{Base: &buf[offset], Len: uint64(size)})
-		remote = append(remote, unix.RemoteIovec{Base: base + uintptr(offset), Len: size})
-	}
-	n, err := unix.ProcessVMReadv(m.pid, local, remote, 0)
-	if err == nil && n != len(pages)*pageSize {
-		err = io.ErrUnexpectedEOF
-	}
-	if err != nil {
-		return fmt.Errorf("read the memory of process %d: %w", m.pid, err)
-	}
-	return nil
 }
 
 // changed returns those of a stripe's pages that differ from when they were last saved, and notes

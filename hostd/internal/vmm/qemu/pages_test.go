@@ -81,6 +81,19 @@ func TestCaptureWritesExactlyThePagesThatChanged(t *testing.T) {
 	}
 }
 
+func TestCaptureFindsALonePageWhereverItIs(t *testing.T) {
+	for _, lone := range []int{0, stripePages - 1, stripePages, 2*stripePages + 7, 3*stripePages - 1} {
+		g := newGuest(t)
+		if got := g.capture(t); got != 0 { // which also maps the file's own pages
+			t.Errorf("wrote %d pages of an untouched memory", got)
+		}
+		g.page(lone)[0] = 1
+		if got := g.capture(t); got != 1 {
+			t.Errorf("wrote %d pages for page %d", got, lone)
+		}
+	}
+}
+
 func TestCaptureMendsWhatWasCopiedAhead(t *testing.T) {
 	g := newGuest(t)
 	g.page(1)[0] = 1

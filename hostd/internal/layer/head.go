@@ -27,6 +27,9 @@ const (
 	everyBlock = 0x5555_5555_5555_5555 // times a state, a word full of that state
 )
 
+// allocateBytes is the least write for which allocate pays.
+const allocateBytes = 256 << 10
+
 var zeroBlock [BlockBytes]byte
 
 // Head is a layer that is still being written. Each block lies at its own offset in a sparse file,
@@ -69,6 +72,9 @@ func (h *Head) Write(p []byte, block uint32) error {
 			if err != nil {
 				return err
 			}
+			if n >= allocateBytes {
+				h.allocate(f, block, count)
+			}
 			if _, err := f.WriteAt(p[:n], int64(block)*BlockBytes); err != nil {
 				return err
 			}
@@ -77,6 +83,14 @@ func (h *Head) Write(p []byte, block uint32) error {
 		p, block = p[n:], block+count
 	}
 	return nil
+}
+
+// allocate finds room for new blocks all at once. ext4 would account for each as it is written, which
+// takes a third longer. The write reports any lack of room.
+func (h *Head) allocate(f *os.File, block, count uint32) {
+	if state, _ := h.Run(block, 1); state != Data {
+		_ = unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, int64(block)*BlockBytes, int64(count)*BlockBytes)
+	}
 }
 
 // Zero makes blocks read as zeros. It must not overlap Seal or Discard.

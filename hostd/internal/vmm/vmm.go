@@ -96,6 +96,8 @@ func KernelArgs(own ...string) string {
 		"console=ttyS0", "quiet", "pci=off", "i8042.noaux", "i8042.nokbd", "cryptomgr.notests",
 		// A kernel that has lost its footing must end the VM, and at once.
 		"oops=panic", "panic=-1",
+		// Neither has a use here, and each wakes an idle guest.
+		"nowatchdog", "sysctl.vm.compaction_proactiveness=0",
 		// Huge pages would make a guest copy, and a capture store, 2 MiB for each touched byte.
 		"transparent_hugepage=never", "page_reporting.page_reporting_order=2",
 		agentapi.RootParameter + "=/dev/vda",

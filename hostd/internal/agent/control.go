@@ -61,6 +61,9 @@ func (s *Server) setClock(clock agentapi.Clock) error {
 
 // become takes the identity that came over a connection.
 func (s *Server) become(identity agentapi.Identity, over *conn) error {
+	if identity.SandboxID == "" && len(identity.Entropy) == 0 {
+		return s.setClock(identity.Clock)
+	}
 	if len(identity.Entropy) < minEntropyBytes {
 		return fmt.Errorf("an identity needs at least %d bytes of entropy", minEntropyBytes)
 	}

@@ -73,6 +73,24 @@ func TestALateGreetingCanBeRepeated(t *testing.T) {
 	contains(t, g.machine.history(), "clock 1700000001")
 }
 
+func TestAGreetingWithOnlyATimeChangesOnlyTheClock(t *testing.T) {
+	g := newGuest(t)
+	g.become("a")
+	cmd := sh("read x; echo $x $E2B_SANDBOX_ID")
+	cmd.Stdin = true
+	stream := g.start(cmd)
+	_, err := g.greet(agentapi.Identity{Clock: agentapi.Clock{Now: time.Unix(1700000005, 0)}})
+	ensure.NoError(t, err)
+	equal(t, g.machine.history(), "clock 1700000000; reseed "+entropy+"; clock 1700000005")
+	equal(t, g.output(sh("echo $E2B_SANDBOX_ID")), "a\n")
+
+	ensure.NoError(t, g.CloseStdin(t.Context(), stream.PID))
+	var out strings.Builder
+	_, err = stream.Wait(&out, nil)
+	ensure.NoError(t, err)
+	equal(t, out.String(), "a\n")
+}
+
 func TestIdentityResetsOtherConnectionsButNoCommand(t *testing.T) {
 	g := newGuest(t)
 	cmd := sh("read x; echo $x")

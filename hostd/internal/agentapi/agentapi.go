@@ -49,7 +49,7 @@ const (
 const (
 	// SetDefaults replaces the defaults of later commands.
 	SetDefaults rpc.Method[Defaults, rpc.Empty] = "/warren/v1/defaults"
-	// SetClock corrects the time after the vCPUs were stopped for a capture.
+	// SetClock corrects the time after the vCPUs were stopped for a capture, unless a greeting can.
 	SetClock rpc.Method[Clock, rpc.Empty] = "/warren/v1/clock"
 	// Sync writes every file system's dirty data to its drive.
 	Sync rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/sync"

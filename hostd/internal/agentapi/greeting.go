@@ -12,6 +12,8 @@ import (
 // clock, adds the entropy and reseeds the kernel's generator, and resets every other connection,
 // since their peers are gone. It can be repeated, and the connection then carries HTTP like any other.
 //
+// One with neither an ID nor entropy only sets the clock. An older agent refuses that, and needs SetClock.
+//
 // It is not HTTP and JSON because it is on the path of every start, where each page of code that the
 // guest runs is a page fault, or a translation.
 //

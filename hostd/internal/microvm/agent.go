@@ -85,7 +85,11 @@ func (v *VM) identify(ctx context.Context, g Guest) error {
 	return nil
 }
 
+// setClock prefers a greeting, whose code the guest has run since its restore.
 func (v *VM) setClock(ctx context.Context) error {
+	if _, err := v.transport.greet(ctx, agentapi.Identity{}); err == nil {
+		return nil
+	}
 	return tellTime(func(now time.Time) error {
 		_, err := tell(ctx, v, agentapi.SetClock, agentapi.Clock{Now: now})
 		return err

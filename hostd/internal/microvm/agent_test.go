@@ -15,15 +15,15 @@ import (
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-// answering returns a VM whose agent sends the same bytes in reply to every request.
-func answering(t *testing.T, reply string) *VM {
+// answering returns a VM whose agent sends the same bytes in reply to every greeting, and to every request.
+func answering(t *testing.T, toGreeting, reply string) *VM {
 	return &VM{life: t.Context(), transport: NewTransport(func(context.Context, int) (net.Conn, error) {
 		host, guest := net.Pipe()
 		go func() {
 			defer guest.Close()
 			r := bufio.NewReader(guest)
 			if first, err := r.Peek(1); err == nil && first[0] == agentapi.GreetingMark {
-				_, _ = io.WriteString(guest, reply)
+				_, _ = io.WriteString(guest, toGreeting)
 			} else if req, err := http.ReadRequest(r); err == nil {
 				_, _ = io.Copy(io.Discard, req.Body)
 				_, _ = io.WriteString(guest, reply)
@@ -31,6 +31,16 @@ func answering(t *testing.T, reply string) *VM {
 		}()
 		return host, nil
 	})}
+}
+
+func TestAnAgentThatRefusesAGreetingWithOnlyATimeIsCalledInstead(t *testing.T) {
+	refusal, ok := "\x0b\x00\x00\x00\x01no entropy", "HTTP/1.1 200 OK\r\n\r\n{}"
+	if err := answering(t, refusal, ok).setClock(t.Context()); err != nil {
+		t.Error(err)
+	}
+	if answering(t, refusal, refusal).setClock(t.Context()) == nil {
+		t.Error("the clock was set though the agent refused both ways")
+	}
 }
 
 // FuzzControlReply checks that no reply makes hostd panic, keep more than its bounds, believe in a
@@ -45,7 +55,7 @@ func FuzzControlReply(f *testing.F) {
 	f.Add("HTTP/1.1 307 Moved\r\nLocation: /again\r\n\r\n")
 	f.Add("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nffffffff\r\n{")
 	f.Fuzz(func(t *testing.T, reply string) {
-		v := answering(t, reply)
+		v := answering(t, reply, reply)
 		var coded *rpc.Error
 		if err := v.identify(t.Context(), Guest{}); errors.As(err, &coded) || v.Meta.Agent > agentapi.Version {
 			t.Errorf("the identity gives version %d and %#v", v.Meta.Agent, err)

@@ -17,7 +17,7 @@ import (
 type Transport struct {
 	*http.Transport
 	dial func(ctx context.Context, port int) (net.Conn, error)
-	// greeted is the connection that carried the identity, until a request needs one.
+	// greeted is the connection that carried the last greeting, until a request needs one.
 	greeted atomic.Pointer[net.Conn]
 }
 
@@ -45,6 +45,10 @@ func (t *Transport) dialAddress(ctx context.Context, _, address string) (net.Con
 	if err != nil {
 		return nil, err
 	}
+	return t.dialPort(ctx, port)
+}
+
+func (t *Transport) dialPort(ctx context.Context, port int) (net.Conn, error) {
 	if port == agentapi.Port {
 		if conn := t.greeted.Swap(nil); conn != nil {
 			return *conn, nil
@@ -56,12 +60,17 @@ func (t *Transport) dialAddress(ctx context.Context, _, address string) (net.Con
 // Greet gives the guest an identity, with fresh entropy and the time, and returns the version of its
 // agent.
 func (t *Transport) Greet(ctx context.Context, id agentapi.Identity) (version int, err error) {
-	conn, err := t.dial(ctx, agentapi.Port)
+	id.Entropy = make([]byte, 64)
+	rand.Read(id.Entropy)
+	return t.greet(ctx, id)
+}
+
+// greet tells the time too. A greeted connection that has carried no request serves again.
+func (t *Transport) greet(ctx context.Context, id agentapi.Identity) (version int, err error) {
+	conn, err := t.dialPort(ctx, agentapi.Port)
 	if err != nil {
 		return 0, err
 	}
-	id.Entropy = make([]byte, 64)
-	rand.Read(id.Entropy)
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
 	err = tellTime(func(now time.Time) (err error) {
 		id.Now = now
@@ -75,7 +84,9 @@ func (t *Transport) Greet(ctx context.Context, id agentapi.Identity) (version in
 		conn.Close()
 		return 0, err
 	}
-	t.greeted.Store(&conn)
+	if other := t.greeted.Swap(&conn); other != nil {
+		(*other).Close()
+	}
 	return version, nil
 }
 

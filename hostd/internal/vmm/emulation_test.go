@@ -62,8 +62,11 @@ func TestGuestSurvivesAStormOfTimerInterrupts(t *testing.T) {
 	if err := vm.Envd().WriteFile(t.Context(), "root", "/storm.py", strings.NewReader(storm)); err != nil {
 		t.Fatal(err)
 	}
-	seconds := full(3, 120)
-	got := strings.Fields(sh(t, vm, fmt.Sprintf("python3 -S /storm.py 30000 %d", seconds)))
+	hz, seconds := 30000, full(3, 120)
+	if harness.Lab() {
+		hz = 1500 // it can deliver about 5,000 a second, and then has time for nothing else
+	}
+	got := strings.Fields(sh(t, vm, fmt.Sprintf("python3 -S /storm.py %d %d", hz, seconds)))
 	pipes, interrupts := must(strconv.Atoi(got[0]))(t), must(strconv.Atoi(got[1]))(t)
 	t.Logf("%d pipes and %d timer interrupts in %d s", pipes, interrupts, seconds)
 	if pipes == 0 || interrupts == 0 {

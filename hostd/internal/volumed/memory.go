@@ -14,13 +14,16 @@ const (
 	trimInterval = 10 * time.Second
 	// coldTime is how long data that is also on the disk stays in the host's memory unread.
 	coldTime = time.Minute
+	// heapTime is how often pooled buffers are let go. A server that is never idle would otherwise keep
+	// as many as its busiest moment needed, and as much again in garbage.
+	heapTime = time.Minute
 )
 
 // trimMemory gives back the memory that a busy spell has left behind, until ctx ends.
 func (s *server) trimMemory(ctx context.Context) {
 	tick := time.NewTicker(trimInterval)
 	defer tick.Stop()
-	for {
+	for ticks := 1; ; ticks++ {
 		select {
 		case <-ctx.Done():
 			return
@@ -29,7 +32,7 @@ func (s *server) trimMemory(ctx context.Context) {
 		if st := s.storage.Load(); st != nil {
 			st.cache.Trim(uint32(coldTime / trimInterval))
 		}
-		if s.reserve.expire(time.Now()) {
+		if s.reserve.expire(time.Now()) || ticks%int(heapTime/trimInterval) == 0 {
 			freeHeap()
 		}
 	}

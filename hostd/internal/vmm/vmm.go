@@ -5,9 +5,8 @@ package vmm
 import (
 	"context"
 	"errors"
-	"strings"
-
 	"io"
+	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/hostrpc"

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"sync/atomic"
-
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/layer"
 )
 
 const (
@@ -29,7 +29,7 @@ const (
 type reserve struct {
 	memory []byte // nil on other hosts
 	timer  *time.Timer
-	busy   atomic.Bool // since the timer was last set
+	busy   layer.Activity // since the timer was last set
 
 	mu      sync.Mutex
 	touched int
@@ -70,15 +70,8 @@ func (r *reserve) fillSoon() {
 	defer r.mu.Unlock()
 	if r.wanted = time.Now(); !r.filling && r.wanted.Sub(r.forgone) > reserveTime {
 		r.filling = true
-		r.busy.Store(false)
+		r.busy.Take()
 		r.timer.Reset(reserveDelay)
-	}
-}
-
-// foreground notes a request. It is cheap enough for every read and write.
-func (r *reserve) foreground() {
-	if !r.busy.Load() {
-		r.busy.Store(true)
 	}
 }
 
@@ -88,7 +81,7 @@ func (r *reserve) touchMore() bool {
 	if !r.filling || r.touched == len(r.memory) {
 		return false
 	}
-	if r.busy.Swap(false) {
+	if r.busy.Take() {
 		r.timer.Reset(reserveDelay)
 		return false
 	}

@@ -13,7 +13,7 @@ func TestTheReserveIsFilledOnlyBetweenCaptures(t *testing.T) {
 		t.Error("it filled before any capture could come")
 	}
 	r.fillSoon()
-	r.foreground()
+	r.busy.Note()
 	if r.touchMore() {
 		t.Error("it filled while requests came")
 	}

@@ -238,7 +238,7 @@ func (s *server) removeSlot(name string) {
 // foreground notes a request, to which background work gives way.
 func (s *server) foreground() {
 	s.pacer.Foreground()
-	s.reserve.foreground()
+	s.reserve.busy.Note()
 }
 
 // withSlot calls f with a slot locked.

@@ -2,12 +2,11 @@ package qemu
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
-
-	"errors"
-	"io"
 
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"

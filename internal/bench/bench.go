@@ -12,7 +12,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -136,13 +135,11 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 		return nil, err
 	}
 	if b.needsFloor {
-		r.say("starting the floor")
-		if r.floor, err = startFloor(ctx, r, filepath.Join(dir, "floor.sock")); err != nil {
-			return nil, err
-		}
-		defer func() { err = errors.Join(err, r.floor.close()) }()
+		err = r.withFloor(ctx, b.measure)
+	} else {
+		err = b.measure(ctx, r)
 	}
-	if err := b.measure(ctx, r); err != nil {
+	if err != nil {
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
@@ -233,15 +230,11 @@ func (r *run) alternate(ctx context.Context, phase string, trials ...trial) erro
 		}
 		var values string
 		keep := func(series string, elapsed time.Duration) {
-			if strings.Contains(series, phaseSeparator) {
-				if round > 0 {
-					r.report.addPhase(series, milliseconds(elapsed))
-				}
-				return
+			if !strings.Contains(series, phaseSeparator) {
+				values += fmt.Sprintf("  %s %.1f ms", series, milliseconds(elapsed))
 			}
-			values += fmt.Sprintf("  %s %.1f ms", series, milliseconds(elapsed))
 			if round > 0 {
-				r.report.add(series, unitMilliseconds, milliseconds(elapsed))
+				r.report.addTime(series, elapsed)
 			}
 		}
 		for i := range trials {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/dev"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // changeRound adds 1 MiB of new random data, half in memory and half on the disk, since each has a
@@ -49,7 +50,8 @@ func (r *run) chain(ctx context.Context, name string, capture func(ctx context.C
 			return err
 		}
 		for round := 1; round <= rounds; round++ {
-			elapsed, err := r.chainRound(ctx, sb, capture)
+			windows := r.chainWindows(round, rounds)
+			elapsed, err := r.chainRound(ctx, sb, capture, name, windows)
 			if err != nil {
 				return fmt.Errorf("%s, round %d: %w", name, round, err)
 			}
@@ -59,19 +61,8 @@ func (r *run) chain(ctx context.Context, name string, capture func(ctx context.C
 				return err
 			}
 			r.say("%s %d/%d  %.1f ms  %.2f MiB", name, round, rounds, milliseconds(elapsed), stored)
-			note := func(window string) {
-				r.report.add(name+"_time_"+window, unitMilliseconds, milliseconds(elapsed))
+			for _, window := range windows {
 				r.report.add(name+"_stored_"+window, unitMiB, stored)
-			}
-			if round == 1 {
-				continue
-			}
-			note("all")
-			if round <= r.Samples+1 {
-				note("early")
-			}
-			if round > rounds-r.Samples {
-				note("late")
 			}
 		}
 		return nil
@@ -85,7 +76,22 @@ func (r *run) chain(ctx context.Context, name string, capture func(ctx context.C
 	return nil
 }
 
-func (r *run) chainRound(ctx context.Context, sb client.Sandbox, capture func(context.Context, string) error) (time.Duration, error) {
+// chainWindows names the series that a round belongs to. The first is the warm-up.
+func (r *run) chainWindows(round, rounds int) (windows []string) {
+	if round == 1 {
+		return nil
+	}
+	if round <= r.Samples+1 {
+		windows = append(windows, "early")
+	}
+	if round > rounds-r.Samples {
+		windows = append(windows, "late")
+	}
+	return append(windows, "all")
+}
+
+// chainRound changes the sandbox, and times its capture.
+func (r *run) chainRound(ctx context.Context, sb client.Sandbox, capture func(context.Context, string) error, name string, windows []string) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	if _, err := r.api.SetTimeout(ctx, sb.ID, client.TimeoutRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
@@ -95,8 +101,13 @@ func (r *run) chainRound(ctx context.Context, sb client.Sandbox, capture func(co
 		return 0, err
 	}
 	began := r.settle(ctx)
+	ctx = trace.Start(ctx)
 	err := capture(ctx, sb.ID)
-	return time.Since(began), err
+	elapsed := time.Since(began)
+	for _, window := range windows {
+		record(r.report.addTime).traced(ctx, name+"_time_"+window, elapsed)
+	}
+	return elapsed, err
 }
 
 // growth counts what is written to a directory store. Deletions do not offset it.

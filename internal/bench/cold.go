@@ -93,7 +93,7 @@ func (r *run) pullLargeImage(ctx context.Context) error {
 	filler, _ := imagetest.Filler("data", int64(fill))
 	var elapsed time.Duration
 	r.template, elapsed, err = r.buildImage(ctx, client.TemplateSpec{Name: "cold"}, []imagetest.Layer{imagetest.Plain(debian), filler})
-	r.report.add("pull", unitMilliseconds, milliseconds(elapsed))
+	r.report.addTime("pull", elapsed)
 	return err
 }
 

@@ -168,7 +168,7 @@ func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, im
 		if err != nil {
 			return err
 		}
-		c.report.add(prefix+"catch_up", unitMilliseconds, milliseconds(elapsed))
+		c.report.addTime(prefix+"catch_up", elapsed)
 	}
 	if err := nodes.awaitHosts(ctx); err != nil {
 		return err
@@ -235,8 +235,8 @@ func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
 				return fmt.Errorf("during a %s: %w", chore.name, err)
 			}
 			c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", chore.name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
-			c.report.add(chore.name, unitMilliseconds, milliseconds(elapsed))
-			c.report.add(chore.name+"_create_p99", unitMilliseconds, milliseconds(took.quantile(0, 0.99)))
+			c.report.addTime(chore.name, elapsed)
+			c.report.addTime(chore.name+"_create_p99", took.quantile(0, 0.99))
 		}
 	}
 	peaks := func() {
@@ -250,7 +250,7 @@ func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
 		return err
 	}
 	c.say("the leader was killed, and was a follower again after %.0f ms", milliseconds(elapsed))
-	c.report.add("restart", unitMilliseconds, milliseconds(elapsed))
+	c.report.addTime("restart", elapsed)
 	peaks()
 	return nil
 }

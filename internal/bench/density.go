@@ -134,7 +134,7 @@ func (r *run) eachTenant(ctx context.Context, done string, tenants []tenant, wor
 	keep := func(series string, elapsed time.Duration) {
 		mu.Lock()
 		defer mu.Unlock()
-		r.report.add(series, unitMilliseconds, milliseconds(elapsed))
+		r.report.addTime(series, elapsed)
 	}
 	finished := 0
 	g, ctx := errgroup.WithContext(ctx)

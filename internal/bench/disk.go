@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -27,7 +26,7 @@ const (
 	batch = 1000
 )
 
-func measureDisk(ctx context.Context, r *run) (err error) {
+func measureDisk(ctx context.Context, r *run) error {
 	load := floorrpc.DiskLoad{AreaMiB: r.size(4, 64), Layers: r.size(2, 20)}
 	script := fmt.Sprintf("%s disk-load %s --area-mib %d", loadProgram, loadFile, load.AreaMiB)
 	layered, err := r.layeredSnapshot(ctx, script, load)
@@ -35,12 +34,10 @@ func measureDisk(ctx context.Context, r *run) (err error) {
 		return err
 	}
 	r.template.ID, r.template.CaptureID = layered.ID, layered.CaptureID // both sides start from it
-	r.say("starting the floor")
-	if r.floor, err = startFloor(ctx, r, filepath.Join(r.dataDir, "floor.sock")); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, r.floor.close()) }()
+	return r.withFloor(ctx, func(ctx context.Context, r *run) error { return r.compareDisks(ctx, script, load) })
+}
 
+func (r *run) compareDisks(ctx context.Context, script string, load floorrpc.DiskLoad) error {
 	var times floorrpc.DiskTimes
 	note := func(keep record, prefix, output string) error {
 		if err := json.Unmarshal([]byte(output), &times); err != nil || len(times) == 0 {

@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"path/filepath"
+
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/dev"
 	"github.com/warren-vm/warren/internal/floorrpc"
@@ -24,6 +26,16 @@ type floor struct {
 	cmd    *exec.Cmd
 	stop   context.CancelFunc
 	stderr tail
+}
+
+// withFloor gives a measurement the floor, for as long as it takes.
+func (r *run) withFloor(ctx context.Context, measure func(context.Context, *run) error) (err error) {
+	r.say("starting the floor")
+	if r.floor, err = startFloor(ctx, r, filepath.Join(r.dataDir, "floor.sock")); err != nil {
+		return err
+	}
+	err = measure(ctx, r)
+	return errors.Join(err, r.floor.close())
 }
 
 func startFloor(ctx context.Context, r *run, socket string) (*floor, error) {

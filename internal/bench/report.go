@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"strings"
+	"time"
 )
 
 const (
@@ -84,11 +85,15 @@ func findOrAdd(all *[]*Series, name string) *Series {
 	return (*all)[i]
 }
 
-// addPhase takes a name that phaseSeparator divides into series and phase.
-func (r *Report) addPhase(name string, ms float64) {
-	series, phase, _ := strings.Cut(name, phaseSeparator)
+// addTime takes the name of a series, or one that phaseSeparator divides into series and phase.
+func (r *Report) addTime(name string, elapsed time.Duration) {
+	series, phase, isPhase := strings.Cut(name, phaseSeparator)
+	if !isPhase {
+		r.add(series, unitMilliseconds, milliseconds(elapsed))
+		return
+	}
 	p := findOrAdd(&r.series(series).Phases, phase)
-	p.Values = append(p.Values, ms)
+	p.Values = append(p.Values, milliseconds(elapsed))
 }
 
 func (r *Report) add(name, unit string, value float64) {

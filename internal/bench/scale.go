@@ -116,7 +116,7 @@ func (r *run) timeShape(ctx context.Context, name string, s shape) error {
 	if err != nil {
 		return err
 	}
-	r.report.add(name+"_build", unitMilliseconds, milliseconds(elapsed))
+	r.report.addTime(name+"_build", elapsed)
 	err = r.alternate(ctx, name, r.from(template, func(ctx context.Context, keep record) error {
 		began := r.settle(ctx)
 		traced := trace.Start(ctx)

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 )
 
 var kvm = Environment{Warren: "1.2.3", VMM: "firecracker", VMMVersion: "1.16.1", Accelerator: "kvm", CPU: "Fast <CPU> | 9", CPUCount: 8}
@@ -112,7 +113,7 @@ func TestASampleThatLacksAPhaseCountsAsZero(t *testing.T) {
 	for range 3 {
 		r.add("start", unitMilliseconds, 10)
 	}
-	r.addPhase("start/attach", 6)
+	r.addTime("start/attach", 6*time.Millisecond)
 	if got := r.series("start").Summary().Phases; len(got) != 1 || got[0] != (Phase{"attach", 0, 2}) {
 		t.Errorf("got %v", got)
 	}

@@ -56,10 +56,11 @@ func (r *run) command(ctx context.Context, sb client.Sandbox, script string) (ti
 // until waits, between timed steps, for something that the API only lets one ask about.
 func until(ctx context.Context, what string, done func() (bool, error)) error {
 	for {
+		began := time.Now()
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		if !await.Sleep(ctx, 20*time.Millisecond) {
+		if !await.Sleep(ctx, await.Rest(time.Since(began))) {
 			return fmt.Errorf("wait for %s: %w", what, ctx.Err())
 		}
 	}

@@ -84,7 +84,7 @@ func awaitOrphans(ctx context.Context, dir string) error {
 	for name, pid := range pids {
 		for servesDir(pid, dir) {
 			select {
-			case <-time.After(startPoll):
+			case <-time.After(20 * time.Millisecond):
 			case <-ctx.Done():
 				return context.Cause(ctx)
 			case <-timeout:

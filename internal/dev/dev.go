@@ -26,9 +26,6 @@ import (
 	"github.com/warren-vm/warren/internal/flagenv"
 )
 
-// startPoll is how often start-up looks at what the children have achieved.
-const startPoll = 20 * time.Millisecond
-
 // Config describes the cluster.
 type Config struct {
 	DataDir string
@@ -174,9 +171,8 @@ func (c *Cluster) WaitReady(ctx context.Context) error {
 
 // await repeats check until it is done, a child gives up, or ctx ends.
 func (c *Cluster) await(ctx context.Context, check func() (done bool, err error)) error {
-	tick := time.NewTicker(startPoll)
-	defer tick.Stop()
 	for {
+		began := time.Now()
 		if done, err := check(); done {
 			return err
 		}
@@ -185,7 +181,7 @@ func (c *Cluster) await(ctx context.Context, check func() (done bool, err error)
 			return err
 		case <-ctx.Done():
 			return context.Cause(ctx)
-		case <-tick.C:
+		case <-time.After(await.Rest(time.Since(began))):
 		}
 	}
 }

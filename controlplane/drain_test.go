@@ -131,3 +131,29 @@ func TestADrainGoesOnUnderTheNextLeader(t *testing.T) {
 	c.wantGuest(sb, "in transit", "in transit")
 	c.awaitIdleHost(1)
 }
+
+func TestAHostIsNotDrainedWhileASandboxMayComeBackToIt(t *testing.T) {
+	c := startCluster(t)
+	sb := c.create("base")
+	from := c.host
+	c.host = c.join(simhost.Config{})
+	reached, release := c.holdReply(string(hostrpc.Start))
+	must(c.DrainHost(c.ctx, from.ID()))
+	<-reached
+	c.stop()
+	release()
+	for _, h := range []*simhost.Host{from, c.host} {
+		h.Intercept(string(hostrpc.Start), func(context.Context, func()) error { return rpc.Errorf(rpc.Busy, "not now") })
+	}
+	c.start()
+
+	eventually(t, "the sandbox has no VM", func() bool { return c.get(sb.ID).Dozing })
+	if d := must(c.Host(c.ctx, from.ID())).Drain; d.Done || d.Sandboxes != 1 {
+		t.Errorf("while the sandbox waits for a host, the drain is %+v", d)
+	}
+	c.host.Intercept(string(hostrpc.Start), nil)
+	c.awaitDrained(from)
+	if got := c.get(sb.ID); got.Dozing || got.Host != c.host.ID() {
+		t.Errorf("got %+v", got)
+	}
+}

@@ -118,6 +118,14 @@ func (l *Leader) HostState(h state.Host) HostState {
 			s.Blocked = l.drainOf(h.ID).blocked(sb.ID)
 		}
 	}
+	if h.Standing == state.Draining && s.Expected() {
+		// A move that was cut short leaves its sandbox without a VM, and this host is its last resort.
+		for sb := range view.Displaced() {
+			if sb.Host == h.ID {
+				s.Running++
+			}
+		}
+	}
 	if err := view.CheckNoVolumes(h.ID); err != nil {
 		if s.Home = true; h.Standing == state.Draining && s.Blocked == nil {
 			s.Blocked = err

@@ -111,17 +111,24 @@ func TestASandboxThatCannotMoveRunsOnWhereItIs(t *testing.T) {
 	c.wantGuest(sb, "kept", "kept")
 }
 
-func TestADrainGoesOnUnderTheNextLeader(t *testing.T) {
-	c := startCluster(t)
-	sb := c.create("base")
-	c.write(sb, "in transit")
-	from := c.host
+// stopInMidMove drains the host to a new one, which becomes c.host, and stops the server before it
+// hears that the sandbox has started there.
+func (c *cluster) stopInMidMove() (from *simhost.Host) {
+	from = c.host
 	c.host = c.join(simhost.Config{})
 	reached, release := c.holdReply(string(hostrpc.Start))
 	must(c.DrainHost(c.ctx, from.ID()))
 	<-reached
 	c.stop()
 	release()
+	return from
+}
+
+func TestADrainGoesOnUnderTheNextLeader(t *testing.T) {
+	c := startCluster(t)
+	sb := c.create("base")
+	c.write(sb, "in transit")
+	from := c.stopInMidMove()
 	c.start()
 
 	c.awaitDrained(from)
@@ -135,13 +142,7 @@ func TestADrainGoesOnUnderTheNextLeader(t *testing.T) {
 func TestAHostIsNotDrainedWhileASandboxMayComeBackToIt(t *testing.T) {
 	c := startCluster(t)
 	sb := c.create("base")
-	from := c.host
-	c.host = c.join(simhost.Config{})
-	reached, release := c.holdReply(string(hostrpc.Start))
-	must(c.DrainHost(c.ctx, from.ID()))
-	<-reached
-	c.stop()
-	release()
+	from := c.stopInMidMove()
 	for _, h := range []*simhost.Host{from, c.host} {
 		h.Intercept(string(hostrpc.Start), func(context.Context, func()) error { return rpc.Errorf(rpc.Busy, "not now") })
 	}

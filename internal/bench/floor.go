@@ -9,10 +9,9 @@ import (
 	"net"
 	"net/http"
 	"os/exec"
+	"path/filepath"
 	"syscall"
 	"time"
-
-	"path/filepath"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/dev"

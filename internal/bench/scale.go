@@ -89,10 +89,10 @@ func (r *run) timeBurst(ctx context.Context, series string, count, sample int) e
 		if vmms < count {
 			err = fmt.Errorf("found %d VMMs for %d sandboxes", vmms, count)
 		}
-		elapsed := milliseconds(answered.Sub(began))
-		r.report.add(series+"_time", unitMilliseconds, elapsed)
+		elapsed := answered.Sub(began)
+		r.report.addTime(series+"_time", elapsed)
 		r.report.add(series+"_memory", unitMiB, max(1, after-before))
-		r.say("burst of %d, %d/%d  %.0f ms  %.0f MiB", count, sample+1, r.Samples, elapsed, after-before)
+		r.say("burst of %d, %d/%d  %.0f ms  %.0f MiB", count, sample+1, r.Samples, milliseconds(elapsed), after-before)
 	}
 	return errors.Join(err, r.remove(ctx, all))
 }

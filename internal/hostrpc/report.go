@@ -13,8 +13,8 @@ type Report struct {
 	Hostname string `json:"hostname"`
 	Class    Class  `json:"class"`
 	Labels   Labels `json:"labels,omitempty"`
-	// OtherClasses are those of the other releases of its VMM that the host has. It restores their
-	// captures, and the VM stays of that class.
+	// OtherClasses are those of the other releases of its VMM that the host has, and the host's classes
+	// as Warren named them earlier. It restores their captures, and the VM stays of that class.
 	OtherClasses []Class `json:"other_classes,omitempty"`
 	// Fault says why the host cannot start VMs now. While it is set, Captures can be incomplete.
 	Fault string `json:"fault,omitempty"`
@@ -56,7 +56,7 @@ type Class struct {
 	Version     string `json:"version"`     // the VMM's
 	Accelerator string `json:"accelerator"` // "kvm" or "tcg"
 	Arch        string `json:"arch"`
-	CPU         string `json:"cpu"`
+	CPU         string `json:"cpu"` // what KVM offers guests, or under emulation the processor's model
 }
 
 func (c Class) String() string {

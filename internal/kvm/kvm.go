@@ -1,6 +1,6 @@
 //go:build linux
 
-// Package kvm finds out whether this host can run hardware-accelerated guests.
+// Package kvm finds out whether this host can run hardware-accelerated guests, and what it offers them.
 package kvm
 
 import (
@@ -9,6 +9,11 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+)
+
+const (
+	devicePath    = "/dev/kvm"
+	pvmModulePath = "/sys/module/kvm_pvm"
 )
 
 // Kind is what stands behind /dev/kvm.
@@ -32,7 +37,7 @@ type State struct {
 
 // Probe examines this host. It leaves nothing behind.
 func Probe() State {
-	return probe("/dev/kvm", "/sys/module/kvm_pvm")
+	return probe(devicePath, pvmModulePath)
 }
 
 func probe(device, pvmModule string) State {

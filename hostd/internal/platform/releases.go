@@ -13,25 +13,41 @@ import (
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
-// OtherReleases returns a driver for each further release of Firecracker that setup has kept, so
-// that an upgrade strands no capture. QEMU is the distribution's, and has only the one.
+// OtherReleases returns a driver for each further class that the host restores, so that an upgrade
+// strands no capture. Each release of Firecracker that setup has kept is a class. Each also has a
+// second name, from the processor's model, which captures of Warren's first release carry. QEMU is
+// the distribution's, and has only the one class.
 func OtherReleases(ctx context.Context, assetsDir string, own hostrpc.Class, logger *slog.Logger) map[hostrpc.Class]vmm.Driver {
 	if own.VMM != "firecracker" {
 		return nil
 	}
-	parent, err := filepath.Abs(filepath.Dir(assetdir.Firecracker(cmp.Or(assetsDir, assetdir.Default))))
+	assetsDir = cmp.Or(assetsDir, assetdir.Default)
+	parent, err := filepath.Abs(filepath.Dir(assetdir.Firecracker(assetsDir)))
 	if err != nil {
 		return nil
 	}
 	drivers := map[hostrpc.Class]vmm.Driver{}
+	add := func(executable, jailer string) {
+		d, err := firecracker.New(ctx, executable, jailer)
+		var model string
+		if err == nil {
+			model, err = vmm.CPUModel()
+		}
+		if err != nil {
+			logger.Warn("cannot use a release of Firecracker", "path", executable, "error", err)
+			return
+		}
+		byModel := d.Class()
+		byModel.CPU = model
+		drivers[d.Class()], drivers[byModel] = d, d
+	}
 	entries, _ := os.ReadDir(parent) // absent if the programs are on PATH
 	for _, e := range entries {
-		dir := filepath.Join(parent, e.Name())
-		if d, err := firecracker.New(ctx, filepath.Join(dir, "firecracker"), filepath.Join(dir, "jailer")); err != nil {
-			logger.Warn("cannot use a release of Firecracker", "dir", dir, "error", err)
-		} else if d.Class() != own {
-			drivers[d.Class()] = d
-		}
+		add(filepath.Join(parent, e.Name(), "firecracker"), filepath.Join(parent, e.Name(), "jailer"))
 	}
+	if executable, jailer, err := assetdir.FindFirecracker(assetsDir); err == nil {
+		add(executable, jailer) // the host's own release
+	}
+	delete(drivers, own)
 	return drivers
 }

@@ -5,10 +5,23 @@ import (
 	"fmt"
 	"os"
 	"strings"
+
+	"github.com/warren-vm/warren/internal/kvm"
 )
 
-// CPUModel describes the host's processor for a host class. The marketing name is not enough,
-// since virtual hosts of different generations share one.
+// KVMProcessor describes the processor that KVM offers guests, for the class of a host whose VMM uses KVM.
+func KVMProcessor() (string, error) {
+	features, err := kvm.ReadFeatures()
+	if err != nil {
+		return "", err
+	}
+	model, err := CPUModel()
+	return features.Class(model), err
+}
+
+// CPUModel describes the host's own processor. The marketing name is not enough, since virtual hosts
+// of different generations share one. It is in the class of emulated guests and of older captures
+// from Firecracker, so its form must not change.
 func CPUModel() (string, error) {
 	f, err := os.Open("/proc/cpuinfo")
 	if err != nil {

@@ -3,6 +3,7 @@ package controlplane_test
 import (
 	"maps"
 	"testing"
+	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -110,4 +111,22 @@ func TestAHostThatKeepsItsOldReleaseStrandsNothing(t *testing.T) {
 	c.join(simhost.Config{CPU: "later"})
 	must(c.CordonHost(c.ctx, c.host.ID()))
 	wantError(t, errOf(c.Resume(c.ctx, old.ID, client.ResumeRequest{})), client.ErrConflict, "boot from its disk")
+}
+
+func TestWhatRanBeforeAHostsClassWasRenamedCarriesOn(t *testing.T) {
+	c := startLeased(t, "restore", time.Hour)
+	running, unsaved := c.create("web"), c.create("web")
+	c.write(running, "old")
+	snapshot := c.snapshot(running.ID, "")
+	c.host.UpgradeAndKeep("renamed")
+	eventually(t, "the host reports its new class", func() bool { return must(c.Host(c.ctx, c.host.ID())).Class.CPU == "renamed" })
+
+	c.wantGuest(c.create(snapshot.ID), "old", "old")
+	c.wantGuest(*must(c.Fork(c.ctx, running.ID, client.ForkRequest{}))[0].Sandbox, "old", "old")
+	c.pause(running.ID)
+	c.wantGuest(c.resume(running.ID), "old", "old")
+
+	// This one has only its template's capture to go back to.
+	c.host.End(unsaved.ID, hostrpc.PlatformFault, "the volume server died")
+	eventually(t, "the sandbox is restored", func() bool { return c.get(unsaved.ID).Restored != nil && c.host.Executes(unsaved.ID) })
 }

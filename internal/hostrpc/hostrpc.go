@@ -14,7 +14,8 @@ const SendReport rpc.Method[Report, ReportReply] = "/control/v1/report"
 const (
 	// Start restores or boots a VM, and returns once its agent has taken the identity. It is
 	// idempotent. Errors: Busy if the host is full, Conflict if the VM was already stopped,
-	// Invalid if the capture's memory is of another class, Damaged if the capture is unreadable.
+	// Invalid if the capture's memory is of another class, Damaged if the capture is unreadable,
+	// Unloadable if the VMM refuses it.
 	Start rpc.Method[StartRequest, rpc.Empty] = "/host/v1/start"
 	// Update gives a running VM new settings, as when a warm one is claimed.
 	Update rpc.Method[UpdateRequest, rpc.Empty] = "/host/v1/update"

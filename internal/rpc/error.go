@@ -20,6 +20,7 @@ const (
 	Busy        Code = "busy"        // there is no room now; nothing was done
 	Unavailable Code = "unavailable" // something that the server needs is down
 	Damaged     Code = "damaged"     // stored data is missing or corrupt, for good
+	Unloadable  Code = "unloadable"  // the VMM refused a capture that storage served without a fault
 	Internal    Code = "internal"    // anything else
 )
 

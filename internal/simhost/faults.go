@@ -91,6 +91,13 @@ func (h *Host) StallUploads(stalled bool) {
 	}
 }
 
+// RefuseLoads makes the host's VMM refuse the captures that refuses picks. Nil ends that.
+func (h *Host) RefuseLoads(refuses func(capture string) bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.refusesLoad = refuses
+}
+
 // Upgrade changes the host's class.
 func (h *Host) Upgrade(cpu string) {
 	h.mu.Lock()

@@ -64,6 +64,8 @@ func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 		img.memory, img.class = "", h.class()
 	case img.class != h.class() && !slices.Contains(h.otherClasses, img.class):
 		return none, rpc.Errorf(rpc.Invalid, "the capture is of another class")
+	case h.refusesLoad != nil && h.refusesLoad(req.Capture):
+		return none, rpc.Errorf(rpc.Unloadable, "the VMM cannot load capture %s", req.Capture)
 	}
 	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, class: img.class, lastUsed: time.Now(), expiry: time.Now().Add(req.Lease)}
 	return none, nil

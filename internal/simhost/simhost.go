@@ -77,6 +77,7 @@ type Host struct {
 	// stalled keeps captures from reaching the store.
 	stalled      bool
 	otherClasses []hostrpc.Class
+	refusesLoad  func(capture string) bool
 	// muted keeps reports from being sent. reportErr is the outcome of the last that was.
 	muted     bool
 	reportErr error

@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -242,8 +243,8 @@ func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, re
 	return record(state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, CreatedAt: now()}, result)
 }
 
-// classCapture starts to give the template's active build a capture for the class of a ready host
-// with the labels, unless a host that can restore it has room.
+// classCapture starts to give the template's active build a capture for a ready host with the labels
+// that is of another class or failed to load it, unless a host that can restore it has room.
 // It boots the disk that the build made and runs the start command, so no step runs twice.
 func (l *Leader) classCapture(t state.Template, selector hostrpc.Labels) *job {
 	active := func(view state.View) bool {
@@ -256,7 +257,7 @@ func (l *Leader) classCapture(t state.Template, selector hostrpc.Labels) *job {
 			if err != nil || len(src.captures) == 0 {
 				return err
 			}
-			need := src.need(false)
+			need := l.need(src.launch, false)
 			need.Selector = selector
 			room, noHost := l.fleet.Room(need)
 			if room {
@@ -265,18 +266,20 @@ func (l *Leader) classCapture(t state.Template, selector hostrpc.Labels) *job {
 			from, hosts := src.captures[0], l.fleet.Ready()
 			i := slices.IndexFunc(hosts, func(h fleet.Status) bool {
 				_, has := need.CaptureFor(h)
-				return !has && h.Class.Arch == from.Class.Arch && h.Labels.Match(selector)
+				return !has && h.Class.Arch == from.Class.Arch && h.Labels.Match(selector) && l.loads.mayCapture(src.captures, h)
 			})
 			if i < 0 && noHost == nil {
 				return nil
 			} else if i < 0 {
-				return rpc.Errorf(rpc.Unavailable, "template %q was built for %s, and no such host is ready", t.Name, from.Class.Arch)
+				return cmp.Or(l.loads.giveUp(src.captures),
+					rpc.Errorf(rpc.Unavailable, "template %q was built for %s, and no such host is ready", t.Name, from.Class.Arch))
 			}
 			req := forTemplate(hostrpc.BuildRequest{From: from.ID}, t.Active.Traits)
 			return l.buildOn(ctx, hosts[i], t.Team, req, nil, func(c state.Capture, result hostrpc.BuildResult) error {
 				if result.Failure != "" {
 					return rpc.Errorf(rpc.Internal, "template %q does not start on %s: %s", t.Name, hosts[i].Class, result.Failure)
 				}
+				l.loads.noteCapture(src.captures, c, hosts[i].ID)
 				return l.log.Apply(state.AddClassCapture{TemplateID: t.ID, BuildID: t.Active.ID, Capture: c})
 			})
 		})
@@ -300,7 +303,7 @@ func (l *Leader) Health() error {
 		return err
 	}
 	if len(src.captures) > 0 {
-		if err = l.fleet.Check(src.need(false)); errors.Is(err, fleet.ErrNoMatch) {
+		if err = l.fleet.Check(l.need(src.launch, false)); errors.Is(err, fleet.ErrNoMatch) {
 			l.classCapture(src.template, nil)
 			return errors.New(`template "base" is being prepared for a new class of host`)
 		}

@@ -45,7 +45,7 @@ func findSource(view state.View, team, ref string) (src source, err error) {
 	if src.template, err = view.Template(team, ref); err == nil {
 		t := src.template
 		src.Origin = state.Origin{TemplateID: t.ID, TemplateName: t.Name, RootTemplateID: t.ID, BuildID: t.Active.ID}
-		captures = t.Active.Captures
+		captures, src.replaceable = t.Active.Captures, true
 	} else if s, noSnapshot := view.Snapshot(team, ref); noSnapshot == nil {
 		src.Origin = state.Origin{TemplateID: s.ID, TemplateName: s.Name, RootTemplateID: s.RootTemplateID, BuildID: s.BuildID}
 		src.snapshot, captures = s, []string{s.Capture}

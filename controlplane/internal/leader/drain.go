@@ -104,7 +104,7 @@ func (l *Leader) move(id, from string) error {
 }
 
 func (l *Leader) checkDestination(sb state.Sandbox) error {
-	need := launch{captures: []state.Capture{{ID: ids.NewCapture(sb.ID), Class: sb.Class, Machine: sb.Machine}}}.need(false)
+	need := l.need(launch{captures: []state.Capture{{ID: ids.NewCapture(sb.ID), Class: sb.Class, Machine: sb.Machine}}}, false)
 	need.Selector = selectorOf(l.store.View(), sb)
 	switch room, err := l.fleet.Room(need); {
 	case errors.Is(err, fleet.ErrNoMatch):

@@ -66,7 +66,7 @@ func (l *Leader) createFromImage(queue context.Context, req CreateRequest) (sb s
 		if len(booted) > 0 && (prepared || l.trusts(ref, img)) {
 			l.touchImage(img)
 			origin := state.Origin{TemplateID: id, TemplateName: req.Source, RootTemplateID: id, BuildID: uuid.NewSHA1(uuid.Nil, []byte(img.Content)).String()}
-			sb, err = l.startNew(queue, source{Origin: origin, launch: launch{captures: booted, shared: true}}, req)
+			sb, err = l.startNew(queue, source{Origin: origin, launch: launch{captures: booted, replaceable: true, shared: true}}, req)
 			if _, still := l.store.View().Capture(booted[0].ID); !errors.Is(err, errOtherClass) && (err == nil || still || !isRefusal(err)) {
 				return sb, err
 			}
@@ -173,17 +173,24 @@ func (l *Leader) bootImage(ref imageref.Ref, img state.Image) error {
 	if err != nil {
 		return rpc.Errorf(rpc.Unavailable, "image %s: no %s host is ready to boot it", ref, disk.Class.Arch)
 	}
-	if slices.ContainsFunc(append(l.fleet.Ready(), host), func(h fleet.Status) bool {
-		return slices.ContainsFunc(booted, func(c state.Capture) bool { return c.Class == h.Class })
+	hosts := append([]fleet.Status{host}, l.fleet.Ready()...)
+	if slices.ContainsFunc(hosts, func(h fleet.Status) bool {
+		return slices.ContainsFunc(booted, func(c state.Capture) bool { return c.Class == h.Class && !l.loads.has(c.ID, h.ID) })
 	}) {
 		return nil
 	}
+	i := slices.IndexFunc(hosts, func(h fleet.Status) bool { return h.Class.Arch == disk.Class.Arch && l.loads.mayCapture(booted, h) })
+	if i < 0 {
+		return l.loads.giveUp(booted)
+	}
+	host = hosts[i]
 	return l.buildOn(l.ctx, host, img.Team, forTemplate(hostrpc.BuildRequest{From: disk.ID}, imageTraits(disk.Machine.DiskMiB)), nil,
 		func(c state.Capture, result hostrpc.BuildResult) error {
 			if result.Failure != "" {
 				return rpc.Errorf(rpc.Invalid, "image %s does not boot: %s", ref, result.Failure)
 			}
 			c.Image = img.Content
+			l.loads.noteCapture(booted, c, host.ID)
 			return l.log.Apply(state.AddImageCapture{Capture: c})
 		})
 }

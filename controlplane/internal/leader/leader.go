@@ -76,6 +76,7 @@ type shared struct {
 	jobs    *jobs
 	traffic traffic
 	images  imageWork
+	loads   loadFailures
 
 	buildLogs buildLogs
 	promises  promises

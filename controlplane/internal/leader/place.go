@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
-	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -26,8 +25,10 @@ const (
 type launch struct {
 	// captures are the same machine for different classes of host.
 	captures []state.Capture
-	boot     bool
-	shared   bool
+	// replaceable says that they are a template's or an image's, which can be captured anew.
+	replaceable bool
+	boot        bool
+	shared      bool
 	// only, if set, is the one host that may be used.
 	only string
 	// near, orCordoned and spread are as in fleet.Need.
@@ -37,19 +38,23 @@ type launch struct {
 }
 
 // need leaves out the selector. With spill, any host suits a capture that is not yet durable.
-func (la launch) need(spill bool) fleet.Need {
+func (l *Leader) need(la launch, spill bool) fleet.Need {
 	need := fleet.Need{MemoryMiB: la.captures[0].Machine.MemoryMiB, Near: la.near, OrCordoned: la.orCordoned, Spread: la.spread}
 	for _, c := range la.captures {
 		if need.Captures = append(need.Captures, c.ID); !c.Durable() {
 			need.Near = c.Holder
 		}
 	}
-	// A template or an image is captured anew instead, and so moves on to each host's own release.
-	_, irreplaceable := ids.CapturedSandbox(la.captures[0].ID)
 	need.CaptureFor = func(h fleet.Status) (string, bool) {
 		for i := range la.captures {
 			c := &la.captures[i]
-			fits := c.Class == h.Class || (la.boot || c.DiskOnly) && c.Class.Arch == h.Class.Arch || irreplaceable && slices.Contains(h.OtherClasses, c.Class)
+			fits := c.Class == h.Class || (la.boot || c.DiskOnly) && c.Class.Arch == h.Class.Arch
+			if la.replaceable {
+				// It is captured anew where it does not fit, and so moves on to each host's own release.
+				fits = fits && !l.loads.has(c.ID, h.ID)
+			} else {
+				fits = fits || slices.Contains(h.OtherClasses, c.Class)
+			}
 			if fits && (c.Durable() || c.Holder == h.ID || spill) && (la.only == "" || la.only == h.ID) {
 				return c.ID, true
 			}
@@ -80,8 +85,8 @@ func (l *Leader) start(queue context.Context, sb *state.Sandbox, la launch) erro
 		failure      error
 		last         string
 	)
-	for broken := 0; ; {
-		need := la.need(spill)
+	for broken, unloaded := 0, 0; ; {
+		need := l.need(la, spill)
 		if need.Avoid = refused; la.only == "" {
 			need.Selector = selectorOf(l.store.View(), *sb)
 		}
@@ -114,7 +119,14 @@ func (l *Leader) start(queue context.Context, sb *state.Sandbox, la launch) erro
 		switch failure = hostError("start the sandbox", last, err); {
 		case fleet.Broken(err) && broken+1 < fleet.MaxTries && l.ctx.Err() == nil:
 			broken, refused, failure = broken+1, nil, nil
-		case (errors.Is(err, rpc.Busy) || errors.Is(err, rpc.Unavailable)) && len(refused)+1 < maxRefusals && queue.Err() == nil:
+		case errors.Is(err, rpc.Unloadable) && la.replaceable:
+			l.logger.Warn("a host cannot load a capture", "host", last, "capture", spot.Capture, "error", err)
+			l.loads.add(spot.Capture, last, failure)
+			if unloaded++; unloaded == maxRefusals {
+				return errOtherClass
+			}
+			failure = nil
+		case (errors.Is(err, rpc.Busy) || errors.Is(err, rpc.Unavailable) || errors.Is(err, rpc.Unloadable)) && len(refused)+1 < maxRefusals && queue.Err() == nil:
 			refused = append(refused, last)
 		default:
 			return failure
@@ -165,7 +177,7 @@ func (l *Leader) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sand
 	return nil
 }
 
-// errOtherClass marks the refusal to start a capture on hosts of another class.
+// errOtherClass marks the refusal to start a capture on hosts of another class, or that failed to load it.
 var errOtherClass = rpc.Errorf(rpc.Conflict, "no host can restore its memory")
 
 func (l *Leader) explainNoMatch(c state.Capture) error {

@@ -55,7 +55,8 @@ type Guest struct {
 	Mounts []hostrpc.Mount
 }
 
-// Start returns a VM whose agent has taken its identity.
+// Start returns a VM whose agent has taken its identity. The error is rpc.Unloadable if the VMM
+// refuses the capture.
 func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	boot := spec.Boot || !spec.HasMemory
 	if boot {
@@ -86,11 +87,13 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		return nil, err
 	}
 	v := h.track(s, spec.Meta)
+	loadFailed := false
 	err = v.during(ctx, func(ctx context.Context) error {
 		if boot {
 			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
 		} else {
 			err = s.VM.Restore(ctx)
+			loadFailed = err != nil
 		}
 		if err != nil {
 			return err
@@ -109,6 +112,10 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	})
 	if err != nil {
 		defer v.Destroy()
+		if loadFailed && ctx.Err() == nil && s.Group.OOMKills() == 0 {
+			// If storage was the cause, explainStart says that instead.
+			err = rpc.Errorf(rpc.Unloadable, "the VMM cannot load capture %s: %v", spec.Capture, err)
+		}
 		return nil, h.explainStart(s.Name, err)
 	}
 	return v, nil

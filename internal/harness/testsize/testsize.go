@@ -31,3 +31,11 @@ func OnlyFull(t testing.TB, why string) {
 		t.Skipf("%s: WARREN_TEST_FULL=1 runs this, outside the lab", why)
 	}
 }
+
+// OnlyFullOrLab is OnlyFull for a test that the lab runs too.
+func OnlyFullOrLab(t testing.TB, why string) {
+	t.Helper()
+	if !Asked() && !Lab() {
+		t.Skipf("%s: WARREN_TEST_FULL=1 runs this, and so does the lab", why)
+	}
+}

@@ -36,11 +36,21 @@ type dockerRegistry struct {
 	bytes     map[string]int64
 }
 
+// lacksTool skips a test whose tool is missing. On Firecracker it fails the test, so that a run of
+// the lab that passes has left none out.
+func lacksTool(t *testing.T, format string, args ...any) {
+	t.Helper()
+	if harness.VMM() == "firecracker" {
+		t.Fatalf(format, args...)
+	}
+	t.Skipf(format, args...)
+}
+
 func needPrograms(t *testing.T, names ...string) {
 	t.Helper()
 	for _, name := range names {
 		if _, err := exec.LookPath(name); err != nil {
-			t.Skipf("%s is not installed", name)
+			lacksTool(t, "%s is not installed: run `sudo make deps`", name)
 		}
 	}
 }

@@ -33,11 +33,16 @@ var guestsOwn = []string{"dev", "proc", "sys", "run", "tmp", "etc/hosts", "etc/h
 // listerLayer holds /listtree, which needs no other file.
 func listerLayer(t *testing.T) []byte {
 	t.Helper()
-	needPrograms(t, "go", "umoci")
+	needPrograms(t, "umoci")
 	program := filepath.Join(t.TempDir(), "listtree")
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", program, "./testdata/listtree")
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
-	harness.Exec(t, cmd).OK(t)
+	if harness.Lab() {
+		program = harness.Bin(t, "listtree")
+	} else {
+		needPrograms(t, "go")
+		cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", program, "./testdata/listtree")
+		cmd.Env = append(os.Environ(), "CGO_ENABLED=0")
+		harness.Exec(t, cmd).OK(t)
+	}
 	data, err := os.ReadFile(program)
 	must(t, err)
 	return it.Tar(it.File("listtree", 0o755, string(data)))
@@ -48,7 +53,7 @@ func busyboxLayer(t *testing.T) []byte {
 	needPrograms(t, "busybox")
 	path, _ := exec.LookPath("busybox")
 	if exec.Command("ldd", path).Run() == nil {
-		t.Skip("busybox is not static: install busybox-static")
+		lacksTool(t, "busybox is not static: install busybox-static")
 	}
 	data, err := os.ReadFile(path)
 	must(t, err)

@@ -3,6 +3,7 @@ package e2e
 import (
 	"errors"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -11,23 +12,74 @@ import (
 	"github.com/warren-vm/warren/internal/harness"
 )
 
+func destroyQuickstart(t *testing.T, tf terraformDir) {
+	t.Helper()
+	tf.run(t, "destroy", "-auto-approve").OK(t)
+	ctx, api := harness.Context(t), tf.dev.Client
+	if err := errors.Join(
+		terraformGone(api.Template(ctx, "web")),
+		terraformGone(api.Pool(ctx, "web")),
+		terraformGone(api.SnapshotPolicy(ctx, "rollouts")),
+	); err != nil {
+		t.Error(err)
+	}
+}
+
+// sdkPython returns a Python and the variables with which it finds the published SDK. The lab has
+// only the libraries of the virtual environment, and runs them on its own Python.
+func sdkPython(t *testing.T) (interpreter string, env []string) {
+	t.Helper()
+	venv := filepath.Join(harness.Root(t), ".tools", "venv")
+	found, _ := filepath.Glob(filepath.Join(venv, "lib", "python*", "site-packages", "e2b"))
+	if len(found) == 0 {
+		lacksTool(t, "%s lacks E2B's SDK: run `sudo make deps`", venv)
+	}
+	if harness.Lab() {
+		return "python3", []string{"PYTHONPATH=" + filepath.Dir(found[0])}
+	}
+	return filepath.Join(venv, "bin", "python"), nil
+}
+
+func TestQuickstartOnFirecracker(t *testing.T) {
+	if harness.VMM() != "firecracker" {
+		t.Skip("`sudo make test-lab` runs this")
+	}
+	python, env := sdkPython(t)
+	tf := newTerraformDirFor(t, findTerraform(t), textOf(t, harness.Root(t), "examples/quickstart/main.tf"))
+	d := tf.dev
+	run := func(program string) string {
+		cmd := d.Command(t, python, filepath.Join(harness.Root(t), program))
+		cmd.Env = append(cmd.Env, env...)
+		out := harness.Exec(t, cmd).OK(t)
+		t.Logf("%s:\n%s", program, out)
+		return out
+	}
+	hosts, err := d.Client.Hosts(harness.Context(t))
+	must(t, err)
+	if len(hosts) != 1 || hosts[0].Class.VMM != "firecracker" || hosts[0].Class.Accelerator != "kvm" {
+		t.Fatalf("the hosts are %+v, want one with Firecracker on KVM", hosts)
+	}
+	t.Logf("the host's class is %+v", hosts[0].Class)
+
+	t.Cleanup(func() { destroyQuickstart(t, tf) })
+	tf.run(t, "apply", "-auto-approve").OK(t)
+	d.AwaitPool(t, "web", client.PoolStatus{Ready: 2})
+	// The kernel names this file for each vCPU that a process has.
+	const withVCPUs = `find /proc/[0-9]*/fd -lname 'anon_inode:kvm-vcpu:*' 2>/dev/null | cut -d/ -f1-3 | while read p; do cat $p/comm; done`
+	if vmms := harness.Exec(t, exec.Command("sh", "-c", withVCPUs)).Stdout; strings.Count(vmms, "firecracker") < 2 {
+		t.Fatalf("the processes with a vCPU are %q, want a Firecracker for each warm sandbox", vmms)
+	}
+	wantEqual(t, "the sandboxes that served the page", strings.Count(run("examples/quickstart/main.py"), "serves hello"), 4)
+	wantEqual(t, "the output of the pause and the fork", run("e2e/sdk/pause_fork.py"), "done")
+}
+
 func TestTerraformQuickstartWorksAcrossARestart(t *testing.T) {
 	example := filepath.Join(harness.Root(t), "examples", "quickstart")
 	config, err := os.ReadFile(filepath.Join(example, "main.tf"))
 	must(t, err)
 	tf := newTerraformDir(t, string(config))
 	d := tf.dev
-	t.Cleanup(func() {
-		tf.run(t, "destroy", "-auto-approve").OK(t)
-		ctx := harness.Context(t)
-		if err := errors.Join(
-			terraformGone(d.Client.Template(ctx, "web")),
-			terraformGone(d.Client.Pool(ctx, "web")),
-			terraformGone(d.Client.SnapshotPolicy(ctx, "rollouts")),
-		); err != nil {
-			t.Error(err)
-		}
-	})
+	t.Cleanup(func() { destroyQuickstart(t, tf) })
 	runProgram := func(interpreter, program string) {
 		t.Run(program, func(t *testing.T) {
 			path := filepath.Join(harness.Root(t), ".tools", interpreter)

@@ -25,15 +25,21 @@ import (
 	"github.com/warren-vm/warren/provider"
 )
 
-// terraformCLI returns the program to test with. TF_ACC_TERRAFORM_PATH can name OpenTofu.
+// terraformCLI is findTerraform for a test that the lab leaves out.
 func terraformCLI(t *testing.T) string {
 	t.Helper()
 	if harness.Lab() {
 		t.Skip("the provider is the same on every VMM, and Terraform is slow under nested emulation")
 	}
+	return findTerraform(t)
+}
+
+// findTerraform returns the program to test with. TF_ACC_TERRAFORM_PATH can name OpenTofu.
+func findTerraform(t *testing.T) string {
+	t.Helper()
 	path, err := exec.LookPath(cmp.Or(os.Getenv("TF_ACC_TERRAFORM_PATH"), "terraform"))
 	if err != nil {
-		t.Skipf("`sudo make test` installs Terraform: %v", err)
+		lacksTool(t, "`sudo make test` installs Terraform: %v", err)
 	}
 	return path
 }
@@ -219,7 +225,12 @@ type terraformDir struct {
 
 func newTerraformDir(t *testing.T, config string) terraformDir {
 	t.Helper()
-	tf := terraformDir{cli: terraformCLI(t), dev: harness.Shared(t), dir: t.TempDir()}
+	return newTerraformDirFor(t, terraformCLI(t), config)
+}
+
+func newTerraformDirFor(t *testing.T, cli, config string) terraformDir {
+	t.Helper()
+	tf := terraformDir{cli: cli, dev: harness.Shared(t), dir: t.TempDir()}
 	plugins := filepath.Dir(harness.Bin(t, "terraform-provider-warren"))
 	settings := harness.Exec(t, exec.Command(filepath.Join(harness.Root(t), "scripts", "terraformrc.sh"), plugins)).OK(t)
 	for name, text := range map[string]string{"main.tf": config, "terraformrc": settings} {

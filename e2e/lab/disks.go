@@ -38,6 +38,13 @@ func stagePayload(ctx context.Context, o options, dir string) (plan, error) {
 	if err != nil {
 		return p, err
 	}
+	if _, err := os.Stat(filepath.Join(dir, "tests", "e2e.test")); err == nil {
+		with, err := stageTools(ctx, root, filepath.Join(dir, "bin"))
+		if err != nil {
+			return p, err
+		}
+		o.with = slices.Concat(with, o.with)
+	}
 	if p.Systemd = o.systemd; p.Systemd {
 		p.Commands = slices.Insert(p.Commands, 0, awaitSystemd)
 	}
@@ -148,7 +155,8 @@ func copyFile(from, to string) error {
 		return err
 	}
 	_, err = target.ReadFrom(source)
-	return errors.Join(err, target.Close())
+	// Python compiles a module again if its time has changed.
+	return errors.Join(err, target.Close(), os.Chtimes(to, info.ModTime(), info.ModTime()))
 }
 
 // makeDisk makes a sparse ext4 image, with a copy of the directory content unless that is "".

@@ -12,6 +12,7 @@ import (
 	"hash/crc32"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -31,7 +32,8 @@ const (
 // MinBytes is the smallest bound.
 const MinBytes = 1 << 20
 
-const parallelFetches = 64
+// ParallelFetches is how many fetches from the store run at once.
+func ParallelFetches() int { return max(64, 4*runtime.GOMAXPROCS(0)) }
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
@@ -44,6 +46,7 @@ type Cache struct {
 	data, table *os.File
 	capacity    int
 	bytes       atomic.Int64
+	unreadAhead atomic.Int64 // chunks that FetchAhead has brought or is bringing, and nobody has read
 
 	ctx      context.Context // of fetches, which outlive the read that began them
 	cancel   context.CancelFunc
@@ -63,6 +66,7 @@ type entry struct {
 	chunk, cell, bytes int
 	sums               atomic.Pointer[[ChunkBlocks]uint32] // nil until the chunk has been verified
 	used               atomic.Bool
+	ahead              atomic.Bool   // counted in unreadAhead
 	unread             atomic.Uint32 // calls of Trim since the last read
 }
 
@@ -76,7 +80,7 @@ func Open(dir string, maxBytes int64) (*Cache, error) {
 	}
 	c := &Cache{
 		capacity: int((maxBytes - BlockBytes) / (ChunkBytes + recordBytes)),
-		fetching: make(chan struct{}, parallelFetches),
+		fetching: make(chan struct{}, ParallelFetches()),
 		sets:     map[Key]*Set{},
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
@@ -100,9 +104,12 @@ func (c *Cache) Close() error {
 	c.mu.Lock()
 	c.cancel()
 	c.mu.Unlock()
-	c.fetches.Wait()
+	c.AwaitFetches()
 	return errors.Join(c.data.Close(), c.table.Close())
 }
+
+// AwaitFetches returns once no fetch is running. No read may overlap it.
+func (c *Cache) AwaitFetches() { c.fetches.Wait() }
 
 // Bytes is the size of the cached chunks.
 func (c *Cache) Bytes() int64 { return c.bytes.Load() }
@@ -193,6 +200,7 @@ func (c *Cache) attach(e *entry) bool {
 func (c *Cache) detach(e *entry) {
 	e.set.entries[e.chunk].Store(nil)
 	c.cells[e.cell] = nil
+	c.endAhead(e)
 	c.bytes.Add(-int64(e.bytes))
 	e.set.unref()
 }

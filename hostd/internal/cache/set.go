@@ -22,7 +22,7 @@ var chunkBuffers = sync.Pool{New: func() any { return new([ChunkBytes]byte) }}
 
 // Source is where a set's chunks come from.
 type Source interface {
-	// Fetch returns n chunks from first on, verified and joined.
+	// Fetch returns n chunks from first on, verified and joined. n is at most MaxFetchChunks.
 	Fetch(ctx context.Context, first, n int) ([]byte, error)
 	// Matches reports whether data is the chunk.
 	Matches(chunk int, data []byte) bool
@@ -45,6 +45,7 @@ type Set struct {
 // flight is a fetch, which all who want its chunks wait for.
 type flight struct {
 	first, n int
+	ahead    bool // FetchAhead began it, and took its turn
 	done     chan struct{}
 	data     []byte
 	err      error
@@ -91,10 +92,15 @@ func (s *Set) Read(ctx context.Context, src Source, p []byte, off int64) error {
 			}
 			select {
 			case <-f.done:
-				if f.err != nil {
+				if f.err != nil && f.ahead {
+					continue // the fault may be in a chunk that this read does not need
+				} else if f.err != nil {
 					return f.err
 				}
 				n = copy(p, f.data[off-int64(f.first)*ChunkBytes:])
+				for i := chunk; i <= min(last, f.first+f.n-1); i++ {
+					s.cache.endAhead(s.entries[i].Load())
+				}
 			case <-ctx.Done():
 				gaveUp = ctx.Err() // go on, to start the other fetches
 			}
@@ -117,6 +123,7 @@ func (s *Set) hit(src Source, chunk int, p []byte, within int) bool {
 	if !e.used.Load() {
 		e.used.Store(true)
 	}
+	s.cache.endAhead(e)
 	if e.unread.Load() != 0 {
 		e.unread.Store(0)
 	}
@@ -165,34 +172,56 @@ func (s *Set) join(src Source, chunk, last int) *flight {
 	if f := s.flights[chunk]; f != nil || s.entries[chunk].Load() != nil {
 		return f
 	}
-	f := &flight{first: chunk, done: make(chan struct{})}
+	f := &flight{first: chunk, n: s.missing(chunk, last)}
 	if f.err = c.ctx.Err(); f.err != nil {
+		f.done = make(chan struct{})
 		close(f.done)
 		return f
 	}
+	s.launch(src, f)
+	return f
+}
+
+// missing counts the chunks from first on that one new flight could bring. The caller holds cache.mu.
+func (s *Set) missing(first, last int) (n int) {
+	for first+n <= last && n < MaxFetchChunks && s.flights[first+n] == nil && s.entries[first+n].Load() == nil {
+		n++
+	}
+	return n
+}
+
+// launch starts a flight. The caller holds cache.mu.
+func (s *Set) launch(src Source, f *flight) {
 	if s.flights == nil {
 		s.flights = map[int]*flight{}
 	}
-	for i := chunk; i <= last && f.n < MaxFetchChunks && s.flights[i] == nil && s.entries[i].Load() == nil; i++ {
-		s.flights[i] = f
-		f.n++
+	f.done = make(chan struct{})
+	for i := range f.n {
+		s.flights[f.first+i] = f
 	}
-	c.fetches.Go(func() { s.fly(src, f) })
-	return f
+	s.cache.fetches.Go(func() { s.fly(src, f) })
+}
+
+// turns returns the semaphore that bounds a source's fetches.
+func (c *Cache) turns(src Source) chan struct{} {
+	if own, ok := src.(Separate); ok {
+		return own.Turns()
+	}
+	return c.fetching
 }
 
 func (s *Set) fly(src Source, f *flight) {
 	c := s.cache
-	turns := c.fetching
-	if own, ok := src.(Separate); ok {
-		turns = own.Turns()
+	turns := c.turns(src)
+	if !f.ahead {
+		turns <- struct{}{}
 	}
-	turns <- struct{}{}
 	f.data, f.err = src.Fetch(c.ctx, f.first, f.n)
 	<-turns
-	if f.err == nil {
-		for i := range f.n {
-			s.Put(f.first+i, f.data[i*ChunkBytes:min((i+1)*ChunkBytes, len(f.data))])
+	for i := range f.n {
+		cached := f.err == nil && s.put(f.first+i, f.data[i*ChunkBytes:min((i+1)*ChunkBytes, len(f.data))], f.ahead)
+		if f.ahead && !cached {
+			c.unreadAhead.Add(-1)
 		}
 	}
 	c.mu.Lock()
@@ -207,17 +236,21 @@ func (s *Set) fly(src Source, f *flight) {
 func (s *Set) Fits() bool { return len(s.entries) <= s.cache.capacity/2 }
 
 // Put caches a chunk that is known to be right. If the disk has no room, it does nothing.
-func (s *Set) Put(chunk int, data []byte) {
+func (s *Set) Put(chunk int, data []byte) { s.put(chunk, data, false) }
+
+func (s *Set) put(chunk int, data []byte, ahead bool) (cached bool) {
 	c := s.cache
 	if s.entries[chunk].Load() != nil {
-		return
+		return false
 	}
 	cell, ok := c.take()
 	if !ok {
-		return
+		return false
 	}
 	e := &entry{set: s, chunk: chunk, cell: cell, bytes: len(data)}
 	e.sums.Store(blockSums(data))
+	e.ahead.Store(ahead)
+	e.used.Store(ahead) // or it would be evicted before the chunks that its reader is done with
 	_, err := c.data.WriteAt(data, int64(cell)*ChunkBytes)
 	if err == nil {
 		_, err = c.table.WriteAt(e.record(), int64(cell)*recordBytes)
@@ -228,4 +261,5 @@ func (s *Set) Put(chunk int, data []byte) {
 	if !ok {
 		c.release([]int{cell})
 	}
+	return ok
 }

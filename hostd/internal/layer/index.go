@@ -142,17 +142,15 @@ func (x *index) appendChunk(pack []byte, i int, data []byte) []byte {
 // decodeChunk expands chunk i into the start of dst, and verifies it.
 func (x *index) decodeChunk(dst []byte, i int, stored []byte) error {
 	n := x.chunkBytes(i)
-	var data []byte
+	data := stored
 	var err error
-	if len(stored) == n {
-		data = append(dst[:0:n], stored...)
-	} else {
+	if len(stored) != n {
 		data, err = decompressor().DecodeAll(stored, dst[:0:n])
 	}
 	if err != nil || len(data) != n || chunkSum(data) != x.chunks[i].sum {
 		return rpc.Errorf(rpc.Damaged, "%s is damaged: chunk %d fails its checksum", x.id.packKey(i/packChunks), i)
 	}
-	copy(dst, data) // free unless the decoder moved it
+	copy(dst, data) // free if it is there already
 	return nil
 }
 
@@ -194,19 +192,35 @@ func (p *packed) Matches(i int, data []byte) bool {
 func (p *packed) Fetch(ctx context.Context, first, n int) ([]byte, error) {
 	data := make([]byte, (n-1)*cache.ChunkBytes+p.chunkBytes(first+n-1))
 	for i := first; i < first+n; {
-		pack := i / packChunks
-		end := min(first+n, (pack+1)*packChunks)
-		from, last := p.chunks[i].offset, p.chunks[end-1]
-		stored := make([]byte, last.offset+last.length-from)
-		if err := p.store.ReadAt(ctx, p.id.packKey(pack), stored, int64(from)); err != nil {
+		end := min(first+n, (i/packChunks+1)*packChunks)
+		part := data[(i-first)*cache.ChunkBytes : min(len(data), (end-first)*cache.ChunkBytes)]
+		if err := p.fetchFromPack(ctx, part, i, end); err != nil {
 			return nil, err
 		}
-		for ; i < end; i++ {
-			c := p.chunks[i]
-			if err := p.decodeChunk(data[(i-first)*cache.ChunkBytes:], i, stored[c.offset-from:][:c.length]); err != nil {
-				return nil, err
-			}
-		}
+		i = end
 	}
 	return data, nil
+}
+
+var storedBuffers = sync.Pool{New: func() any { return new([cache.MaxFetchChunks * cache.ChunkBytes]byte) }}
+
+// fetchFromPack fills data with the chunks from first up to end, in one request.
+func (p *packed) fetchFromPack(ctx context.Context, data []byte, first, end int) error {
+	from, last := p.chunks[first].offset, p.chunks[end-1]
+	stored := data // if no chunk is compressed, each arrives in its place
+	if size := int(last.offset + last.length - from); size < len(data) {
+		buf := storedBuffers.Get().(*[cache.MaxFetchChunks * cache.ChunkBytes]byte)
+		defer storedBuffers.Put(buf)
+		stored = buf[:size]
+	}
+	if err := p.store.ReadAt(ctx, p.id.packKey(first/packChunks), stored, int64(from)); err != nil {
+		return err
+	}
+	for i := first; i < end; i++ {
+		c := p.chunks[i]
+		if err := p.decodeChunk(data[(i-first)*cache.ChunkBytes:], i, stored[c.offset-from:][:c.length]); err != nil {
+			return err
+		}
+	}
+	return nil
 }

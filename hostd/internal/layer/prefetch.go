@@ -2,6 +2,7 @@ package layer
 
 import (
 	"context"
+	"iter"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
@@ -10,8 +11,8 @@ import (
 	"github.com/warren-vm/warren/internal/consecutive"
 )
 
-// parallelPrefetches leaves half of the cache's fetches to reads that a guest waits for.
-const parallelPrefetches = 32
+// MaxAheadBytes is how far ahead of one reader it is worth fetching.
+func (lib *Library) MaxAheadBytes() int64 { return lib.cache.MaxAheadBytes() }
 
 // Prefetch gathers chunks to bring into the cache. The zero value is ready.
 type Prefetch struct {
@@ -21,7 +22,7 @@ type Prefetch struct {
 
 // Add asks for the chunks of a data extent, unless they are on this host.
 func (p *Prefetch) Add(l *Layer, e Extent) {
-	if !l.Stored() {
+	if !l.Stored() && l.remote == nil {
 		return
 	}
 	for chunk := int(e.Pos) / cache.ChunkBlocks; chunk < chunkCount(e.Pos+e.Count); chunk++ {
@@ -41,19 +42,48 @@ func (p *Prefetch) Add(l *Layer, e Extent) {
 // Run makes one attempt to fetch the chunks, neighbours together, and gives up at the first failure.
 func (p *Prefetch) Run(ctx context.Context) error {
 	g, ctx := errgroup.WithContext(ctx)
-	g.SetLimit(parallelPrefetches)
+	g.SetLimit(cache.ParallelFetches() / 2) // the rest is for reads that a guest waits for
 	for _, l := range p.order {
-		var source cache.Source = l.packed.Load()
-		if l.remote != nil {
-			source = l.remote
-		}
-		slices.Sort(p.chunks[l])
-		for first, n := range consecutive.RunsUpTo(slices.Compact(p.chunks[l]), cache.MaxFetchChunks) {
+		for first, n := range p.runs(l) {
 			if ctx.Err() != nil {
 				break
 			}
-			g.Go(func() error { return l.set.Fetch(ctx, source, first, first+n-1) })
+			g.Go(func() error { return l.set.Fetch(ctx, l.source(), first, first+n-1) })
 		}
 	}
 	return g.Wait()
+}
+
+// Start begins the fetches that the cache has room for now, and reports whether that was all of them.
+// It does not wait. See cache.Set.FetchAhead.
+func (p *Prefetch) Start() bool {
+	for _, l := range p.order {
+		if !l.fetchAhead(p.runs(l)) {
+			return false
+		}
+	}
+	return true
+}
+
+func (l *Layer) fetchAhead(runs iter.Seq2[int, int]) bool {
+	for first, n := range runs {
+		if !l.set.FetchAhead(l.source(), first, first+n-1) {
+			return false
+		}
+	}
+	return true
+}
+
+// runs yields the first chunk and the length of each fetch from a layer.
+func (p *Prefetch) runs(l *Layer) iter.Seq2[int, int] {
+	slices.Sort(p.chunks[l])
+	p.chunks[l] = slices.Compact(p.chunks[l])
+	return consecutive.RunsUpTo(p.chunks[l], cache.MaxFetchChunks)
+}
+
+func (l *Layer) source() cache.Source {
+	if l.remote != nil {
+		return l.remote
+	}
+	return l.packed.Load()
 }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"runtime"
 	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -33,7 +34,9 @@ func openBucket(ctx context.Context, location string) (*bucket, error) {
 		prefix += "/"
 	}
 	httpClient := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) {
-		t.MaxIdleConnsPerHost = 96
+		// Enough for all fetches and uploads, which grow in number with the cores.
+		t.MaxIdleConnsPerHost = max(96, 6*runtime.GOMAXPROCS(0))
+		t.MaxIdleConns = t.MaxIdleConnsPerHost
 	})
 	cfg, err := config.LoadDefaultConfig(ctx, config.WithHTTPClient(httpClient), config.WithDefaultRegion("us-east-1"))
 	if err != nil {

@@ -16,7 +16,7 @@ import (
 
 const block = layer.BlockBytes
 
-// rig is a pool over a real directory store and the smallest cache.
+// rig is a pool over a real directory store and a cache, by default the smallest.
 type rig struct {
 	t     testing.TB
 	dir   string
@@ -24,15 +24,19 @@ type rig struct {
 	cache *cache.Cache
 	lib   *layer.Library
 	pool  *Pool
+
+	cacheBytes int64
 }
 
-func newRig(t testing.TB) *rig {
+func newRig(t testing.TB) *rig { return newRigWithCache(t, cache.MinBytes) }
+
+func newRigWithCache(t testing.TB, cacheBytes int64) *rig {
 	// In memory if possible, since the store syncs each of thousands of objects.
 	dir, err := os.MkdirTemp("/dev/shm", "warren-test-")
 	if err != nil {
 		dir = t.TempDir()
 	}
-	r := &rig{t: t, dir: dir}
+	r := &rig{t: t, dir: dir, cacheBytes: cacheBytes}
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	r.store, err = store.Open(t.Context(), filepath.Join(r.dir, "store"), time.Minute)
 	ensure.NoError(t, err)
@@ -45,7 +49,7 @@ func newRig(t testing.TB) *rig {
 // open returns references to those of the wanted layers that are local.
 func (r *rig) open(wanted map[layer.ID]bool) (local map[layer.ID]*layer.Layer) {
 	var err error
-	r.cache, err = cache.Open(filepath.Join(r.dir, "cache"), cache.MinBytes)
+	r.cache, err = cache.Open(filepath.Join(r.dir, "cache"), r.cacheBytes)
 	ensure.NoError(r.t, err)
 	log := slog.New(slog.NewTextHandler(r.t.Output(), nil))
 	r.lib, local, err = layer.OpenLibrary(layer.Config{

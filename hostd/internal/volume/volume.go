@@ -1,8 +1,8 @@
 // Package volume makes block devices of layers: an immutable Stack, and a Volume that adds a
 // writable head. It knows nothing of how they are presented to a VMM.
 //
-// Reads take no lock, and writes only their own volume's. Neither allocates unless it must wait
-// for the store.
+// Reads wait for no lock, and writes only for their own volume's. Neither allocates, unless it
+// starts a fetch from the store or waits for one.
 package volume
 
 import (
@@ -54,6 +54,10 @@ type Volume struct {
 	writing sync.RWMutex
 	// changing orders the replacements of view.
 	changing sync.Mutex
+
+	mark    *mark  // nil unless a Discard is expected; guarded by writing
+	marks   uint64 // counts the calls of Mark; guarded by writing
+	streams streams
 }
 
 // view is what a volume consists of at one time.
@@ -81,6 +85,7 @@ func (v *Volume) Size() int64 { return v.bytes }
 func (v *Volume) outside(off, n int64) bool { return off < 0 || n < 0 || n > v.bytes-off }
 
 // ReadAt fills p from any offset. See cache.NoWait for a read that does not wait for the store.
+// Sequential reads that follow such a read's failure are fetched ahead.
 func (v *Volume) ReadAt(ctx context.Context, p []byte, off int64) error {
 	if v.outside(off, int64(len(p))) {
 		return ErrRange
@@ -88,7 +93,9 @@ func (v *Volume) ReadAt(ctx context.Context, p []byte, off int64) error {
 	if v.OnRead != nil {
 		v.OnRead(off, len(p))
 	}
-	return readUnaligned(ctx, v, p, off)
+	err := readUnaligned(ctx, v, p, off)
+	v.noteRead(off, off+int64(len(p)), err != nil)
+	return err
 }
 
 func (v *Volume) readBlocks(ctx context.Context, p []byte, block uint32) error {
@@ -102,6 +109,17 @@ func (v *Volume) readBlocks(ctx context.Context, p []byte, block uint32) error {
 			return err
 		}
 	}
+}
+
+// run returns the state of a block in the highest head that has it, and how many blocks from there
+// on share that, up to limit. Absent blocks are the stack's.
+func (w *view) run(block, limit uint32) (state layer.State, count uint32) {
+	for _, head := range w.heads {
+		if state, limit = head.Run(block, limit); state != layer.Absent {
+			break
+		}
+	}
+	return state, limit
 }
 
 // read fills p from the heads from depth down, and the stack.
@@ -198,6 +216,7 @@ func (v *Volume) change(ctx context.Context, p []byte, off, n int64) error {
 func (v *Volume) writeBlocks(p []byte, block, count uint32) error {
 	v.writing.RLock()
 	defer v.writing.RUnlock()
+	v.noteWrite(block, count)
 	view := v.view.Load()
 	switch {
 	case view == nil:
@@ -236,6 +255,7 @@ func (v *Volume) patch(ctx context.Context, part []byte, block uint32, within in
 		}
 	}
 	copy(buf[within:], part)
+	v.noteWrite(block, 1)
 	return v.view.Load().heads[0].Write(buf[:], block)
 }
 

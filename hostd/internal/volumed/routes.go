@@ -54,6 +54,8 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.attach(ctx, st, req) })
 	})
 	query(s, mux, volumeapi.FirstPages, s.firstPages)
+	query(s, mux, volumeapi.MarkDrive, s.markDrive)
+	query(s, mux, volumeapi.Discard, s.discard)
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
 		s.reserve.spend()
 		err = s.withSlot(req.Name, func(slot *slot) (err error) {

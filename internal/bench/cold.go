@@ -70,12 +70,27 @@ func measureCold(ctx context.Context, r *run) error {
 	if err := r.pullLargeImage(ctx); err != nil {
 		return fmt.Errorf("prepare the image: %w", err)
 	}
+	drive, err := r.storeDrive(ctx)
+	if err != nil {
+		return fmt.Errorf("prepare the drive: %w", err)
+	}
 	near := func(ctx context.Context, keep record) error { return r.timeCold(ctx, keep, "cold", 0) }
-	far := func(ctx context.Context, keep record) error { return r.timeCold(ctx, keep, "cold_delayed", coldDelay) }
+	far := func(ctx context.Context, keep record) error {
+		if err := r.timeCold(ctx, keep, "cold_delayed", coldDelay); err != nil {
+			return err
+		}
+		// The host has just lost its cache, and no sandbox has this drive.
+		rate, err := r.timeSequential(ctx, drive)
+		if err == nil && len(r.report.series("cold_delayed").Values) > 0 { // not the warm-up
+			r.report.add("sequential", "MiB/s", rate)
+		}
+		return err
+	}
 	if err := r.alternate(ctx, "round", near, far); err != nil {
 		return err
 	}
 	r.report.compare("fetched_mib", medianAlone, "fetched", "fetched")
+	r.report.compare("sequential_mib_per_second", medianAlone, "sequential", "sequential")
 	r.report.compare("cold_ms", medianAlone, "cold", "cold")
 	r.report.compare("cold_delayed_ms", medianAlone, "cold_delayed", "cold_delayed")
 	r.report.compare("cold_overhead_ms", medianDifference, "cold", "warm")

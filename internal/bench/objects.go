@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -21,6 +22,10 @@ type objectServer struct {
 
 	delay               atomic.Int64 // a time.Duration
 	sentBytes, requests atomic.Int64
+
+	// Objects that are stored while hiding is set are in no listing, so no collection deletes them.
+	hiding atomic.Bool
+	hidden sync.Map
 }
 
 const uploadPrefix = ".upload"
@@ -36,6 +41,9 @@ func (s *objectServer) ServeHTTP(plain http.ResponseWriter, r *http.Request) {
 	case key == "":
 		err = s.list(w, r.URL.Query().Get("prefix"))
 	case r.Method == http.MethodPut:
+		if s.hiding.Load() {
+			s.hidden.Store(key, true)
+		}
 		err = s.put(path, r)
 	case r.Method == http.MethodDelete:
 		err = os.Remove(path)
@@ -89,6 +97,9 @@ func (s *objectServer) list(w io.Writer, prefix string) error {
 	}
 	for _, e := range entries {
 		key, _ := url.PathUnescape(e.Name())
+		if _, hidden := s.hidden.Load(key); hidden {
+			continue
+		}
 		rest, below := strings.CutPrefix(key, prefix)
 		if info, err := e.Info(); err == nil && below && !strings.Contains(rest, "/") && !strings.HasPrefix(key, uploadPrefix) {
 			result.Contents = append(result.Contents, object{key, info.Size()})

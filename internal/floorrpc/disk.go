@@ -29,3 +29,11 @@ type DiskLoad struct {
 
 // DiskTimes is the time per request of each case. `warren-hostd disk-load` prints one.
 type DiskTimes map[string]time.Duration
+
+// SequentialRead is what `warren-hostd sequential read` prints.
+type SequentialRead struct {
+	Bytes   int64         `json:"bytes"`
+	Elapsed time.Duration `json:"elapsed"`
+	// CRC is the IEEE CRC-32 of what was read.
+	CRC uint32 `json:"crc"`
+}

@@ -62,6 +62,7 @@ type Server struct {
 	mux       *http.ServeMux
 	http      *http.Server
 	meter     meter
+	free      freeSpace
 	env       *net.UnixListener
 	envServed sync.WaitGroup
 }

@@ -36,6 +36,13 @@ func (s *Server) registerControl() {
 	agentapi.MountDrive.Handle(s.mux, func(_ context.Context, m agentapi.Mount) (rpc.Empty, error) {
 		return rpc.Empty{}, s.config.Machine.MountDrive(m)
 	})
+	agentapi.ListFree.Handle(s.mux, func(_ context.Context, req agentapi.FreeRequest) (agentapi.FreeBlocks, error) {
+		return s.free.list(req)
+	})
+	agentapi.NoteDiscarded.Handle(s.mux, func(_ context.Context, d agentapi.Discarded) (rpc.Empty, error) {
+		s.free.noteDiscarded(d)
+		return rpc.Empty{}, nil
+	})
 	agentapi.MountTrees.Handle(s.mux, func(_ context.Context, mounts []hostrpc.Mount) ([]int, error) {
 		return s.config.Trees.Set(mounts)
 	})

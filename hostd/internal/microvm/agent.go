@@ -118,7 +118,7 @@ func (v *VM) Configure(ctx context.Context, env map[string]string) error {
 	})
 }
 
-// Sync writes the guest's dirty file data to its drives.
+// Sync writes the guest's dirty file data to its drives, and takes its deleted files out of them.
 func (v *VM) Sync(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
 	defer cancel()
@@ -126,6 +126,7 @@ func (v *VM) Sync(ctx context.Context) error {
 		if _, err := tell(ctx, v, agentapi.Sync, rpc.Empty{}); err != nil {
 			return fmt.Errorf("flush the file systems: %w", err)
 		}
+		v.DiscardFreeBlocks(ctx)
 		return nil
 	})
 }

@@ -47,6 +47,9 @@ type appetite struct {
 	reclaiming     atomic.Bool
 	// droppedAt is what moved was when the guest last dropped its cache.
 	droppedAt atomic.Int64
+
+	discards   discards
+	discarding bool // a discard began with this stretch
 }
 
 // observe measures the VM, and returns it as the policy sees it and how long it has been quiet. A
@@ -56,14 +59,20 @@ func (a *appetite) observe(in *instance, vm *microvm.VM, now time.Time) (g press
 		a.private, a.mark = private, min(a.mark, private)
 	}
 	if a.private-a.mark >= growthBytes {
-		a.mark, a.grewAt, a.workedAt = a.private, now, now
+		if a.mark, a.grewAt = a.private, now; !a.discarding {
+			a.workedAt = now
+		}
 	}
 	if elapsed := now.Sub(a.measuredAt); elapsed >= workStretch {
 		cpu, _ := vm.CPUTime() // fails only if the VM has ended
 		moved, err := vm.MovedBytes()
-		if a.measuredAt.IsZero() || float64(cpu-a.cpu) > workShare*float64(elapsed) || moved-a.moved > workBytes {
+		ownCPU, ownMoved := cpu-a.cpu-time.Duration(a.discards.cpu.Swap(0)), moved-a.moved-a.discards.moved.Swap(0)
+		if a.measuredAt.IsZero() {
+			a.workedAt, a.discards.beganAt = now, now
+		} else if float64(ownCPU) > workShare*float64(elapsed) || ownMoved > workBytes {
 			a.workedAt = now
 		}
+		a.discarding = false
 		a.measuredAt, a.cpu, a.moved, a.movedUnknown = now, cpu, moved, err != nil
 	}
 

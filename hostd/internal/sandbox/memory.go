@@ -174,6 +174,7 @@ func (m *Manager) govern(ctx context.Context, reading pressure.Reading, now time
 			}
 			m.carryOut(r.instance, r.vm, order, now)
 		}
+		m.discardIfDue(ctx, r.instance, r.vm, now, r.quiet)
 		m.reclaimIfQuiet(ctx, r.instance, r.vm, r.quiet, plan.Level >= pressure.Reclaiming)
 	}
 	m.publish(ctx, plan, now)

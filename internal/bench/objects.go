@@ -117,3 +117,16 @@ func (w countingWriter) Write(p []byte) (int, error) {
 	w.n.Add(int64(len(p)))
 	return w.ResponseWriter.Write(p)
 }
+
+// ReadFrom lets the kernel send a file, so that the server takes little CPU from what is measured.
+// It counts the bytes first, since their reader may be done before this is.
+func (w countingWriter) ReadFrom(r io.Reader) (int64, error) {
+	var expected int64
+	if part, ok := r.(*io.LimitedReader); ok {
+		expected = part.N
+	}
+	w.n.Add(expected)
+	n, err := io.Copy(w.ResponseWriter, r)
+	w.n.Add(n - expected)
+	return n, err
+}

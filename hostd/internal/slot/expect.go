@@ -6,12 +6,8 @@ import (
 	"time"
 )
 
-const (
-	// expectTime is how long a paused sandbox has a slot kept for it.
-	expectTime = 2 * time.Minute
-	// expectDelay leaves the CPUs to the rest of the pause.
-	expectDelay = 30 * time.Millisecond
-)
+// expectTime is how long a paused sandbox has a slot kept for it.
+const expectTime = 2 * time.Minute
 
 // Expect gets one slot ready for the resume of a capture that was just made, unless the pool has
 // its limit of those. Older ones are not displaced: a host that pauses faster than it resumes would
@@ -19,9 +15,9 @@ const (
 func (p *Pool) Expect(l Load) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if len(p.expected) < p.maxExpected {
-		p.expected = append(p.expected, &shelf{load: l, want: 1, expires: time.Now().Add(expectTime)})
-		time.AfterFunc(expectDelay, p.Refill)
+	if len(p.expected) < p.limits.resumes {
+		p.expected = append(p.expected, &stock{load: l, base: 1, expires: time.Now().Add(expectTime)})
+		p.Refill()
 		time.AfterFunc(expectTime, p.Refill) // which also drops what has expired
 	}
 }
@@ -30,36 +26,33 @@ func (p *Pool) Expect(l Load) {
 func (p *Pool) takeExpected(ctx context.Context, l Load) *Slot {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	i := slices.IndexFunc(p.expected, func(sh *shelf) bool { return sh.load == l })
+	i := slices.IndexFunc(p.expected, func(st *stock) bool { return st.load == l })
 	if i < 0 {
 		return nil
 	}
 	kept := p.expected[i]
-	if stocked := kept.stocked; stocked != nil { // finishing a slot is sooner than starting another
+	if made := kept.made; made != nil { // finishing a slot is sooner than starting another
 		p.mu.Unlock()
 		select {
-		case <-stocked:
+		case <-made:
 		case <-ctx.Done():
 		}
 		p.mu.Lock()
 	}
-	defer p.drop(func(sh *shelf) bool { return sh == kept })
+	defer p.dropStock(kept)
 	return p.pop(kept)
 }
 
-// Shed destroys the slots that are kept for resumes, and returns once they are gone.
-func (p *Pool) Shed() {
-	var slots []*Slot
+// ShedExpected destroys the slots that are kept for resumes, and returns once they are gone.
+func (p *Pool) ShedExpected() { p.destroy(p.retireExpected()) }
+
+// retireExpected stops keeping slots for resumes, and returns those that were ready.
+func (p *Pool) retireExpected() (slots []*Slot) {
 	p.mu.Lock()
-	for _, sh := range p.expected {
-		slots, sh.slots, sh.want = append(slots, sh.slots...), nil, 0
+	defer p.mu.Unlock()
+	for _, st := range p.expected {
+		slots = append(slots, st.retire()...)
 	}
 	p.expected = nil
-	p.mu.Unlock()
-	for _, s := range slots {
-		s.Kill()
-	}
-	for _, s := range slots {
-		p.maker.Destroy(s)
-	}
+	return slots
 }

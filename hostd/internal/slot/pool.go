@@ -2,6 +2,7 @@ package slot
 
 import (
 	"context"
+	"log/slog"
 	"slices"
 	"sync"
 	"time"
@@ -12,45 +13,51 @@ import (
 
 const (
 	// Each of the captures used last has slots filled and waiting for it, until it falls idle.
-	waitingCaptures   = 8
 	waitingPerCapture = 2
 	waitingIdleLimit  = 10 * time.Minute
 
-	// refillDelay leaves the CPUs to a guest that has just started, unless its shelf is bare or it
-	// has answered its first request.
-	refillDelay = 1500 * time.Millisecond
-	// makeTimeout bounds the making of one slot, which can wait out an outage of the store.
-	makeTimeout = 3 * time.Minute
+	// forkTime is how long after a capture's first use its starts add empty slots instead of filled
+	// ones. A fork's children all start in that time, and no more starts follow them.
+	forkTime = 10 * time.Second
+	// shedTime is how long after Shed no slots are added. While memory is short, Shed comes more often.
+	shedTime = 15 * time.Second
 )
 
-// shelf holds slots that are alike.
-type shelf struct {
-	load    Load // zero for empty slots
-	want    int
-	slots   []*Slot
-	expires time.Time
-	stocked chan struct{} // nil, or closed once the slot that was begun last is made
+// slotMaker is the part of Maker that a pool uses.
+type slotMaker interface {
+	Make(ctx context.Context) (*Slot, error)
+	makeOther(ctx context.Context, class hostrpc.Class) (*Slot, error)
+	Fill(ctx context.Context, s *Slot, l Load) error
+	Destroy(s *Slot)
 }
 
-// Pool keeps slots ready, so that a start has nothing to make.
+// Pool keeps slots ready, so that a start has nothing to make. Each start that finds none makes it
+// keep one more, and it gives up again those that go unused.
 type Pool struct {
-	maker *Maker
-	wake  chan struct{}
-	timer *time.Timer // wakes the refill later
-	tasks sync.WaitGroup
+	maker  slotMaker
+	log    *slog.Logger
+	limits limits
+	wake   chan struct{}
+	tasks  sync.WaitGroup // that destroy slots
 
-	mu      sync.Mutex
-	empty   *shelf
-	waiting []*shelf // least recently used first
-
-	expected    []*shelf // see Expect
-	maxExpected int
+	mu          sync.Mutex
+	empty       *stock
+	waiting     []*stock  // for shared captures, least recently used first
+	expected    []*stock  // see Expect
+	making      int       // slots, for all stocks together
+	refillAt    time.Time // when the last refill that was put off is due
+	growthAfter time.Time // see shedTime
 }
 
 // NewPool returns a pool that keeps spare empty slots, and up to resumes for Expect, while Run runs.
+// Either can be Auto.
 func NewPool(maker *Maker, spare, resumes int) *Pool {
-	p := &Pool{maker: maker, wake: make(chan struct{}, 1), empty: &shelf{want: spare}, maxExpected: resumes}
-	p.timer = time.AfterFunc(0, p.Refill)
+	return newPool(maker, maker.Logger, maker.hostSize().limits(spare, resumes))
+}
+
+func newPool(maker slotMaker, log *slog.Logger, l limits) *Pool {
+	p := &Pool{maker: maker, log: log, limits: l, wake: make(chan struct{}, 1), empty: &stock{base: l.spare}}
+	p.Refill()
 	return p
 }
 
@@ -76,16 +83,20 @@ func (p *Pool) Take(ctx context.Context, l Load, shared bool) (*Slot, error) {
 // TakeOther is Take for a capture of a class other than the host's own. Nothing is kept ready for
 // those. It is rpc.Invalid if the host lacks that release of the VMM.
 func (p *Pool) TakeOther(ctx context.Context, l Load, class hostrpc.Class) (*Slot, error) {
-	driver, ok := p.maker.OtherDrivers[class]
-	if !ok {
-		return nil, rpc.Errorf(rpc.Invalid, "its memory was captured on %s and this host is %s; it can start here from its disk alone",
-			class, p.maker.Driver.Class())
-	}
-	s, err := p.maker.makeFor(ctx, driver)
+	s, err := p.maker.makeOther(ctx, class)
 	if err != nil {
 		return nil, err
 	}
 	return p.fill(ctx, s, l)
+}
+
+func (m *Maker) makeOther(ctx context.Context, class hostrpc.Class) (*Slot, error) {
+	driver, ok := m.OtherDrivers[class]
+	if !ok {
+		return nil, rpc.Errorf(rpc.Invalid, "its memory was captured on %s and this host is %s; it can start here from its disk alone",
+			class, m.Driver.Class())
+	}
+	return m.makeFor(ctx, driver)
 }
 
 func (p *Pool) fill(ctx context.Context, s *Slot, l Load) (*Slot, error) {
@@ -96,43 +107,62 @@ func (p *Pool) fill(ctx context.Context, s *Slot, l Load) (*Slot, error) {
 	return s, nil
 }
 
+// take returns the best slot that is ready, or nil.
 func (p *Pool) take(l Load, shared bool) (s *Slot, filled bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	from := p.empty
+	grown := false
 	if shared {
-		if sh := p.shelfFor(l); len(sh.slots) > 0 {
-			from = sh
+		st := p.stockFor(l)
+		if s = p.pop(st); s != nil {
+			p.replaceTaken(st)
+			return s, true
 		}
+		grown = time.Since(st.firstUse) >= forkTime && p.grow(st)
 	}
-	s = p.pop(from)
-	if len(from.slots) == 0 {
+	if s = p.pop(p.empty); s == nil && !grown && !p.limits.fixedSpare {
+		p.grow(p.empty)
+	}
+	if grown {
 		p.Refill()
-	} else {
-		p.timer.Reset(refillDelay)
 	}
-	return s, s != nil && from != p.empty
+	p.replaceTaken(p.empty)
+	return s, false
 }
 
-// shelfFor returns the load's shelf, as the most recently used.
-func (p *Pool) shelfFor(l Load) *shelf {
-	sh := &shelf{load: l, want: waitingPerCapture}
-	if i := slices.IndexFunc(p.waiting, func(sh *shelf) bool { return sh.load == l }); i >= 0 {
-		sh = p.waiting[i]
+// grow makes a stock keep one more slot, if the pool may.
+func (p *Pool) grow(st *stock) bool {
+	extra := p.empty.extra
+	for _, st := range p.waiting {
+		extra += st.extra
+	}
+	if extra >= p.limits.extra || time.Now().Before(p.growthAfter) {
+		return false
+	}
+	st.extra++
+	return true
+}
+
+// stockFor returns the load's stock, as the most recently used.
+func (p *Pool) stockFor(l Load) *stock {
+	st := &stock{load: l, base: waitingPerCapture, firstUse: time.Now()}
+	if i := slices.IndexFunc(p.waiting, func(st *stock) bool { return st.load == l }); i >= 0 {
+		st = p.waiting[i]
 		p.waiting = slices.Delete(p.waiting, i, i+1)
-	} else if len(p.waiting) == waitingCaptures {
-		oldest := p.waiting[0]
-		p.drop(func(sh *shelf) bool { return sh == oldest })
+	} else if len(p.waiting) == p.limits.captures {
+		p.dropStock(p.waiting[0])
 	}
-	sh.expires = time.Now().Add(waitingIdleLimit)
-	p.waiting = append(p.waiting, sh)
-	return sh
+	st.expires = time.Now().Add(waitingIdleLimit)
+	p.waiting = append(p.waiting, st)
+	return st
 }
 
-func (p *Pool) pop(sh *shelf) *Slot {
-	for len(sh.slots) > 0 {
-		s := sh.slots[0]
-		sh.slots = sh.slots[1:]
+// pop takes a stock's oldest slot whose VMM has not died, or returns nil.
+func (p *Pool) pop(st *stock) *Slot {
+	for len(st.ready) > 0 {
+		s := st.ready[0]
+		st.ready = st.ready[1:]
+		st.unused = min(st.unused, len(st.ready))
 		if !s.dead() {
 			return s
 		}
@@ -141,25 +171,20 @@ func (p *Pool) pop(sh *shelf) *Slot {
 	return nil
 }
 
-// drop removes the shelves of filled slots that match.
-func (p *Pool) drop(match func(*shelf) bool) {
-	for _, shelves := range [...]*[]*shelf{&p.waiting, &p.expected} {
-		*shelves = slices.DeleteFunc(*shelves, func(sh *shelf) bool {
-			if !match(sh) {
+// drop removes the stocks of filled slots that match.
+func (p *Pool) drop(match func(*stock) bool) {
+	for _, stocks := range [...]*[]*stock{&p.waiting, &p.expected} {
+		*stocks = slices.DeleteFunc(*stocks, func(st *stock) bool {
+			if !match(st) {
 				return false
 			}
-			p.retire(sh)
+			p.releaseAll(st.retire())
 			return true
 		})
 	}
 }
 
-func (p *Pool) retire(sh *shelf) {
-	for _, s := range sh.slots {
-		p.Release(s)
-	}
-	sh.slots, sh.want = nil, 0
-}
+func (p *Pool) dropStock(st *stock) { p.drop(func(other *stock) bool { return other == st }) }
 
 // Release kills a slot's VMM now, and removes the slot in the background.
 func (p *Pool) Release(s *Slot) {
@@ -167,13 +192,19 @@ func (p *Pool) Release(s *Slot) {
 	p.tasks.Go(func() { p.maker.Destroy(s) })
 }
 
+func (p *Pool) releaseAll(slots []*Slot) {
+	for _, s := range slots {
+		p.Release(s)
+	}
+}
+
 // Waiting lists the captures for which slots are kept.
 func (p *Pool) Waiting() []string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var ids []string
-	for _, sh := range slices.Concat(p.waiting, p.expected) {
-		ids = append(ids, sh.load.Capture)
+	for _, st := range slices.Concat(p.waiting, p.expected) {
+		ids = append(ids, st.load.Capture)
 	}
 	return ids
 }
@@ -182,95 +213,46 @@ func (p *Pool) Waiting() []string {
 func (p *Pool) Forget(captures []string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.drop(func(sh *shelf) bool { return slices.Contains(captures, sh.load.Capture) })
+	p.drop(func(st *stock) bool { return slices.Contains(captures, st.load.Capture) })
+}
+
+// Shed gives memory back. It destroys the slots that are kept for resumes and those that demand has
+// added, and returns once they are gone.
+func (p *Pool) Shed() {
+	var slots []*Slot
+	p.mu.Lock()
+	p.growthAfter = time.Now().Add(shedTime)
+	for _, st := range p.growing() {
+		st.extra = 0
+		slots = append(slots, st.trim()...)
+	}
+	p.mu.Unlock()
+	p.destroy(append(slots, p.retireExpected()...))
+}
+
+// growing returns the stocks that follow demand.
+func (p *Pool) growing() []*stock { return append([]*stock{p.empty}, p.waiting...) }
+
+// destroy returns once the slots are gone.
+func (p *Pool) destroy(slots []*Slot) {
+	var destroying sync.WaitGroup
+	for _, s := range slots {
+		destroying.Go(func() { p.maker.Destroy(s) })
+	}
+	destroying.Wait()
 }
 
 // Flush discards every slot that is kept or being made, as when their volumes are gone.
 func (p *Pool) Flush() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.drop(func(*shelf) bool { return true })
-	fresh := &shelf{want: p.empty.want}
-	p.retire(p.empty)
-	p.empty = fresh
-}
-
-// Refill makes Run replace the slots that are missing.
-func (p *Pool) Refill() {
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
-}
-
-// Run keeps the shelves stocked until ctx ends.
-func (p *Pool) Run(ctx context.Context) {
-	tidy := time.NewTicker(time.Minute)
-	defer tidy.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-p.wake:
-		case <-tidy.C:
-		}
-		for sh := p.lacking(); sh != nil && ctx.Err() == nil; sh = p.lacking() {
-			if err := p.stock(ctx, sh); err != nil {
-				if ctx.Err() == nil {
-					p.maker.Logger.Warn("cannot make a slot ahead of time", "capture", sh.load.Capture, "error", err)
-				}
-				p.Forget([]string{sh.load.Capture})
-				break
-			}
-		}
-	}
-}
-
-// lacking returns the shelf that needs a slot most, if any does.
-func (p *Pool) lacking() *shelf {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.drop(func(sh *shelf) bool { return time.Now().After(sh.expires) })
-	var neediest *shelf
-	for _, sh := range append([]*shelf{p.empty}, p.waiting...) {
-		if len(sh.slots) < sh.want && (neediest == nil || len(sh.slots) <= len(neediest.slots)) {
-			neediest = sh
-		}
-	}
-	if i := slices.IndexFunc(p.expected, func(sh *shelf) bool { return len(sh.slots) == 0 }); neediest == nil && i >= 0 {
-		return p.expected[i]
-	}
-	return neediest
-}
-
-func (p *Pool) stock(ctx context.Context, sh *shelf) error {
-	ctx, cancel := context.WithTimeout(ctx, makeTimeout)
-	defer cancel()
-	stocked := make(chan struct{})
-	defer close(stocked)
-	p.mu.Lock()
-	sh.stocked = stocked
-	p.mu.Unlock()
-	s, err := p.maker.Make(ctx)
-	if err != nil {
-		return err
-	}
-	if sh.load != (Load{}) {
-		err = p.maker.Fill(ctx, s, sh.load)
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if err != nil || len(sh.slots) >= sh.want {
-		p.Release(s)
-		return err
-	}
-	sh.slots = append(sh.slots, s)
-	return nil
+	p.drop(func(*stock) bool { return true })
+	p.releaseAll(p.empty.retire())
+	p.empty = &stock{base: p.limits.spare}
 }
 
 // Close destroys the kept slots and waits for the released ones. Run must have returned.
 func (p *Pool) Close() {
-	p.timer.Stop()
 	p.Flush()
 	p.tasks.Wait()
 }

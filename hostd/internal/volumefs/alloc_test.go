@@ -75,7 +75,7 @@ func TestFUSERequestsDoNotAllocate(t *testing.T) {
 	ends := ensure.Value(unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0))
 	defer unix.Close(ends[0])
 	defer unix.Close(ends[1])
-	c, m := newConn(ends[0], &handler{FS: d.fs}, &fuse.MountOptions{Name: "test"}), new(message)
+	c, m := newConn(ends[:1], &handler{FS: d.fs}, &fuse.MountOptions{Name: "test"}).queues[0], new(message)
 	id := d.lookup("disk").id
 	write := append(raw(&fuse.WriteIn{InHeader: fuse.InHeader{Opcode: opWrite, NodeId: id}, Offset: 2 * block, Size: block}), content[2*block:][:block]...)
 	read := raw(&fuse.ReadIn{InHeader: fuse.InHeader{Opcode: opRead, NodeId: id}, Size: 4 * block})

@@ -10,13 +10,19 @@ import (
 	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/cpu"
 	"golang.org/x/sys/unix"
 )
 
 const (
-	opRead  = 15
-	opWrite = 16
-	opPoll  = 40
+	opRead      = 15
+	opWrite     = 16
+	opInterrupt = 36
+	opPoll      = 40
+
+	ioctlClone = 0x8004e500 // FUSE_DEV_IOC_CLONE
+
+	coresPerQueue = 4
 
 	// In a message, data begins at dataStart, which is a page boundary, and its header just before.
 	dataStart   = 4096
@@ -32,95 +38,137 @@ var messages = sync.Pool{New: func() any { return new(message) }}
 // locks that the whole mount shares. So reads and writes that need no waiting are answered here,
 // and go-fuse is given the rest.
 type conn struct {
-	fd      int
+	queues  []*queue
 	handler *handler
 	rest    *fuse.ProtocolServer
 	options *fuse.MountOptions
-
-	idle    atomic.Int32 // readers that wait for a request
-	maxIdle int32
 	readers sync.WaitGroup
-	read    func() // readRequests, bound once so that starting a reader does not allocate
 }
 
-func newConn(fd int, h *handler, options *fuse.MountOptions) *conn {
-	c := &conn{fd: fd, handler: h, rest: fuse.NewProtocolServer(h, options), options: options, maxIdle: int32(min(max(runtime.GOMAXPROCS(0), 2), 16))}
-	c.read = c.readRequests
+// queue is one descriptor of the connection, and its readers. A new request goes to whichever reader
+// is idle. The kernel then keeps it under that descriptor's own lock, and takes its reply only there.
+type queue struct {
+	*conn
+	fd      int
+	read    func() // readRequests, bound once so that starting a reader does not allocate
+	maxIdle int32
+	idle    atomic.Int32 // readers that wait for a request
+	_       cpu.CacheLinePad
+}
+
+// newConn keeps up to one reader idle for each core.
+func newConn(fds []int, h *handler, options *fuse.MountOptions) *conn {
+	c := &conn{handler: h, rest: fuse.NewProtocolServer(h, options), options: options}
+	for _, fd := range fds {
+		q := &queue{conn: c, fd: fd, maxIdle: int32(max(2, runtime.GOMAXPROCS(0)/len(fds)))}
+		q.read = q.readRequests
+		c.queues = append(c.queues, q)
+	}
 	return c
 }
 
 // mount allows devices, of which the file system has only those that AddDevice makes.
-func mount(path string, h *handler, options *fuse.MountOptions) (*conn, error) {
-	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+func mount(path string, h *handler, options *fuse.MountOptions) (_ *conn, err error) {
+	fds, err := openDevices((runtime.GOMAXPROCS(0) + coresPerQueue - 1) / coresPerQueue)
+	c := newConn(fds, h, options)
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, c.close())
+		}
+	}()
 	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: "/dev/fuse", Err: err}
+		return nil, err
 	}
-	data := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,max_read=%d,default_permissions,allow_other", fd, unix.S_IFDIR, options.MaxWrite)
+	first := c.queues[0]
+	data := fmt.Sprintf("fd=%d,rootmode=%o,user_id=0,group_id=0,max_read=%d,default_permissions,allow_other", first.fd, unix.S_IFDIR, options.MaxWrite)
 	if err := unix.Mount("warren", path, "fuse.warren", unix.MS_NOSUID, data); err != nil {
-		return nil, errors.Join(err, unix.Close(fd))
+		return nil, err
 	}
-	c := newConn(fd, h, options)
+	for _, q := range c.queues[1:] {
+		if err := unix.IoctlSetPointerInt(q.fd, ioctlClone, first.fd); err != nil {
+			return nil, fmt.Errorf("add a descriptor to the connection: %w", err)
+		}
+	}
 	greeting := messages.Get().(*message)
 	defer messages.Put(greeting)
-	request, err := c.receive(greeting)
+	request, err := first.receive(greeting)
 	if err != nil {
-		return nil, errors.Join(err, unix.Close(fd))
+		return nil, err
 	}
-	c.answer(request)
+	first.answer(request)
 	return c, nil
+}
+
+// openDevices opens /dev/fuse count times. With an error it returns the descriptors that it has opened.
+func openDevices(count int) (fds []int, _ error) {
+	for range count {
+		fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return fds, &os.PathError{Op: "open", Path: "/dev/fuse", Err: err}
+		}
+		fds = append(fds, fd)
+	}
+	return fds, nil
 }
 
 // serve returns once the kernel has ended the connection, and no request is in progress.
 func (c *conn) serve() {
-	c.startReader()
+	for _, q := range c.queues {
+		q.startReader()
+	}
 	c.readers.Wait()
 }
 
-func (c *conn) close() error { return unix.Close(c.fd) }
+func (c *conn) close() (err error) {
+	for _, q := range c.queues {
+		err = errors.Join(err, unix.Close(q.fd))
+	}
+	return err
+}
 
-func (c *conn) startReader() {
-	c.idle.Add(1)
-	c.readers.Add(1)
-	go c.read()
+func (q *queue) startReader() {
+	q.idle.Add(1)
+	q.readers.Add(1)
+	go q.read()
 }
 
 // readRequests sees to it that some reader is always idle, since any request can block.
-func (c *conn) readRequests() {
-	defer c.readers.Done()
+func (q *queue) readRequests() {
+	defer q.readers.Done()
 	m := messages.Get().(*message)
 	defer messages.Put(m)
 	for {
-		request, err := c.receive(m)
+		request, err := q.receive(m)
 		if err != nil {
 			if !errors.Is(err, unix.ENODEV) {
-				c.options.Logger.Printf("Cannot read a FUSE request: %v", err)
+				q.options.Logger.Printf("Cannot read a FUSE request: %v", err)
 			}
 			return
 		}
-		if c.idle.Add(-1) == 0 {
-			c.startReader()
+		if q.idle.Add(-1) == 0 {
+			q.startReader()
 		}
-		c.answer(request)
-		if !c.stay() {
+		q.answer(request)
+		if !q.stay() {
 			return
 		}
 	}
 }
 
 // stay counts a reader as idle again, unless enough are.
-func (c *conn) stay() bool {
-	for idle := c.idle.Load(); idle < c.maxIdle; idle = c.idle.Load() {
-		if c.idle.CompareAndSwap(idle, idle+1) {
+func (q *queue) stay() bool {
+	for idle := q.idle.Load(); idle < q.maxIdle; idle = q.idle.Load() {
+		if q.idle.CompareAndSwap(idle, idle+1) {
 			return true
 		}
 	}
 	return false
 }
 
-func (c *conn) receive(m *message) ([]byte, error) {
+func (q *queue) receive(m *message) ([]byte, error) {
 	for {
 		p := m[dataStart-inBytes:]
-		if n, err := unix.Read(c.fd, p); err == nil {
+		if n, err := unix.Read(q.fd, p); err == nil {
 			return p[:n], nil
 		} else if !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.ENOENT) {
 			return nil, err
@@ -128,14 +176,26 @@ func (c *conn) receive(m *message) ([]byte, error) {
 	}
 }
 
-func (c *conn) answer(request []byte) {
+func (q *queue) answer(request []byte) {
 	m := messages.Get().(*message)
 	defer messages.Put(m)
 	reply := m[dataStart-headerBytes:]
-	if n, code := c.answerNow(request, reply[headerBytes:]); code != mustWait {
-		c.send(reply[:headerBytes+n], (*fuse.InHeader)(unsafe.Pointer(&request[0])).Unique, code)
-	} else if n, _ := c.rest.HandleRequest([][]byte{request}, [][]byte{reply}); n > 0 {
-		_, _ = unix.Write(c.fd, reply[:n])
+	header := (*fuse.InHeader)(unsafe.Pointer(&request[0]))
+	if n, code := q.answerNow(request, reply[headerBytes:]); code != mustWait {
+		q.send(reply[:headerBytes+n], header.Unique, code)
+		return
+	}
+	n, _ := q.rest.HandleRequest([][]byte{request}, [][]byte{reply})
+	switch {
+	case n == 0:
+	case header.Opcode == opInterrupt:
+		// An interrupt that overtook its request has the reply "send it again". Only the request's
+		// descriptor takes that, and any of them can have it.
+		for _, other := range q.queues {
+			_, _ = unix.Write(other.fd, reply[:n])
+		}
+	default:
+		_, _ = unix.Write(q.fd, reply[:n])
 	}
 }
 
@@ -164,14 +224,14 @@ func (c *conn) answerNow(request, body []byte) (n int, code fuse.Status) {
 }
 
 // send fills in a message's header. Sending fails only if the kernel has no more use for it.
-func (c *conn) send(p []byte, unique uint64, code fuse.Status) {
+func (q *queue) send(p []byte, unique uint64, code fuse.Status) {
 	*(*fuse.OutHeader)(unsafe.Pointer(&p[0])) = fuse.OutHeader{Length: uint32(len(p)), Status: -int32(code), Unique: unique}
-	_, _ = unix.Write(c.fd, p)
+	_, _ = unix.Write(q.fd, p)
 }
 
 func (c *conn) notify(code fuse.Status, words ...uint64) {
 	words = append(make([]uint64, headerBytes/8), words...)
-	c.send(unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), 8*len(words)), 0, code)
+	c.queues[0].send(unsafe.Slice((*byte)(unsafe.Pointer(&words[0])), 8*len(words)), 0, code)
 }
 
 // dropPages empties an inode's page cache.

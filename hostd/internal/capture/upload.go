@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"runtime"
 	"sync"
 	"time"
 
@@ -16,9 +17,13 @@ import (
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
+// An upload mostly waits for the store. The library bounds the packs that all of them have in memory.
+var (
+	parallelUploads = max(16, runtime.GOMAXPROCS(0))  // captures
+	parallelLayers  = max(4, runtime.GOMAXPROCS(0)/8) // of each
+)
+
 const (
-	parallelUploads = 16 // captures
-	parallelLayers  = 4  // of each
 	// uploadDelay leaves the CPUs and the disk to the rest of the call that made a capture, unless
 	// someone waits for the upload.
 	uploadDelay = 100 * time.Millisecond

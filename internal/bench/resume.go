@@ -10,6 +10,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/floorrpc"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // together calls f for each index at once, and returns the latest of the times that it gave.
@@ -60,39 +61,50 @@ func measureResume(ctx context.Context, r *run) error {
 			return err
 		}
 	}
-	warren := func(ctx context.Context, keep record) error { return r.timeResumes(ctx, keep, count) }
 	floor := func(ctx context.Context, keep record) error {
 		launch, restore, err := r.floorRestore(ctx, floorrpc.LaunchRequest{Count: count, FromKept: true})
 		keep("floor_resumes", restore)
 		keep("floor_launch", launch)
 		return err
 	}
-	if err := r.alternate(ctx, "round", warren, floor); err != nil {
+	if err := r.alternate(ctx, "round", r.timeResumes("resumes", count, true), floor, r.timeResumes("no_slot_resumes", count, false)); err != nil {
 		return err
 	}
 	r.report.compare("ratio", medianRatio, "resumes", "floor_resumes")
+	r.report.compare("no_slot_ratio", medianRatio, "no_slot_resumes", "floor_resumes")
 	return nil
 }
 
 // timeResumes makes new sandboxes in each round, so that each has one capture, as the floor's have.
-func (r *run) timeResumes(ctx context.Context, keep record, count int) error {
-	all, _, err := r.burst(ctx, count)
-	if err == nil {
-		_, err = together(count, func(i int) (time.Time, error) {
-			_, err := r.api.Pause(ctx, all[i].ID, client.PauseRequest{WaitDurable: true})
-			return time.Time{}, err
-		})
-	}
-	if err == nil {
-		var answered time.Time
-		began := r.settle(ctx)
-		answered, err = together(count, func(i int) (time.Time, error) {
-			if _, err := r.api.Resume(ctx, all[i].ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
+// Without slots, it first has the host give up those that it fills for sandboxes that it has just
+// paused, so that the resumes are like those after a long pause.
+func (r *run) timeResumes(series string, count int, slots bool) trial {
+	return func(ctx context.Context, keep record) error {
+		all, _, err := r.burst(ctx, count)
+		if err == nil {
+			_, err = together(count, func(i int) (time.Time, error) {
+				_, err := r.api.Pause(ctx, all[i].ID, client.PauseRequest{WaitDurable: true})
 				return time.Time{}, err
-			}
-			return r.command(ctx, all[i], firstCommand)
-		})
-		keep("resumes", answered.Sub(began))
+			})
+		}
+		if err == nil && !slots {
+			_, err = r.api.Collect(ctx)
+		}
+		if err == nil {
+			var answered time.Time
+			began := r.settle(ctx)
+			answered, err = together(count, func(i int) (time.Time, error) {
+				ctx := trace.Start(ctx)
+				if _, err := r.api.Resume(ctx, all[i].ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
+					return time.Time{}, err
+				}
+				if !slots && !hasPhase(ctx, "attach") {
+					return time.Time{}, errors.New("a filled slot waited for a resume that was to have none")
+				}
+				return r.command(ctx, all[i], firstCommand)
+			})
+			keep(series, answered.Sub(began))
+		}
+		return errors.Join(err, r.remove(ctx, all))
 	}
-	return errors.Join(err, r.remove(ctx, all))
 }

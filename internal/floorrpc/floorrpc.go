@@ -21,10 +21,11 @@ const (
 	// Info describes the VMM, which the benchmark checks against Warren's.
 	Info rpc.Method[rpc.Empty, hostrpc.Class] = "/floor/v1/info"
 	// Launch starts VMMs, and returns once each waits for its restore. Their networks and their
-	// private copies of the disk are made first, and are not in Elapsed.
+	// private copies of the disk are made first, and are not in Elapsed. Firecracker's VMMs of one
+	// capture share its memory file, and QEMU's each have a copy.
 	Launch rpc.Method[LaunchRequest, Launched] = "/floor/v1/launch"
-	// Restore restores waiting VMMs, all at once, and runs the script in each, with no other call
-	// to the agent. With no script it gives each guest an identity instead, as a warm sandbox has.
+	// Restore restores waiting VMMs and greets their agents, taking turns as Warren's restores do.
+	// Each then runs the script, if there is one.
 	Restore rpc.Method[RunRequest, Timing] = "/floor/v1/restore"
 	// Run runs the script in restored VMs, all at once.
 	Run rpc.Method[RunRequest, Timing] = "/floor/v1/run"

@@ -30,10 +30,13 @@ func inputs() []string {
 var untouched = time.Unix(1, 0)
 
 // plainVolumes implements slot.Volumes with ordinary files. A capture is a directory of dir that
-// holds the inputs. Each slot gets copies, of the memory too, since QEMU punches holes in it. Copies
-// are used again, since mending one is much quicker than making one.
+// holds the inputs. Each slot gets copies, which are used again, since mending one is much quicker
+// than making one.
 type plainVolumes struct {
 	dir string
+	// shareMemory gives slots links to their capture's memory instead, so that siblings share its
+	// pages as Warren's do. QEMU cannot have that: it punches holes in the file as its guest frees pages.
+	shareMemory bool
 
 	mu       sync.Mutex
 	uids     map[string]int         // by slot
@@ -46,8 +49,11 @@ type spareCopy struct {
 	of   string // the file that it equals, if that is known
 }
 
-func newPlainVolumes(dir string) *plainVolumes {
-	return &plainVolumes{dir: dir, uids: map[string]int{}, captures: map[string]string{}, spare: map[string][]spareCopy{}}
+func newPlainVolumes(dir string, shareMemory bool) *plainVolumes {
+	return &plainVolumes{
+		dir: dir, shareMemory: shareMemory,
+		uids: map[string]int{}, captures: map[string]string{}, spare: map[string][]spareCopy{},
+	}
 }
 
 func (v *plainVolumes) Path(name string) string { return filepath.Join(v.dir, name) }
@@ -69,7 +75,13 @@ func (v *plainVolumes) Attach(_ context.Context, req volumeapi.AttachRequest) er
 	uid := v.uids[req.Name]
 	for _, name := range inputs() {
 		from, to := filepath.Join(v.Path(req.Capture), name), filepath.Join(v.Path(req.Name), name)
-		if err := errors.Join(v.clone(from, to), os.Chown(to, uid, uid), os.Chtimes(to, untouched, untouched)); err != nil {
+		var err error
+		if v.shareMemory && name == volumeapi.MemoryFile {
+			err = errors.Join(os.Link(from, to), os.Chmod(to, 0o644)) // it stays root's, so that no VMM can change it
+		} else {
+			err = errors.Join(v.clone(from, to), os.Chown(to, uid, uid), os.Chtimes(to, untouched, untouched))
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -115,7 +127,11 @@ func (v *plainVolumes) Remove(_ context.Context, slot string) error {
 	defer v.mu.Unlock()
 	for _, name := range inputs() {
 		used, kept := filepath.Join(v.Path(slot), name), spareCopy{path: v.Path(slot + "." + name)}
-		if info, err := os.Stat(used); err == nil && info.ModTime().Equal(untouched) {
+		var st unix.Stat_t
+		if unix.Stat(used, &st) != nil || st.Nlink > 1 { // another slot or a capture still has it
+			continue
+		}
+		if time.Unix(st.Mtim.Unix()).Equal(untouched) {
 			kept.of = filepath.Join(v.Path(v.captures[slot]), name)
 		}
 		if os.Rename(used, kept.path) == nil {

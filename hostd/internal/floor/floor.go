@@ -68,7 +68,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		defer func() { err = errors.Join(err, unix.Unmount(dir, unix.MNT_DETACH)) }()
 	}
 
-	f := &floor{files: newPlainVolumes(dir), capture: "capture"}
+	f := &floor{files: newPlainVolumes(dir, !p.Driver.Traits().LenientMemory), capture: "capture"}
 	if err := f.export(ctx, cfg); err != nil {
 		return fmt.Errorf("copy capture %s: %w", cfg.Capture, err)
 	}

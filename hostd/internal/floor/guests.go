@@ -78,15 +78,25 @@ func (f *floor) each(ctx context.Context, vms []floorrpc.VM, work func(context.C
 
 func (f *floor) restore(ctx context.Context, req floorrpc.RunRequest) (floorrpc.Timing, error) {
 	return f.each(ctx, req.VMs, func(ctx context.Context, g *guest) (time.Time, error) {
-		if err := g.VM.Restore(ctx); err != nil {
-			return time.Time{}, err
+		if err := g.start(ctx, f.meta.Defaults); err != nil || req.Script == "" {
+			return time.Now(), err
 		}
-		if req.Script != "" {
-			return g.run(ctx, req.Script)
-		}
-		_, err := g.transport.Greet(ctx, agentapi.Identity{Defaults: f.meta.Defaults, SandboxID: g.Name})
-		return time.Now(), err
+		return g.run(ctx, req.Script)
 	})
+}
+
+// start restores and greets a guest in its turn, as Warren does.
+func (g *guest) start(ctx context.Context, defaults agentapi.Defaults) error {
+	done, err := microvm.TakeTurn(ctx)
+	if err != nil {
+		return err
+	}
+	defer done()
+	if err := g.VM.Restore(ctx); err != nil {
+		return err
+	}
+	_, err = g.transport.Greet(ctx, agentapi.Identity{Defaults: defaults, SandboxID: g.Name, Epoch: 1})
+	return err
 }
 
 func (f *floor) run(ctx context.Context, req floorrpc.RunRequest) (floorrpc.Timing, error) {

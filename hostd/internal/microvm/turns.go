@@ -15,6 +15,9 @@ const turnTime = time.Second
 // from the caches, and the first would be ready as late as the last.
 var restores = make(turns, runtime.NumCPU())
 
+// TakeTurn waits until a restore may begin, as Host.Start does. Call done once its guest is greeted.
+func TakeTurn(ctx context.Context) (done func(), err error) { return restores.take(ctx, turnTime) }
+
 // turns has an element for each turn that is taken.
 type turns chan struct{}
 

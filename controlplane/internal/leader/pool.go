@@ -1,7 +1,6 @@
 package leader
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"time"
@@ -16,10 +15,6 @@ import (
 
 // refillBatch bounds the starts that one pool has in flight, which leaves slots for callers.
 const refillBatch = 4
-
-// refillDelay leaves the CPUs to the first command of a sandbox that was just claimed. It ends
-// early once a second one is missing, as in a burst.
-const refillDelay = time.Second
 
 // PutPool adds a pool or, if ref is not empty, replaces that one. It fills in the background.
 func (l *Leader) PutPool(ref string, p state.Pool) (state.Pool, error) {
@@ -103,12 +98,6 @@ func (l *Leader) retire(sb state.Sandbox) error {
 }
 
 func (l *Leader) refill(team, id string) error {
-	delay, cancel := context.WithTimeout(l.ctx, refillDelay)
-	defer cancel()
-	_ = l.await(delay, func(view state.View) bool {
-		pool, err := view.Pool(team, id)
-		return err != nil || pool.Warm-view.Count(pool, state.Warm) > 1
-	})
 	view := l.store.View()
 	pool, err := view.Pool(team, id)
 	if err != nil {

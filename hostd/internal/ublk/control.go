@@ -136,8 +136,9 @@ func Sweep(owner uint64) error {
 	return errors.Join(errs...)
 }
 
+// udevRule sets two flags against probing, because some rules, such as bcache's, heed only the device mapper's.
 const udevRule = `# Written by Warren. Guests write these drives, so the host must not look into them.
-SUBSYSTEM=="block", KERNEL=="ublkb9?????", ENV{UDEV_DISABLE_PERSISTENT_STORAGE_RULES_FLAG}="1", ENV{SYSTEMD_READY}="0", ENV{UDISKS_IGNORE}="1", OPTIONS:="nowatch"
+SUBSYSTEM=="block", KERNEL=="ublkb9?????", ENV{UDEV_DISABLE_PERSISTENT_STORAGE_RULES_FLAG}="1", ENV{DM_UDEV_DISABLE_OTHER_RULES_FLAG}="1", ENV{SYSTEMD_READY}="0", ENV{UDISKS_IGNORE}="1", OPTIONS:="nowatch"
 `
 
 // HideFromUdev keeps udev, if it runs, from probing the devices for file systems, RAID members and

@@ -5,6 +5,7 @@
 //	debian-v1/base.ext4             the disk of the template "base"
 //	initramfs/DIGEST.cpio           one for each build of the guest agent
 //	firecracker/VERSION/            firecracker and jailer
+//	firecracker-choice              the version and SHA-256 of the release to use, if not the pinned one
 package assetdir
 
 import (
@@ -71,8 +72,16 @@ func (d Debian) Check() error {
 // Initramfs is the directory of the initramfs archives.
 func Initramfs(dir string) string { return filepath.Join(dir, "initramfs") }
 
-// FirecrackerVersion is the release that setup downloads.
+// FirecrackerVersion is the release that setup downloads, unless it is given another.
 const FirecrackerVersion = "v1.16.1"
 
 // Firecracker is the directory of that release.
-func Firecracker(dir string) string { return filepath.Join(dir, "firecracker", FirecrackerVersion) }
+func Firecracker(dir string) string { return FirecrackerRelease(dir, FirecrackerVersion) }
+
+// FirecrackerRelease is the directory of any release.
+func FirecrackerRelease(dir, version string) string {
+	return filepath.Join(dir, "firecracker", version)
+}
+
+// FirecrackerChoice is the file that ChosenFirecracker reads.
+func FirecrackerChoice(dir string) string { return filepath.Join(dir, "firecracker-choice") }

@@ -25,8 +25,10 @@ type Options struct {
 	Dir string
 	// AgentPath is the warren-guest program. If it is empty, the initramfs is left to Load.
 	AgentPath string
-	// Firecracker asks for the pinned release to be downloaded.
+	// Firecracker asks for a release to be downloaded: the one that was last named, or else the pinned one.
 	Firecracker bool
+	// FirecrackerVersion and FirecrackerSHA256 name a release, and imply Firecracker.
+	FirecrackerVersion, FirecrackerSHA256 string
 	// Mirror is the URL of a Debian mirror, optionally followed by a comma and the URL of its
 	// security archive, which is otherwise the first with "-security" appended. If it is empty,
 	// WARREN_DEBIAN_MIRROR applies, and then mmdebstrap's default.
@@ -57,6 +59,12 @@ func Setup(ctx context.Context, o Options) error {
 			return err
 		}
 	}
+	var firecracker release
+	if o.Firecracker || o.FirecrackerVersion != "" || o.FirecrackerSHA256 != "" {
+		if firecracker, err = wantedRelease(dir, o.FirecrackerVersion, o.FirecrackerSHA256); err != nil {
+			return err
+		}
+	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return fmt.Errorf("make the assets directory: %w", err)
 	}
@@ -76,8 +84,8 @@ func Setup(ctx context.Context, o Options) error {
 			return fmt.Errorf("make the guest kernel and the base image: %w", err)
 		}
 	}
-	if o.Firecracker {
-		if err := ensureFirecracker(ctx, dir, pinnedRelease, report); err != nil {
+	if firecracker.version != "" {
+		if err := ensureFirecracker(ctx, dir, firecracker, report); err != nil {
 			return err
 		}
 	}
@@ -118,7 +126,7 @@ func Check(dir, agentPath string) error {
 	return err
 }
 
-// FindFirecracker returns the release that Setup downloaded, or else the programs on PATH. The
+// FindFirecracker returns the release that Setup chose, or else the programs on PATH. The
 // paths are absolute and free of links. The error names `warren setup`.
 func FindFirecracker(dir string) (firecracker, jailer string, err error) {
 	firecracker, jailer, err = assetdir.FindFirecracker(cmp.Or(dir, DefaultDir))

@@ -17,36 +17,42 @@ import (
 	"github.com/warren-vm/warren/internal/assetdir"
 )
 
-// release is an archive of Firecracker's.
-type release struct {
-	url, sha256 string
-}
-
 const (
-	version         = assetdir.FirecrackerVersion
 	maxReleaseBytes = 64 << 20
 	downloadTimeout = 10 * time.Minute
+	// digestFile, beside the programs of a release other than the pinned one, holds its archive's SHA-256.
+	digestFile = "archive.sha256"
 )
 
-var (
-	pinnedRelease = release{
-		url:    "https://github.com/firecracker-microvm/firecracker/releases/download/" + version + "/firecracker-" + version + "-x86_64.tgz",
-		sha256: "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
-	}
-	releasePrograms = []string{"firecracker", "jailer"}
-)
+var releasePrograms = []string{"firecracker", "jailer"}
 
-// ensureFirecracker downloads r unless it is in dir. The caller holds the lock of dir.
+// ensureFirecracker downloads r unless it is in dir, and makes it the release that hostd uses.
+// The caller holds the lock of dir.
 func ensureFirecracker(ctx context.Context, dir string, r release, report progress) error {
-	target := assetdir.Firecracker(dir)
-	if hasPrograms(target) {
-		return nil
+	target := assetdir.FirecrackerRelease(dir, r.version)
+	if !hasPrograms(target) {
+		if err := fetchFirecracker(ctx, dir, r, report); err != nil {
+			return err
+		}
+	} else if kept, err := os.ReadFile(filepath.Join(target, digestFile)); err == nil && string(kept) != r.sha256 {
+		return fmt.Errorf("%s came from an archive with SHA-256 %s, want %s", target, kept, r.sha256)
 	}
-	report.printf("Downloading Firecracker %s", version)
+	if r.version != pinnedRelease.version {
+		report.printf("Using Firecracker %s instead of %s, which Warren is tested with", r.version, pinnedRelease.version)
+	}
+	return choose(dir, r)
+}
+
+func fetchFirecracker(ctx context.Context, dir string, r release, report progress) error {
+	target, pinned := assetdir.FirecrackerRelease(dir, r.version), r.version == pinnedRelease.version
+	report.printf("Downloading Firecracker %s", r.version)
 	archive, err := download(ctx, r.url)
+	if err != nil && !pinned {
+		return fmt.Errorf("download Firecracker (or put firecracker and jailer in %s): %w", target, err)
+	}
 	if err != nil {
 		// A host that cannot reach the release may have been given the programs another way.
-		if installed, _, findErr := assetdir.FindFirecracker(dir); findErr == nil && ctx.Err() == nil {
+		if installed, _, findErr := assetdir.FindPinnedFirecracker(dir); findErr == nil && ctx.Err() == nil {
 			report.printf("Using %s, since the download failed: %v", installed, err)
 			return nil
 		}
@@ -55,7 +61,13 @@ func ensureFirecracker(ctx context.Context, dir string, r release, report progre
 	if got := fmt.Sprintf("%x", sha256.Sum256(archive)); got != r.sha256 {
 		return fmt.Errorf("%s has SHA-256 %s, want %s", r.url, got, r.sha256)
 	}
-	if err := publish(dir, target, func(out, _ string) error { return unpackRelease(archive, out) }); err != nil {
+	err = publish(dir, target, func(out, _ string) error {
+		if err := unpackRelease(archive, r.version, out); err != nil || pinned {
+			return err
+		}
+		return os.WriteFile(filepath.Join(out, digestFile), []byte(r.sha256), 0o644)
+	})
+	if err != nil {
 		return fmt.Errorf("unpack Firecracker: %w", err)
 	}
 	return nil
@@ -96,7 +108,7 @@ func download(ctx context.Context, url string) ([]byte, error) {
 }
 
 // unpackRelease writes the programs into dir, without the version in their names.
-func unpackRelease(archive []byte, dir string) error {
+func unpackRelease(archive []byte, version, dir string) error {
 	wanted := map[string]string{}
 	for _, program := range releasePrograms {
 		wanted[fmt.Sprintf("release-%[1]s-x86_64/%[2]s-%[1]s-x86_64", version, program)] = filepath.Join(dir, program)

@@ -19,12 +19,16 @@ import (
 
 // releaseOf returns an archive laid out as Firecracker's, whose programs print their names.
 func releaseOf(t *testing.T, programs ...string) []byte {
+	return archiveOf(t, pinnedRelease.version, programs...)
+}
+
+func archiveOf(t *testing.T, version string, programs ...string) []byte {
 	var archive bytes.Buffer
 	zipped := gzip.NewWriter(&archive)
 	members := tar.NewWriter(zipped)
 	for _, program := range programs {
 		script := "#!/bin/sh\nprintf " + program
-		name := "release-v1.16.1-x86_64/" + program + "-v1.16.1-x86_64"
+		name := "release-" + version + "-x86_64/" + program + "-" + version + "-x86_64"
 		ensure.NoError(t, members.WriteHeader(&tar.Header{Name: name, Size: int64(len(script))}))
 		_, err := members.Write([]byte(script))
 		ensure.NoError(t, err)
@@ -37,7 +41,7 @@ func releaseOf(t *testing.T, programs ...string) []byte {
 func serve(t *testing.T, pinned []byte, handler http.HandlerFunc) release {
 	server := httptest.NewServer(handler)
 	t.Cleanup(server.Close)
-	return release{url: server.URL, sha256: fmt.Sprintf("%x", sha256.Sum256(pinned))}
+	return release{version: pinnedRelease.version, url: server.URL, sha256: fmt.Sprintf("%x", sha256.Sum256(pinned))}
 }
 
 func send(data []byte, announced int) http.HandlerFunc {

@@ -77,6 +77,10 @@ nfpms:
         dst: /etc/warren/
         type: config
         file_info: { mode: 0600 }
+      - src: examples/systemd/needrestart.conf
+        dst: /etc/needrestart/conf.d/warren.conf
+        type: config
+        file_info: { mode: 0644 }
 
 # The Terraform registry wants the provider's checksums in a file of their own, so dist.sh writes them.
 checksum:

@@ -85,6 +85,27 @@ func TestInstallScriptInstallsOnlyWhatMatchesItsChecksum(t *testing.T) {
 			if unit := textOf(t, prefix, "lib/systemd/system/warren-server.service"); !strings.Contains(unit, "\nExecStart=\""+prefix+"/bin/warren\" server\n") {
 				t.Errorf("the unit does not start the installed program:\n%s", unit)
 			}
+			if unit := textOf(t, prefix, "lib/systemd/system/warren-volumes.service"); !strings.Contains(unit, "\nExecStop=\""+prefix+"/bin/warren-hostd\" pause\n") {
+				t.Errorf("the unit does not stop with the installed program:\n%s", unit)
+			}
 		})
 	}
+}
+
+func TestInstallScriptKeepsNeedrestartFromTheVolumeServer(t *testing.T) {
+	needPrograms(t, "perl")
+	source := t.TempDir()
+	must(t, os.CopyFS(source, smallRelease(t)))
+	overlay(t, "/etc")
+	overlay(t, "/usr/local")
+	must(t, os.MkdirAll("/etc/needrestart", 0o755))
+	harness.Exec(t, exec.Command(filepath.Join(harness.Root(t), "scripts", "install.sh"), releaseVersion, source)).OK(t)
+
+	// needrestart evaluates the file as Perl, and skips a service whose pattern in override_rc maps to 0.
+	const skipped = `use strict; my %nrconf = (override_rc => {qr(^dbus) => 0}); eval do { local $/; <STDIN> }; die $@ if $@;
+		my $rules = $nrconf{override_rc};
+		print join " ", grep { my $unit = $_; grep { $unit =~ /$_/ && !$rules->{$_} } keys %$rules } @ARGV`
+	perl := exec.Command("perl", "-e", skipped, "dbus.service", "warren-hostd.service", "warren-server.service", "warren-volumes.service")
+	perl.Stdin = strings.NewReader(textOf(t, "/etc/needrestart/conf.d/warren.conf"))
+	wantEqual(t, "the services that are not restarted", harness.Exec(t, perl).OK(t), "dbus.service warren-volumes.service")
 }

@@ -4,7 +4,8 @@
 #   install.sh VERSION SOURCE [PREFIX]
 #
 # SOURCE is the URL or the directory that holds the files of `make dist`. PREFIX is /usr/local by
-# default. Nothing is started or restarted, and nothing outside PREFIX is written.
+# default. Nothing is started or restarted. Nothing outside PREFIX is written, except a file that keeps
+# needrestart, where it is installed, from restarting the volume server.
 set -eu
 
 die() {
@@ -83,13 +84,24 @@ main() {
 	esac
 	for name in $units; do
 		unit=warren-$name.service
-		BIN=$prefix/bin awk 'sub(/^ExecStart=\/usr\/bin\//, "") { $1 = "ExecStart=\"" ENVIRON["BIN"] "/" $1 "\"" } 1' \
+		BIN=$prefix/bin awk '/^Exec[A-Za-z]*=\/usr\/bin\// { split($1, part, "=/usr/bin/"); $1 = part[1] "=\"" ENVIRON["BIN"] "/" part[2] "\"" } 1' \
 			"$work/$programs/systemd/$unit" >"$work/$unit"
 		put 644 "$work/$unit" "$prefix/lib/systemd/system"
 	done
 	for name in $settings; do
 		put 644 "$work/$programs/systemd/$name.env" "$prefix/share/warren"
 	done
+	[ "$platform" = linux_amd64 ] || return 0
+	put 644 "$work/$programs/systemd/needrestart.conf" "$prefix/share/warren"
+	# systemd finds the units under these prefixes only.
+	case ${prefix%/} in
+	/usr | /usr/local)
+		if [ -d /etc/needrestart ] && [ -w /etc/needrestart ]; then
+			cp "$work/$programs/systemd/needrestart.conf" "$work/warren.conf"
+			put 644 "$work/warren.conf" /etc/needrestart/conf.d
+		fi
+		;;
+	esac
 }
 
 # Last, so that a download that was cut short runs nothing.

@@ -58,6 +58,10 @@ func TestUnitsStartWarrenAndACommandOutlivesTheirRestarts(t *testing.T) {
 	if restarts := sh("systemctl show --value --property=NRestarts warren-server warren-volumes warren-hostd"); strings.Trim(restarts, "0\n") != "" {
 		t.Errorf("the units came up only after restarts: %q", restarts)
 	}
+	sh("test -f /etc/needrestart/conf.d/warren.conf")
+	if doctor := sh("warren doctor"); strings.Contains(doctor, "raise") || !strings.Contains(doctor, "vm.max_map_count") {
+		t.Errorf("hostd has not raised the kernel's limits:\n%s", doctor)
+	}
 	variables := sh("warren env --data-dir /var/lib/warren-server") + "\n"
 	id := sh(variables + "warren start --detach --timeout 2h")
 
@@ -85,6 +89,24 @@ func TestUnitsStartWarrenAndACommandOutlivesTheirRestarts(t *testing.T) {
 		if after := sh(mainPID); after == before || total != fmt.Sprint(i+1) {
 			t.Errorf("%s went from PID %s to %s, and the command's total is %q, want %d", unit, before, after, total, i+1)
 		}
+	}
+
+	// Whatever stops the volume server pauses the sandbox first.
+	for i, stop := range []string{
+		"systemctl restart warren-volumes",
+		// All in one transaction, so that they stop in the order of a shutdown.
+		"systemctl stop warren-server warren-hostd warren-volumes && systemctl start warren-server warren-hostd warren-volumes",
+		"systemctl stop warren-hostd && systemctl stop warren-volumes && systemctl start warren-hostd",
+	} {
+		sh(stop)
+		await(fmt.Sprintf("%swarren exec %s true", variables, id))
+		total := sh(fmt.Sprintf("%swarren exec --timeout 5m %s sh -c 'echo 1 >in; cat out'", variables, id))
+		if total != fmt.Sprint(i+3) {
+			t.Errorf("after %q the command's total is %q, want %d", stop, total, i+3)
+		}
+	}
+	if log := sh("journalctl --no-pager --unit=warren-volumes --unit=warren-hostd"); strings.Contains(log, "Failed with result") {
+		t.Errorf("a unit failed:\n%s", log)
 	}
 
 	// The reloads have left the sandboxes' cgroups usable.

@@ -15,7 +15,7 @@ RUN go build -trimpath -ldflags "-s -w -X github.com/warren-vm/warren/internal/v
     -o /out/ ./cmd/warren ./cmd/warren-hostd ./cmd/warren-guest
 
 FROM debian:bookworm-slim
-# QEMU is for hosts without KVM. With KVM, `warren setup` downloads Firecracker.
+# QEMU is for WARREN_VMM=qemu, on hosts without KVM. With KVM, `warren setup` downloads Firecracker.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates debian-archive-keyring e2fsprogs mmdebstrap qemu-system-x86 \
     && rm -rf /var/lib/apt/lists/* \

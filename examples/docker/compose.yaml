@@ -48,7 +48,8 @@ services:
       WARREN_DATA_DIR: /var/lib/warren-server
     volumes: [server:/var/lib/warren-server]
 
-  # It serves every running sandbox's memory and disk. Pause them before restarting it.
+  # It serves every running sandbox's memory and disk. Before it stops or restarts, run:
+  #   docker compose exec hostd warren-hostd pause
   volumes:
     <<: *warren
     command: [warren-hostd, volumes]
@@ -76,6 +77,7 @@ services:
       WARREN_CGROUP_PARENT: /warren
       WARREN_JOIN_TOKEN_FILE: /var/lib/warren-server/join.token
       WARREN_STORE: s3://warren/store
+      WARREN_VMM: ${WARREN_VMM:-auto} # qemu, on a machine without KVM
     volumes:
       - *host-data
       - assets:/var/cache/warren

@@ -15,5 +15,7 @@ configMapGenerator:
       - WARREN_CACHE_SIZE=100GiB
       # It must overlap neither the nodes' range, the pods' nor the services'.
       - WARREN_SANDBOX_NET=10.213.0.0/16
+      # On nodes without KVM. The emulator is slow, and is not a security boundary.
+      # - WARREN_VMM=qemu
       # Without this, guests can look up the names of the cluster's services.
       # - WARREN_DNS=192.0.2.53

@@ -1,5 +1,5 @@
-# This pod serves the memory and disk of every sandbox on its node, and they end with it. So it is apart
-# from hostd, and is replaced only when you delete it: drain the host first.
+# This pod serves the memory and disk of every sandbox on its node, and pauses them when it stops. So
+# it is apart from hostd, and is replaced only when you delete it.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,10 +18,13 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
       hostPID: true
+      terminationGracePeriodSeconds: 900 # for the pause and its uploads
       containers:
         - name: volumes
           image: warren
           command: [warren-hostd, volumes]
+          lifecycle:
+            preStop: { exec: { command: [warren-hostd, pause] } } # it needs the hostd pod
           envFrom: [{ secretRef: { name: warren-store } }] # the AWS_* variables
           securityContext: { privileged: true }
           volumeMounts:

@@ -62,7 +62,7 @@ func viaHostd(name, short string) *cobra.Command {
 
 // hostFlagUsage describes the flags that are handed to hostd, which has their defaults and checks them.
 var hostFlagUsage = map[string]string{
-	"vmm":             "the `VMM`: auto, firecracker or qemu (default auto)",
+	"vmm":             "the `VMM`: auto, firecracker or qemu (default auto, which is qemu without KVM)",
 	"kernel":          "a guest kernel's `path`, in place of the one from setup",
 	"assets-dir":      "the `directory` that setup filled (default /var/cache/warren)",
 	"block":           "the front `end` for drives: auto, fuse or ublk (default auto)",

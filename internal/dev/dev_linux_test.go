@@ -18,6 +18,7 @@ import (
 
 	"github.com/warren-vm/warren/internal/dev"
 	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/internal/kvm"
 )
 
 func TestMain(m *testing.M) {
@@ -78,6 +79,18 @@ func pids(dir string) (pids map[string]int) {
 	data, _ := os.ReadFile(filepath.Join(dir, "pids.json"))
 	_ = json.Unmarshal(data, &pids)
 	return pids
+}
+
+func TestHostdIsToldToEmulateOnlyWithoutKVM(t *testing.T) {
+	t.Parallel()
+	for flag, want := range map[string]bool{"": !kvm.Probe().RunsLinux(false), "auto": !kvm.Probe().RunsLinux(false), "firecracker": false} {
+		cfg := config(t.TempDir())
+		cfg.HostFlags = map[string]string{"vmm": flag}
+		start(t, cfg)
+		if got := events(cfg.DataDir, "hostd started")[0]; strings.Contains(got, "--vmm=qemu") != want {
+			t.Errorf("with --vmm=%s: %s", flag, got)
+		}
+	}
 }
 
 func TestChildrenAreWiredTogetherAndStoppedInOrder(t *testing.T) {

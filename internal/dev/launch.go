@@ -180,9 +180,14 @@ func (c *Cluster) launchHost(index int, servers []string, store string) {
 	}
 	flags := map[string]string{}
 	maps.Copy(flags, c.cfg.HostFlags)
+	setting := func(name string) string { return cmp.Or(flags[name], flagenv.Lookup(name)) }
+	// hostd never chooses the emulator by itself.
+	if cmp.Or(setting("vmm"), "auto") == "auto" && !hasKVM(setting("kernel") != "") {
+		flags["vmm"] = "qemu"
+	}
 	if index > 0 {
 		// Each hostd removes its parent when it stops.
-		flags["cgroup-parent"] = fmt.Sprintf("%s-%d", cmp.Or(flags["cgroup-parent"], flagenv.Lookup("cgroup-parent"), "warren"), index+1)
+		flags["cgroup-parent"] = fmt.Sprintf("%s-%d", cmp.Or(setting("cgroup-parent"), "warren"), index+1)
 	}
 	h.volumes = c.supervise(numbered("volumes", index), syscall.SIGTERM, []string{c.cfg.Hostd, "volumes", "--data-dir", h.dir})
 	h.hostd = c.supervise(numbered("hostd", index), teardown, append(args, FlagArgs(flags)...))

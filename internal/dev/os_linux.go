@@ -4,9 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"syscall"
+
+	"github.com/warren-vm/warren/internal/kvm"
 )
 
 func supported() error { return nil }
+
+func hasKVM(customKernel bool) bool { return kvm.Probe().RunsLinux(customKernel) }
 
 // ChildAttr puts a child in its own process group, out of reach of the terminal's Ctrl-C, and has
 // it sent a signal when the thread that started it ends.

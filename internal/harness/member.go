@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 	"testing"
@@ -233,6 +234,29 @@ func (h *Host) HostdRunning() bool { return h.running("hostd") }
 func (h *Host) KillHostd(t testing.TB) {
 	t.Helper()
 	h.end(t, "hostd", syscall.SIGKILL)
+}
+
+// StopHostd sends hostd SIGTERM, and waits. Its VMs run on.
+func (h *Host) StopHostd(t testing.TB) {
+	t.Helper()
+	h.end(t, "hostd", syscall.SIGTERM)
+}
+
+// StopVolumes sends the volume server SIGTERM, and waits.
+func (h *Host) StopVolumes(t testing.TB) {
+	t.Helper()
+	h.end(t, "volumes", syscall.SIGTERM)
+}
+
+// Pause runs `warren-hostd pause` on the machine, as the volume server's unit does when it stops.
+func (h *Host) Pause(t testing.TB) Result {
+	t.Helper()
+	cmd := exec.CommandContext(Context(t), h.hostd, append([]string{"pause"}, h.Args...)...)
+	var stderr strings.Builder
+	cmd.Env, cmd.Stderr = append(os.Environ(), mark(h.dir)), &stderr
+	fatalIf(t, h.ns.Do(cmd.Start))
+	_ = cmd.Wait() // the result has the exit code
+	return Result{Code: cmd.ProcessState.ExitCode(), Stderr: stderr.String()}
 }
 
 // Processes lists the host's daemons and VMMs.

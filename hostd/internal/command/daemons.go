@@ -20,6 +20,32 @@ import (
 )
 
 func newDaemonCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "warren-hostd",
+		Short: "Run this host's sandboxes",
+		Long: `Run this host's sandboxes. It needs root, and "warren-hostd volumes" on the same data directory.
+Without usable KVM it starts only with --vmm qemu.
+
+SIGTERM leaves the sandboxes running, and the next start adopts them.
+SIGUSR1 ends them, and removes the network rules and cgroups.
+
+Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
+		Args: cobra.NoArgs,
+	}
+	config := daemonFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		cfg, err := config()
+		if err != nil {
+			return err
+		}
+		return daemon.Run(cmd.Context(), cfg)
+	}
+	cmd.AddCommand(newPauseCommand())
+	return cmd
+}
+
+// daemonFlags gives cmd hostd's flags. Even with an error, config returns the data directory.
+func daemonFlags(cmd *cobra.Command) (config func() (daemon.Config, error)) {
 	var (
 		cfg                   daemon.Config
 		cacheSize, sandboxNet string
@@ -27,40 +53,6 @@ func newDaemonCommand() *cobra.Command {
 		dns, allowPrivate     []string
 		newLogger             func(io.Writer) (*slog.Logger, error)
 	)
-	cmd := &cobra.Command{
-		Use:   "warren-hostd",
-		Short: "Run this host's sandboxes",
-		Long: `Run this host's sandboxes. It needs root, and "warren-hostd volumes" on the same data directory.
-
-SIGTERM leaves the sandboxes running, and the next start adopts them.
-SIGUSR1 ends them, and removes the network rules and cgroups.
-
-Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) (err error) {
-			if cfg.CacheBytes, err = parseSize(cacheSize); err != nil {
-				return fmt.Errorf("--cache-size: %w", err)
-			}
-			if memoryLimit != "" {
-				if cfg.MemoryBytes, err = parseSize(memoryLimit); err != nil {
-					return fmt.Errorf("--memory-limit: %w", err)
-				}
-			}
-			if cfg.SandboxNet, err = netip.ParsePrefix(sandboxNet); err != nil {
-				return fmt.Errorf("--sandbox-net: %w", err)
-			}
-			if cfg.DNS, err = parseAll(dns, parseResolver); err != nil {
-				return fmt.Errorf("--dns: %w", err)
-			}
-			if cfg.AllowPrivate, err = parseAll(allowPrivate, netip.ParsePrefix); err != nil {
-				return fmt.Errorf("--allow-private: %w", err)
-			}
-			if cfg.Logger, err = newLogger(os.Stderr); err != nil {
-				return err
-			}
-			return daemon.Run(cmd.Context(), cfg)
-		},
-	}
 	f := cmd.Flags()
 	imageFlags(cmd, &cfg.Images)
 	dataDirFlag(f, &cfg.DataDir)
@@ -85,7 +77,27 @@ Every flag has a variable: --data-dir is WARREN_DATA_DIR.`,
 	f.IntVar(&cfg.MaxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "most sandboxes to run at once")
 	f.StringVar(&memoryLimit, "memory-limit", "", "most memory for sandboxes to use together (default: their cgroup's limit, or the machine's memory)")
 	f.Float64Var(&cfg.Overcommit, "overcommit", daemon.DefaultOvercommit, "most memory that sandboxes may be configured with, as a multiple of the memory limit")
-	return cmd
+	return func() (_ daemon.Config, err error) {
+		if cfg.CacheBytes, err = parseSize(cacheSize); err != nil {
+			return cfg, fmt.Errorf("--cache-size: %w", err)
+		}
+		if memoryLimit != "" {
+			if cfg.MemoryBytes, err = parseSize(memoryLimit); err != nil {
+				return cfg, fmt.Errorf("--memory-limit: %w", err)
+			}
+		}
+		if cfg.SandboxNet, err = netip.ParsePrefix(sandboxNet); err != nil {
+			return cfg, fmt.Errorf("--sandbox-net: %w", err)
+		}
+		if cfg.DNS, err = parseAll(dns, parseResolver); err != nil {
+			return cfg, fmt.Errorf("--dns: %w", err)
+		}
+		if cfg.AllowPrivate, err = parseAll(allowPrivate, netip.ParsePrefix); err != nil {
+			return cfg, fmt.Errorf("--allow-private: %w", err)
+		}
+		cfg.Logger, err = newLogger(os.Stderr)
+		return cfg, err
+	}
 }
 
 func newVolumesCommand() *cobra.Command {
@@ -95,7 +107,9 @@ func newVolumesCommand() *cobra.Command {
 		Use:   "volumes",
 		Short: "Serve sandboxes' disks and memory",
 		Long: `Serve sandboxes' disks and memory. hostd tells it which store to use; the AWS_* variables
-for an S3 store belong in this process's environment. Stopping it ends the host's running sandboxes.`,
+for an S3 store belong in this process's environment.
+
+Stopping it ends the host's running sandboxes, so run "warren-hostd pause" first.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if cfg.Logger, err = newLogger(os.Stderr); err != nil {

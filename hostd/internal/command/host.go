@@ -1,6 +1,7 @@
 package command
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,40 +12,49 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/hostd/internal/assets"
+	"github.com/warren-vm/warren/hostd/internal/daemon"
 	"github.com/warren-vm/warren/hostd/internal/hostcheck"
 	"github.com/warren-vm/warren/hostd/internal/platform"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/assetdir"
 )
 
 func newSetupCommand() *cobra.Command {
 	var host platform.Options
-	var mirror string
+	var o assets.Options
 	cmd := &cobra.Command{
 		Use:   "setup",
 		Short: "Prepare the guest kernel, the base image and, where KVM is usable, Firecracker",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			vmm, err := hostcheck.ChooseVMM(host.VMM, host.Kernel != "")
-			if err != nil {
+			if err := hostcheck.CheckVMMFlag(host.VMM); err != nil {
 				return err
 			}
-			err = assets.Setup(cmd.Context(), assets.Options{
-				Dir: host.AssetsDir, AgentPath: platform.AgentPath(), Firecracker: vmm == "firecracker",
-				Mirror: mirror, Progress: cmd.ErrOrStderr(),
-			})
-			if err == nil {
+			o.Dir, o.AgentPath, o.Progress = host.AssetsDir, platform.AgentPath(), cmd.ErrOrStderr()
+			o.Firecracker = hostcheck.OrEmulator(host.VMM, host.Kernel != "", hostcheck.KVM()) != "qemu"
+			if err := assets.Setup(cmd.Context(), o); err != nil {
+				return err
+			}
+			if vmm, err := hostcheck.ChooseVMM(host.VMM, host.Kernel != ""); err != nil {
+				cmd.Printf("Ready for `warren dev` on the emulator, with the files in %s.\nhostd by itself will not start here: %v.\n", host.AssetsDir, err)
+			} else {
 				cmd.Printf("Ready to run sandboxes on %s, with the files in %s.\n", vmm, host.AssetsDir)
 			}
-			return err
+			return nil
 		},
 	}
-	platformFlags(cmd.Flags(), &host)
-	cmd.Flags().StringVar(&mirror, "debian-mirror", "", "URL of a Debian mirror, then optionally a comma and that of its security archive")
+	f := cmd.Flags()
+	platformFlags(f, &host)
+	f.StringVar(&o.Mirror, "debian-mirror", "", "URL of a Debian mirror, then optionally a comma and that of its security archive")
+	f.StringVar(&o.FirecrackerVersion, "firecracker-version", "", "release of Firecracker to use from now on (default: the last one given, or "+assetdir.FirecrackerVersion+")")
+	f.StringVar(&o.FirecrackerSHA256, "firecracker-sha256", "", "SHA-256 of that release's archive for x86_64")
 	return cmd
 }
 
 func newDoctorCommand() *cobra.Command {
-	var dir, kernel, output string
+	var host platform.Options
+	var maxSandboxes int
+	var output string
 	var block volumeapi.Block
 	cmd := &cobra.Command{
 		Use:   "doctor",
@@ -55,7 +65,16 @@ func newDoctorCommand() *cobra.Command {
 			if !ok {
 				return fmt.Errorf("--output is %q, and must be table or json", output)
 			}
-			results := append(hostcheck.Run(dir, platform.AgentPath(), kernel), hostcheck.Block(block))
+			if err := hostcheck.CheckVMMFlag(host.VMM); err != nil {
+				return err
+			}
+			if maxSandboxes < 0 {
+				return fmt.Errorf("--max-sandboxes is %d, and must be positive", maxSandboxes)
+			}
+			results := append(hostcheck.Run(hostcheck.Options{
+				VMM: host.VMM, Kernel: host.Kernel, AssetsDir: host.AssetsDir, AgentPath: platform.AgentPath(),
+				MaxSandboxes: cmp.Or(maxSandboxes, daemon.DefaultMaxSandboxes),
+			}), hostcheck.Block(block))
 			if err := show(cmd.OutOrStdout(), results); err != nil {
 				return err
 			}
@@ -65,9 +84,9 @@ func newDoctorCommand() *cobra.Command {
 			return nil
 		},
 	}
-	assetsFlag(cmd.Flags(), &dir)
+	platformFlags(cmd.Flags(), &host)
 	blockFlag(cmd.Flags(), &block)
-	cmd.Flags().StringVar(&kernel, "kernel", "", "ELF guest kernel that hostd will be given, as on a PVM host")
+	cmd.Flags().IntVar(&maxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "the value that hostd will be given")
 	cmd.Flags().StringVarP(&output, "output", "o", "table", "table or json")
 	return cmd
 }

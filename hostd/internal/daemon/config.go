@@ -57,6 +57,9 @@ type Config struct {
 	Labels        hostrpc.Labels
 	Images        image.Options
 	Logger        *slog.Logger
+
+	// pauseAndExit makes Run return once it has paused the sandboxes that it adopted.
+	pauseAndExit bool
 }
 
 // servers returns the addresses in Server, which commas separate.
@@ -71,6 +74,7 @@ func (c *Config) complete() (err error) {
 			return fmt.Errorf("--server: %q is not a node's cluster address, such as 10.0.0.1:8001", server)
 		}
 	}
+	c.Serving = true
 	c.Listen = cmp.Or(c.Listen, DefaultListen)
 	c.CacheBytes = cmp.Or(c.CacheBytes, DefaultCacheBytes)
 	c.MaxSandboxes = cmp.Or(c.MaxSandboxes, DefaultMaxSandboxes)

@@ -20,6 +20,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
 	"github.com/warren-vm/warren/hostd/internal/filetree"
+	"github.com/warren-vm/warren/hostd/internal/hostcheck"
 	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
@@ -39,6 +40,8 @@ import (
 // ErrStopVMs makes Run end every VM and undo its changes to the host, when it is the cause of the
 // end of Run's context. Otherwise the VMs run on, for the next Run.
 var ErrStopVMs = errors.New("stop every VM")
+
+var errDataDirInUse = errors.New("another hostd is using")
 
 type daemon struct {
 	cfg      Config
@@ -60,6 +63,7 @@ type daemon struct {
 
 	changed chan struct{} // asks for a report now
 	calls   sync.RWMutex  // read-locked through each call of the control plane
+	pausing sync.Mutex    // held through a pause of all sandboxes
 }
 
 // Run serves until ctx ends.
@@ -82,6 +86,11 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer listener.Close()
+	local, err := listenForPause(d.cfg.DataDir)
+	if err != nil {
+		return err
+	}
+	defer local.Close()
 	stopWatching, err := d.watch()
 	if err != nil {
 		return err
@@ -99,7 +108,7 @@ func Run(ctx context.Context, cfg Config) error {
 		cfg.Logger.Warn("guests run under software emulation, which is slow and is not a security boundary")
 	}
 	cfg.Logger.Info("hostd is ready", "host", d.identity.Name, "address", d.address, "class", class.String())
-	return d.serve(ctx, listener)
+	return d.serve(ctx, listener, local)
 }
 
 func (d *daemon) lockDataDir() (*os.File, error) {
@@ -114,7 +123,7 @@ func (d *daemon) lockDataDir() (*os.File, error) {
 	d.cfg.DataDir = dir
 	f, err := filelock.Create(filepath.Join(dir, "hostd.lock"))
 	if errors.Is(err, filelock.ErrHeld) {
-		return nil, fmt.Errorf("another hostd is using %s", dir)
+		return nil, fmt.Errorf("%w %s", errDataDirInUse, dir)
 	}
 	return f, err
 }
@@ -165,6 +174,8 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if err != nil {
 		return err
 	}
+	// The network's rules have loaded the module that tracks connections, so its limits exist now.
+	platform.RaiseLimits(hostcheck.SysctlDir, hostcheck.Limits(d.platform.Driver.Class().VMM, cfg.MaxSandboxes), cfg.Logger)
 	if d.trees, err = filetree.Open(filepath.Join(cfg.PersistentDir, d.identity.ClusterID), d.identity.Name, cfg.Logger); err != nil {
 		return fmt.Errorf("open --persistent-dir: %w", err)
 	}
@@ -185,7 +196,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	return err
 }
 
-func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
+func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error {
 	running, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	server := &http.Server{
@@ -209,6 +220,12 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	tasks.Go(func() { lease.Table(d.cfg.DataDir).Enforce(running, d.cfg.Logger) })
 	tasks.Go(func() { stop(d.report(running)) })
 	tasks.Go(func() { d.relayLogins(running) })
+	tasks.Go(func() { d.servePause(running, local) })
+	var pauseErr error
+	if d.cfg.pauseAndExit {
+		pauseErr = d.pause(running)
+		stop(nil)
+	}
 	<-running.Done()
 
 	removed := hostrpc.IsRemoved(context.Cause(running))
@@ -226,7 +243,7 @@ func (d *daemon) serve(ctx context.Context, listener net.Listener) error {
 	if stopVMs {
 		return errors.Join(serveErr, d.maker.Network.Teardown(), d.maker.Cgroups.Remove())
 	}
-	return serveErr
+	return errors.Join(serveErr, pauseErr)
 }
 
 func (d *daemon) volumesChanged(status volumeapi.Status) {
@@ -243,5 +260,6 @@ func (d *daemon) volumesChanged(status volumeapi.Status) {
 func (d *daemon) volumesLost() {
 	d.host.VolumesLost()
 	d.slots.Flush()
+	d.sandboxes.RefuseStartsFor(0) // the stop that a pause prepared for has come
 	d.reportSoon()
 }

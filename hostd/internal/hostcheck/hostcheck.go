@@ -35,22 +35,28 @@ type Result struct {
 	Fix string `json:"fix,omitempty"`
 }
 
-// Run makes every check, for the VMM that `--vmm auto` would choose. kernel is --kernel, or empty.
-func Run(assetsDir, agentPath, kernel string) []Result {
-	assetsDir = cmp.Or(assetsDir, assets.DefaultDir)
-	state := KVM()
+// Options are those of hostd's flags that the checks depend on.
+type Options struct {
+	VMM, Kernel, AssetsDir, AgentPath string
+	MaxSandboxes                      int
+}
+
+// Run makes every check. For "auto" without KVM, it checks what `warren dev` would use.
+func Run(o Options) []Result {
+	assetsDir := cmp.Or(o.AssetsDir, assets.DefaultDir)
+	state, customKernel := KVM(), o.Kernel != ""
 	root := os.Geteuid() == 0
-	vmm := checkQEMU
-	if name, _ := chooseVMM("auto", kernel != "", state); name == "firecracker" {
-		vmm = func() Result { return checkFirecracker(assetsDir) }
+	vmm, checkVMM := "firecracker", func() Result { return checkFirecracker(assetsDir) }
+	if OrEmulator(o.VMM, customKernel, state) == "qemu" {
+		vmm, checkVMM = "qemu", checkQEMU
 	}
-	assetsErr := assets.Check(assetsDir, agentPath)
+	assetsErr := assets.Check(assetsDir, o.AgentPath)
 	results := []Result{
 		checkRoot(root),
 		checkArchitecture(runtime.GOARCH),
 		checkKernel(kernelRelease()),
-		checkKVM(state, root, kernel != ""),
-		vmm(),
+		checkKVM(state, o.VMM, root, customKernel),
+		checkVMM(),
 		checkDevice("fuse", "/dev/fuse"),
 		checkDevice("tun", "/dev/net/tun"),
 		checkLoop(),
@@ -62,8 +68,14 @@ func Run(assetsDir, agentPath, kernel string) []Result {
 		checkSetupTools(assets.MissingPackages(), errors.Is(assetsErr, assets.ErrNotSetUp)),
 		checkDiskSpace(assetsDir),
 	}
-	if kernel != "" {
-		results = append(results, checkGuestKernel(kernel))
+	for _, limit := range Limits(vmm, o.MaxSandboxes) {
+		results = append(results, checkLimit(SysctlDir, limit))
+	}
+	if vmm == "firecracker" {
+		results = append(results, checkNested("/sys/module"), checkCgroupLock(kernelRelease(), "/proc/self/mounts", "/sys/module"))
+	}
+	if customKernel {
+		results = append(results, checkGuestKernel(o.Kernel))
 	}
 	return results
 }
@@ -105,22 +117,6 @@ func checkArchitecture(arch string) Result {
 		return Result{"architecture", Fail, arch, "use an x86-64 host"}
 	}
 	return Result{"architecture", OK, "x86-64", ""}
-}
-
-func checkKVM(state KVMState, root, customKernel bool) Result {
-	const emulated = "; sandboxes are emulated, which is slow and not a security boundary"
-	switch {
-	case state.Kind == Usable:
-		return Result{"kvm", OK, state.Reason, ""}
-	case state.Kind == PVM && customKernel:
-		return Result{"kvm", OK, "PVM, and --kernel is taken to be a PVM guest kernel", ""}
-	case state.Kind == PVM:
-		return Result{"kvm", Warn, state.Reason + emulated, "give a PVM guest kernel with --kernel, or use a host with KVM"}
-	case !root:
-		return Result{"kvm", Warn, state.Reason, "use sudo to see what hostd will find"}
-	}
-	return Result{"kvm", Warn, state.Reason + emulated,
-		"turn on virtualization in the firmware (in a VM, nested virtualization), then modprobe kvm_intel or kvm_amd"}
 }
 
 func checkAssets(dir string, err error) Result {

@@ -34,9 +34,11 @@ func TestVMMFollowsTheHostAndTheFlag(t *testing.T) {
 		want, wantErr string
 	}{
 		{"auto", false, usable, "firecracker", ""},
-		{"auto", false, pvm, "qemu", ""},
+		{"auto", false, pvm, "", "--vmm qemu"},
 		{"auto", true, pvm, "firecracker", ""},
-		{"auto", true, absent, "qemu", ""},
+		{"auto", true, absent, "", "it is off. --vmm qemu"},
+		{"", false, absent, "", "it is off. --vmm qemu"},
+		{"qemu", false, absent, "qemu", ""},
 		{"qemu", false, usable, "qemu", ""},
 		{"firecracker", false, usable, "firecracker", ""},
 		{"firecracker", true, pvm, "firecracker", ""},
@@ -55,7 +57,7 @@ func TestRunOnABareHostNamesEachFixAndWritesNothing(t *testing.T) {
 	dir := t.TempDir()
 	t.Setenv("PATH", dir)
 	results := map[string]Result{}
-	for _, r := range Run(filepath.Join(dir, "assets"), filepath.Join(dir, "warren-guest"), "") {
+	for _, r := range Run(Options{AssetsDir: filepath.Join(dir, "assets"), AgentPath: filepath.Join(dir, "warren-guest")}) {
 		results[r.Name] = r
 		if r.Detail == "" || (r.Fix == "") != (r.Status == OK) {
 			t.Errorf("%+v lacks a detail or a fix", r)
@@ -63,7 +65,7 @@ func TestRunOnABareHostNamesEachFixAndWritesNothing(t *testing.T) {
 	}
 	expect(t, results["assets"], Fail, dir)
 	expect(t, results["setup tools"], Fail, "mmdebstrap")
-	vmm, _ := ChooseVMM("auto", false)
+	vmm, _ := ChooseVMM(OrEmulator("auto", false, KVM()), false)
 	expect(t, results[vmm], Fail, "PATH")
 	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
 		t.Errorf("the checks made %v", entries)
@@ -113,11 +115,11 @@ func TestCgroupsNeedEveryControllerInOneVersion(t *testing.T) {
 }
 
 func TestPVMNeedsAGuestKernelThatIsELF(t *testing.T) {
-	expect(t, checkKVM(KVMState{Kind: PVM}, true, false), Warn, "emulated")
-	expect(t, checkKVM(KVMState{Kind: PVM}, true, true), OK, "PVM")
+	expect(t, checkKVM(KVMState{Kind: PVM}, "auto", true, false), Warn, "emulator")
+	expect(t, checkKVM(KVMState{Kind: PVM}, "auto", true, true), OK, "PVM")
 	image := filepath.Join(t.TempDir(), "bzImage")
 	write(t, image, "MZ, and then a compressed kernel")
-	results := Run(t.TempDir(), "", image)
+	results := Run(Options{AssetsDir: t.TempDir(), Kernel: image})
 	expect(t, results[len(results)-1], Fail, "ELF")
 	expect(t, checkGuestKernel("/proc/self/exe"), OK, "exe")
 }

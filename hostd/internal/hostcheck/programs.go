@@ -48,14 +48,14 @@ func checkFirecracker(assetsDir string) Result {
 	fail := func(detail string) Result { return Result{"firecracker", Fail, detail, "sudo warren setup"} }
 	firecracker, jailer, err := assets.FindFirecracker(assetsDir)
 	if err != nil {
-		return fail("firecracker and jailer are neither downloaded nor on PATH")
+		return fail(err.Error())
 	}
 	v, text, err := programVersion(firecracker)
 	if err != nil {
 		return fail(err.Error())
 	}
-	if v.before(version{1, 16}) {
-		return fail(fmt.Sprintf("%s is version %s, want 1.16 or later", firecracker, text))
+	if least := assets.MinFirecracker; v.before(least) {
+		return fail(fmt.Sprintf("%s is version %s, want %d.%d or later", firecracker, text, least[0], least[1]))
 	}
 	_, jailerText, err := programVersion(jailer)
 	if err != nil {

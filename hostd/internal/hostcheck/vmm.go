@@ -2,6 +2,7 @@ package hostcheck
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/warren-vm/warren/internal/kvm"
 )
@@ -22,30 +23,40 @@ func KVM() KVMState { return kvm.Probe() }
 // ChooseVMM turns the value of --vmm into "firecracker" or "qemu". customKernel says whether
 // --kernel was given, which on PVM is taken to name a PVM guest kernel.
 //
-// The choice does not depend on what is installed: a host with KVM but without Firecracker must
-// fail to start, not fall back to emulation, which is no security boundary.
+// "auto" is never the emulator, which is no security boundary: a host that has lost its KVM, or
+// lacks Firecracker, must fail to start.
 func ChooseVMM(flag string, customKernel bool) (string, error) {
 	return chooseVMM(flag, customKernel, KVM())
 }
 
-func chooseVMM(flag string, customKernel bool, state KVMState) (string, error) {
-	accelerated := state.Kind == Usable || (state.Kind == PVM && customKernel)
-	switch flag {
-	case "", "auto":
-		if accelerated {
-			return "firecracker", nil
-		}
-		return "qemu", nil
-	case "qemu":
-		return flag, nil
-	case "firecracker":
-		if accelerated {
-			return flag, nil
-		}
-		if state.Kind == PVM {
-			return "", fmt.Errorf("--vmm firecracker: %s; give one with --kernel, or use --vmm qemu", state.Reason)
-		}
-		return "", fmt.Errorf("--vmm firecracker needs KVM, but %s; --vmm qemu runs without it", state.Reason)
+// OrEmulator turns "auto" into "qemu" on a machine where Firecracker cannot run sandboxes. It is for
+// what does not serve users: setup, doctor and the benchmarks.
+func OrEmulator(flag string, customKernel bool, state KVMState) string {
+	if (flag == "" || flag == "auto") && !state.RunsLinux(customKernel) {
+		return "qemu"
 	}
-	return "", fmt.Errorf("--vmm is %q, want auto, firecracker or qemu", flag)
+	return flag
+}
+
+// CheckVMMFlag returns an error unless flag is a value of --vmm.
+func CheckVMMFlag(flag string) error {
+	if !slices.Contains([]string{"", "auto", "firecracker", "qemu"}, flag) {
+		return fmt.Errorf("--vmm is %q, want auto, firecracker or qemu", flag)
+	}
+	return nil
+}
+
+func chooseVMM(flag string, customKernel bool, state KVMState) (string, error) {
+	const emulator = "--vmm qemu (WARREN_VMM=qemu) runs on an emulator instead, which is slow and is not a security boundary"
+	switch err := CheckVMMFlag(flag); {
+	case err != nil:
+		return "", err
+	case flag == "qemu":
+		return flag, nil
+	case state.RunsLinux(customKernel):
+		return "firecracker", nil
+	case state.Kind == PVM:
+		return "", fmt.Errorf("sandboxes need KVM, but %s; give one with --kernel. %s", state.Reason, emulator)
+	}
+	return "", fmt.Errorf("sandboxes need KVM, but %s. %s", state.Reason, emulator)
 }

@@ -59,7 +59,7 @@ type Host struct {
 	ns      *os.File
 	group   uint32 // the device group of this owner's veths, which its rules match
 	private spans
-	flows   uint32 // maxFlows, except in a test
+	flows   uint32 // MaxFlows, except in a test
 }
 
 // Open turns on IPv4 forwarding and installs the owner's rules, replacing earlier ones atomically.
@@ -78,7 +78,7 @@ func Open(cfg Config) (*Host, error) {
 	_, _ = hash.Write([]byte(cfg.Owner))
 	h := &Host{
 		cfg:   cfg,
-		flows: maxFlows,
+		flows: MaxFlows,
 		ns:    ns,
 		// Never a small number that an administrator would choose, and never negative.
 		group:   hash.Sum32()>>2 | 1<<30,

@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// maxFlows bounds what one guest can take of the host's connection tracking table.
-	maxFlows = 8192
+	// MaxFlows bounds what one guest can take of the host's connection tracking table.
+	MaxFlows = 8192
 	// maxDNSRate bounds the datagrams and connections that one guest sends to hostd each second.
 	maxDNSRate = 500
 )

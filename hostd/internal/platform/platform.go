@@ -23,6 +23,8 @@ import (
 type Options struct {
 	// VMM is "auto", "firecracker" or "qemu".
 	VMM string
+	// Serving says that users' sandboxes will run here. Otherwise "auto" is QEMU where KVM is not usable.
+	Serving bool
 	// Kernel replaces the kernel that `warren setup` prepared.
 	Kernel    string
 	AssetsDir string
@@ -42,7 +44,10 @@ func Load(ctx context.Context, o Options) (Platform, error) {
 	if os.Geteuid() != 0 {
 		return Platform{}, errors.New("running sandboxes needs root, for namespaces, mounts and cgroups; use sudo")
 	}
-	name, err := hostcheck.ChooseVMM(cmp.Or(o.VMM, "auto"), o.Kernel != "")
+	if !o.Serving {
+		o.VMM = hostcheck.OrEmulator(o.VMM, o.Kernel != "", hostcheck.KVM())
+	}
+	name, err := hostcheck.ChooseVMM(o.VMM, o.Kernel != "")
 	if err != nil {
 		return Platform{}, err
 	}

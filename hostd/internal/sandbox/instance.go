@@ -23,6 +23,8 @@ type instance struct {
 
 	tenure tenure
 	closed atomic.Bool // to traffic
+	// pauseWanted asks the control plane for a pause, whatever the state of the host's memory.
+	pauseWanted atomic.Bool
 
 	meter  meter
 	called atomic.Bool // since the meter last looked
@@ -84,6 +86,9 @@ func (in *instance) status() (status hostrpc.VMStatus, started bool) {
 	}
 	if in.vm != nil && (in.evict != hostrpc.EvictIdle || status.IdleFor >= pressure.MinIdle) {
 		status.Evict = in.evict
+	}
+	if in.vm != nil && in.pauseWanted.Load() {
+		status.Evict = hostrpc.EvictBusy
 	}
 	return status, in.vm != nil || in.end != nil
 }

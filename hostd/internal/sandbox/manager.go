@@ -53,6 +53,8 @@ type Manager struct {
 	instances  map[hostrpc.VM]*instance
 	tombstones map[hostrpc.VM]time.Time
 	closed     bool
+	// refuseUntil is set by RefuseStartsFor.
+	refuseUntil time.Time
 }
 
 var errClosed = rpc.Errorf(rpc.Unavailable, "hostd is shutting down")
@@ -98,6 +100,8 @@ func (m *Manager) admit(in *instance) (repeated bool, err error) {
 		return false, rpc.Errorf(rpc.Conflict, "sandbox %s was stopped before it started", in.id.Sandbox)
 	case m.instances[in.id] != nil:
 		return true, nil
+	case time.Now().Before(m.refuseUntil):
+		return false, errStopping
 	case len(m.instances) >= m.cfg.MaxVMs && m.countLive() >= m.cfg.MaxVMs:
 		return false, rpc.Errorf(rpc.Busy, "the host already runs its limit of %d sandboxes", m.cfg.MaxVMs)
 	}

@@ -1,0 +1,31 @@
+package command
+
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/hostd/internal/daemon"
+	"github.com/warren-vm/warren/internal/flagenv"
+)
+
+func newPauseCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "pause",
+		Short: "Pause this host's sandboxes, before its volume server stops",
+		Long: `Pause this host's sandboxes, and wait for their uploads. The host then starts none until its
+volume server has restarted, or a minute has passed. The unit warren-volumes runs this when it stops.
+
+While hostd runs, only --data-dir matters. Otherwise this command does hostd's part, and needs its flags.`,
+		Args: cobra.NoArgs,
+		// RunE reads the variables instead, so that a mistake in one that it does not need loses no sandbox.
+		PersistentPreRun: func(*cobra.Command, []string) {},
+	}
+	config := daemonFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		badVariables := flagenv.Apply(cmd.Flags())
+		cfg, badFlag := config()
+		return daemon.Pause(cmd.Context(), cfg, errors.Join(badVariables, badFlag))
+	}
+	return cmd
+}

@@ -1,0 +1,172 @@
+package daemon
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"math"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/build"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// pauseMethod is served on a socket in the data directory, which only root can use.
+const pauseMethod rpc.Method[rpc.Empty, rpc.Empty] = "/hostd/v1/pause"
+
+const socketName = "hostd.sock"
+
+const (
+	// stopWait is how long after a pause the host refuses starts, if the volume server does not stop.
+	stopWait = time.Minute
+	// uploadStall is how long a pause waits for a store that takes nothing.
+	uploadStall = 30 * time.Second
+	// recordStall is how long it waits for a control plane that records nothing.
+	recordStall = 5 * time.Second
+	// hostdWait is how long Pause waits for a hostd that is starting or stopping.
+	hostdWait = time.Minute
+	pausePoll = 100 * time.Millisecond
+)
+
+// Pause readies the host for a stop of its volume server: it pauses the running sandboxes, and waits
+// for their uploads. It asks hostd to do that. If none runs, it acts as hostd until that is done.
+// Only then does it need more of cfg than DataDir, and fail with cfgErr if that is not nil.
+func Pause(ctx context.Context, cfg Config, cfgErr error) error {
+	status, err := volumeapi.Watch.Call(ctx, volumeapi.NewClient(cfg.DataDir), volumeapi.WatchRequest{})
+	switch {
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("pausing a host's sandboxes needs root: %w", err)
+	case err != nil:
+		// No sandbox runs without a volume server that a hostd has configured.
+		cmp.Or(cfg.Logger, slog.Default()).Info("nothing to pause, since no volume server is at work", "dir", cfg.DataDir, "error", err)
+		return ctx.Err()
+	}
+	dial := func(ctx context.Context, _, _ string) (conn net.Conn, err error) {
+		err = withSocketPath(cfg.DataDir, func(path string) error {
+			conn, err = new(net.Dialer).DialContext(ctx, "unix", path)
+			return err
+		})
+		return conn, err
+	}
+	hostd := rpc.Client{HTTP: &http.Client{Transport: &http.Transport{DialContext: dial}}, Base: "http://hostd"}
+	cfg.pauseAndExit, cfg.SpareSlots = true, 0
+	for waited := time.Duration(0); waited < hostdWait; waited += pausePoll {
+		if _, err = pauseMethod.Call(ctx, hostd, rpc.Empty{}); err == nil || errors.As(err, new(*rpc.Error)) {
+			return err
+		}
+		if len(status.Slots) == 0 {
+			return nil
+		}
+		if cfgErr != nil {
+			return fmt.Errorf("hostd does not answer, and its settings are wrong: %w", cfgErr)
+		}
+		if err := Run(ctx, cfg); !errors.Is(err, errDataDirInUse) {
+			return errors.Join(err, ctx.Err())
+		}
+		if !await.Sleep(ctx, pausePoll) {
+			return context.Cause(ctx)
+		}
+	}
+	return fmt.Errorf("the hostd of %s does not answer; restart it and try again: %w", cfg.DataDir, err)
+}
+
+// withSocketPath gives f a name for the socket that fits the kernel's 108 bytes.
+func withSocketPath(dataDir string, f func(path string) error) error {
+	dir, err := os.Open(dataDir)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return f(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socketName))
+}
+
+// listenForPause needs the data directory's lock. Connections wait until servePause is called.
+func listenForPause(dataDir string) (ln *net.UnixListener, err error) {
+	err = withSocketPath(dataDir, func(path string) error {
+		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		if ln, err = net.ListenUnix("unix", &net.UnixAddr{Name: path}); err != nil {
+			return err
+		}
+		ln.SetUnlinkOnClose(false) // the path is about to mean something else
+		if err := os.Chmod(path, 0o600); err != nil {
+			return errors.Join(err, ln.Close())
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("listen on %s in %s: %w", socketName, dataDir, err)
+	}
+	return ln, nil
+}
+
+// servePause serves until ctx ends. A caller then sees a broken connection, and pauses what is left.
+func (d *daemon) servePause(ctx context.Context, ln net.Listener) {
+	mux := http.NewServeMux()
+	pauseMethod.Handle(mux, func(ctx context.Context, _ rpc.Empty) (rpc.Empty, error) { return rpc.Empty{}, d.pause(ctx) })
+	server := &http.Server{Handler: mux, ReadHeaderTimeout: 30 * time.Second}
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(ln); !errors.Is(err, http.ErrServerClosed) {
+		d.cfg.Logger.Error("cannot serve `warren-hostd pause`", "error", err)
+	}
+}
+
+// pause leaves starts refused until the volume server has stopped.
+func (d *daemon) pause(ctx context.Context) error {
+	d.pausing.Lock()
+	defer d.pausing.Unlock()
+	d.cfg.Logger.Info("pausing every sandbox, since the volume server is about to stop")
+	d.sandboxes.RefuseStartsFor(math.MaxInt64)
+	defer d.sandboxes.RefuseStartsFor(stopWait)
+	return errors.Join(d.sandboxes.PauseAll(ctx), d.awaitHandover(ctx))
+}
+
+// awaitHandover waits until the store has the host's captures and the control plane has recorded
+// that, for as long as either makes progress. Other hosts can then resume the sandboxes, even if
+// this one never returns. What is left stays on this host's disk, so giving up is no error.
+func (d *daemon) awaitHandover(ctx context.Context) error {
+	type progress struct {
+		vms, captures, uploading int
+		uploadedBytes            int64
+	}
+	var last progress
+	for changedAt := time.Now(); ; {
+		status, err := volumeapi.Watch.Call(ctx, d.volumes.client, volumeapi.WatchRequest{})
+		if err != nil {
+			return fmt.Errorf("wait for the uploads: %w", err)
+		}
+		now := progress{vms: len(d.sandboxes.Statuses()), uploadedBytes: status.Stats.UploadedBytes}
+		for _, c := range status.Captures {
+			if build.Private(c.ID) {
+				continue
+			}
+			if now.captures++; !c.Durable {
+				now.uploading++
+			}
+		}
+		switch stalled := time.Since(changedAt); {
+		case now.vms == 0 && now.captures == 0:
+			return nil
+		case now != last:
+			last, changedAt = now, time.Now()
+		case now.uploading > 0 && stalled > uploadStall:
+			d.cfg.Logger.Warn("the store takes nothing, so some captures are only on this host", "captures", now.uploading)
+			return nil
+		case now.uploading == 0 && stalled > recordStall:
+			d.cfg.Logger.Warn("the control plane has not recorded every pause yet", "sandboxes", now.vms, "captures", now.captures)
+			return nil
+		}
+		if !await.Sleep(ctx, pausePoll) {
+			return context.Cause(ctx)
+		}
+	}
+}

@@ -68,7 +68,7 @@ func (a *appetite) observe(in *instance, vm *microvm.VM, now time.Time) (g press
 		moved, err := vm.MovedBytes()
 		ownCPU, ownMoved := cpu-a.cpu-time.Duration(a.discards.cpu.Swap(0)), moved-a.moved-a.discards.moved.Swap(0)
 		if a.measuredAt.IsZero() {
-			a.workedAt, a.discards.beganAt = now, now
+			a.workedAt, a.discards.coveredUntil = now, now
 		} else if float64(ownCPU) > workShare*float64(elapsed) || ownMoved > workBytes {
 			a.workedAt = now
 		}

@@ -18,8 +18,19 @@ func TestADiscardFollowsActivityAndLeavesAnIdleGuestAsleep(t *testing.T) {
 		{"it is idle", time.Hour, time.Minute, false},
 	} {
 		now := time.Now()
-		if got := (&discards{beganAt: now.Add(-c.since)}).due(now, c.quiet); got != c.want {
+		if got := (&discards{coveredUntil: now.Add(-c.since)}).due(now, c.quiet); got != c.want {
 			t.Errorf("%s: got %v", c.name, got)
+		}
+	}
+}
+
+func TestAReclaimNeitherCausesNorCancelsADiscard(t *testing.T) {
+	now := time.Now()
+	for quiet, want := range map[time.Duration]bool{2 * time.Minute: false, workStretch: true} {
+		d := &discards{coveredUntil: now.Add(-time.Minute)}
+		d.ignoreReclaim(now, quiet)
+		if got := d.due(now.Add(2*workStretch), workStretch); got != want {
+			t.Errorf("after a reclaim from a guest that was quiet for %v: got %v", quiet, got)
 		}
 	}
 }

@@ -238,6 +238,7 @@ func (m *Manager) reclaimIfQuiet(ctx context.Context, in *instance, vm *microvm.
 	}
 	a.reclaimedAt, a.reclaimedMoved, a.reclaimedShort = time.Now(), a.moved, short
 	a.reclaiming.Store(true)
+	a.discards.ignoreReclaim(a.reclaimedAt, quiet)
 	moved, unknown, private := a.moved, a.movedUnknown, a.private
 	g.chores.Go(func() {
 		defer func() { a.reclaiming.Store(false); <-g.turns }()

@@ -21,3 +21,26 @@ func RunsUpTo(numbers []int, most int) iter.Seq2[int, int] {
 		}
 	}
 }
+
+// Run is Count numbers from First on.
+type Run struct{ First, Count int }
+
+// End is the number after the last.
+func (r Run) End() int { return r.First + r.Count }
+
+// Append adds a run to a list, as part of the last one if it follows that directly.
+func Append(runs []Run, r Run) []Run {
+	if last := len(runs) - 1; last >= 0 && runs[last].End() == r.First {
+		runs[last].Count += r.Count
+		return runs
+	}
+	return append(runs, r)
+}
+
+// Total counts the numbers in all the runs.
+func Total(runs []Run) (n int) {
+	for _, r := range runs {
+		n += r.Count
+	}
+	return n
+}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/sparse"
+	"github.com/warren-vm/warren/hostd/internal/vmm/guestmem"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -53,9 +54,20 @@ func (v *VM) DropGuestCache(ctx context.Context) error {
 
 // DropHostCache frees pages of the memory file that no VMM maps. A guest's first write to a page
 // reads it from there, and leaves the original behind. If the file is shared, later starts need its
-// data, and only the zeros go.
+// data, and only the zeros go. If not, the pages that this VMM has mapped and not changed go too.
 func (v *VM) DropHostCache(shared bool) error {
-	f, err := os.Open(filepath.Join(v.slot.Jail.Volumes, volumeapi.MemoryFile))
+	path := filepath.Join(v.slot.Jail.Volumes, volumeapi.MemoryFile)
+	if !shared {
+		// A page fault also maps those of its neighbours that were read ahead, which the guest may never use.
+		memory, err := guestmem.Find(v.process.PID, path)
+		if err == nil {
+			err = memory.EvictUnchanged()
+		}
+		if err != nil {
+			return fmt.Errorf("unmap the memory file's pages: %w", err)
+		}
+	}
+	f, err := os.Open(path)
 	if err != nil {
 		return err
 	}

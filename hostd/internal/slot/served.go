@@ -4,8 +4,6 @@ import (
 	"context"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -31,26 +29,6 @@ func (v Served) Attach(ctx context.Context, req volumeapi.AttachRequest) error {
 		go v.readAhead(context.WithoutCancel(ctx), req.Slot) // ends with the slot at the latest
 	}
 	return err
-}
-
-// readAhead fills the page cache with what a restore reads first, while the VMM gets ready. The
-// volume server must not use its own mount, so this is done here. A failure costs only time.
-func (v Served) readAhead(ctx context.Context, slot volumeapi.Slot) {
-	ranges, _ := volumeapi.FirstPages.Call(ctx, v.Client, slot)
-	if len(ranges) == 0 {
-		return
-	}
-	fd, err := unix.Open(filepath.Join(v.Path(slot.Name), volumeapi.MemoryFile), unix.O_RDONLY|unix.O_NOATIME|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return
-	}
-	defer unix.Close(fd)
-	for _, r := range ranges {
-		const most = 128 << 10 // that the kernel reads for one piece of advice
-		for off, end := r[0], r[0]+r[1]; off < end; off += most {
-			_ = unix.Fadvise(fd, off, min(most, end-off), unix.FADV_WILLNEED)
-		}
-	}
 }
 
 // Remove implements Volumes.

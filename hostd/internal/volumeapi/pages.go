@@ -9,5 +9,9 @@ import "github.com/warren-vm/warren/internal/rpc"
 // ask for. Such a read never waits for the store, and its failure is no fault of the slot.
 const FirstPages rpc.Method[Slot, []Range] = "/volumes/v1/first-pages"
 
+// OwnPages is like FirstPages, for the pages that the sandbox wrote before its capture. Each call names more of
+// them, until one names none.
+const OwnPages rpc.Method[Slot, []Range] = "/volumes/v1/own-pages"
+
 // Range is an offset and a length, in bytes.
 type Range [2]int64

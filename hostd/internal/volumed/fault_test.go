@@ -106,7 +106,7 @@ func TestLongOutageFaultsOnlyTheSlotsThatRead(t *testing.T) {
 		return err == nil
 	})
 	h.restartCold()
-	bystander := h.restore(c)
+	bystander := h.attach(c, volumeapi.AttachRequest{Copying: true}) // so that nothing is fetched ahead
 	readers := map[string]*vm{"disk0": h.restore(c), "mem": h.restore(c)}
 	restore := h.hideStore()
 	for name, v := range readers {

@@ -150,8 +150,8 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		s.state = c.State.Stack.Retain()
 		s.dir.AddReadOnly(volumeapi.StateFile, s.state, c.State.Bytes)
 	}
-	if s.dir.AddMemory(volumeapi.MemoryFile, s.memory.Stack, s.memory.Bytes, req.LenientMemory, recordMemory) && working != nil {
-		s.startPrefetch(working, c)
+	if s.dir.AddMemory(volumeapi.MemoryFile, s.memory.Stack, s.memory.Bytes, req.LenientMemory, recordMemory) && !boot && !req.Copying {
+		s.startPrefetch(st, working, c)
 	}
 	return nil
 }

@@ -2,48 +2,109 @@ package volumed
 
 import (
 	"context"
+	"runtime"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/capture"
 	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 )
 
-// prefetch is the fetching of a slot's working set.
+// ownBatchBlocks is how much of a sandbox's own memory is fetched before it is offered for reading ahead.
+const ownBatchBlocks = 16 << 20 / layer.BlockBytes
+
+// ownBytes bounds what is read ahead of a sandbox's own memory: a sixteenth of one core's share of the machine's.
+// A burst restores one guest on each core, so it fills a sixteenth of the memory at a time.
+var ownBytes = sync.OnceValue(func() int64 {
+	var system unix.Sysinfo_t
+	_ = unix.Sysinfo(&system) // fails only for a bad pointer
+	return int64(system.Totalram) * int64(system.Unit) / int64(runtime.NumCPU()) / 16
+})
+
+// prefetch is the fetching of what a slot's restore will probably read: its template's working set, and then
+// the pages that the sandbox itself has written.
 type prefetch struct {
-	started chan struct{} // closed once ranges is set, or never will be
-	ranges  []volumeapi.Range
+	started chan struct{} // closed once first is set, or never will be
+	first   []volumeapi.Range
+	own     chan []volumeapi.Range // closed after the last batch
 }
 
-// startPrefetch fetches until the slot closes. A failure is left for a guest's own read to find.
-func (s *slot) startPrefetch(w *capture.WorkingSet, c *capture.Capture) {
-	p := &prefetch{started: make(chan struct{})}
+// startPrefetch fetches until the slot closes. A failure is left for a guest's own read to find. The working
+// set is nil for a sandbox that has no template's memory.
+func (s *slot) startPrefetch(st *storage, w *capture.WorkingSet, c *capture.Capture) {
+	most := int(min(ownBytes(), st.cache.Capacity()/4) / layer.BlockBytes)
+	p := &prefetch{started: make(chan struct{}), own: make(chan []volumeapi.Range, most/ownBatchBlocks+1)}
 	s.prefetch = p
-	c.Retain()
+	start := sync.OnceFunc(func() { close(p.started) })
+	c.Retain().Retain()
 	s.chores.Go(func() {
 		defer c.Release()
-		start := sync.OnceFunc(func() { close(p.started) })
 		defer start()
-		_ = w.Fetch(s.ctx, c, func(spans []layer.Span) {
-			for _, span := range spans {
-				p.ranges = append(p.ranges, volumeapi.Range{int64(span.Block) * layer.BlockBytes, int64(span.Count) * layer.BlockBytes})
+		if w != nil {
+			_ = w.Fetch(s.ctx, c, func(spans []layer.Span) {
+				p.first = rangesOf(spans)
+				start()
+			})
+		}
+	})
+	s.chores.Go(func() {
+		defer c.Release()
+		defer close(p.own)
+		<-p.started
+		for spans := c.Memory.Stack.Own(most); len(spans) > 0; {
+			n := 0
+			for blocks := uint32(0); n < len(spans) && blocks < ownBatchBlocks; n++ {
+				blocks += spans[n].Count
 			}
-			start()
-		})
+			var batch layer.Prefetch
+			if c.Memory.Stack.Want(&batch, spans[:n]); batch.Run(s.ctx) != nil {
+				return
+			}
+			p.own <- rangesOf(spans[:n])
+			spans = spans[n:]
+		}
 	})
 }
 
-func (s *server) firstPages(ctx context.Context, _ *storage, req volumeapi.Slot) ([]volumeapi.Range, error) {
-	var p *prefetch
-	if err := s.withSlot(req.Name, func(slot *slot) error {
+func rangesOf(spans []layer.Span) (ranges []volumeapi.Range) {
+	for _, span := range spans {
+		ranges = append(ranges, volumeapi.Range{int64(span.Block) * layer.BlockBytes, int64(span.Count) * layer.BlockBytes})
+	}
+	return ranges
+}
+
+// prefetchOf returns nil if the slot has none.
+func (s *server) prefetchOf(name string) (p *prefetch, err error) {
+	err = s.withSlot(name, func(slot *slot) error {
 		p = slot.prefetch
 		return nil
-	}); p == nil {
+	})
+	return p, err
+}
+
+func (s *server) firstPages(ctx context.Context, _ *storage, req volumeapi.Slot) ([]volumeapi.Range, error) {
+	p, err := s.prefetchOf(req.Name)
+	if p == nil {
 		return nil, err
 	}
 	select {
 	case <-p.started:
-		return p.ranges, nil
+		return p.first, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (s *server) ownPages(ctx context.Context, _ *storage, req volumeapi.Slot) ([]volumeapi.Range, error) {
+	p, err := s.prefetchOf(req.Name)
+	if p == nil {
+		return nil, err
+	}
+	select {
+	case batch := <-p.own:
+		return batch, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}

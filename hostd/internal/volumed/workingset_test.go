@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/consecutive"
 	"github.com/warren-vm/warren/internal/harness/ensure"
 )
 
@@ -51,7 +52,7 @@ func TestAColdHostFetchesWhatRestoresHaveTouched(t *testing.T) {
 		}
 		// The state, the memory and the disk each have a chunk, unless that part is a hole.
 		ensure.Eventually(t, "the disk's block has come unasked", func() bool { return cold.stats().CacheBytes > 64<<10 })
-		if got := cold.stats().CacheBytes; got > mib/2 {
+		if got := cold.stats().CacheBytes; c == template && got > mib/2 { // a child's own pages come too
 			t.Errorf("%d bytes were fetched", got)
 		}
 		v.wantFiles()
@@ -92,4 +93,29 @@ func TestReadingAheadIsNoFaultOfTheSlot(t *testing.T) {
 	if fault := h.status().Slots[0].Fault; fault != "" {
 		t.Errorf("the slot has the fault %q", fault)
 	}
+}
+
+func TestASandboxsOwnPagesAreFetchedAndNamedOnce(t *testing.T) {
+	t.Parallel()
+	h := startHost(t)
+	v := h.restore(h.template())
+	loan := v.borrow()
+	own := []consecutive.Run{{First: 3, Count: 2}, {First: 400, Count: 30}}
+	ensure.NoError(t, loan.Write(own, noise(9, 32*4096)), loan.Zero([]consecutive.Run{{First: 100, Count: 50}}))
+	c := h.waitDurable(ensure.Value(v.commitLoan(loan)))
+	h.restartCold()
+
+	v = h.restore(c)
+	want := []volumeapi.Range{{3 * 4096, 2 * 4096}, {400 * 4096, 30 * 4096}}
+	if got := call(h, volumeapi.OwnPages, v.slot); !slices.Equal(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+	if more := call(h, volumeapi.OwnPages, v.slot); len(more) > 0 {
+		t.Errorf("the next call named %v", more)
+	}
+	defer h.hideStore()()
+	got := make([]byte, 4096)
+	f := v.open("mem", os.O_RDONLY|unix.O_NOATIME)
+	ensure.NoError(t, unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_RANDOM), ensure.ErrorOf(f.ReadAt(got, 429*4096)))
+	ensure.NoError(t, differ(got, noise(9, 32*4096)[31*4096:]))
 }

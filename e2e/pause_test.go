@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,18 +11,39 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/harness"
 	"github.com/warren-vm/warren/internal/harness/testsize"
 )
 
-// rounds changes, pauses and resumes a keeper, with no wait between the calls. Each change checks
-// all that came before it.
+// roundCount is the full count, unless the sizes are small. In the lab, WARREN_TEST_LAB_ROUNDS raises those.
+func roundCount(t *testing.T, small, full int) int {
+	text := os.Getenv("WARREN_TEST_LAB_ROUNDS")
+	if text == "" || !harness.Lab() {
+		return testsize.Pick(small, full)
+	}
+	n, err := strconv.Atoi(text)
+	must(t, err)
+	return n
+}
+
+// rounds changes, frees, pauses and resumes a keeper, with no wait between the calls. Each change checks
+// all that came before it. Some rounds have a checkpoint too, so that the pause is not the VM's first capture.
 func rounds(t *testing.T, k *keeper, n int, beforePause func(round int)) {
 	t.Helper()
 	for round := range n {
+		k.expect(t, "/free/2")
+		if round%5 == 1 {
+			k.change(t)
+			must(t, k.dev.Client.DeleteSnapshot(harness.Context(t), k.snapshot(t, client.CreateSnapshotRequest{}).ID))
+		}
 		k.change(t)
+		if round%25 == 2 {
+			freeToBalloon(t, k)
+		}
 		beforePause(round)
 		k.pause(t, client.PauseRequest{})
 		k.resume(t)
@@ -61,9 +83,37 @@ func freeToBalloon(t *testing.T, k *keeper) {
 
 func TestStateSurvivesRoundsOfPauseAndResume(t *testing.T) {
 	k := newKeeper(t, harness.Shared(t), client.CreateSandboxRequest{})
-	rounds(t, k, testsize.Pick(6, 200), func(round int) {
-		if round%25 == 2 {
-			freeToBalloon(t, k)
+	rounds(t, k, roundCount(t, 6, 200), func(int) {})
+}
+
+// refuseCommits makes the host fail each capture at its last step, when the VMM has handed over its pages.
+func refuseCommits(t *testing.T, d *harness.Dev) (undo func()) {
+	t.Helper()
+	const immutable = 0x10
+	dir, err := os.Open(filepath.Join(d.DataDir, "host", "volumes", "captures"))
+	must(t, err)
+	flags, err := unix.IoctlGetUint32(int(dir.Fd()), unix.FS_IOC_GETFLAGS)
+	if err == nil {
+		err = unix.IoctlSetPointerInt(int(dir.Fd()), unix.FS_IOC_SETFLAGS, int(flags|immutable))
+	}
+	if err != nil {
+		t.Skipf("needs a file system on which a directory can be made immutable: %v", err)
+	}
+	return func() { must(t, unix.IoctlSetPointerInt(int(dir.Fd()), unix.FS_IOC_SETFLAGS, int(flags)), dir.Close()) }
+}
+
+func TestStateSurvivesRoundsOfPauseAndResumeAfterFailedCaptures(t *testing.T) {
+	k := newKeeper(t, harness.Shared(t), client.CreateSandboxRequest{})
+	rounds(t, k, roundCount(t, 2, 200), func(round int) {
+		undo := refuseCommits(t, k.dev)
+		var err error
+		if round%2 == 0 {
+			_, err = k.dev.Client.CreateSnapshot(harness.Context(t), k.ID, client.CreateSnapshotRequest{})
+		} else {
+			_, err = k.dev.Client.Pause(harness.Context(t), k.ID, client.PauseRequest{})
+		}
+		if undo(); err == nil {
+			t.Fatal("the capture succeeded")
 		}
 	})
 }
@@ -73,11 +123,37 @@ func TestStateAbove4GiBSurvivesRoundsOfPauseAndResume(t *testing.T) {
 		t.Skip("a guest of 4 GiB is slow to boot; WARREN_TEST_FULL=1 runs this")
 	}
 	d := harness.Shared(t)
-	k := newKeeper(t, d, client.CreateSandboxRequest{Template: d.Build(t, keeperSpec("large", 4096)).ID})
-	rounds(t, k, testsize.Pick(4, 200), func(int) {})
+	k := newKeeper(t, d, client.CreateSandboxRequest{Template: lastingTemplate(t, d, keeperSpec("large", 4096)).ID})
+	rounds(t, k, roundCount(t, 4, 200), func(int) {})
 	_, text := k.Get(t, keeperPort, "/highest")
 	if highest, _ := strconv.ParseInt(text, 10, 64); highest < 4<<30 {
 		t.Errorf("the keeper's memory ends at %s, so the second region was not tested", text)
+	}
+}
+
+func TestStateSurvivesMoreHolesThanTheDefaultLimitOfMappings(t *testing.T) {
+	if harness.VMM() != "firecracker" || !testsize.Asked() {
+		t.Skip("only Firecracker maps each freed range anew, and it takes minutes; WARREN_TEST_FULL=1 runs this in the lab")
+	}
+	const defaultLimit = 65530
+	d := harness.Shared(t)
+	k := newKeeper(t, d, client.CreateSandboxRequest{Template: lastingTemplate(t, d, keeperSpec("large", 4096)).ID, TimeoutSeconds: 3600})
+	maps := fmt.Sprintf("/proc/%d/maps", vmmOf(t, d, k.Sandbox).PID)
+	for range 9 {
+		k.expect(t, "/fragment/128")
+	}
+	harness.Eventually(t, func() error {
+		text, err := os.ReadFile(maps)
+		if must(t, err); bytes.Count(text, []byte("\n")) <= defaultLimit+1000 {
+			return fmt.Errorf("the VMM has %d mappings", bytes.Count(text, []byte("\n")))
+		}
+		return nil
+	})
+	k.snapshot(t, client.CreateSnapshotRequest{})
+	rounds(t, k, 1, func(int) {})
+	_, text := k.Get(t, keeperPort, "/fragments")
+	if right, all, _ := strings.Cut(text, " "); right != all || len(all) < len("100000") {
+		t.Errorf("%s of %s pages between the holes are right", right, all)
 	}
 }
 
@@ -86,7 +162,7 @@ func TestStateInHostSwapSurvivesRoundsOfPauseAndResume(t *testing.T) {
 		t.Skip("needs swap and cgroup v2, which the lab has")
 	}
 	k := newKeeper(t, harness.Shared(t), client.CreateSandboxRequest{})
-	rounds(t, k, 4, func(int) {
+	rounds(t, k, roundCount(t, 4, 200), func(int) {
 		vmm := vmmOf(t, k.dev, k.Sandbox)
 		harness.Eventually(t, func() error {
 			// It gives EAGAIN when there is less to reclaim, on which an os.File would wait for ever.

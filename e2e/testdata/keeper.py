@@ -5,6 +5,8 @@ GET /digest     answers with the digests of the memory and of the files
 GET /reread     the same, after the page cache was dropped, so the files come from the disk
 GET /free/MIB   fills that much memory and frees it
 GET /highest    answers with the highest physical address of the memory
+GET /fragment/MIB  fills that much memory, and frees every other 16 KiB of it
+GET /fragments  answers with how many of the pages that were not freed are right, and how many there are
 """
 
 import hashlib
@@ -16,6 +18,7 @@ import sys
 
 PIECE, PIECES, FILES = 1 << 16, 32, 16
 memory = mmap.mmap(-1, PIECE * PIECES, flags=mmap.MAP_PRIVATE)
+kept_pages: list[tuple[memoryview, int]] = []
 
 
 def digest():
@@ -51,14 +54,35 @@ def free(mib):
     return digest()
 
 
-def highest():
+def frames(mapping):
     import ctypes
 
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    start = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
     with open("/proc/self/pagemap", "rb", buffering=0) as f:
         f.seek(start // 4096 * 8)
-        entries = struct.iter_unpack("Q", f.read(len(memory) // 4096 * 8))
-    return str(max(entry & (1 << 55) - 1 for (entry,) in entries) * 4096)
+        entries = struct.iter_unpack("Q", f.read(len(mapping) // 4096 * 8))
+    return [entry & (1 << 55) - 1 for (entry,) in entries]
+
+
+def highest():
+    return str(max(frames(memory)) * 4096)
+
+
+def fragment(mib):
+    fragmented = mmap.mmap(-1, mib << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    words = memoryview(fragmented).cast("Q")
+    for page, frame in enumerate(frames(fragmented)):
+        if frame & 4:
+            words[page * 512] = page + 1
+            kept_pages.append((words, page))
+        else:
+            fragmented.madvise(mmap.MADV_DONTNEED, page * 4096, 4096)
+    return digest()
+
+
+def fragments():
+    right = sum(words[page * 512] == page + 1 for words, page in kept_pages)
+    return f"{right} {len(kept_pages)}"
 
 
 os.makedirs("/kept", exist_ok=True)

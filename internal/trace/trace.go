@@ -78,6 +78,14 @@ func Mark(ctx context.Context, phase string) {
 	})
 }
 
+// Include counts some of the time since the last mark towards the phase, and leaves the rest to the next Mark.
+func Include(ctx context.Context, phase string, elapsed time.Duration) {
+	with(ctx, func(t *trace) {
+		t.add(Phase{phase, elapsed})
+		t.lap = t.lap.Add(elapsed)
+	})
+}
+
 // Name says what the request has turned out to be.
 func Name(ctx context.Context, operation string) {
 	with(ctx, func(t *trace) { t.operation = operation })
@@ -117,10 +125,9 @@ func Read(h http.Header) (phases []Phase) {
 
 // Merge adds the phases in a reply's header. What is left of the call goes to the next Mark.
 func Merge(ctx context.Context, h http.Header) {
-	with(ctx, func(t *trace) {
+	if _, traced := ctx.Value(key{}).(*trace); traced {
 		for _, p := range Read(h) {
-			t.add(p)
-			t.lap = t.lap.Add(p.Elapsed)
+			Include(ctx, p.Name, p.Elapsed)
 		}
-	})
+	}
 }

@@ -5,10 +5,12 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/nsexec"
 )
 
 func TestMain(m *testing.M) { os.Exit(testnet.Run(m.Run)) }
@@ -24,15 +26,34 @@ func open(t *testing.T, limits Limits) (*Parent, *Group) {
 	return p, g
 }
 
-// start runs a script that begins once it is in the group.
+// start runs a script in the group.
 func start(t *testing.T, g *Group, script string) *exec.Cmd {
-	cmd := exec.Command("sh", "-c", "read _; "+script)
-	gate, err := cmd.StdinPipe()
-	ensure.NoError(t, err)
-	ensure.NoError(t, cmd.Start())
-	ensure.NoError(t, g.Add(cmd.Process.Pid))
-	ensure.NoError(t, gate.Close())
+	cmd := exec.Command("sh", "-c", script)
+	cmd.SysProcAttr = &syscall.SysProcAttr{}
+	ensure.NoError(t, nsexec.Do(func() error {
+		done, err := g.Enter(cmd.SysProcAttr)
+		if err != nil {
+			return err
+		}
+		defer done()
+		return cmd.Start()
+	}))
 	return cmd
+}
+
+func TestRemovingAGroupSparesTheProcessThatEnteredIt(t *testing.T) {
+	_, g := open(t, Limits{})
+	ensure.NoError(t, nsexec.Do(func() error {
+		done, err := g.Enter(&syscall.SysProcAttr{})
+		if err != nil {
+			return err
+		}
+		defer done()
+		if pids, err := g.PIDs(); err != nil || len(pids) > 0 {
+			t.Errorf("the group has %v (%v), which Remove would kill", pids, err)
+		}
+		return nil
+	}))
 }
 
 func TestLimitsAreKeptAndCleared(t *testing.T) {
@@ -77,9 +98,9 @@ func TestMemoryLimitKillsAndIsCounted(t *testing.T) {
 }
 
 func TestPIDLimitStopsForks(t *testing.T) {
-	_, g := open(t, Limits{PIDs: 1})
-	if start(t, g, "sleep 0 & wait").Wait() == nil {
-		t.Error("the shell forked")
+	_, g := open(t, Limits{PIDs: 2}) // on v1 the thread that starts the shell counts for a moment
+	if start(t, g, "sleep 600 & sleep 0 & wait $!").Wait() == nil {
+		t.Error("the shell forked twice")
 	}
 }
 
@@ -109,7 +130,7 @@ func TestRemoveKillsWhatIsLeft(t *testing.T) {
 }
 
 func TestNamesCannotLeaveTheParent(t *testing.T) {
-	p, g := open(t, Limits{})
+	p, _ := open(t, Limits{})
 	for _, name := range []string{"", ".", "..", "a/b", "/a"} {
 		if _, err := p.Group(name); err == nil {
 			t.Errorf("group %q was accepted", name)
@@ -119,9 +140,6 @@ func TestNamesCannotLeaveTheParent(t *testing.T) {
 		if _, err := Open(parent); err == nil {
 			t.Errorf("parent %q was accepted", parent)
 		}
-	}
-	if g.Add(0) == nil {
-		t.Error("process 0 was added")
 	}
 }
 

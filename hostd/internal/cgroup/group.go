@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,18 +19,27 @@ const removeTimeout = 30 * time.Second
 // Group holds one sandbox's processes.
 type Group struct{ node }
 
-// Add moves a process, with all its threads, into the group. Memory that it has already touched
-// stays charged where it was.
-func (g *Group) Add(pid int) error {
-	if pid <= 0 { // 0 would move the caller
-		return fmt.Errorf("add process %d to a cgroup: no such process", pid)
+// Enter sees to it that a process which the calling thread starts with attr is in the group from its first
+// instruction. The thread must be locked, and be thrown away afterwards. Call done after the start.
+//
+// Moving a process later would take a lock that the whole machine shares, and on which KVM waits when it
+// creates any other VM.
+func (g *Group) Enter(attr *syscall.SysProcAttr) (done func(), err error) {
+	if g.version == 2 {
+		dir, err := os.Open(g.dirs["cpu"])
+		if err != nil {
+			return nil, fmt.Errorf("enter a cgroup: %w", err)
+		}
+		attr.UseCgroupFD, attr.CgroupFD = true, int(dir.Fd())
+		return func() { _ = dir.Close() }, nil
 	}
+	// On v1 a thread can move by itself, without that lock, and its children inherit its groups.
 	for _, dir := range g.distinct() {
-		if err := write(dir, "cgroup.procs", strconv.Itoa(pid)); err != nil {
-			return fmt.Errorf("add process %d to a cgroup: %w", pid, err)
+		if err := write(dir, "tasks", "0"); err != nil {
+			return nil, fmt.Errorf("enter a cgroup: %w", err)
 		}
 	}
-	return nil
+	return func() {}, nil
 }
 
 // PIDs lists the group's processes in ascending order. A removed group has none.
@@ -41,8 +51,8 @@ func (g *Group) PIDs() ([]int, error) {
 			return nil, fmt.Errorf("list a cgroup's processes: %w", err)
 		}
 		for field := range strings.FieldsSeq(text) {
-			// A process of another PID namespace shows as 0.
-			if pid, err := strconv.Atoi(field); err == nil && pid > 0 {
+			// A process of another PID namespace shows as 0, and this one until a thread that called Enter has ended.
+			if pid, err := strconv.Atoi(field); err == nil && pid > 0 && pid != os.Getpid() {
 				pids = append(pids, pid)
 			}
 		}

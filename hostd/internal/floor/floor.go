@@ -21,6 +21,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
 	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/vmm/firecracker"
 	"github.com/warren-vm/warren/hostd/internal/vmm/qemu"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/floorrpc"
@@ -61,6 +62,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if d, ok := p.Driver.(*qemu.Driver); ok {
 		d.SaveUnchanged = true
 	} else {
+		p.Driver.(*firecracker.Driver).Method = firecracker.Diff
 		// Firecracker syncs its snapshots, which Warren does not wait for; nor must its floor.
 		if err := unix.Mount("floor", dir, "tmpfs", 0, "mode=0700"); err != nil {
 			return fmt.Errorf("mount a tmpfs on %s: %w", dir, err)

@@ -16,6 +16,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/vmm/guestmem"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/floorrpc"
@@ -143,11 +144,16 @@ func (f *floor) takeSnapshot(ctx context.Context, vm floorrpc.VM) (out floorrpc.
 		if err != nil {
 			return time.Time{}, err
 		}
+		diff, err := os.OpenFile(memory, os.O_WRONLY, 0)
+		if err != nil {
+			return time.Time{}, err
+		}
+		defer diff.Close()
 		start := time.Now()
 		if err := g.VM.Pause(ctx); err != nil {
 			return time.Time{}, err
 		}
-		if err := g.VM.Capture(ctx, false); err != nil {
+		if err := g.VM.Capture(ctx, false, guestmem.File{File: diff}); err != nil {
 			return time.Time{}, err
 		}
 		out.Elapsed = time.Since(start)

@@ -28,7 +28,6 @@ const (
 	indexMagic    = "WRNINDEX"
 	remoteMagic   = "WRNREMOT"
 	packMagic     = "WRN-PACK"
-	mapMagic      = "WRN--MAP"
 	headerBytes   = 8 + 4 + len(ID{})
 	maxIndexBytes = 1 << 30
 )
@@ -88,7 +87,11 @@ func (e Extent) Clip(from, to uint32) Extent {
 }
 
 func appendHeader(b []byte, magic string, id ID) []byte {
-	b = binary.LittleEndian.AppendUint32(append(b, magic...), formatVersion)
+	return appendVersionedHeader(b, magic, formatVersion, id)
+}
+
+func appendVersionedHeader(b []byte, magic string, version uint32, id ID) []byte {
+	b = binary.LittleEndian.AppendUint32(append(b, magic...), version)
 	return append(b, id[:]...)
 }
 
@@ -113,20 +116,28 @@ func appendChecksum(b []byte) []byte {
 
 // decoder reads a record. After the first fault, which err keeps, it returns zeros.
 type decoder struct {
-	rest []byte
-	err  error
+	rest    []byte
+	version uint32
+	err     error
 }
 
 // newDecoder checks a record's header and its closing checksum.
 func newDecoder(data []byte, magic string, id ID) *decoder {
+	return newVersionedDecoder(data, magic, formatVersion, id)
+}
+
+// newVersionedDecoder is newDecoder for a record that can have any version up to the latest.
+func newVersionedDecoder(data []byte, magic string, latest uint32, id ID) *decoder {
 	d := &decoder{}
 	body := len(data) - sha256.Size
-	switch {
-	case body < headerBytes || string(data[:len(magic)]) != magic:
+	if body < headerBytes || string(data[:len(magic)]) != magic {
 		d.fail("it has no header")
+		return d
+	}
+	switch d.version = binary.LittleEndian.Uint32(data[len(magic):]); {
 	case sha256.Sum256(data[:body]) != [sha256.Size]byte(data[body:]):
 		d.fail("its checksum is wrong")
-	case binary.LittleEndian.Uint32(data[len(magic):]) != formatVersion:
+	case d.version == 0 || d.version > latest:
 		d.err = ErrVersion
 	case !bytes.Equal(data[headerBytes-len(id):headerBytes], id[:]):
 		d.fail("it belongs to another layer")
@@ -187,18 +198,4 @@ func (d *decoder) finish() error {
 		d.fail("it has bytes past its end")
 	}
 	return d.err
-}
-
-// encodeMap returns the record that makes a sealed head's file readable after a restart.
-func encodeMap(id ID, bootID string, extents []Extent) []byte {
-	b := appendHeader(make([]byte, 0, 128+4*len(extents)), mapMagic, id)
-	b = append(binary.AppendUvarint(b, uint64(len(bootID))), bootID...)
-	return appendChecksum(appendExtents(b, extents))
-}
-
-func decodeMap(id ID, data []byte) (bootID string, extents []Extent, dataBlocks uint32, err error) {
-	d := newDecoder(data, mapMagic, id)
-	bootID = string(d.bytes(d.number(256)))
-	extents, dataBlocks = d.extents()
-	return bootID, extents, dataBlocks, d.finish()
 }

@@ -34,7 +34,8 @@ func TestEveryChangedByteIsFound(t *testing.T) {
 		parse func([]byte) error
 	}{
 		"index":       {x.encode(), func(b []byte) error { _, err := decodeIndex(x.id, b); return err }},
-		"map":         {encodeMap(x.id, "boot", x.extents), func(b []byte) error { _, _, _, err := decodeMap(x.id, b); return err }},
+		"map":         {localMap{bootID: "boot", extents: x.extents}.encode(x.id), func(b []byte) error { _, err := decodeMap(x.id, b); return err }},
+		"packed map":  {packedSample(x).encode(x.id), func(b []byte) error { _, err := decodeMap(x.id, b); return err }},
 		"pack header": {pack[:packHeaderBytes], func(b []byte) error { return x.checkPack(0, slices.Concat(b, pack[packHeaderBytes:])) }},
 	} {
 		if err := format.parse(format.data); err != nil {
@@ -90,12 +91,24 @@ func FuzzIndex(f *testing.F) {
 	})
 }
 
+func packedSample(x *index) localMap {
+	return localMap{bootID: "boot", extents: x.extents, files: 2, places: slices.Repeat([]place{{1, 7}}, len(x.extents))}
+}
+
 func FuzzMap(f *testing.F) {
 	seed, _, _ := sample()
-	f.Add(withoutChecksum(encodeMap(seed.id, "boot", seed.extents)))
+	f.Add(withoutChecksum(localMap{bootID: "boot", extents: seed.extents}.encode(seed.id)))
+	f.Add(withoutChecksum(packedSample(seed).encode(seed.id)))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		if _, extents, dataBlocks, err := decodeMap(seed.id, appendChecksum(slices.Clone(body))); err == nil {
-			checkExtents(t, extents, dataBlocks)
+		m, err := decodeMap(seed.id, appendChecksum(slices.Clone(body)))
+		if err != nil {
+			return
+		}
+		checkExtents(t, m.extents, m.dataBlocks)
+		for i, at := range m.places {
+			if m.extents[i].Pos != Zeros && int(at.file) >= m.files {
+				t.Fatalf("accepted file %d of %d", at.file, m.files)
+			}
 		}
 	})
 }

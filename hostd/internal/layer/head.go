@@ -46,11 +46,9 @@ type Head struct {
 }
 
 // NewHead returns an empty head for a volume of that many blocks.
-func (lib *Library) NewHead(blocks uint32) *Head { return newHead(lib, newID(), blocks) }
-
-func newHead(lib *Library, id ID, blocks uint32) *Head {
+func (lib *Library) NewHead(blocks uint32) *Head {
 	pages := make([]atomic.Pointer[[pageWords]atomic.Uint64], (blocks+pageBlocks-1)/pageBlocks)
-	return &Head{lib: lib, id: id, blocks: blocks, pages: pages}
+	return &Head{lib: lib, id: newID(), blocks: blocks, pages: pages}
 }
 
 // Empty reports whether nothing has been written.
@@ -184,7 +182,9 @@ func (h *Head) Run(block, limit uint32) (state State, count uint32) {
 func (h *Head) Seal() *Layer {
 	extents, dataBlocks := h.extents()
 	l := h.lib.newLayer(h.id, extents, dataBlocks)
-	l.file = h.file.Load()
+	if f := h.file.Load(); f != nil {
+		l.data = []*os.File{f}
+	}
 	return h.lib.register(l)
 }
 
@@ -207,6 +207,6 @@ func (h *Head) extents() (extents []Extent, dataBlocks uint32) {
 // Discard frees a head that will not be sealed.
 func (h *Head) Discard() {
 	if f := h.file.Load(); f != nil {
-		h.lib.removeFiles(h.id, f)
+		h.lib.removeFiles(h.id, []*os.File{f})
 	}
 }

@@ -1,6 +1,6 @@
 // Package layer holds the immutable layers of volumes, and the heads that they are sealed from.
 //
-// A layer starts local: a head's sparse file, and its list of extents. Upload writes it to the
+// A layer starts local: a head's sparse file or a loan's packed ones, and its list of extents. Upload writes it to the
 // store as packs of chunks and an index. From then on it is read through the cache, and the local
 // files are gone. Its extents are the same in both forms.
 package layer
@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"sync"
@@ -28,7 +27,8 @@ type Layer struct {
 	dataBlocks uint32
 	set        *cache.Set
 	packed     atomic.Pointer[packed] // nil while the layer is local
-	file       *os.File               // nil if the layer has no local data; closed once it is stored
+	data       []*os.File             // empty if the layer has no local data; closed once it is stored
+	places     []place                // as in localMap
 	remote     *remote                // nil unless the data is outside the store
 	refs       int                    // guarded by lib.mu
 
@@ -88,16 +88,6 @@ func (l *Layer) readSlowly(ctx context.Context, p []byte, pos uint32) error {
 	})
 }
 
-func (l *Layer) readLocal(p []byte, block uint32) error {
-	switch _, err := l.file.ReadAt(p, int64(block)*BlockBytes); {
-	case errors.Is(err, io.EOF):
-		return rpc.Errorf(rpc.Damaged, "the local file of layer %s is cut short", l.id)
-	case err != nil:
-		return fmt.Errorf("read layer %s: %w", l.id, err)
-	}
-	return nil
-}
-
 // Save makes a local layer survive the process. It does not sync.
 func (l *Layer) Save() error {
 	l.files.Lock()
@@ -105,7 +95,8 @@ func (l *Layer) Save() error {
 	if l.saved || l.Stored() {
 		return nil
 	}
-	if err := os.WriteFile(l.lib.path(l.id, mapSuffix), encodeMap(l.id, l.lib.bootID, l.extents), 0o600); err != nil {
+	m := localMap{bootID: l.lib.bootID, extents: l.extents, files: len(l.data), places: l.places}
+	if err := os.WriteFile(l.lib.path(l.id, mapSuffix), m.encode(l.id), 0o600); err != nil {
 		return fmt.Errorf("save layer %s: %w", l.id, err)
 	}
 	l.saved = true
@@ -121,8 +112,8 @@ func (l *Layer) Sync() error {
 		return nil
 	}
 	var err error
-	if l.file != nil {
-		err = l.noteLoss(l.file.Sync())
+	for _, f := range l.data {
+		err = l.noteLoss(f.Sync())
 	}
 	err = errors.Join(err, store.Sync(l.lib.path(l.id, mapSuffix)), store.Sync(l.lib.dir))
 	l.files.Lock()

@@ -21,7 +21,7 @@ import (
 const (
 	dataSuffix   = ".data"
 	mapSuffix    = ".map"
-	syncedSuffix = ".synced" // empty; says that the other two are on the disk
+	syncedSuffix = ".synced" // empty; says that the others are on the disk
 )
 
 // Config is what a Library needs.
@@ -99,7 +99,7 @@ func (lib *Library) recover(id ID) (*Layer, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	bootID, extents, dataBlocks, err := decodeMap(id, record)
+	m, err := decodeMap(id, record)
 	if errors.Is(err, ErrVersion) {
 		return nil, err // the release that wrote it can still upload it
 	} else if err != nil {
@@ -111,20 +111,17 @@ func (lib *Library) recover(id ID) (*Layer, error) {
 		return nil, err
 	}
 	synced := err == nil
-	if !synced && bootID != lib.bootID {
+	if !synced && m.bootID != lib.bootID {
 		lib.log.Warn("The host went down before a layer was on its disk", "layer", id)
 		return nil, nil
 	}
-	var file *os.File
-	if dataBlocks > 0 {
-		if file, err = os.Open(lib.path(id, dataSuffix)); errors.Is(err, fs.ErrNotExist) {
-			return nil, nil
-		} else if err != nil {
-			return nil, err
-		}
+	l, err := lib.openLocal(id, m)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
 	}
-	l := lib.newLayer(id, extents, dataBlocks)
-	l.file, l.saved, l.synced, l.recovered = file, true, synced, true
+	l.saved, l.synced, l.recovered = true, synced, true
 	return lib.register(l), nil
 }
 
@@ -134,7 +131,7 @@ func (lib *Library) Close() {
 	lib.mu.Lock()
 	defer lib.mu.Unlock()
 	for _, l := range lib.layers {
-		_ = l.file.Close() // may be nil, or closed
+		closeAll(l.data)
 	}
 }
 
@@ -220,7 +217,7 @@ func (lib *Library) Release(layers ...*Layer) {
 		l.set.Close()
 		if !l.Stored() {
 			lib.pending.Add(-int64(l.dataBlocks) * BlockBytes)
-			lib.removeFiles(l.id, l.file)
+			lib.removeFiles(l.id, l.data)
 			lib.chores.Go(func() { lib.cache.Drop(cache.Key(l.id)) })
 		}
 	}
@@ -231,12 +228,14 @@ func (lib *Library) path(id ID, suffix string) string {
 }
 
 // removeFiles deletes a local layer in the background, since freeing a large file takes a while.
-func (lib *Library) removeFiles(id ID, file *os.File) {
+func (lib *Library) removeFiles(id ID, data []*os.File) {
 	lib.chores.Go(func() {
-		for _, suffix := range [...]string{mapSuffix, syncedSuffix, dataSuffix} {
-			lib.remove(lib.path(id, suffix))
+		lib.remove(lib.path(id, mapSuffix))
+		lib.remove(lib.path(id, syncedSuffix))
+		for i := range data {
+			lib.remove(lib.path(id, dataFileSuffix(i)))
 		}
-		_ = file.Close() // may be nil
+		closeAll(data)
 	})
 }
 

@@ -67,14 +67,13 @@ func (l *Layer) Upload(ctx context.Context) error {
 // checkWriteback asks, without starting any write, whether the kernel has failed to write the file
 // back. If so, what was read from it may be wrong.
 func (l *Layer) checkWriteback() error {
-	if l.file == nil {
-		return nil
+	for _, f := range l.data {
+		err := control(f, func(fd int) error { return unix.SyncFileRange(fd, 0, 1, unix.SYNC_FILE_RANGE_WAIT_BEFORE) })
+		if errors.Is(err, unix.EIO) || errors.Is(err, unix.ENOSPC) {
+			return l.noteLoss(err)
+		}
 	}
-	err := control(l.file, func(fd int) error { return unix.SyncFileRange(fd, 0, 1, unix.SYNC_FILE_RANGE_WAIT_BEFORE) })
-	if !errors.Is(err, unix.EIO) && !errors.Is(err, unix.ENOSPC) {
-		err = nil
-	}
-	return l.noteLoss(err)
+	return l.noteLoss(nil)
 }
 
 func (l *Layer) uploadPack(ctx context.Context, pack int) error {
@@ -145,7 +144,7 @@ func (l *Layer) becomeStored(x *index) {
 	l.files.Unlock()
 	l.draft, l.packsDone = nil, nil
 	l.lib.pending.Add(-int64(l.dataBlocks) * BlockBytes)
-	l.lib.removeFiles(l.id, l.file)
+	l.lib.removeFiles(l.id, l.data)
 }
 
 // Verify reads all of a layer from the store, past the cache, and calls report for each object

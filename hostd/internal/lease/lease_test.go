@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -18,7 +19,7 @@ import (
 
 // launch stands a sleeping process in for the slot's VMM.
 func launch(t *testing.T, table Table, slot string) *vmm.Process {
-	jail := vmm.Jail{Dir: filepath.Join(string(table), vmm.JailsDir, slot), Enter: func() error { return nil }, Confine: func(int) error { return nil }}
+	jail := vmm.Jail{Dir: filepath.Join(string(table), vmm.JailsDir, slot), Enter: func(*syscall.SysProcAttr) (func(), error) { return func() {}, nil }}
 	if err := os.MkdirAll(jail.Dir, 0o700); err != nil {
 		t.Fatal(err)
 	}

@@ -5,14 +5,19 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-// captureTimeout bounds a capture, which can have to read the whole memory from the store.
-const captureTimeout = 15 * time.Minute
+const (
+	// captureTimeout bounds a capture, which can have to read the whole memory from the store. A driver ends
+	// one that makes no progress much sooner.
+	captureTimeout = 15 * time.Minute
+	abortTimeout   = 5 * time.Second
+)
 
 // CaptureOptions says how to capture a VM.
 type CaptureOptions struct {
@@ -32,80 +37,94 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 		if err := v.Sync(ctx); err != nil {
 			return err
 		}
-	} else if o.Shared {
+	} else if o.Shared && !v.host.NoAgents {
 		v.hangUp(ctx)
 	}
 	ctx, cancel := context.WithTimeout(ctx, captureTimeout)
 	defer cancel()
 	return v.during(ctx, func(ctx context.Context) error {
-		slot := volumeapi.Slot{Name: v.slot.Name}
-		driver, copies := v.slot.VM.(vmm.PageCopier)
-		begun, err := volumeapi.BeginCapture.Call(ctx, v.host.Volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly, Borrow: copies})
+		err := v.capture(ctx, id, o)
 		if err != nil {
-			return fmt.Errorf("begin a capture: %w", err)
+			// Should this fail too, the next capture or the VM's end frees the room.
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
+			defer cancel()
+			_, _ = volumeapi.AbortCapture.Call(ctx, v.host.Volumes, volumeapi.Slot{Name: v.slot.Name})
 		}
-		crashpoint.Reach("capture-begun")
-		save := v.slot.VM.Capture
-		switch {
-		case o.DiskOnly:
-			save = nil
-		case begun.Loan != nil:
-			c, err := v.newCopier(driver, *begun.Loan)
-			if err != nil {
-				return err
-			}
-			defer c.close()
-			save = c.capture
-			// It shortens the stop and lengthens the whole, so it is for a guest that will run on.
-			if o.Final == nil && !begun.Full {
-				if err := c.copyAhead(ctx); err != nil {
-					return err
-				}
-				trace.Mark(ctx, "copy_ahead")
-			}
-		}
-		release := v.holdTrees(ctx)
-		defer release()
-
-		trace.Mark(ctx, "begin")
-		err = v.stopAndSeal(ctx, begun, save)
-		trace.Mark(ctx, "seal")
-		stopped := err == nil && o.Final != nil
-		if !stopped {
-			release() // the guest reads this once it runs
-			v.Resume(ctx)
-			trace.Mark(ctx, "continue")
-		}
-		if err != nil {
-			return err
-		}
-		crashpoint.Reach("capture-sealed")
-
-		_, err = volumeapi.Commit.Call(ctx, v.host.Volumes, volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared})
-		trace.Mark(ctx, "volume_call")
-		if err == nil && stopped {
-			crashpoint.Reach("capture-committed")
-			err = o.Final()
-		}
-		if err != nil {
-			if stopped {
-				v.Resume(ctx)
-			}
-			return fmt.Errorf("commit the capture: %w", err)
-		}
-		return nil
+		return err
 	})
 }
 
-// stopAndSeal saves the memory and the device state with save, unless that is nil.
-func (v *VM) stopAndSeal(ctx context.Context, begun volumeapi.BeginCaptureReply, save func(ctx context.Context, full bool) error) error {
+func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
+	slot := volumeapi.Slot{Name: v.slot.Name}
+	begun, err := volumeapi.BeginCapture.Call(ctx, v.host.Volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly, Lend: true})
+	if err != nil {
+		return fmt.Errorf("begin a capture: %w", err)
+	}
+	crashpoint.Reach("capture-begun")
+	var pages pageOutput // nil for the disk alone
+	if !o.DiskOnly {
+		if pages, err = v.openPageOutput(begun.Loan); err != nil {
+			return err
+		}
+		defer pages.Close()
+	}
+	trace.Mark(ctx, "begin")
+
+	// Copying ahead shortens the stop and lengthens the whole, so it is for a guest that will run on.
+	if driver, ok := v.slot.VM.(vmm.AheadCopier); ok && pages != nil && o.Final == nil && !begun.Full {
+		stopped, err := driver.CopyAhead(ctx, pages)
+		if err != nil {
+			v.Resume(ctx)
+			return err
+		}
+		trace.Include(ctx, "stop", stopped)
+		trace.Mark(ctx, "copy_ahead")
+	}
+	release := v.holdTrees(ctx)
+	defer release()
+	trace.Mark(ctx, "begin")
+
+	err = v.stopAndSeal(ctx, begun, pages)
+	trace.Mark(ctx, "seal")
+	stopped := err == nil && o.Final != nil
+	if !stopped {
+		release() // the guest reads this once it runs
+		v.Resume(ctx)
+		trace.Mark(ctx, "continue")
+	}
+	if err != nil {
+		return err
+	}
+	crashpoint.Reach("capture-sealed")
+
+	commit := volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared}
+	if loan, ok := pages.(*layer.Loan); ok {
+		commit.Receipt = loan.Receipt()
+	}
+	_, err = volumeapi.Commit.Call(ctx, v.host.Volumes, commit)
+	trace.Mark(ctx, "volume_call")
+	if err == nil && stopped {
+		crashpoint.Reach("capture-committed")
+		err = o.Final()
+	}
+	if err != nil {
+		if stopped {
+			v.Resume(ctx)
+		}
+		return fmt.Errorf("commit the capture: %w", err)
+	}
+	return nil
+}
+
+// stopAndSeal saves the memory and the device state unless pages is nil.
+func (v *VM) stopAndSeal(ctx context.Context, begun volumeapi.BeginCaptureReply, pages pageOutput) error {
 	if err := v.slot.VM.Pause(ctx); err != nil {
 		return err
 	}
 	trace.Mark(ctx, "stop")
 	crashpoint.Reach("capture-stopped")
-	if save != nil {
-		if err := save(ctx, begun.Full); err != nil {
+	if pages != nil {
+		if err := v.slot.VM.Capture(ctx, begun.Full, pages); err != nil {
 			return err
 		}
 	}
@@ -128,7 +147,12 @@ func (v *VM) Resume(ctx context.Context) {
 	defer context.AfterFunc(v.life, cancel)()
 	if err := v.slot.VM.Resume(ctx); err != nil {
 		v.process.Fail("the VM could not run again after a capture: " + err.Error())
-	} else if err := v.setClock(ctx); err != nil && v.life.Err() == nil {
+		return
+	}
+	if v.host.NoAgents {
+		return
+	}
+	if err := v.setClock(ctx); err != nil && v.life.Err() == nil {
 		v.host.Logger.Warn("a guest's clock may be behind after a capture", "slot", v.slot.Name, "error", err)
 	}
 }

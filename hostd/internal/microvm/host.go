@@ -30,6 +30,8 @@ type Host struct {
 	Volumes rpc.Client
 	Trees   *treelink.Router
 	Logger  *slog.Logger
+	// NoAgents is for benchmarks, whose guests run no agent and are told nothing.
+	NoAgents bool
 
 	mu      sync.Mutex
 	running map[string]*VM    // by slot
@@ -89,16 +91,16 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	v := h.track(s, spec.Meta)
 	loadFailed := false
 	err = v.during(ctx, func(ctx context.Context) error {
-		if boot {
-			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
-		} else {
+		if !boot {
 			err = s.VM.Restore(ctx)
 			loadFailed = err != nil
-		}
-		if err != nil {
-			return err
+		} else if !h.NoAgents {
+			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
 		}
 		trace.Mark(ctx, "load")
+		if err != nil || h.NoAgents {
+			return err
+		}
 		v.linkRestored(spec.Guest)
 		if err = v.identify(ctx, spec.Guest); err == nil && boot {
 			err = v.mountDrives(ctx)

@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/cgroup"
@@ -78,8 +79,12 @@ func (m *Maker) newSlot(name string, index int) *Slot {
 		Volumes: m.Volumes.Path(name),
 		UID:     FirstUID + index,
 		Tap:     network.TapName,
-		Enter:   func() error { return s.Net.Enter() },
-		Confine: func(pid int) error { return s.Group.Add(pid) },
+		Enter: func(attr *syscall.SysProcAttr) (func(), error) {
+			if err := s.Net.Enter(); err != nil {
+				return nil, err
+			}
+			return s.Group.Enter(attr)
+		},
 	}
 	return s
 }

@@ -88,6 +88,16 @@ func TestGuestHasItsMachineAndDevices(t *testing.T) {
 	}
 }
 
+func TestFirecrackersGuestCannotRunVMsOfItsOwn(t *testing.T) {
+	if harness.VMM() != "firecracker" {
+		t.Skip("an emulated guest has no access to the host's KVM")
+	}
+	flags := strings.Fields(sh(t, newRig(t).restore(t, template), `grep -m1 ^flags /proc/cpuinfo`))
+	if !slices.Contains(flags, "sse2") || slices.Contains(flags, "vmx") || slices.Contains(flags, "svm") {
+		t.Errorf("the guest has the %v", flags)
+	}
+}
+
 // The guest's state: a file that exists in memory alone, and one that is on the disk alone.
 const (
 	mutate = `head -c 256K /dev/urandom >> /dev/shm/f; dd if=/dev/urandom of=/f bs=64K count=2 iflag=fullblock oflag=direct,append conv=notrunc status=none; `

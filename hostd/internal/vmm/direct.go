@@ -32,15 +32,10 @@ func (p *Process) BypassPageCache() error {
 	if err != nil {
 		return err
 	}
-	raw, err := p.pidfd.SyscallConn()
-	if err != nil {
-		return err
-	}
 	var errs []error
 	for _, e := range entries {
 		if fd, err := strconv.Atoi(e.Name()); err == nil && isBlockDevice(filepath.Join(dir, e.Name())) {
-			closed := raw.Control(func(pidfd uintptr) { err = setDirect(int(pidfd), fd) })
-			errs = append(errs, closed, err)
+			errs = append(errs, p.setDirect(fd))
 		}
 	}
 	if err := errors.Join(errs...); err != nil {
@@ -49,10 +44,10 @@ func (p *Process) BypassPageCache() error {
 	return nil
 }
 
-func setDirect(pidfd, theirs int) error {
-	fd, err := unix.PidfdGetfd(pidfd, theirs, 0)
+func (p *Process) setDirect(theirs int) error {
+	fd, err := p.copyDescriptor(theirs)
 	if err != nil {
-		return os.NewSyscallError("pidfd_getfd", err)
+		return err
 	}
 	defer unix.Close(fd)
 	flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFL, 0)

@@ -50,6 +50,8 @@ type Command struct {
 	Files []*os.File
 	// Before runs on the thread that forks, which is thrown away afterwards.
 	Before func() error
+	// Userfault is for a jailer that execs the VMM with no other descriptors. See Process.Userfault.
+	Userfault bool
 }
 
 // Launch starts a VMM in the jail's network namespace and cgroup, and in a PID namespace and
@@ -65,11 +67,11 @@ func Launch(jail Jail, c Command) (*Process, error) {
 		return nil, err
 	}
 	defer out.Close()
-	in, err := os.Open(os.DevNull)
+	nothing, err := os.Open(os.DevNull)
 	if err != nil {
 		return nil, err
 	}
-	defer in.Close()
+	defer nothing.Close()
 
 	// Where huge pages are the host's default, one touched byte would cost 2 MiB, and the kernel would
 	// refill what a guest has given back. The setting is this process's, and the VMM inherits it.
@@ -79,33 +81,47 @@ func Launch(jail Jail, c Command) (*Process, error) {
 
 	var child *os.Process
 	err = nsexec.Do(func() (err error) {
-		if err := jail.Enter(); err != nil {
-			return err
-		}
-		if c.Before != nil {
-			if err := c.Before(); err != nil {
-				return err
-			}
-		}
-		child, err = os.StartProcess(c.Path, append([]string{c.Path}, c.Args...), &os.ProcAttr{
-			Dir:   cmp.Or(c.Dir, "/"),
-			Env:   []string{},
-			Files: append([]*os.File{in, out, out}, c.Files...),
-			Sys:   &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID},
-		})
+		child, err = start(jail, c, []*os.File{cmp.Or(jail.Input, nothing), out, out})
 		return err
 	})
-	if err != nil {
-		return nil, fmt.Errorf("start %s: %w", c.Path, err)
+	var p *Process
+	if err == nil {
+		p, err = track(jail, child.Pid)
 	}
-	p, err := track(jail, child.Pid)
 	if err != nil {
-		_ = child.Kill()
-		_, _ = child.Wait()
+		if child != nil {
+			_ = child.Kill()
+			_, _ = child.Wait()
+		}
 		return nil, fmt.Errorf("start %s: %w", c.Path, err)
 	}
 	_ = child.Release() // p reaps it
 	return p, nil
+}
+
+// start runs on a thread of its own. It can return both a process and an error.
+func start(jail Jail, c Command, stdio []*os.File) (*os.Process, error) {
+	attr := &syscall.SysProcAttr{Setsid: true, Cloneflags: syscall.CLONE_NEWPID, Ptrace: c.Userfault}
+	done, err := jail.Enter(attr)
+	if err != nil {
+		return nil, err
+	}
+	defer done()
+	if c.Before != nil {
+		if err := c.Before(); err != nil {
+			return nil, err
+		}
+	}
+	child, err := os.StartProcess(c.Path, append([]string{c.Path}, c.Args...), &os.ProcAttr{
+		Dir: cmp.Or(c.Dir, "/"), Env: []string{}, Files: append(stdio, c.Files...), Sys: attr,
+	})
+	if err == nil && c.Userfault {
+		// If it has exited, its console says why.
+		if err := giveUserfault(child.Pid); err != nil && !errors.Is(err, errExited) {
+			return child, fmt.Errorf("give it a userfaultfd: %w", err)
+		}
+	}
+	return child, err
 }
 
 func track(jail Jail, pid int) (*Process, error) {
@@ -114,10 +130,6 @@ func track(jail Jail, pid int) (*Process, error) {
 		return nil, err
 	}
 	if err := os.WriteFile(filepath.Join(jail.Dir, pidFile), []byte(id), 0o600); err != nil {
-		return nil, err
-	}
-	// A VMM that has already exited cannot be confined, and its console says why.
-	if err := jail.Confine(pid); err != nil && !errors.Is(err, unix.ESRCH) {
 		return nil, err
 	}
 	return FindProcess(jail.Dir)
@@ -225,6 +237,18 @@ func (p *Process) Kill() {
 	if raw, err := p.pidfd.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _ = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
 	}
+}
+
+// copyDescriptor returns a descriptor for a file that the process has open.
+func (p *Process) copyDescriptor(theirs int) (fd int, err error) {
+	raw, err := p.pidfd.SyscallConn()
+	if err != nil {
+		return 0, err
+	}
+	if closed := raw.Control(func(pidfd uintptr) { fd, err = unix.PidfdGetfd(int(pidfd), theirs, 0) }); closed != nil {
+		return 0, closed
+	}
+	return fd, os.NewSyscallError("pidfd_getfd", err)
 }
 
 // Fail kills a VMM that must not go on. The first reason is kept for Fault.

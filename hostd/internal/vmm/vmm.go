@@ -5,10 +5,13 @@ package vmm
 import (
 	"context"
 	"errors"
-	"io"
+	"os"
 	"strings"
+	"syscall"
+	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/vmm/guestmem"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -23,18 +26,19 @@ type Jail struct {
 	Volumes string
 	// UID is the VMM's user and group, which nothing else has.
 	UID int
-	// Tap names the guest's network device in the namespace that Enter joins.
+	// Tap names the guest's network device in the namespace that Enter joins. Empty means none.
 	Tap string
-	// Enter moves the calling thread into the jail's network namespace.
-	Enter func() error
-	// Confine puts a process into the jail's cgroup.
-	Confine func(pid int) error
+	// Input, unless it is nil, is a pipe that leads to the guest's serial port.
+	Input *os.File
+	// Enter runs on the thread that starts the VMM, which is thrown away afterwards. It sees to it that a
+	// process started with attr is in the jail's network namespace and cgroup. Call done after that start.
+	Enter func(attr *syscall.SysProcAttr) (done func(), err error)
 }
 
 // Kernel is what a guest boots.
 type Kernel struct {
 	Image     string // an ELF vmlinux
-	Initramfs string
+	Initramfs string // may be empty
 	// ID changes when either file does.
 	ID string
 }
@@ -45,6 +49,8 @@ type Traits struct {
 	OverheadMiB int
 	// LenientMemory is volumeapi.AttachRequest's field of that name.
 	LenientMemory bool
+	// SlowCaptures, unless it is nil, says why captures on this host cannot take the fastest way.
+	SlowCaptures error
 }
 
 // Driver runs one kind of VMM.
@@ -70,23 +76,22 @@ type VM interface {
 	Pause(ctx context.Context) error
 	// Resume starts the vCPUs if they are stopped.
 	Resume(ctx context.Context) error
-	// Capture writes a paused VM's device state, and the memory that changed since its last
-	// capture or its start, to volumeapi's output files. With full, it assumes that any number of
-	// its earlier captures were lost.
-	Capture(ctx context.Context, full bool) error
+	// Capture saves a paused VM: its device state to volumeapi.StateOutFile, and the memory that changed
+	// since its last capture or its start to either out or volumeapi.MemoryOutFile. With full, it assumes
+	// that any number of its earlier captures were lost.
+	Capture(ctx context.Context, full bool, out guestmem.Sink) error
 	// Process is nil until the VMM has been launched.
 	Process() *Process
 	// Close lets go of the VMM and leaves it running.
 	Close()
 }
 
-// PageCopier is a VM whose memory the driver copies, and not the VMM.
-type PageCopier interface {
-	// CaptureTo is Capture, with the memory written to out in whole pages.
-	CaptureTo(ctx context.Context, full bool, out io.WriterAt) error
-	// CopyAhead writes some changed memory while the vCPUs run. The CaptureTo that follows, with the
-	// same out, can then leave that out.
-	CopyAhead(ctx context.Context, out io.WriterAt) error
+// AheadCopier is a VM that can shorten its stop for a capture.
+type AheadCopier interface {
+	// CopyAhead saves changed memory while the vCPUs run, but for moments. The Capture that follows, with
+	// the same out, then saves only what changes meanwhile. It returns how long the vCPUs were stopped,
+	// and after an error they may still be.
+	CopyAhead(ctx context.Context, out guestmem.Sink) (stopped time.Duration, err error)
 }
 
 // KernelArgs returns the guest's command line, with a driver's own options added.

@@ -64,6 +64,8 @@ const (
 	// BeginCapture starts a capture. One that was begun and not committed has failed: the drives
 	// keep all their data, and its memory is discarded.
 	BeginCapture rpc.Method[BeginCaptureRequest, BeginCaptureReply] = "/volumes/v1/begin-capture"
+	// AbortCapture frees the memory of a capture that has failed, at once.
+	AbortCapture rpc.Method[Slot, rpc.Empty] = "/volumes/v1/abort-capture"
 	// Seal is called while the vCPUs are stopped. It swaps in new heads, and neither copies nor
 	// syncs. It fails if any write to the slot's files has failed.
 	Seal rpc.Method[Slot, rpc.Empty] = "/volumes/v1/seal"
@@ -172,8 +174,8 @@ type BeginCaptureRequest struct {
 	Slot
 	// DiskOnly makes no output files, and leaves the chain of memory layers alone.
 	DiskOnly bool `json:"disk_only,omitempty"`
-	// Borrow asks for a Loan.
-	Borrow bool `json:"borrow,omitempty"`
+	// Lend asks for a Loan. The memory then goes either there or to MemoryOutFile.
+	Lend bool `json:"lend,omitempty"`
 }
 
 // BeginCaptureReply is the reply of BeginCapture.
@@ -190,6 +192,8 @@ type BeginCaptureReply struct {
 // CommitRequest is the argument of Commit.
 type CommitRequest struct {
 	Slot
+	// Receipt is the Loan's, if there was one.
+	Receipt []byte `json:"receipt,omitempty"`
 	Capture string `json:"capture"`
 	// Meta is hostd's part of the manifest, at most 1 MiB.
 	Meta json.RawMessage `json:"meta"`

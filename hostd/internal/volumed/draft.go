@@ -18,10 +18,12 @@ import (
 type draft struct {
 	sealed bool
 	// Unset for a disk-only capture:
-	memory  *volume.Volume
-	state   *stateBuffer
-	outputs []*volumefs.Output
-	lent    bool // and not returned yet
+	base      *volume.Stack  // the slot's memory
+	memory    *volume.Volume // base, under what is written to MemoryOutFile
+	wroteFile bool           // as of the seal
+	state     *stateBuffer
+	outputs   []*volumefs.Output
+	lent      *layer.Lent // nil unless the caller asked for it, and once it is taken
 }
 
 func (s *slot) beginCapture(st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
@@ -39,27 +41,34 @@ func (s *slot) beginCapture(st *storage, req volumeapi.BeginCaptureRequest) (rep
 		return reply, nil
 	}
 	s.memoryFailed = true
+	d.base = s.memory.Stack
 	d.memory, d.state = st.Pool().NewVolume(s.memory.Stack, s.memory.Bytes), &stateBuffer{}
-	d.outputs = []*volumefs.Output{s.dir.AddOutput(volumeapi.StateOutFile, d.state)}
-	if d.lent = req.Borrow; !d.lent {
-		d.outputs = append(d.outputs, s.dir.AddOutput(volumeapi.MemoryOutFile, d.memory))
-		return reply, nil
+	d.outputs = []*volumefs.Output{s.dir.AddOutput(volumeapi.StateOutFile, d.state), s.dir.AddOutput(volumeapi.MemoryOutFile, d.memory)}
+	if req.Lend {
+		d.lent = st.Library().Lend(uint32(s.memory.Bytes / layer.BlockBytes))
+		reply.Loan = &volumeapi.Loan{Path: d.lent.Path(), Bytes: s.memory.Bytes}
 	}
-	reply.Loan = &volumeapi.Loan{Bytes: s.memory.Bytes}
-	reply.Loan.Path, err = d.memory.Head().Lend()
-	return reply, err
+	return reply, nil
 }
 
-func (s *slot) returnMemory(receipt []byte) error {
-	d := s.draft
-	if d == nil || !d.lent {
-		return rpc.Errorf(rpc.Conflict, "slot %s has lent no memory", s.name)
+// freezeMemory returns a reference to the memory as it was captured.
+func (d *draft) freezeMemory(lib *layer.Library, req volumeapi.CommitRequest) (*volume.Stack, error) {
+	if d.lent == nil {
+		return d.memory.Freeze(req.Shared), nil
 	}
-	if err := d.memory.Head().Return(receipt); err != nil {
-		return err
+	copied, err := d.lent.Take(req.Receipt)
+	if err != nil {
+		return nil, err
 	}
-	d.lent = false
-	return nil
+	d.lent = nil
+	defer lib.Release(copied)
+	if len(copied.Extents()) == 0 {
+		return d.memory.Freeze(req.Shared), nil
+	}
+	if d.wroteFile {
+		return nil, rpc.Errorf(rpc.Invalid, "the memory was written to both the loan and %s", volumeapi.MemoryOutFile)
+	}
+	return d.base.With(copied, req.Shared), nil
 }
 
 func (s *slot) removeOutputs() {
@@ -71,6 +80,9 @@ func (s *slot) dropDraft() {
 	if s.draft != nil && s.draft.memory != nil {
 		s.removeOutputs()
 		s.draft.memory.Close()
+		if s.draft.lent != nil {
+			s.draft.lent.Discard()
+		}
 	}
 	s.draft = nil
 }
@@ -79,9 +91,6 @@ func (s *slot) seal() error {
 	d := s.draft
 	if d == nil || d.sealed {
 		return rpc.Errorf(rpc.Conflict, "slot %s has no capture to seal", s.name)
-	}
-	if d.lent {
-		return rpc.Errorf(rpc.Conflict, "the memory that slot %s lent has not been returned", s.name)
 	}
 	s.removeOutputs()
 	err := s.dir.Fault()
@@ -96,6 +105,7 @@ func (s *slot) seal() error {
 		drive.Seal()
 	}
 	if d.sealed = true; d.memory != nil {
+		d.wroteFile = !d.memory.Head().Empty()
 		d.memory.Seal()
 	}
 	return nil
@@ -119,7 +129,11 @@ func (s *slot) commit(ctx context.Context, st *storage, req volumeapi.CommitRequ
 		c.Drives = append(c.Drives, capture.Part{Stack: drive.Freeze(req.Shared), Bytes: drive.Size(), ReadOnly: drive.readOnly})
 	}
 	if d.memory != nil {
-		c.Memory = capture.Part{Stack: d.memory.Freeze(req.Shared), Bytes: d.memory.Size()}
+		memory, err := d.freezeMemory(st.Library(), req)
+		if err != nil {
+			return err
+		}
+		c.Memory = capture.Part{Stack: memory, Bytes: d.memory.Size()}
 		state := d.state.take()
 		blocks := int64(len(state))/layer.BlockBytes + 1
 		stack, err := newStack(st.Pool(), blocks*layer.BlockBytes, func(v *volume.Volume) error { return v.WriteAt(ctx, state, 0) })

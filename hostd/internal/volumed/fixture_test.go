@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/consecutive"
 	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -79,19 +80,20 @@ func writeFixture(t *testing.T, dir string) {
 	stored, pending := fixtureCaptures()
 	image := h.importDisk(stored.disk)
 	v := h.attach(image, volumeapi.AttachRequest{BlankMemoryBytes: int64(len(stored.memory))})
-	take := func(c *snapshot) {
-		v.begin()
-		ensure.Value(v.open("mem.out", os.O_WRONLY).Write(c.memory))
-		ensure.Value(v.open("state.out", os.O_WRONLY).Write(c.state))
-		call(h, volumeapi.Seal, v.slot)
-		ensure.NoError(t, v.commit(c))
-	}
-	take(stored)
+	v.begin()
+	ensure.Value(v.open("mem.out", os.O_WRONLY).Write(stored.memory))
+	ensure.Value(v.open("state.out", os.O_WRONLY).Write(stored.state))
+	call(h, volumeapi.Seal, v.slot)
+	ensure.NoError(t, v.commit(stored))
 	h.forget(image)
 	h.collect(h.waitDurable(stored))
 	restore := h.hideStore()
 	v.write(0, pending.disk[:12288])
-	take(pending)
+	loan, state := v.borrow(), v.open("state.out", os.O_WRONLY|os.O_TRUNC)
+	ensure.NoError(t, loan.Write([]consecutive.Run{{First: 2, Count: 1}, {Count: 1}}, slices.Concat(pending.memory[8192:12288], pending.memory[:4096])),
+		loan.Zero([]consecutive.Run{{First: 1, Count: 1}}), ensure.ErrorOf(state.Write(pending.state)))
+	call(h, volumeapi.Seal, v.slot)
+	call(h, volumeapi.Commit, volumeapi.CommitRequest{Slot: v.slot, Capture: pending.id, Receipt: loan.Receipt()})
 	h.stop()
 	restore()
 	ensure.NoError(t, os.CopyFS(filepath.Join(dir, "store"), os.DirFS(h.config.Store)))

@@ -54,6 +54,7 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.attach(ctx, st, req) })
 	})
 	query(s, mux, volumeapi.FirstPages, s.firstPages)
+	query(s, mux, volumeapi.OwnPages, s.ownPages)
 	query(s, mux, volumeapi.MarkDrive, s.markDrive)
 	query(s, mux, volumeapi.Discard, s.discard)
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
@@ -64,8 +65,11 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		})
 		return reply, err
 	})
-	command(s, mux, volumeapi.ReturnMemory, func(_ context.Context, _ *storage, req volumeapi.ReturnMemoryRequest) error {
-		return s.withSlot(req.Name, func(slot *slot) error { return slot.returnMemory(req.Receipt) })
+	command(s, mux, volumeapi.AbortCapture, func(_ context.Context, _ *storage, req volumeapi.Slot) error {
+		return s.withSlot(req.Name, func(slot *slot) error {
+			slot.dropDraft()
+			return nil
+		})
 	})
 	command(s, mux, volumeapi.Seal, func(_ context.Context, _ *storage, req volumeapi.Slot) error {
 		return s.withSlot(req.Name, (*slot).seal)

@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net"
 	"net/http"
@@ -77,3 +78,10 @@ type memoryBackend struct {
 	Type string `json:"backend_type"`
 	Path string `json:"backend_path"`
 }
+
+// withoutVirtualization is a CPU template that hides Intel's VMX and AMD's SVM. With them a guest could run
+// VMs of its own, whose state no snapshot saves, on code in the host's kernel that is a large attack surface.
+var withoutVirtualization = json.RawMessage(`{"cpuid_modifiers": [
+	{"leaf": "0x1",        "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": "0bxxxxxxxx_xxxxxxxx_xxxxxxxx_xx0xxxxx"}]},
+	{"leaf": "0x80000001", "subleaf": "0x0", "flags": 0, "modifiers": [{"register": "ecx", "bitmap": "0bxxxxxxxx_xxxxxxxx_xxxxxxxx_xxxxx0xx"}]}
+]}`)

@@ -30,14 +30,18 @@ const listeningLine = "API server started"
 
 // Driver implements vmm.Driver.
 type Driver struct {
+	// Method is the fastest that New has found to work. A slower one may be set before the first Open.
+	Method Method
+
 	firecracker, jailer string
 	class               hostrpc.Class
 	kernelArgs          string
+	slowCaptures        error
 }
 
 var versionPattern = regexp.MustCompile(`Firecracker v((\d+)\.(\d+)\S*)`)
 
-// New returns a driver for the two executables.
+// New returns a driver for the two executables. It runs a tiny guest on them, to choose the Method.
 func New(ctx context.Context, firecracker, jailer string) (*Driver, error) {
 	// The jailer names the jail after the file that a link leads to.
 	firecracker, err := filepath.EvalSymlinks(firecracker)
@@ -57,7 +61,7 @@ func New(ctx context.Context, firecracker, jailer string) (*Driver, error) {
 	if major*100+minor < 116 {
 		return nil, fmt.Errorf("%s is Firecracker %s, and 1.16 or later is needed; run `warren setup`", firecracker, m[1])
 	}
-	cpu, err := vmm.CPUModel()
+	cpu, err := vmm.KVMProcessor()
 	if err != nil {
 		return nil, err
 	}
@@ -69,22 +73,34 @@ func New(ctx context.Context, firecracker, jailer string) (*Driver, error) {
 		}
 		own = append(own, workarounds)
 	}
-	return &Driver{
+	d := &Driver{
 		firecracker: firecracker,
 		jailer:      jailer,
 		class:       hostrpc.Class{VMM: "firecracker", Version: m[1], Accelerator: "kvm", Arch: runtime.GOARCH, CPU: cpu},
 		kernelArgs:  vmm.KernelArgs(own...),
-	}, nil
+	}
+	d.chooseMethod(ctx)
+	return d, context.Cause(ctx)
 }
 
 // Class implements vmm.Driver.
 func (d *Driver) Class() hostrpc.Class { return d.class }
 
 // Traits implements vmm.Driver.
-func (d *Driver) Traits() vmm.Traits { return vmm.Traits{OverheadMiB: 128} }
+func (d *Driver) Traits() vmm.Traits {
+	return vmm.Traits{OverheadMiB: 128, SlowCaptures: d.slowCaptures}
+}
 
 // Open implements vmm.Driver. It leaves a jailed Firecracker waiting on its socket.
 func (d *Driver) Open(ctx context.Context, jail vmm.Jail) (vmm.VM, error) {
+	v, err := d.open(ctx, jail)
+	if err != nil {
+		return nil, err
+	}
+	return v, nil
+}
+
+func (d *Driver) open(ctx context.Context, jail vmm.Jail) (*vm, error) {
 	root := filepath.Join(jail.Dir, filepath.Base(d.firecracker), jailID, "root")
 	if err := os.MkdirAll(root+volumesDir, 0o700); err != nil {
 		return nil, err
@@ -96,7 +112,8 @@ func (d *Driver) Open(ctx context.Context, jail vmm.Jail) (vmm.VM, error) {
 			"--id", jailID, "--exec-file", d.firecracker, "--uid", uid, "--gid", uid,
 			"--chroot-base-dir", jail.Dir, "--", "--api-sock", socketPath,
 		},
-		Before: func() error { return mountJail(root, jail.Volumes) },
+		Before:    func() error { return mountJail(root, jail.Volumes) },
+		Userfault: d.Method == CopyTracked,
 	})
 	if err != nil {
 		return nil, err
@@ -138,9 +155,13 @@ func mountJail(root, volumes string) error {
 // Adopt implements vmm.Driver.
 func (d *Driver) Adopt(_ context.Context, jail vmm.Jail, p *vmm.Process) (vmm.VM, error) {
 	// Its executable, and so its jail's name, can be older than this driver's.
-	return d.newVM(jail, fmt.Sprintf("/proc/%d/root", p.PID), p), nil
+	v := d.newVM(jail, fmt.Sprintf("/proc/%d/root", p.PID), p)
+	if err := v.recallLayout(); err != nil {
+		return nil, fmt.Errorf("read where the guest's memory is: %w", err)
+	}
+	return v, nil
 }
 
 func (d *Driver) newVM(jail vmm.Jail, root string, p *vmm.Process) *vm {
-	return &vm{root: root, jail: jail, process: p, api: newAPI(root + socketPath), kernelArgs: d.kernelArgs}
+	return &vm{root: root, jail: jail, process: p, api: newAPI(root + socketPath), kernelArgs: d.kernelArgs, method: d.Method}
 }

@@ -30,19 +30,27 @@ type vm struct {
 	kernelArgs string
 	process    *vmm.Process
 	api        *api
-	onDevices  bool // some drives are block devices
+	onDevices  bool   // some drives are block devices
+	method     Method // that the VMM was launched for
+	layout     layout
+	captured   bool // since its start
 }
 
 func volume(name string) string { return path.Join(volumesDir, name) }
 
 func (v *vm) Boot(ctx context.Context, m hostrpc.Machine, k vmm.Kernel) error {
-	for from, to := range map[string]string{k.Image: kernelPath, k.Initramfs: initramfsPath} {
+	files := map[string]string{k.Image: kernelPath}
+	source := &models.BootSource{KernelImagePath: new(kernelPath), BootArgs: v.kernelArgs}
+	if k.Initramfs != "" {
+		files[k.Initramfs], source.InitrdPath = initramfsPath, initramfsPath
+	}
+	for from, to := range files {
 		if err := copyFile(from, v.root+to); err != nil {
 			return err
 		}
 		defer os.Remove(v.root + to)
 	}
-	if err := v.configure(ctx, m); err != nil {
+	if err := v.configure(ctx, m, source); err != nil {
 		return v.failed(ctx, "configure the machine", err)
 	}
 	if v.jail.IsDevice(0) {
@@ -56,14 +64,16 @@ func (v *vm) Boot(ctx context.Context, m hostrpc.Machine, k vmm.Kernel) error {
 }
 
 // configure describes the machine. Its devices and their order are frozen into every capture.
-func (v *vm) configure(ctx context.Context, m hostrpc.Machine) error {
+func (v *vm) configure(ctx context.Context, m hostrpc.Machine, source *models.BootSource) error {
 	_, err := v.api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
 		WithBody(&models.MachineConfiguration{VcpuCount: new(int64(m.CPUs)), MemSizeMib: new(int64(m.MemoryMiB)), TrackDirtyPages: true}))
 	if err != nil {
 		return err
 	}
-	_, err = v.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).
-		WithBody(&models.BootSource{KernelImagePath: new(kernelPath), InitrdPath: initramfsPath, BootArgs: v.kernelArgs}))
+	if err := v.api.put(ctx, "/cpu-config", withoutVirtualization); err != nil {
+		return err
+	}
+	_, err = v.api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(source))
 	if err != nil {
 		return err
 	}
@@ -75,11 +85,13 @@ func (v *vm) configure(ctx context.Context, m hostrpc.Machine) error {
 			return err
 		}
 	}
-	const iface = "eth0"
-	_, err = v.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(iface).
-		WithBody(&models.NetworkInterface{IfaceID: new(iface), HostDevName: &v.jail.Tap, GuestMac: agentapi.GuestMAC}))
-	if err != nil {
-		return err
+	if v.jail.Tap != "" {
+		const iface = "eth0"
+		_, err = v.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(iface).
+			WithBody(&models.NetworkInterface{IfaceID: new(iface), HostDevName: &v.jail.Tap, GuestMac: agentapi.GuestMAC}))
+		if err != nil {
+			return err
+		}
 	}
 	return v.api.put(ctx, "/balloon", balloon{DeflateOnOOM: true, FreePageReporting: true})
 }
@@ -91,17 +103,24 @@ func (v *vm) Prepare(context.Context, hostrpc.Machine) error {
 }
 
 func (v *vm) Restore(ctx context.Context) error {
+	atOnce := v.method == Diff && !v.onDevices // nothing must happen between the load and the resume
 	err := v.failed(ctx, "restore", v.api.put(ctx, "/snapshot/load", snapshotLoad{
-		SnapshotPath:    volume(volumeapi.StateFile),
-		MemBackend:      memoryBackend{Type: "File", Path: volume(volumeapi.MemoryFile)},
-		TrackDirtyPages: true, // it is not kept in a snapshot
-		ResumeVM:        true,
+		SnapshotPath: volume(volumeapi.StateFile),
+		MemBackend:   memoryBackend{Type: "File", Path: volume(volumeapi.MemoryFile)},
+		// A snapshot does not keep this setting.
+		TrackDirtyPages: v.method != CopyTracked,
+		ResumeVM:        atOnce,
 	}))
-	if err == nil && v.onDevices {
-		// The guest runs already. The kernel keeps direct requests in order with those that it has cached.
+	if err != nil || atOnce {
+		return err
+	}
+	if err = v.noteLayout(); err == nil && v.onDevices {
 		err = v.process.BypassPageCache()
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return v.Resume(ctx)
 }
 
 func (v *vm) Pause(ctx context.Context) error { return v.setState(ctx, models.VMStatePaused) }
@@ -109,20 +128,9 @@ func (v *vm) Pause(ctx context.Context) error { return v.setState(ctx, models.VM
 func (v *vm) Resume(ctx context.Context) error { return v.setState(ctx, models.VMStateResumed) }
 
 func (v *vm) setState(ctx context.Context, state string) error {
+	defer v.process.EndIfStalled(stallLimit, "its state was set to "+state)()
 	_, err := v.api.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
 	return v.failed(ctx, "set the state to "+state, err)
-}
-
-func (v *vm) Capture(ctx context.Context, full bool) error {
-	kind := models.SnapshotCreateParamsSnapshotTypeDiff
-	if full {
-		kind = models.SnapshotCreateParamsSnapshotTypeFull
-	}
-	return v.failed(ctx, "take a snapshot", v.api.put(ctx, "/snapshot/create", models.SnapshotCreateParams{
-		SnapshotType: kind,
-		SnapshotPath: new(volume(volumeapi.StateOutFile)),
-		MemFilePath:  new(volume(volumeapi.MemoryOutFile)),
-	}))
 }
 
 // failed describes an API call's error, if it had one.

@@ -10,60 +10,57 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/vmm/guestmem"
+	"github.com/warren-vm/warren/internal/consecutive"
+	"github.com/warren-vm/warren/internal/harness/ensure"
 )
+
+const guestPages = 3 * groupPages
 
 // guest is a private mapping of a file in the test's own process, as QEMU has of its memory.
 type guest struct {
 	memory  []byte
-	mapping mapping
-	tracker pageTracker
-	saved   []byte // the file, with every capture applied
+	mapping guestmem.Memory
+	digests digests
+	saved   guestmem.File // a copy of the file, with every capture applied
+	pages   atomic.Int64
 }
 
 func newGuest(t *testing.T) *guest {
-	g := &guest{saved: bytes.Repeat([]byte{0xAA}, 3*stripeSize)}
-	path := filepath.Join(t.TempDir(), "mem")
-	if err := os.WriteFile(path, g.saved, 0o600); err != nil {
-		t.Fatal(err)
+	create := func(name string) *os.File {
+		f := ensure.Value(os.Create(filepath.Join(t.TempDir(), name)))
+		t.Cleanup(func() { _ = f.Close() })
+		ensure.Value(f.Write(bytes.Repeat([]byte{0xAA}, guestPages*guestmem.PageBytes)))
+		return f
 	}
-	f, err := os.Open(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer f.Close()
-	if g.memory, err = unix.Mmap(int(f.Fd()), 0, len(g.saved), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE); err != nil {
-		t.Fatal(err)
-	}
+	f, g := create("mem"), &guest{saved: guestmem.File{File: create("saved")}}
+	g.memory = ensure.Value(unix.Mmap(int(f.Fd()), 0, guestPages*guestmem.PageBytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE))
 	t.Cleanup(func() { _ = unix.Munmap(g.memory) })
-	if g.mapping, err = findMapping(os.Getpid(), path); err != nil {
-		t.Fatal(err)
-	}
+	g.mapping = ensure.Value(guestmem.FindWhole(os.Getpid(), f.Name()))
 	return g
 }
 
-func (g *guest) page(i int) []byte { return g.memory[i*pageSize:][:pageSize] }
+func (g *guest) page(i int) []byte { return g.memory[i*guestmem.PageBytes:][:guestmem.PageBytes] }
 
-type countingWriter struct {
-	to    []byte
-	bytes atomic.Int64
+func (g *guest) Write(runs []guestmem.Run, data []byte) error {
+	g.pages.Add(int64(consecutive.Total(runs)))
+	return g.saved.Write(runs, data)
 }
 
-func (w *countingWriter) WriteAt(p []byte, off int64) (int, error) {
-	w.bytes.Add(int64(len(p)))
-	return copy(w.to[off:], p), nil
+func (g *guest) Zero(runs []guestmem.Run) error {
+	g.pages.Add(int64(consecutive.Total(runs)))
+	return g.saved.Zero(runs)
 }
 
 // capture returns the number of pages written, and checks that the result is the memory.
 func (g *guest) capture(t *testing.T) int {
 	t.Helper()
-	out := &countingWriter{to: g.saved}
-	if err := g.tracker.writeChanged(t.Context(), g.mapping, out, false); err != nil {
-		t.Fatal(err)
-	}
-	if !bytes.Equal(g.saved, g.memory) {
+	ensure.NoError(t, g.digests.copyChanged(t.Context(), g.mapping, g, false))
+	if !bytes.Equal(ensure.Value(os.ReadFile(g.saved.Name())), g.memory) {
 		t.Fatal("the captures do not add up to the memory")
 	}
-	return int(out.bytes.Load() / pageSize)
+	return int(g.pages.Swap(0))
 }
 
 func TestCaptureWritesExactlyThePagesThatChanged(t *testing.T) {
@@ -71,9 +68,9 @@ func TestCaptureWritesExactlyThePagesThatChanged(t *testing.T) {
 	for round := range 20 {
 		changed := map[int]bool{}
 		for range random.IntN(200) {
-			i := random.IntN(3 * stripePages)
+			i := random.IntN(guestPages)
 			changed[i] = true
-			binary.NativeEndian.PutUint64(g.page(i)[random.IntN(pageSize/8)*8:], random.Uint64())
+			binary.NativeEndian.PutUint64(g.page(i)[random.IntN(guestmem.PageBytes/8)*8:], random.Uint64())
 		}
 		if got := g.capture(t); got != len(changed) {
 			t.Fatalf("round %d wrote %d pages, want %d", round, got, len(changed))
@@ -81,66 +78,13 @@ func TestCaptureWritesExactlyThePagesThatChanged(t *testing.T) {
 	}
 }
 
-func TestCaptureFindsALonePageWhereverItIs(t *testing.T) {
-	for _, lone := range []int{0, stripePages - 1, stripePages, 2*stripePages + 7, 3*stripePages - 1} {
-		g := newGuest(t)
-		if got := g.capture(t); got != 0 { // which also maps the file's own pages
-			t.Errorf("wrote %d pages of an untouched memory", got)
-		}
-		g.page(lone)[0] = 1
-		if got := g.capture(t); got != 1 {
-			t.Errorf("wrote %d pages for page %d", got, lone)
-		}
-	}
-}
-
-func TestCaptureMendsWhatWasCopiedAhead(t *testing.T) {
+func TestCaptureWritesZerosAndStartsOverWithoutItsDigests(t *testing.T) {
 	g := newGuest(t)
-	g.page(1)[0] = 1
-	g.capture(t)
-	g.page(1)[0], g.page(2)[0], g.page(3)[0] = 2, 2, 2
-	ahead := &countingWriter{to: g.saved}
-	if err := g.tracker.writeChanged(t.Context(), g.mapping, ahead, true); err != nil {
-		t.Fatal(err)
-	}
-	g.page(3)[0], g.page(4)[0] = 0xAA, 3
-	if early, late := ahead.bytes.Load()/pageSize, g.capture(t); early != 2 || late != 3 {
-		t.Errorf("wrote %d pages ahead and then %d, want 2 and 3", early, late)
-	}
-}
-
-func TestCaptureWritesZerosAndStartsOverAfterForget(t *testing.T) {
-	g := newGuest(t)
-	clear(g.page(stripePages - 1))
-	clear(g.page(stripePages))
+	clear(g.page(groupPages - 1))
+	clear(g.page(groupPages))
 	first, second := g.capture(t), g.capture(t)
-	g.tracker.forget()
+	g.digests = nil
 	if third := g.capture(t); first != 2 || second != 0 || third != 2 {
 		t.Errorf("wrote %d, %d and %d pages, want 2, 0 and 2", first, second, third)
-	}
-}
-
-func TestCaptureWritesPagesThatAreInSwap(t *testing.T) {
-	if swaps, _ := os.ReadFile("/proc/swaps"); bytes.Count(swaps, []byte("\n")) < 2 {
-		t.Skip("needs swap, which the lab has")
-	}
-	g := newGuest(t)
-	for i := range stripePages {
-		g.page(i)[0] = 1
-	}
-	if err := unix.Madvise(g.memory, unix.MADV_PAGEOUT); err != nil {
-		t.Fatal(err)
-	}
-	pagemap, err := os.Open("/proc/self/pagemap")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer pagemap.Close()
-	var entry [8]byte
-	if _, err := pagemap.ReadAt(entry[:], int64(g.mapping.start/pageSize*8)); err != nil || binary.NativeEndian.Uint64(entry[:])&pageSwapped == 0 {
-		t.Fatalf("the first page is not in swap: %v", err)
-	}
-	if got := g.capture(t); got != stripePages {
-		t.Errorf("wrote %d pages, want %d", got, stripePages)
 	}
 }

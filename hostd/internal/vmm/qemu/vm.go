@@ -2,13 +2,12 @@ package qemu
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 
 	"github.com/warren-vm/warren/hostd/internal/vmm"
+	"github.com/warren-vm/warren/hostd/internal/vmm/guestmem"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/trace"
@@ -21,7 +20,7 @@ type vm struct {
 	jail    vmm.Jail
 	process *vmm.Process
 	qmp     *monitor
-	pages   pageTracker
+	saved   digests
 }
 
 func (v *vm) launch(ctx context.Context, m hostrpc.Machine, args ...string) error {
@@ -91,40 +90,22 @@ func (v *vm) Resume(ctx context.Context) error {
 	return v.qmp.run(ctx, "cont", nil, nil)
 }
 
-func (v *vm) Capture(ctx context.Context, full bool) error {
-	out, err := os.OpenFile(filepath.Join(v.jail.Volumes, volumeapi.MemoryOutFile), os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	return errors.Join(v.CaptureTo(ctx, full, out), out.Close())
-}
-
-// CaptureTo saves device state with the one command that leaves memory out. A migration would skip
+// Capture saves device state with the one command that leaves memory out. A migration would skip
 // memory only if its mapping were shared, and a restored guest's is private.
-func (v *vm) CaptureTo(ctx context.Context, full bool, out io.WriterAt) error {
+func (v *vm) Capture(ctx context.Context, full bool, out guestmem.Sink) error {
 	args := map[string]any{"filename": "/" + volumeapi.StateOutFile, "live": false}
 	if err := v.qmp.run(ctx, "xen-save-devices-state", args, nil); err != nil {
 		return err
 	}
 	trace.Mark(ctx, "device_state")
-	if full {
-		v.pages.forget()
-	}
-	return v.saveMemory(ctx, out, false)
-}
-
-// CopyAhead implements vmm.PageCopier.
-func (v *vm) CopyAhead(ctx context.Context, out io.WriterAt) error {
-	return v.saveMemory(ctx, out, true)
-}
-
-func (v *vm) saveMemory(ctx context.Context, out io.WriterAt, onlyNew bool) error {
-	v.pages.saveUnchanged = v.driver.SaveUnchanged
-	memory, err := findMapping(v.process.PID, filepath.Join(v.jail.Volumes, volumeapi.MemoryFile))
+	memory, err := guestmem.FindWhole(v.process.PID, filepath.Join(v.jail.Volumes, volumeapi.MemoryFile))
 	if err != nil {
 		return fmt.Errorf("find the guest's memory: %w", err)
 	}
-	if err := v.pages.writeChanged(ctx, memory, out, onlyNew); err != nil {
+	if full {
+		v.saved = nil
+	}
+	if err := v.saved.copyChanged(ctx, memory, out, v.driver.SaveUnchanged); err != nil {
 		return fmt.Errorf("save the guest's memory: %w", err)
 	}
 	return nil

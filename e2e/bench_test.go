@@ -21,6 +21,9 @@ func TestEveryBenchmarkRunsOnThisDriver(t *testing.T) {
 			continue // it has no VMs
 		}
 		t.Run(b.Name, func(t *testing.T) {
+			if b.Name == bench.VMMName && harness.VMM() != "firecracker" {
+				t.Skip("it measures Firecracker")
+			}
 			cmd := exec.CommandContext(t.Context(), harness.Bin(t, "warren"), "bench", "all", "--only", b.Name,
 				"--small", "--samples", "1", "--vmm", harness.VMM(), "--output", "json")
 			cmd.Stderr = t.Output()

@@ -33,6 +33,7 @@ type Benchmark struct {
 // All returns the benchmarks.
 func All() []Benchmark {
 	return []Benchmark{
+		{VMMName, "Pause, checkpoint and restore on Firecracker at native speed, with a tiny guest", 9, false, measureVMM},
 		{"start", "Create until the first command's output, with and without a pool", 100, true, measureStart},
 		{"pause", "Pause, checkpoint and resume with 64 MiB of changed memory", 20, true, measurePause},
 		{"resume", "Resume 16 sandboxes at once until each has answered", 10, true, measureResume},
@@ -101,7 +102,7 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 	}
 
 	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples, Small: cfg.Small}}
-	if b.Name == ControlName {
+	if b.Name == ControlName || b.Name == VMMName { // they start what they need
 		if err := b.measure(ctx, r); err != nil {
 			return nil, err
 		}

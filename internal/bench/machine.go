@@ -4,13 +4,12 @@ import (
 	"context"
 	"fmt"
 	"os"
-	"runtime"
 	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/emulation"
+	"github.com/warren-vm/warren/internal/quiet"
 	"github.com/warren-vm/warren/internal/version"
 )
 
@@ -74,44 +73,17 @@ func describe(host client.Host, template client.Template) Environment {
 	return env
 }
 
-const (
-	quietWindow   = 100 * time.Millisecond
-	settleTimeout = 3 * time.Second
-	// tick is the unit of /proc/stat.
-	tick = 10 * time.Millisecond
-)
-
-// settle waits until the machine has been quiet for a moment, and returns the time. Quiet means a
-// fifth of one core in use, or a fiftieth of all cores if that is more.
+// settle waits until the machine is quiet, and returns the time.
 func (r *run) settle(ctx context.Context) time.Time {
-	allowed := max(quietWindow/5, quietWindow*time.Duration(runtime.NumCPU())/50)
-	for began := time.Now(); time.Since(began) < settleTimeout; {
-		before, known := busyTime()
-		if !await.Sleep(ctx, quietWindow) {
-			return time.Now()
-		}
-		if after, _ := busyTime(); known && after-before <= allowed {
-			return time.Now()
-		}
+	if !quiet.Await(ctx) {
+		r.report.Environment.BusyStarts++
 	}
-	r.report.Environment.BusyStarts++
 	return time.Now()
 }
 
 // settleForWrites is settle for a step that fills the page cache.
 func (r *run) settleForWrites(ctx context.Context) time.Time {
 	r.settle(ctx)
-	warmFreePages(r.size(4, 256) << 20)
+	quiet.WarmFreePages(r.size(4, 256) << 20)
 	return time.Now()
-}
-
-// busyTime returns how long all cores together have worked or waited for a disk.
-func busyTime() (_ time.Duration, known bool) {
-	stat, err := os.ReadFile("/proc/stat")
-	if err != nil {
-		return 0, false
-	}
-	var user, nice, system, idle, iowait, irq, softirq int64
-	_, err = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &iowait, &irq, &softirq)
-	return time.Duration(user+nice+system+iowait+irq+softirq) * tick, err == nil
 }

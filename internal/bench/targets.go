@@ -11,6 +11,12 @@ type Target struct {
 }
 
 var targets = []Target{
+	{"vmm", "pause_ratio", 0.6, false},
+	{"vmm", "checkpoint_ratio", 0.6, false},
+	{"vmm", "resume_ratio", 1.25, false},
+	{"vmm", "start_ratio", 1.1, false},
+	{"vmm", "worst_pause_ratio", 1, false},
+	{"vmm", "repeat_overhead_ms", 10, false},
 	{"start", "overhead_ms", 15, false},
 	{"start", "pool_overhead_ms", 10, false},
 	{"pause", "ratio", 1.25, false},
@@ -21,6 +27,7 @@ var targets = []Target{
 	{"fork", "ratio", 1.1, false},
 	{"chain", "ratio", 1.2, false},
 	{"cold", "fetched_mib", 100, false},
+	{"cold", "sequential_mib_per_second", 100, true},
 	{"disk", "ratio", 1.25, false},
 	{"density", "overcommit", 10, true},
 	{"density", "overcommit_after_resume", 10, true},

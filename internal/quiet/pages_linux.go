@@ -1,4 +1,4 @@
-package bench
+package quiet
 
 import (
 	"os"
@@ -6,11 +6,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// warmFreePages uses some memory and frees it, which makes it the next that the kernel hands out.
+// WarmFreePages uses some memory and frees it, which makes it the next that the kernel hands out.
 //
 // A machine that reports free pages to its hypervisor fills its page cache five times as slowly with
 // those as with pages that were just freed. Without this, the side that had last freed some would win.
-func warmFreePages(bytes int) {
+func WarmFreePages(bytes int) {
 	memory, err := unix.Mmap(-1, 0, bytes, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return // which costs only precision

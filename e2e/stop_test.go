@@ -80,9 +80,7 @@ func TestAHostThatStopsLosesNoSandbox(t *testing.T) {
 		shutDown(t)
 		host.Start(t)
 		node.Start(t)
-		c.AwaitWhole(t)
-		wantEqual(t, "the testimony", w.testimony(t), w.last)
-		w.Sandbox.Sandbox = w.record(t)
+		w.awaitResume(t)
 	})
 	t.Run("it is cut off from the control plane and the store, and hostd has stopped", func(t *testing.T) {
 		w.change(t)
@@ -91,9 +89,7 @@ func TestAHostThatStopsLosesNoSandbox(t *testing.T) {
 		shutDown(t)
 		host.Heal(t)
 		host.Start(t)
-		c.AwaitWhole(t)
-		wantEqual(t, "the testimony", w.testimony(t), w.last)
-		w.Sandbox.Sandbox = w.record(t)
+		w.awaitResume(t)
 	})
 	t.Run("it never returns", func(t *testing.T) {
 		w.change(t)

@@ -97,6 +97,8 @@ type End struct {
 	// Capture and DiskOnly describe the capture of a paused VM.
 	Capture  string `json:"capture,omitempty"`
 	DiskOnly bool   `json:"disk_only,omitempty"`
+	// Resume says that the host wanted the pause, so the sandbox must resume without a request.
+	Resume bool `json:"resume,omitempty"`
 }
 
 // BaseDiskMiB is the size of the base image's disk.

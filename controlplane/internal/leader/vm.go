@@ -134,7 +134,7 @@ func (l *Leader) recordEnd(sb state.Sandbox, end hostrpc.End) error {
 		if !recorded {
 			c = newCapture(sb, end.Capture, end.DiskOnly)
 		}
-		return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: isDraining(view, sb.Host)})
+		return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: end.Resume || isDraining(view, sb.Host)})
 	}
 	if end.Cause == hostrpc.PlatformFault && view.Restorable(sb) && time.Since(sb.Restored.At) > restoreRest {
 		return l.restore(sb, end.Reason)

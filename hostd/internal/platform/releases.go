@@ -45,8 +45,8 @@ func OtherReleases(ctx context.Context, assetsDir string, own hostrpc.Class, log
 	for _, e := range entries {
 		add(filepath.Join(parent, e.Name(), "firecracker"), filepath.Join(parent, e.Name(), "jailer"))
 	}
-	if executable, jailer, err := assetdir.FindFirecracker(assetsDir); err == nil {
-		add(executable, jailer) // the host's own release
+	if executable, jailer, err := assetdir.FindPinnedFirecracker(assetsDir); err == nil {
+		add(executable, jailer) // they may be on PATH
 	}
 	delete(drivers, own)
 	return drivers

@@ -11,6 +11,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/hostd/internal/vmm/firecracker"
+	"github.com/warren-vm/warren/internal/assetdir"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -42,6 +43,10 @@ func TestEachKeptReleaseOfFirecrackerIsAClass(t *testing.T) {
 		t.Fatal(err)
 	}
 	t.Setenv("PATH", ownDir)
+	// It stays of use after setup has been given another release.
+	if err := os.WriteFile(assetdir.FirecrackerChoice(assets), []byte("v1.16.0 digest"), 0o600); err != nil {
+		t.Fatal(err)
+	}
 
 	want := map[hostrpc.Class]string{}
 	for _, version := range []string{"1.16.0", "1.17.2"} {

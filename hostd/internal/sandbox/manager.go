@@ -269,7 +269,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly}
 		if req.Pause {
 			o.Final = func() error {
-				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly}
+				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: in.pauseWanted.Load()}
 				if err := m.records.put(record{VM: req.VM, End: &end}); err != nil {
 					return err
 				}

@@ -107,6 +107,9 @@ func Run(ctx context.Context, cfg Config) error {
 	if class.Accelerator != "kvm" {
 		cfg.Logger.Warn("guests run under software emulation, which is slow and is not a security boundary")
 	}
+	if why := d.platform.Driver.Traits().SlowCaptures; why != nil {
+		cfg.Logger.Warn("captures are slower than they could be", "reason", why)
+	}
 	cfg.Logger.Info("hostd is ready", "host", d.identity.Name, "address", d.address, "class", class.String())
 	return d.serve(ctx, listener, local)
 }
@@ -158,7 +161,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 
 	d.maker = &slot.Maker{
 		Dir: cfg.DataDir, Driver: d.platform.Driver, Logger: cfg.Logger,
-		OtherDrivers: platform.OtherReleases(ctx, cfg.AssetsDir, d.platform.Driver.Class(), cfg.Logger),
+		OtherDrivers: platform.OtherReleases(ctx, cfg.AssetsDir, d.platform.Driver, cfg.Logger),
 		Volumes:      volumes,
 	}
 	if d.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {

@@ -17,8 +17,9 @@ import (
 // strands no capture. Each release of Firecracker that setup has kept is a class. Each also has a
 // second name, from the processor's model, which captures of Warren's first release carry. QEMU is
 // the distribution's, and has only the one class.
-func OtherReleases(ctx context.Context, assetsDir string, own hostrpc.Class, logger *slog.Logger) map[hostrpc.Class]vmm.Driver {
-	if own.VMM != "firecracker" {
+func OtherReleases(ctx context.Context, assetsDir string, own vmm.Driver, logger *slog.Logger) map[hostrpc.Class]vmm.Driver {
+	running, ok := own.(*firecracker.Driver)
+	if !ok {
 		return nil
 	}
 	assetsDir = cmp.Or(assetsDir, assetdir.Default)
@@ -28,7 +29,7 @@ func OtherReleases(ctx context.Context, assetsDir string, own hostrpc.Class, log
 	}
 	drivers := map[hostrpc.Class]vmm.Driver{}
 	add := func(executable, jailer string) {
-		d, err := firecracker.New(ctx, executable, jailer)
+		d, err := running.OrNew(ctx, executable, jailer)
 		var model string
 		if err == nil {
 			model, err = vmm.CPUModel()
@@ -48,6 +49,6 @@ func OtherReleases(ctx context.Context, assetsDir string, own hostrpc.Class, log
 	if executable, jailer, err := assetdir.FindPinnedFirecracker(assetsDir); err == nil {
 		add(executable, jailer) // they may be on PATH
 	}
-	delete(drivers, own)
+	delete(drivers, own.Class())
 	return drivers
 }

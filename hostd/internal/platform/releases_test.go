@@ -56,7 +56,7 @@ func TestEachKeptReleaseOfFirecrackerIsAClass(t *testing.T) {
 	}
 	delete(want, own.Class())
 	got := map[hostrpc.Class]string{}
-	for class, driver := range OtherReleases(t.Context(), assets, own.Class(), slog.New(slog.DiscardHandler)) {
+	for class, driver := range OtherReleases(t.Context(), assets, own, slog.New(slog.DiscardHandler)) {
 		got[class] = driver.Class().Version
 	}
 	if !maps.Equal(got, want) {

@@ -77,7 +77,7 @@ func TestACaptureThatIsClassedByTheProcessorsModelIsRestored(t *testing.T) {
 	spec := r.specOf(t, capture(t, adopted, microvm.CaptureOptions{}))
 
 	host, maker := r.hostWith(t, r.maker.Driver, own)
-	maker.OtherDrivers = platform.OtherReleases(t.Context(), os.Getenv("WARREN_ASSETS_DIR"), own, host.Logger)
+	maker.OtherDrivers = platform.OtherReleases(t.Context(), os.Getenv("WARREN_ASSETS_DIR"), r.maker.Driver, host.Logger)
 	vm := must(host.Start(t.Context(), spec))(t)
 	defer vm.Destroy()
 	if got := sh(t, vm, "cat /dev/shm/mark"); got != "kept" || vm.Meta.Class != byModel {

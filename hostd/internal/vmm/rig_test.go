@@ -74,6 +74,9 @@ func emptyRig(t *testing.T, name string, block volumeapi.Block) *rig {
 	p := must(platform.Load(ctx, platform.Options{
 		VMM: harness.VMM(), AssetsDir: os.Getenv("WARREN_ASSETS_DIR"), Agent: harness.Bin(t, "warren-guest"),
 	}))(t)
+	if why := p.Driver.Traits().SlowCaptures; why != nil && harness.Lab() {
+		t.Fatal(why) // the lab's kernel has all that is needed
+	}
 	server := must(os.StartProcess(harness.Bin(t, "warren-hostd"), []string{"warren-hostd", "volumes", "--data-dir", dir},
 		&os.ProcAttr{Files: []*os.File{nil, nil, os.Stderr}}))(t)
 	volumes := volumeapi.NewClient(dir)

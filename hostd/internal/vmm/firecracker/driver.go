@@ -83,6 +83,14 @@ func New(ctx context.Context, firecracker, jailer string) (*Driver, error) {
 	return d, context.Cause(ctx)
 }
 
+// OrNew is New, unless d is already the driver of that executable.
+func (d *Driver) OrNew(ctx context.Context, firecracker, jailer string) (*Driver, error) {
+	if path, err := filepath.EvalSymlinks(firecracker); err == nil && path == d.firecracker {
+		return d, nil
+	}
+	return New(ctx, firecracker, jailer)
+}
+
 // Class implements vmm.Driver.
 func (d *Driver) Class() hostrpc.Class { return d.class }
 

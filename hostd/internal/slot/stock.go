@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Auto, as either of NewPool's numbers, leaves it to the machine's size and to recent demand.
+// Auto leaves one of NewPool's numbers to the machine's size and to recent demand.
 const Auto = -1
 
 const (

@@ -61,7 +61,7 @@ type Library struct {
 func OpenLibrary(cfg Config, wanted map[ID]bool) (*Library, map[ID]*Layer, error) {
 	lib := &Library{
 		dir: cfg.Dir, store: cfg.Store, cache: cfg.Cache, bootID: cfg.BootID, pacer: cfg.Pacer, log: cfg.Logger,
-		packing: make(chan struct{}, min(runtime.GOMAXPROCS(0), 14)+2),
+		packing: make(chan struct{}, max(min(runtime.GOMAXPROCS(0), 14), runtime.GOMAXPROCS(0)/2)+2),
 		layers:  map[ID]*Layer{}, openRemote: cfg.OpenRemote,
 	}
 	if err := os.MkdirAll(lib.dir, 0o700); err != nil {

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"maps"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,14 +22,15 @@ import (
 
 const (
 	// roomWait is how long a resume waits for other sandboxes to be paused.
-	roomWait         = 20 * time.Second
-	parallelReclaims = 4
-	shedInterval     = 10 * time.Second
+	roomWait     = 20 * time.Second
+	shedInterval = 10 * time.Second
 	// exitTime is how long a killed VMM may take to free its memory.
 	exitTime = 2 * time.Second
 	// longFreeze is the time after which a guest's clock is not trusted to have run on.
 	longFreeze = time.Minute
 )
+
+var parallelReclaims = max(4, runtime.NumCPU()/4)
 
 // governor keeps the sandboxes within the host's memory.
 type governor struct {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
+	"runtime"
 	"slices"
 	"sort"
 	"sync"
@@ -28,9 +29,10 @@ const (
 	maxDepth  = 256
 	deepMerge = 64
 
-	parallelMerges = 2
-	copyBlocks     = 64
+	copyBlocks = 64
 )
+
+var parallelMerges = max(2, runtime.GOMAXPROCS(0)/8)
 
 // Pool makes stacks and volumes, and owns their background compaction.
 type Pool struct {

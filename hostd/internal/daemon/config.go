@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/image"
 	"github.com/warren-vm/warren/hostd/internal/network"
 	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/slot"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -23,8 +24,8 @@ const (
 	DefaultServer       = "127.0.0.1:8001"
 	DefaultListen       = "127.0.0.1:8002"
 	DefaultCacheBytes   = 20 << 30
-	DefaultSpareSlots   = 4
-	DefaultResumeSlots  = 16
+	DefaultSpareSlots   = slot.Auto
+	DefaultResumeSlots  = slot.Auto
 	DefaultMaxSandboxes = 1024
 	DefaultOvercommit   = 16
 )
@@ -84,10 +85,10 @@ func (c *Config) complete() (err error) {
 	switch {
 	case c.Store == "":
 		return errors.New("--store is required: a directory that all hosts share, or s3://bucket/prefix")
-	case c.SpareSlots < 0 || c.SpareSlots > 1024:
-		return fmt.Errorf("--spare-slots is %d, and must be from 0 to 1024", c.SpareSlots)
-	case c.ResumeSlots < 0 || c.ResumeSlots > 1024:
-		return fmt.Errorf("--resume-slots is %d, and must be from 0 to 1024", c.ResumeSlots)
+	case c.SpareSlots < slot.Auto || c.SpareSlots > 1024:
+		return fmt.Errorf("--spare-slots is %d, and must be from 0 to 1024, or -1", c.SpareSlots)
+	case c.ResumeSlots < slot.Auto || c.ResumeSlots > 1024:
+		return fmt.Errorf("--resume-slots is %d, and must be from 0 to 1024, or -1", c.ResumeSlots)
 	case c.MaxSandboxes < 0:
 		return fmt.Errorf("--max-sandboxes is %d, and must be positive", c.MaxSandboxes)
 	case c.MemoryBytes != 0 && c.MemoryBytes < minMemoryBytes:

@@ -40,7 +40,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.WaitDurable.Handle(mux, forward(d, hostrpc.WaitDurable))
 	hostrpc.Verify.Handle(mux, forward(d, hostrpc.Verify))
 	hostrpc.BeginCollection.Handle(mux, func(ctx context.Context, req hostrpc.BeginCollectionRequest) (rpc.Empty, error) {
-		d.slots.Shed() // or they would keep the layers of sandboxes that were just deleted
+		d.slots.ShedExpected() // or they would keep the layers of sandboxes that were just deleted
 		return forward(d, hostrpc.BeginCollection)(ctx, req)
 	})
 	hostrpc.Pins.Handle(mux, forward(d, hostrpc.Pins))

@@ -18,6 +18,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/vmm/tinyguest"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 // floor is the side that has only jailed Firecracker, its diff snapshots, and files on a tmpfs. A capture is a
@@ -107,6 +108,7 @@ func (f *floor) merge(name, to string) error {
 }
 
 func (f *floor) restore(ctx context.Context, from saved) (*guest, error) {
+	defer trace.Mark(ctx, "load")
 	return f.driver.connect(f.slot.Name, from.guest), f.slot.VM.Restore(ctx)
 }
 

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/hostd/internal/vmm/guestmem"
 	"github.com/warren-vm/warren/hostd/internal/vmm/tinyguest"
 	"github.com/warren-vm/warren/internal/floorrpc"
@@ -164,7 +166,11 @@ func (t *trial) settle(ctx context.Context) {
 	if !quiet.Await(ctx) {
 		t.result.BusyStarts++
 	}
+	allowHugePages()
 	quiet.WarmFreePages(min(4*t.changedBytes(), t.changedBytes()+256<<20))
 }
 
 func (t *trial) changedBytes() int { return t.pages.Runs * t.pages.RunPages * guestmem.PageBytes }
+
+// allowHugePages undoes what launching a VMM has done to this process, and so to the next that it starts.
+func allowHugePages() { _ = unix.Prctl(unix.PR_SET_THP_DISABLE, 0, 0, 0, 0) }

@@ -56,6 +56,7 @@ func openWarren(ctx context.Context, maker *slot.Maker, driver vmm.Driver, kerne
 	}
 	w := &warren{driver: &serialDriver{Driver: driver}, server: exec.Command(self, "volumes", "--data-dir", maker.Dir)}
 	w.server.Stderr, w.server.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
+	allowHugePages()
 	if err := w.server.Start(); err != nil {
 		return nil, err
 	}

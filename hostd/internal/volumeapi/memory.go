@@ -2,6 +2,5 @@ package volumeapi
 
 import "github.com/warren-vm/warren/internal/rpc"
 
-// Shed says that the host is short of memory. The server frees what it keeps only for speed, and
-// does without it for a while.
+// Shed says that the host is short of memory. The server frees what it keeps only for speed.
 const Shed rpc.Method[rpc.Empty, rpc.Empty] = "/volumes/v1/shed"

@@ -32,16 +32,10 @@ func (s *server) trimMemory(ctx context.Context) {
 		if st := s.storage.Load(); st != nil {
 			st.cache.Trim(uint32(coldTime / trimInterval))
 		}
-		if s.reserve.expire(time.Now()) || ticks%int(heapTime/trimInterval) == 0 {
+		if ticks%int(heapTime/trimInterval) == 0 {
 			freeHeap()
 		}
 	}
-}
-
-// shed implements volumeapi.Shed.
-func (s *server) shed() {
-	s.reserve.forgo(time.Now())
-	freeHeap()
 }
 
 // uncacheLater drops the pages of a file that has been read through, once it is cold.

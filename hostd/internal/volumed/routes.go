@@ -27,7 +27,7 @@ func (s *server) routes() http.Handler {
 	volumeapi.AwaitLoginWanted.Handle(mux, s.registries.AwaitWanted)
 	volumeapi.GiveLogin.Handle(mux, s.registries.Give)
 	command(s, mux, volumeapi.Shed, func(context.Context, *storage, rpc.Empty) error {
-		s.shed()
+		freeHeap()
 		return nil
 	})
 	s.slotRoutes(mux)
@@ -50,7 +50,6 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return nil
 	})
 	command(s, mux, volumeapi.Attach, func(ctx context.Context, st *storage, req volumeapi.AttachRequest) error {
-		s.reserve.fillSoon()
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.attach(ctx, st, req) })
 	})
 	query(s, mux, volumeapi.FirstPages, s.firstPages)
@@ -58,7 +57,6 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 	query(s, mux, volumeapi.MarkDrive, s.markDrive)
 	query(s, mux, volumeapi.Discard, s.discard)
 	query(s, mux, volumeapi.BeginCapture, func(_ context.Context, st *storage, req volumeapi.BeginCaptureRequest) (reply volumeapi.BeginCaptureReply, err error) {
-		s.reserve.spend()
 		err = s.withSlot(req.Name, func(slot *slot) (err error) {
 			reply, err = slot.beginCapture(st, req)
 			return err
@@ -75,7 +73,6 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return s.withSlot(req.Name, (*slot).seal)
 	})
 	command(s, mux, volumeapi.Commit, func(ctx context.Context, st *storage, req volumeapi.CommitRequest) error {
-		s.reserve.fillSoon()
 		return s.withSlot(req.Name, func(slot *slot) error { return slot.commit(ctx, st, req) })
 	})
 }

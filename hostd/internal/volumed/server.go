@@ -32,7 +32,6 @@ type server struct {
 	fs         *volumefs.FS
 	devices    *deviceMaker
 	pacer      layer.Pacer
-	reserve    *reserve
 	registries *linked.Registries
 
 	calls       sync.RWMutex // shared by calls, so that close waits for them
@@ -58,7 +57,6 @@ type storage struct {
 func newServer(cfg Config) *server {
 	return &server{
 		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{}, registries: linked.New(cfg.Logger),
-		reserve: newReserve(reportsFreePages()),
 		// A watcher must not mistake a new process for the old one.
 		version: uint64(time.Now().UnixMicro()),
 	}
@@ -68,7 +66,6 @@ func (s *server) close() error {
 	s.calls.Lock()
 	defer s.calls.Unlock()
 	s.closed = true
-	s.reserve.close()
 	err := s.fs.Close()
 	var closing sync.WaitGroup
 	for _, slot := range s.slots {
@@ -235,15 +232,9 @@ func (s *server) removeSlot(name string) {
 	}
 }
 
-// foreground notes a request, to which background work gives way.
-func (s *server) foreground() {
-	s.pacer.Foreground()
-	s.reserve.busy.Note()
-}
-
 // withSlot calls f with a slot locked.
 func (s *server) withSlot(name string, f func(*slot) error) error {
-	s.foreground()
+	s.pacer.Foreground()
 	s.mu.Lock()
 	slot := s.slots[name]
 	s.mu.Unlock()

@@ -69,7 +69,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	if err := os.Remove(socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if s.fs, err = volumefs.Mount(filepath.Join(cfg.DataDir, volumeapi.MountName), s.foreground, cfg.Logger); err != nil {
+	if s.fs, err = volumefs.Mount(filepath.Join(cfg.DataDir, volumeapi.MountName), s.pacer.Foreground, cfg.Logger); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.close()) }()

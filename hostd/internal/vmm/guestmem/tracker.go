@@ -41,6 +41,8 @@ type query struct {
 }
 
 var (
+	// This scan reads only the page tables. Telling which pages are the file's costs many times as much.
+	unmarked = query{all: isWritten, anyOf: isPresent | isSwapped}
 	// A page that has never been marked counts as written, so the file's own pages are left out.
 	written = query{all: isWritten, none: isOfFile, anyOf: isPresent | isSwapped}
 	// A VMM frees a guest's pages by mapping new, empty memory over them, which is not registered.
@@ -72,28 +74,28 @@ func (t Tracker) register() error {
 }
 
 // Changes returns what has changed since the last Mark, or since Start.
-func (t Tracker) Changes() (c Changes, err error) {
-	if c.Freed, err = t.scan(t.Regions, freed); err == nil {
-		c.Written, err = t.scan(t.Regions, written)
-	}
-	return c, err
-}
+func (t Tracker) Changes() (Changes, error) { return t.changes(false) }
 
 // Mark is Changes, and also marks the pages that it returns. The guest may be running.
 //
 // A read from a drive that is under way can still write to a marked page without clearing the mark. So
 // copy the pages only once all such reads have ended.
-func (t Tracker) Mark() (Changes, error) {
-	c, err := t.Changes()
-	if err == nil && len(c.Freed) > 0 {
+func (t Tracker) Mark() (Changes, error) { return t.changes(true) }
+
+func (t Tracker) changes(mark bool) (c Changes, err error) {
+	if c.Freed, err = t.scan(t.Regions, freed); err == nil && mark && len(c.Freed) > 0 {
 		err = t.register()
 	}
 	if err != nil {
 		return c, err
 	}
-	marking := written
-	marking.mark = true
-	c.Written, err = t.scan(t.around(c.Written), marking)
+	candidates, err := t.scan(t.Regions, unmarked)
+	if err != nil {
+		return c, err
+	}
+	q := written
+	q.mark = mark
+	c.Written, err = t.scan(t.around(candidates), q)
 	return c, err
 }
 

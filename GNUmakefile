@@ -67,6 +67,8 @@ endif
 # The lab has one processor, so it runs beside the other tests. All end-to-end tests take it about
 # an hour, so here it runs those that depend most on the driver.
 LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer|Ublk)
+# The quickstart, a build, an image, a persistent volume, a drain and memory pressure.
+LAB_FEATURES := ^Test(QuickstartOnFirecracker|ARebuildRuns|AnImageStartsByName|AMountLasts|ADrainMoves|GuestsThatWantTwice)
 LAB_DRIVES = $(RUN_LAB) -run 'FrontEnds|Ublk' ./hostd/internal/volumed ./hostd/internal/volumefs
 LAB_DEB := $(TOOLS)/dist/warren_0.1.0_amd64.deb
 LAB_SYSTEMD = QUICK=1 scripts/dist.sh 0.1.0 '$(TOOLS)/dist' && WARREN_TEST_DEB='$(LAB_DEB)' $(RUN_LAB) -systemd -with '$(LAB_DEB)' ./e2e/systemd
@@ -77,7 +79,7 @@ test-full: cross test-bin
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
 		{ $(RUN_LAB) ./hostd/internal/vmm/... ./hostd/internal/cgroup ./hostd/internal/network && \
-			$(LAB_DRIVES) && $(RUN_LAB) -run '$(LAB_E2E)' ./e2e && $(LAB_SYSTEMD); } >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
+			$(LAB_DRIVES) && $(RUN_LAB) -run '$(LAB_E2E)|$(LAB_FEATURES)' ./e2e && $(LAB_SYSTEMD); } >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
 		echo "The lab's output goes to $(TOOLS)/lab.log, and is shown at the end."; \
 	fi; \
 	$(RUN_TESTS) || status=1; \

@@ -52,7 +52,7 @@ func insist(t *testing.T, sb *harness.Sandbox, script string) string {
 
 func TestGuestsThatWantTwiceTheHostsMemoryAllFinish(t *testing.T) {
 	testsize.OnlyFullOrLab(t, "it boots an instance of its own, and fills 1.5 GiB")
-	limitMiB, guests, overcommit := testsize.Pick(512, 768), testsize.Pick(4, 5), testsize.Pick("4.5", "3.5")
+	limitMiB, guests, overcommit := testsize.Pick(256, 768), testsize.Pick(4, 5), testsize.Pick("8.5", "3.5")
 	wantMiB := 2*limitMiB/guests + 1 // and less than a guest lets its commands have
 	d := harness.Start(t, harness.Options{Args: []string{"--memory-limit", fmt.Sprint(limitMiB, "MiB"), "--overcommit", overcommit}})
 	// Beyond this the kernel kills, as it would on a machine of that size.

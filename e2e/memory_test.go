@@ -25,8 +25,8 @@ import os, select, zlib
 blocks = [b"%%04d%%04d" %% (%d, i) * (1 << 17) for i in range(%d)]
 go = os.open("/tmp/go", os.O_RDWR)
 open("/tmp/full", "w").close()
-while not select.select([go], [], [], 0.1 if %s else None)[0]:
-    for block in blocks[:8]:
+while not select.select([go], [], [], %g if %s else None)[0]:
+    for block in blocks[:%d]:
         zlib.crc32(block)
 crc = 0
 for block in blocks:
@@ -38,7 +38,7 @@ python3 -S /tmp/hog.py > /tmp/sum 2>&1 < /dev/null &`
 // insist runs a script until it succeeds. A host that is short of memory may refuse it or cut it off.
 func insist(t *testing.T, sb *harness.Sandbox, script string) string {
 	t.Helper()
-	for deadline := time.Now().Add(harness.Scale(10 * time.Minute)); ; time.Sleep(time.Second) {
+	for deadline := time.Now().Add(harness.Scale(10 * time.Minute)); ; time.Sleep(testsize.Pick(5*time.Second, time.Second)) {
 		var out strings.Builder
 		exit, err := sb.Agent.Run(harness.Context(t), harness.Script("", script), &out, &out)
 		if err == nil && exit.Code == 0 {
@@ -76,8 +76,9 @@ func TestGuestsThatWantTwiceTheHostsMemoryAllFinish(t *testing.T) {
 	if status, body := callAPI(t, d, http.MethodPost, "/sandboxes", `{"templateID": "base"}`); status != http.StatusTooManyRequests || !strings.Contains(body, "--overcommit") {
 		t.Fatalf("a create beyond the overcommit limit gave %d %s", status, body)
 	}
+	rest := testsize.Pick(1, 0.1) // seconds; the lab's one processor has little to spare
 	for i, sb := range all {
-		sb.Sh(t, fmt.Sprintf(hog, i, wantMiB, []string{"True", "False"}[i%2]))
+		sb.Sh(t, fmt.Sprintf(hog, i, wantMiB, rest, []string{"True", "False"}[i%2], testsize.Pick(1, 8)))
 	}
 	for _, sb := range all {
 		insist(t, sb, "test -e /tmp/full")

@@ -9,6 +9,10 @@ import (
 
 // charted are the chart's rows. Each sets a series against its floor, and key is the figure that they give.
 var charted = []struct{ title, detail, benchmark, series, floor, key string }{
+	{"Pause", "tiny guest, 64 MiB scattered", VMMName, "pause", "floor_pause", "pause_ratio"},
+	{"Checkpoint", "tiny guest, its stop", VMMName, "checkpoint", "floor_checkpoint", "checkpoint_ratio"},
+	{"Resume", "tiny guest, writing 64 MiB", VMMName, "resume", "floor_resume", "resume_ratio"},
+	{"Start", "tiny guest, writing 64 MiB", VMMName, "start", "floor_start", "start_ratio"},
 	{"Start", "to the first output", "start", "start", "floor_start", "overhead_ms"},
 	{"Start from a pool", "to the first output", "start", "pool_start", "floor_pool_start", "pool_overhead_ms"},
 	{"Resume", "to the first output", "pause", "resume", "floor_resume", "resume_overhead_ms"},
@@ -79,18 +83,22 @@ func (all *Results) Chart() (string, error) {
 		y += rowHeight
 	}
 	if y == chartTop {
-		return "", errors.New("a chart needs results of start, pause, fork or resume")
+		return "", errors.New("a chart needs results of vmm, start, pause, fork or resume")
 	}
 
+	machine := all.machine
+	if machine.VMM == "" {
+		machine = all.tiny
+	}
 	title := "Warren against the bare VMM"
 	if all.machine.underEmulation() {
 		title += ", under emulation: not figures on KVM"
 	}
 	c.text(chartMargin, 32, 17, ink, "bold", title)
-	c.text(chartMargin, 53, 12, faint, "normal", all.machine.String())
+	c.text(chartMargin, 53, 12, faint, "normal", machine.String())
 	c.text(chartMargin, 87, 12, faint, "normal", "Medians; a scale per row")
 	c.box(barLeft, 77, 12, 12, warrenColor)
-	c.text(barLeft+18, 87, 12, ink, "normal", "Warren, through its API")
+	c.text(barLeft+18, 87, 12, ink, "normal", "Warren")
 	c.box(barLeft+180, 77, 12, 12, floorColor)
 	c.text(barLeft+198, 87, 12, ink, "normal", "The VMM alone")
 	c.text(verdictLeft, 87, 12, faint, "normal", "Figure, and its target")

@@ -35,7 +35,7 @@ type Environment struct {
 }
 
 func (e Environment) underEmulation() bool {
-	return e.Emulated || e.VMM != "" && e.Accelerator != "kvm"
+	return e.Emulated || e.VMM != "" && e.Accelerator != "kvm" && e.Accelerator != "pvm"
 }
 
 func (e Environment) vmm() string {

@@ -81,13 +81,18 @@ func mapped[T any](items []T, f func(T) string) (out []string) {
 
 func (all *Results) describeMachine(p *page) {
 	m := all.machine
-	if m.underEmulation() {
+	if m.underEmulation() && !m.Emulated && all.tiny.VMM != "" {
+		p.paragraph("**But for those of `vmm`, these figures were taken under emulation, and are not figures on KVM.**")
+	} else if m.underEmulation() {
 		p.paragraph("**These figures were taken under emulation, and are not figures on KVM.**")
 	}
 	rows := [][]string{{"Warren", strings.Join(all.versions, ", ")}, {"Hardware", m.hardware()}, {"Kernel", "Linux " + m.Kernel}}
 	if m.VMM != "" {
 		rows = append(rows, []string{"VMM", m.VMM + " " + m.VMMVersion}, []string{"Accelerator", m.Accelerator},
 			[]string{"Guests", fmt.Sprintf("%d vCPUs and %d MiB, unless a benchmark says otherwise", m.GuestCPUCount, m.GuestMemoryMB)})
+	}
+	if all.tiny.VMM != "" {
+		rows = append(rows, []string{"VMM of `vmm`", all.tiny.vmm() + ", with a tiny guest that has no Linux"})
 	}
 	p.table("", []string{"Part", "Is"}, rows)
 	var busy, small []string

@@ -14,6 +14,7 @@ import (
 type Results struct {
 	// machine is described by the first result that ran VMs, or else by the first.
 	machine  Environment
+	tiny     Environment // of the benchmark vmm, if it ran
 	versions []string
 	runs     map[string][]result
 	failures []string
@@ -89,6 +90,12 @@ func (all *Results) add(data []byte) error {
 	}
 
 	e := res.Environment
+	if res.Benchmark == VMMName { // which runs Firecracker even on a machine whose sandboxes are emulated
+		if all.tiny.VMM != "" && all.tiny.vmm() != e.vmm() {
+			return fmt.Errorf("they are from %s, but earlier ones are from %s", e, all.tiny)
+		}
+		all.tiny, e.VMM = e, ""
+	}
 	if len(all.runs) == 0 {
 		all.machine, all.runs = e, map[string][]result{}
 	}

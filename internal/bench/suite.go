@@ -61,6 +61,10 @@ func RunSuite(ctx context.Context, cfg SuiteConfig) (*Suite, error) {
 		}
 	}
 	chosen = slices.DeleteFunc(chosen, func(b Benchmark) bool { return len(cfg.Only) > 0 && !slices.Contains(cfg.Only, b.Name) })
+	if err := checkVMM(cfg.HostFlags); err != nil && len(cfg.Only) == 0 {
+		_, _ = fmt.Fprintf(cfg.Progress, "all: leaving out %s: %v\n", VMMName, err)
+		chosen = slices.DeleteFunc(chosen, func(b Benchmark) bool { return b.Name == VMMName })
+	}
 	s := &Suite{suiteName, suiteFormat, time.Now().UTC().Truncate(time.Second), map[string]json.RawMessage{}, map[string]string{}}
 	for _, b := range chosen {
 		s.Failures[b.Name] = "the run ended before it did"

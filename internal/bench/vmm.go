@@ -1,18 +1,21 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"maps"
+	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/assetdir"
 	"github.com/warren-vm/warren/internal/dev"
 	"github.com/warren-vm/warren/internal/floorrpc"
 )
@@ -28,15 +31,29 @@ type tinyGuests struct {
 	replies  *json.Decoder
 }
 
+// checkVMM says why the benchmark cannot run with these flags on this machine.
+func checkVMM(flags map[string]string) error {
+	if flags["vmm"] == "qemu" {
+		return errors.New("it measures Firecracker, and --vmm is qemu")
+	}
+	if _, err := os.Stat("/dev/kvm"); err != nil {
+		return fmt.Errorf("it needs KVM or PVM: %w", err)
+	}
+	if _, _, err := assetdir.FindFirecracker(cmp.Or(flags["assets-dir"], assetdir.Default)); err != nil {
+		return fmt.Errorf("%w; run `warren setup --vmm firecracker`", err)
+	}
+	return nil
+}
+
 func measureVMM(ctx context.Context, r *run) (err error) {
 	hostd, err := dev.FindHostd()
 	if err != nil {
 		return err
 	}
-	flags := maps.Clone(r.HostFlags)
-	if flags["vmm"] == "qemu" {
-		return errors.New("the benchmark vmm measures Firecracker; leave out --vmm qemu, or leave it out of --only")
+	if err := checkVMM(r.HostFlags); err != nil {
+		return err
 	}
+	flags := maps.Clone(r.HostFlags)
 	delete(flags, "vmm")
 	delete(flags, "kernel") // it has a guest of its own
 	var log tail
@@ -77,8 +94,14 @@ func (r *run) compareTinyGuests(ctx context.Context, guests tinyGuests) error {
 		{"large_", floorrpc.TinyCase{GuestMiB: r.size(32, 2048), Runs: 1, RunPages: large}},
 	}
 	r.report.Environment = describe(client.Host{Class: client.HostClass(host.Class), CPUCount: runtime.NumCPU(), MemoryMB: host.MemoryMiB}, client.Template{})
+	if host.PVM {
+		r.report.Environment.Accelerator = "pvm"
+	}
 	r.report.Environment.GuestCPUCount, r.report.Environment.GuestMemoryMB = 1, cases[0].GuestMiB
-	for _, c := range cases {
+	for i, c := range cases {
+		if i == len(cases)-1 { // whose samples take ten times as long
+			r.Samples = (r.Samples + 1) / 2
+		}
 		side := func(series string, floor bool) trial {
 			return func(_ context.Context, keep record) error {
 				return r.tinyTrial(guests, floorrpc.TinyTrial{TinyCase: c.TinyCase, Floor: floor}, series, keep)

@@ -17,6 +17,7 @@ import (
 // TinyHost describes what the trials run on.
 type TinyHost struct {
 	Class hostrpc.Class `json:"class"`
+	PVM   bool          `json:"pvm,omitempty"`
 	// SlowCaptures says why captures cannot take the fastest way, if they cannot.
 	SlowCaptures string `json:"slow_captures,omitempty"`
 	MemoryMiB    int    `json:"memory_mib"`

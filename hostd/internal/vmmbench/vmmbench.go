@@ -37,7 +37,8 @@ type Config struct {
 func Run(ctx context.Context, cfg Config, requests io.Reader, replies io.Writer) (err error) {
 	runtime.LockOSThread() // the volume server ends with the thread that starts it
 	defer runtime.UnlockOSThread()
-	if state := kvm.Probe(); state.Kind == kvm.Absent {
+	state := kvm.Probe()
+	if state.Kind == kvm.Absent {
 		return fmt.Errorf("this benchmark needs KVM or PVM, but %s", state.Reason)
 	}
 	executable, jailer, err := assets.FindFirecracker(cfg.AssetsDir)
@@ -78,7 +79,7 @@ func Run(ctx context.Context, cfg Config, requests io.Reader, replies io.Writer)
 	defer func() { err = errors.Join(err, floor.close()) }()
 
 	var system unix.Sysinfo_t
-	host := floorrpc.TinyHost{Class: driver.Class()}
+	host := floorrpc.TinyHost{Class: driver.Class(), PVM: state.Kind == kvm.PVM}
 	if unix.Sysinfo(&system) == nil {
 		host.MemoryMiB = int(system.Totalram >> 20)
 	}

@@ -26,10 +26,10 @@ type Sink interface {
 }
 
 const (
-	// batchPages is the unit of work. It is small enough to stay in a core's cache between its read and its write.
-	batchPages = 128
+	// batchPages is the unit of work. Half or twice as much measures the same.
+	batchPages = 256
 	// A copy uses another core for each batchesPerCore, up to maxCores, beyond which the memory's bandwidth is the limit.
-	batchesPerCore = 4
+	batchesPerCore = 2
 	maxCores       = 16
 )
 

@@ -103,8 +103,10 @@ func (t Tracker) changes(mark bool) (c Changes, err error) {
 // of a whole region, and the guest must then fault in again each page there that it uses.
 func (t Tracker) around(runs []Run) (regions []Region) {
 	const widestGap = 64 // pages
+	var places []unix.RemoteIovec
 	for _, run := range runs {
-		for _, at := range t.addresses(nil, run) {
+		places = t.addresses(places[:0], run)
+		for _, at := range places {
 			part := Region{Run{First: run.First, Count: at.Len / PageBytes}, at.Base}
 			run.First = part.End()
 			if i := len(regions) - 1; i >= 0 && part.First-regions[i].End() <= widestGap && regions[i].addressOf(part.First) == part.Address {

@@ -11,12 +11,14 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
 // pauseMethod is served on a socket in the data directory, which only root can use.
@@ -49,14 +51,7 @@ func Pause(ctx context.Context, cfg Config, cfgErr error) error {
 		cmp.Or(cfg.Logger, slog.Default()).Info("nothing to pause, since no volume server is at work", "dir", cfg.DataDir, "error", err)
 		return ctx.Err()
 	}
-	dial := func(ctx context.Context, _, _ string) (conn net.Conn, err error) {
-		err = withSocketPath(cfg.DataDir, func(path string) error {
-			conn, err = new(net.Dialer).DialContext(ctx, "unix", path)
-			return err
-		})
-		return conn, err
-	}
-	hostd := rpc.Client{HTTP: &http.Client{Transport: &http.Transport{DialContext: dial}}, Base: "http://hostd"}
+	hostd := rpc.Client{HTTP: &http.Client{Transport: unixsocket.Transport(filepath.Join(cfg.DataDir, socketName))}, Base: "http://hostd"}
 	cfg.pauseAndExit, cfg.SpareSlots = true, 0
 	for waited := time.Duration(0); waited < hostdWait; waited += pausePoll {
 		if _, err = pauseMethod.Call(ctx, hostd, rpc.Empty{}); err == nil || errors.As(err, new(*rpc.Error)) {
@@ -78,35 +73,13 @@ func Pause(ctx context.Context, cfg Config, cfgErr error) error {
 	return fmt.Errorf("the hostd of %s does not answer; restart it and try again: %w", cfg.DataDir, err)
 }
 
-// withSocketPath gives f a name for the socket that fits the kernel's 108 bytes.
-func withSocketPath(dataDir string, f func(path string) error) error {
-	dir, err := os.Open(dataDir)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	return f(fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socketName))
-}
-
 // listenForPause needs the data directory's lock. Connections wait until servePause is called.
-func listenForPause(dataDir string) (ln *net.UnixListener, err error) {
-	err = withSocketPath(dataDir, func(path string) error {
-		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-		if ln, err = net.ListenUnix("unix", &net.UnixAddr{Name: path}); err != nil {
-			return err
-		}
-		ln.SetUnlinkOnClose(false) // the path is about to mean something else
-		if err := os.Chmod(path, 0o600); err != nil {
-			return errors.Join(err, ln.Close())
-		}
-		return nil
-	})
-	if err != nil {
-		return nil, fmt.Errorf("listen on %s in %s: %w", socketName, dataDir, err)
+func listenForPause(dataDir string) (*net.UnixListener, error) {
+	path := filepath.Join(dataDir, socketName)
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
 	}
-	return ln, nil
+	return unixsocket.Listen(path)
 }
 
 // servePause serves until ctx ends. A caller then sees a broken connection, and pauses what is left.

@@ -19,6 +19,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumefs"
 	"github.com/warren-vm/warren/internal/filelock"
+	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
 // DefaultOutageLimit is the default of Config.OutageLimit.
@@ -73,9 +74,9 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.close()) }()
-	ln, err := volumeapi.Listen(cfg.DataDir)
+	ln, err := unixsocket.Listen(socket)
 	if err != nil {
-		return fmt.Errorf("listen on %s: %w", socket, err)
+		return err
 	}
 	defer os.Remove(socket)
 	// This process outlives hostd, so it is the one that freezes VMs when hostd cannot.

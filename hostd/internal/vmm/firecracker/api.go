@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"net"
 	"net/http"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client"
@@ -14,7 +13,7 @@ import (
 	httptransport "github.com/go-openapi/runtime/client"
 	"github.com/go-openapi/strfmt"
 
-	"github.com/warren-vm/warren/hostd/internal/vmm"
+	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
 // api is the SDK's generated client, without the SDK's own timeouts and signal handling. The SDK
@@ -26,12 +25,7 @@ type api struct {
 }
 
 func newAPI(socket string) *api {
-	connections := &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return vmm.DialSocket(ctx, socket)
-		},
-		DisableCompression: true,
-	}
+	connections := unixsocket.Transport(socket)
 	transport := httptransport.New(client.DefaultHost, client.DefaultBasePath, client.DefaultSchemes)
 	transport.Transport = connections
 	return &api{ClientIface: client.New(transport, strfmt.Default).Operations, transport: transport, connections: connections}

@@ -2,6 +2,7 @@ package qemu
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/trace"
+	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
 const socketFile = "qmp.sock"
@@ -24,8 +26,13 @@ type vm struct {
 }
 
 func (v *vm) launch(ctx context.Context, m hostrpc.Machine, args ...string) error {
-	socket, err := vmm.ListenSocket(filepath.Join(v.jail.Dir, socketFile))
+	// QEMU inherits its socket, so that no dial can come too early.
+	listener, err := unixsocket.Listen(filepath.Join(v.jail.Dir, socketFile))
 	if err != nil {
+		return err
+	}
+	socket, err := listener.File()
+	if err := errors.Join(err, listener.Close()); err != nil {
 		return err
 	}
 	v.process, err = vmm.Launch(v.jail, vmm.Command{
@@ -43,7 +50,7 @@ func (v *vm) launch(ctx context.Context, m hostrpc.Machine, args ...string) erro
 }
 
 func (v *vm) connect(ctx context.Context) error {
-	conn, err := vmm.DialSocket(ctx, filepath.Join(v.jail.Dir, socketFile))
+	conn, err := unixsocket.Dial(ctx, filepath.Join(v.jail.Dir, socketFile))
 	if err != nil {
 		return v.process.Explain(ctx, err)
 	}

@@ -89,6 +89,9 @@ func (t *trial) makeTemplate(ctx context.Context) (made saved, err error) {
 
 func (t *trial) run(ctx context.Context, from saved) (err error) {
 	defer func() { err = errors.Join(err, t.side.destroy(), t.side.discard(ctx, t.captures)) }()
+	if err := t.warm(ctx, from); err != nil {
+		return fmt.Errorf("warm the template: %w", err)
+	}
 	if err := t.restore(ctx, "start", from, afterStart, inTemplate); err != nil {
 		return err
 	}
@@ -112,6 +115,19 @@ func (t *trial) run(ctx context.Context, from saved) (err error) {
 		return err
 	}
 	return t.guest.Check(ctx, t.onMiB, afterCheckpoint)
+}
+
+// warm has a sibling read the template's pages. The floor's tmpfs keeps them in memory for good, and so does the
+// page cache of a host on which the template is in use.
+func (t *trial) warm(ctx context.Context, template saved) error {
+	if err := t.side.prepare(ctx, template); err != nil {
+		return err
+	}
+	sibling, err := t.side.restore(ctx, template)
+	if err != nil {
+		return err
+	}
+	return sibling.Check(ctx, t.pages, inTemplate)
 }
 
 // restore times a restore until the guest has written to its pages. The guest then checks an earlier round.

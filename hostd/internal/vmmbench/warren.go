@@ -146,9 +146,11 @@ func (w *warren) capture(ctx context.Context, kind captureKind) (name string, st
 	return w.uploading, stopped, err
 }
 
-// finish waits for the upload, so that a restore reads from the cache, as most do.
+// finish waits for the upload, so that a restore reads from the cache, as most do. It also has the disk
+// written, or the kernel would do that during some later step, on either side.
 func (w *warren) finish(ctx context.Context) error {
 	_, err := hostrpc.WaitDurable.Call(ctx, w.host.Volumes, hostrpc.CaptureRef{Capture: w.uploading})
+	syscall.Sync()
 	return err
 }
 

@@ -50,7 +50,10 @@ func guestPackets(d *harness.Dev) map[int]int64 {
 // vmmOf finds a sandbox's VMM, as the one whose guest talks when the sandbox is asked to.
 func vmmOf(t *testing.T, d *harness.Dev, sb *harness.Sandbox) harness.Process {
 	t.Helper()
-	const calls = 50
+	calls := 50
+	if harness.Lab() {
+		calls = 10 // each takes long, and only one sandbox is at work
+	}
 	before := guestPackets(d)
 	for range calls {
 		must(t, sb.Agent.Health(harness.Context(t)))

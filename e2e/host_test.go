@@ -50,7 +50,7 @@ func guestPackets(d *harness.Dev) map[int]int64 {
 // vmmOf finds a sandbox's VMM, as the one whose guest talks when the sandbox is asked to.
 func vmmOf(t *testing.T, d *harness.Dev, sb *harness.Sandbox) harness.Process {
 	t.Helper()
-	calls := 50
+	calls := int64(50)
 	if harness.Lab() {
 		calls = 10 // each takes long, and only one sandbox is at work
 	}

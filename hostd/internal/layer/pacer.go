@@ -20,23 +20,10 @@ const (
 	backgroundShare = 0.25
 )
 
-// Activity tells one watcher whether requests have come. The zero value is ready.
-type Activity struct{ seen atomic.Bool }
-
-// Note is cheap enough for every read and write.
-func (a *Activity) Note() {
-	if !a.seen.Load() {
-		a.seen.Store(true)
-	}
-}
-
-// Take reports whether Note has been called since the last Take.
-func (a *Activity) Take() bool { return a.seen.Swap(false) }
-
 // Pacer makes background work give way to requests when cores are short. The work then gets the
 // cores that nothing else wants, and at least backgroundShare of all. The zero value is ready.
 type Pacer struct {
-	busy    Activity
+	busy    atomic.Bool // a request has come since the last round began
 	hurried atomic.Int32
 	// load stands in for the machine in tests.
 	load func() (runnable, cores int)
@@ -60,7 +47,11 @@ type count struct {
 }
 
 // Foreground notes a request. It is cheap enough for every read and write.
-func (p *Pacer) Foreground() { p.busy.Note() }
+func (p *Pacer) Foreground() {
+	if !p.busy.Load() {
+		p.busy.Store(true)
+	}
+}
 
 // Hurry suspends resting until done is called, because a caller waits for the background work.
 func (p *Pacer) Hurry() (done func()) {
@@ -101,7 +92,7 @@ func (p *Pacer) joinCount() (_ round, place int) {
 		p.round = round{end: now.Add(roundTime)}
 		// Cores that are free only because workers rest are still short.
 		rested := last != nil && float64(last.workers) > last.cores
-		if p.busy.Take() && (rested || p.overloaded()) {
+		if p.busy.Swap(false) && (rested || p.overloaded()) {
 			p.round.count = &count{done: make(chan struct{})}
 		}
 	}

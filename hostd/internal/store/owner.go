@@ -57,5 +57,16 @@ func (s *Store) CheckOwner(ctx context.Context, cluster string) error {
 	case o.Cluster != cluster:
 		return rpc.Errorf(rpc.Conflict, "the store %s belongs to cluster %q, not to %q", s.url, o.Cluster, cluster)
 	}
+	s.cluster.Store(&cluster)
 	return nil
+}
+
+// CheckMayDelete asks the store whether this host's cluster may delete or overwrite in it now. It
+// returns rpc.Conflict if the cluster may not. It follows a Claim or a CheckOwner that succeeded.
+func (s *Store) CheckMayDelete(ctx context.Context) error {
+	cluster := s.cluster.Load()
+	if cluster == nil {
+		return rpc.Errorf(rpc.Conflict, "the store %s has not been claimed", s.url)
+	}
+	return s.CheckOwner(ctx, *cluster)
 }

@@ -55,6 +55,7 @@ type Store struct {
 	url               string
 	outageLimit       time.Duration
 	fetched, uploaded atomic.Int64
+	cluster           atomic.Pointer[string] // nil until the store is found to be that cluster's
 }
 
 // Open prepares the store at an absolute directory or at s3://bucket/prefix, without reaching it.

@@ -139,9 +139,10 @@ func TestStateSurvivesMoreHolesThanTheDefaultLimitOfMappings(t *testing.T) {
 	d := harness.Shared(t)
 	k := newKeeper(t, d, client.CreateSandboxRequest{Template: lastingTemplate(t, d, keeperSpec("large", 4096)).ID, TimeoutSeconds: 3600})
 	maps := fmt.Sprintf("/proc/%d/maps", vmmOf(t, d, k.Sandbox).PID)
-	for range 9 {
-		k.expect(t, "/fragment/128")
+	for range 10 {
+		k.expect(t, "/hold/128")
 	}
+	k.expect(t, "/fragment")
 	harness.Eventually(t, func() error {
 		text, err := os.ReadFile(maps)
 		if must(t, err); bytes.Count(text, []byte("\n")) <= defaultLimit+1000 {
@@ -152,7 +153,7 @@ func TestStateSurvivesMoreHolesThanTheDefaultLimitOfMappings(t *testing.T) {
 	k.snapshot(t, client.CreateSnapshotRequest{})
 	rounds(t, k, 1, func(int) {})
 	_, text := k.Get(t, keeperPort, "/fragments")
-	if right, all, _ := strings.Cut(text, " "); right != all || len(all) < len("100000") {
+	if right, all, _ := strings.Cut(text, " "); right != all || all != "40960" {
 		t.Errorf("%s of %s pages between the holes are right", right, all)
 	}
 }

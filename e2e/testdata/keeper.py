@@ -5,8 +5,9 @@ GET /digest     answers with the digests of the memory and of the files
 GET /reread     the same, after the page cache was dropped, so the files come from the disk
 GET /free/MIB   fills that much memory and frees it
 GET /highest    answers with the highest physical address of the memory
-GET /fragment/MIB  fills that much memory, and frees every other 16 KiB of it
-GET /fragments  answers with how many of the pages that were not freed are right, and how many there are
+GET /hold/MIB   takes that much more memory, and marks every eighth page of it
+GET /fragment   frees the pages between the marked ones
+GET /fragments  answers with how many of the marked pages are right, and how many there are
 """
 
 import hashlib
@@ -18,7 +19,9 @@ import sys
 
 PIECE, PIECES, FILES = 1 << 16, 32, 16
 memory = mmap.mmap(-1, PIECE * PIECES, flags=mmap.MAP_PRIVATE)
-kept_pages: list[tuple[memoryview, int]] = []
+# Any seven neighbouring pages include an aligned 16 KiB, the least that a guest reports as free.
+STRIDE = 8 * 4096
+held = os.memfd_create("held")
 
 
 def digest():
@@ -68,21 +71,27 @@ def highest():
     return str(max(frames(memory)) * 4096)
 
 
-def fragment(mib):
-    fragmented = mmap.mmap(-1, mib << 20, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
-    words = memoryview(fragmented).cast("Q")
-    for page, frame in enumerate(frames(fragmented)):
-        if frame & 4:
-            words[page * 512] = page + 1
-            kept_pages.append((words, page))
-        else:
-            fragmented.madvise(mmap.MADV_DONTNEED, page * 4096, 4096)
+def hold(mib):
+    # fallocate takes pages without touching them, which would be slow under two levels of emulation.
+    start = os.fstat(held).st_size
+    os.posix_fallocate(held, start, mib << 20)
+    for at in range(start, start + (mib << 20), STRIDE):
+        os.pwrite(held, b"%16d" % at, at)
+    return digest()
+
+
+def fragment():
+    # All at once, because later allocations would fill the holes again.
+    with mmap.mmap(held, 0) as whole:
+        for at in range(0, len(whole), STRIDE):
+            whole.madvise(mmap.MADV_REMOVE, at + 4096, STRIDE - 4096)
     return digest()
 
 
 def fragments():
-    right = sum(words[page * 512] == page + 1 for words, page in kept_pages)
-    return f"{right} {len(kept_pages)}"
+    marked = range(0, os.fstat(held).st_size, STRIDE)
+    right = sum(os.pread(held, 16, at) == b"%16d" % at for at in marked)
+    return f"{right} {len(marked)}"
 
 
 os.makedirs("/kept", exist_ok=True)

@@ -30,6 +30,7 @@ type Namespace struct {
 	conns   map[*guestConn]struct{}
 
 	egressMu    sync.Mutex
+	closed      spans // the host's, as the kernel has it here
 	denied      spans
 	deniedKnown bool // false in an adopted namespace, until it is first set
 	policy      policy
@@ -42,10 +43,12 @@ type Namespace struct {
 	markRecalled context.CancelFunc
 }
 
+// newNamespace needs closedMu, until the namespace is set up or closed.
 func (h *Host) newNamespace() *Namespace {
-	n := &Namespace{host: h, conns: map[*guestConn]struct{}{}}
+	n := &Namespace{host: h, closed: h.closed, conns: map[*guestConn]struct{}{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
 	n.recalled, n.markRecalled = context.WithCancel(context.Background())
+	h.namespaces.Store(n, nil)
 	return n
 }
 
@@ -59,6 +62,8 @@ func (h *Host) Add(index, uid int) (*Namespace, error) {
 	if err := deleteLink(vethName(index)); err != nil {
 		return nil, err
 	}
+	h.closedMu.RLock()
+	defer h.closedMu.RUnlock()
 	n := h.newNamespace()
 	n.deniedKnown = true
 	n.markRecalled()
@@ -100,6 +105,8 @@ func (h *Host) Adopt(index, pid int) (*Namespace, error) {
 	if err != nil {
 		return nil, err
 	}
+	h.closedMu.RLock()
+	defer h.closedMu.RUnlock()
 	n := h.newNamespace()
 	err = nsexec.Do(func() error {
 		file, err := os.Open(fmt.Sprintf("/proc/%d/ns/net", pid))
@@ -113,7 +120,7 @@ func (h *Host) Adopt(index, pid int) (*Namespace, error) {
 			return errors.Join(err, file.Close())
 		}
 		n.file = file
-		if err := n.replaceSet(privateSet, h.private); err != nil {
+		if err := n.replaceSet(privateSet, h.closed); err != nil {
 			return err
 		}
 		return n.serve()
@@ -192,6 +199,7 @@ func (n *Namespace) Close() (err error) {
 		n.egressMu.Lock() // so that SetEgress starts no worker after this
 		n.cancel()
 		n.egressMu.Unlock()
+		n.host.namespaces.Delete(n)
 		n.resetConns()
 		n.workers.Wait()
 		if n.file != nil {

@@ -16,7 +16,9 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 
+	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
@@ -60,6 +62,13 @@ type Host struct {
 	group   uint32 // the device group of this owner's veths, which its rules match
 	private spans
 	flows   uint32 // MaxFlows, except in a test
+
+	// closedMu is held for reading while a namespace is set up, so that it misses no change of closed.
+	closedMu sync.RWMutex
+	// closed holds private and the host's own addresses.
+	closed spans
+	// namespaces has each open *Namespace as a key.
+	namespaces sync.Map
 }
 
 // Open turns on IPv4 forwarding and installs the owner's rules, replacing earlier ones atomically.
@@ -84,7 +93,7 @@ func Open(cfg Config) (*Host, error) {
 		group:   hash.Sum32()>>2 | 1<<30,
 		private: spansOf(privateRanges...).minus(spansOf(cfg.AllowPrivate...)).plus(spansOf(cfg.Range)),
 	}
-	if err = h.installRules(); err == nil {
+	if err = errors.Join(h.installRules(&nftables.Conn{}), h.closeOwnAddresses()); err == nil {
 		err = enableForwarding(cfg.Logger)
 	}
 	if err != nil {

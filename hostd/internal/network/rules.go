@@ -28,7 +28,7 @@ func (h *Host) table() string { return fmt.Sprintf("warren-%08x", h.group) }
 
 // installRules replaces the owner's table in the host's namespace. The rules judge only packets
 // from or to the owner's veths, so other hostds and the host's own firewall are not disturbed.
-func (h *Host) installRules() error {
+func (h *Host) installRules(conn *nftables.Conn) error {
 	fromGuest := is(meta(expr.MetaKeyIIFGROUP), native(h.group))
 	toGuest := is(meta(expr.MetaKeyOIFGROUP), native(h.group))
 	fromAnyOwnersGuest := is(meta(expr.MetaKeyIIFNAME), []byte(vethPrefix))
@@ -37,6 +37,7 @@ func (h *Host) installRules() error {
 	toHost := isNot(terms{&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}}, native(unix.RTN_UNICAST))
 
 	b := newBatch(h.table())
+	b.conn = conn
 	b.deleteTable()
 	b.conn.AddTable(b.table)
 	b.addSet(privateSet, h.private)
@@ -75,14 +76,15 @@ func (h *Host) removeRules() error {
 }
 
 // installNamespaceRules makes the table of the calling thread's namespace. It repeats the host's
-// check of private ranges, so that they stay closed if someone flushes the host's rules.
+// check of private ranges and of its own addresses, so that they stay closed if someone flushes the
+// host's rules. The caller holds closedMu.
 func (h *Host) installNamespaceRules() error {
 	tooMany := terms{&expr.Connlimit{Count: h.flows, Flags: expr.NFT_CONNLIMIT_F_INV}}
 	slowly := terms{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxDNSRate, Unit: expr.LimitTimeSecond, Burst: maxDNSRate}}
 
 	b := newBatch(namespaceTable)
 	b.conn.AddTable(b.table)
-	b.addSet(privateSet, h.private)
+	b.addSet(privateSet, h.closed)
 	b.addSet(deniedSet, nil)
 	b.refuseChain()
 	// Traffic between hostd and the guest is not tracked. A restored guest remembers connections

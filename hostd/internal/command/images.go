@@ -14,11 +14,15 @@ import (
 func imageFlags(cmd *cobra.Command, o *image.Options) {
 	f := cmd.Flags()
 	mirrors := f.StringSlice("registry-mirror", nil, "REGISTRY=URL of a mirror to ask first, such as docker.io=https://mirror.example")
+	allowed := f.StringSlice("allow-registry", nil, "registries at private or loopback addresses that every team may pull from, each as NAME[:PORT], IP[:PORT] or CIDR")
 	size := f.String("max-layer-size", humanize.IBytes(image.DefaultMaxLayerBytes), "most data in one layer of an image, unpacked")
 	f.Int64Var(&o.MaxLayerFiles, "max-layer-files", image.DefaultMaxLayerFiles, "most files in one layer of an image")
 	cmd.PreRunE = func(*cobra.Command, []string) (err error) {
 		if o.Mirrors, err = parseAll(*mirrors, registry.ParseMirror); err != nil {
 			return fmt.Errorf("--registry-mirror: %w", err)
+		}
+		if o.Allowed, err = parseAll(*allowed, registry.ParseAllowed); err != nil {
+			return fmt.Errorf("--allow-registry: %w", err)
 		}
 		if o.MaxLayerBytes, err = parseSize(*size); err != nil {
 			return fmt.Errorf("--max-layer-size: %w", err)

@@ -11,14 +11,17 @@ import (
 
 // relayLogins gives the volume server the logins that overlaybd images need, until ctx ends.
 func (d *daemon) relayLogins(ctx context.Context) {
-	var mirrors []string
+	var mirrors, allowed []string
 	for _, m := range d.cfg.Images.Mirrors {
 		mirrors = append(mirrors, m.For+"="+m.URL.String())
+	}
+	for _, a := range d.cfg.Images.Allowed {
+		allowed = append(allowed, a.String())
 	}
 	var answers sync.WaitGroup
 	defer answers.Wait()
 	for {
-		access := volumeapi.RegistryAccess{Mirrors: mirrors}
+		access := volumeapi.RegistryAccess{Mirrors: mirrors, Allowed: allowed}
 		if retry(ctx, d.cfg.Logger, "the volume server", func(error) bool { return false }, func() (err error) {
 			access.LoginRef, err = volumeapi.AwaitLoginWanted.Call(ctx, d.volumes.client, rpc.Empty{})
 			return err

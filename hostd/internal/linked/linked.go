@@ -36,18 +36,20 @@ type origin struct {
 	hostrpc.LinkedImage
 	// Indexes is overlaybd.Disk's Sum when the link was made.
 	Indexes string `json:"indexes"`
+	// Screened is false in a link from before --allow-registry. That flag does not bind it, since
+	// sandboxes that have no other copy of their disks depend on its reads.
+	Screened bool `json:"screened,omitempty"`
 }
 
 // Registries opens linked disks.
 type Registries struct {
 	Logins
-	client  *registry.Client
 	fetched atomic.Int64
 }
 
 // New returns Registries that have no login yet.
 func New(logger *slog.Logger) *Registries {
-	return &Registries{Logins: Logins{wanted: make(chan hostrpc.LoginRef), known: map[hostrpc.LoginRef]*answer{}}, client: registry.New(nil, logger)}
+	return &Registries{Logins: Logins{wanted: make(chan hostrpc.LoginRef), known: map[hostrpc.LoginRef]*answer{}, logger: logger}}
 }
 
 // FetchedBytes counts all that has been read of blobs.
@@ -64,7 +66,7 @@ func (r *Registries) Open(stored []byte) (layer.Remote, error) {
 
 // Link reads an image's indexes, and returns a reference to a layer of all its data, and its disk's size.
 func (r *Registries) Link(ctx context.Context, lib *layer.Library, image hostrpc.LinkedImage) (_ *layer.Layer, bytes int64, _ error) {
-	d, err := r.newDisk(origin{Kind: kindOverlaybd, LinkedImage: image})
+	d, err := r.newDisk(origin{Kind: kindOverlaybd, LinkedImage: image, Screened: true})
 	if err != nil {
 		return nil, 0, err
 	}
@@ -117,7 +119,7 @@ func (r *Registries) newDisk(o origin) (*disk, error) {
 	if err != nil {
 		return nil, rpc.Errorf(rpc.Invalid, "%v", err)
 	}
-	repository := r.client.Repository(o.Ref, r.access(hostrpc.LoginRef{Team: o.Team, Registry: ref.Registry}))
+	repository := registry.NewRepository(o.Ref, r.access(hostrpc.LoginRef{Team: o.Team, Registry: ref.Registry}, o.Screened))
 	d := &disk{origin: o, opening: make(chan struct{}, 1)}
 	for _, blob := range o.Layers {
 		d.blobs = append(d.blobs, overlaybd.Blob{Bytes: blob.Bytes, Read: func(ctx context.Context, p []byte, off int64) error {
@@ -170,7 +172,8 @@ func (d *disk) Read(ctx context.Context, pieces []layer.Piece) error {
 	}
 	code := rpc.Unavailable
 	for _, final := range [...]error{overlaybd.ErrMalformed, overlaybd.ErrUnsupported, rpc.NotFound, rpc.Denied, rpc.Invalid} {
-		if errors.Is(err, final) {
+		// A refused address is the host's setting, which can be mended, and no damage to the image.
+		if errors.Is(err, final) && !errors.Is(err, registry.ErrAddress) {
 			code = rpc.Damaged
 		}
 	}

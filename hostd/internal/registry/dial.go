@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -22,86 +21,108 @@ const (
 	maxHandshakeBytes = 1 << 20
 )
 
-// closedRanges hold clouds' metadata services that are not link-local.
-var closedRanges = []netip.Prefix{
-	netip.MustParsePrefix("0.0.0.0/8"),
-	netip.MustParsePrefix("100.100.100.200/32"),
-	netip.MustParsePrefix("168.63.129.16/32"),
-	netip.MustParsePrefix("fd00:ec2::/32"),
-	netip.MustParsePrefix("fd20:ce::254/128"),
+// route is what a dial needs to know of its request, in whose context it is.
+type route struct {
+	target
+	// proxy is the operator's, if the request goes through it.
+	proxy *url.URL
 }
 
-// checkAddress says whether hostd may connect to ip. Loopback is open only on behalf of a registry
-// that is itself named by a loopback address, so that no other can redirect to it.
-func checkAddress(ip netip.Addr, loopback bool) error {
-	switch ip = ip.Unmap().WithZone(""); {
-	case ip.IsLoopback() && loopback:
+type routeKey struct{}
+
+func routeOf(ctx context.Context) route {
+	r, _ := ctx.Value(routeKey{}).(route)
+	return r
+}
+
+// dial checks each address after it is resolved, so that DNS cannot lead around the check.
+func (r addressRules) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	to := routeOf(ctx)
+	if to.proxy != nil {
+		if err := r.checkBehindProxy(ctx, to.target); err != nil {
+			return nil, err
+		}
+		r.trusted = true // what is dialled is the proxy
+	}
+	dialer := &net.Dialer{Timeout: dialTimeout, Control: func(_, address string, _ syscall.RawConn) error {
+		resolved, err := netip.ParseAddrPort(address)
+		if err != nil {
+			return err
+		}
+		return r.check(to.target, resolved.Addr())
+	}}
+	return dialer.DialContext(ctx, network, address)
+}
+
+// checkBehindProxy looks the name up too. The proxy may choose any of its addresses, so all must pass.
+func (r addressRules) checkBehindProxy(ctx context.Context, t target) error {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	if _, err := netip.ParseAddr(t.host); err != nil && (r.unscreened || r.allowsName(t)) {
 		return nil
-	case ip.IsLoopback():
-		return refuse(ErrAddress, "%s is on loopback, and the image's name does not say so", ip)
-	case !ip.IsGlobalUnicast() || slices.ContainsFunc(closedRanges, func(p netip.Prefix) bool { return p.Contains(ip) }):
-		return refuse(ErrAddress, "%s is link-local, reserved or a metadata service", ip)
+	}
+	addresses, err := net.DefaultResolver.LookupNetIP(ctx, "ip", t.host)
+	if err != nil {
+		const format = "the host cannot look up %.200s, and gives its proxy such a name only if warren-hostd's --allow-registry lists it"
+		if lookup, ok := errors.AsType[*net.DNSError](err); ok && lookup.IsNotFound {
+			return refuseAddress(format, t.host)
+		}
+		return refuse(ErrUnavailable, format, t.host)
+	}
+	for _, ip := range addresses {
+		if err := r.check(t, ip); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
-func isLoopbackHost(hostPort string) bool {
-	host := (&url.URL{Host: hostPort}).Hostname()
-	ip, err := netip.ParseAddr(host)
-	return host == "localhost" || err == nil && ip.Unmap().IsLoopback()
-}
-
-// viaProxy marks the context of a request that goes through the operator's proxy.
-type viaProxy struct{}
-
-// newTransport checks each address after it is resolved, so that DNS cannot lead around the check.
-func newTransport(loopback bool) *http.Transport {
-	dialer := &net.Dialer{Timeout: dialTimeout, ControlContext: func(ctx context.Context, _, address string, _ syscall.RawConn) error {
-		to, err := netip.ParseAddrPort(address)
-		if err != nil {
-			return err
-		}
-		return checkAddress(to.Addr(), loopback || ctx.Value(viaProxy{}) != nil)
-	}}
+// newTransport returns a transport for guard. Its connections are reused, so it has one set of rules.
+func newTransport(rules addressRules) *http.Transport {
 	return &http.Transport{
-		Proxy: http.ProxyFromEnvironment, DialContext: dialer.DialContext, TLSHandshakeTimeout: dialTimeout,
+		Proxy:       func(req *http.Request) (*url.URL, error) { return routeOf(req.Context()).proxy, nil },
+		DialContext: rules.dial, TLSHandshakeTimeout: dialTimeout,
 		DisableCompression: true, MaxIdleConns: 64, MaxIdleConnsPerHost: parallelChecks, IdleConnTimeout: 30 * time.Second,
 		MaxResponseHeaderBytes: 256 << 10,
 	}
 }
 
-// guard sees every request, redirects and token requests included.
+// guard sees every request for an endpoint, redirects and token requests included.
 type guard struct {
-	next     http.RoundTripper
+	client   *Client
 	endpoint endpoint
-	loopback bool
 }
 
 var errStalled = errors.New("it sent nothing for " + stallTimeout.String())
 
-func (g guard) check(u *url.URL) error {
-	// Behind a proxy, this is the only check.
-	if ip, err := netip.ParseAddr(u.Hostname()); err == nil {
-		if err := checkAddress(ip, g.loopback); err != nil {
-			return err
-		}
+// transportFor returns the transport whose rules apply to the URL, or refuses it.
+func (g guard) transportFor(u *url.URL) (*http.Transport, error) {
+	own := u.Host == g.endpoint.host
+	switch {
+	case u.Scheme != "https" && !isLoopbackHost(u.Host) && (!g.endpoint.plain || !own):
+		return nil, refuse(ErrAddress, "%.200s needs HTTPS, since it is not on loopback", u.Host)
+	case own && g.endpoint.mirror:
+		return g.client.trusted, nil
+	case isLoopbackHost(g.endpoint.host):
+		return g.client.local, nil
+	case isLoopbackHost(u.Host):
+		return nil, refuse(ErrAddress, "%.200s is on loopback, and the image's name does not say so", u.Host)
 	}
-	if u.Scheme != "https" && !isLoopbackHost(u.Host) && (!g.endpoint.plain || u.Host != g.endpoint.host) {
-		return refuse(ErrAddress, "%.200s needs HTTPS, since it is not on loopback", u.Host)
-	}
-	return nil
+	return g.client.remote, nil
 }
 
 func (g guard) RoundTrip(req *http.Request) (*http.Response, error) {
-	if err := g.check(req.URL); err != nil {
+	next, err := g.transportFor(req.URL)
+	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithCancelCause(req.Context())
-	if proxy, _ := http.ProxyFromEnvironment(req); proxy != nil {
-		ctx = context.WithValue(ctx, viaProxy{}, true)
+	proxy, err := g.client.proxy(req)
+	if err != nil {
+		return nil, err
 	}
+	ctx, cancel := context.WithCancelCause(context.WithValue(req.Context(), routeKey{}, route{targetOf(req.URL), proxy}))
 	stall := time.AfterFunc(stallTimeout, func() { cancel(errStalled) })
-	res, err := g.next.RoundTrip(req.WithContext(ctx))
+	res, err := next.RoundTrip(req.WithContext(ctx))
 	stall.Stop()
 	if err != nil {
 		cancel(nil)

@@ -30,6 +30,15 @@ func refuse(kind error, format string, args ...any) error {
 	return fmt.Errorf("%w: %s", kind, fmt.Sprintf(format, args...))
 }
 
+// addressError is an ErrAddress that can be told from the errors that wrap it.
+type addressError struct{ error }
+
+func (e addressError) Unwrap() error { return e.error }
+
+func refuseAddress(format string, args ...any) error {
+	return addressError{refuse(ErrAddress, format, args...)}
+}
+
 // consumerError is a failure of the caller's own, which another source would not mend.
 type consumerError struct{ error }
 
@@ -45,6 +54,10 @@ func (e endpoint) explain(err error) error {
 		// A URL that a registry redirects to often holds a signature.
 		for u := new(url.Error); errors.As(err, &u); {
 			err = u.Err
+		}
+		// A refused address is the whole cause, whatever a dial or a second try over HTTP has added.
+		if refusal, ok := errors.AsType[addressError](err); ok {
+			return refusal
 		}
 		if errors.As(err, new(rpc.Code)) {
 			return err

@@ -11,23 +11,22 @@ import (
 	"github.com/warren-vm/warren/internal/imageref"
 )
 
-// Access returns the login and the mirrors to connect with now.
-type Access func(context.Context) (hostrpc.RegistryLogin, []Mirror, error)
+// Access returns the login and the client to connect with now.
+type Access func(context.Context) (hostrpc.RegistryLogin, *Client, error)
 
 // Repository reads ranges of one repository's blobs, for as long as it is needed. It stays with the
 // mirror or the registry that last served it, and connects anew when that fails. It is safe for
 // concurrent use.
 type Repository struct {
-	client     *Client
 	ref        string
 	access     Access
 	connecting chan struct{} // a lock
 	current    atomic.Pointer[session]
 }
 
-// Repository returns the repository of a reference. The client's own mirrors are not used.
-func (c *Client) Repository(ref string, access Access) *Repository {
-	return &Repository{client: c, ref: ref, access: access, connecting: make(chan struct{}, 1)}
+// NewRepository returns the repository of a reference.
+func NewRepository(ref string, access Access) *Repository {
+	return &Repository{ref: ref, access: access, connecting: make(chan struct{}, 1)}
 }
 
 // ReadAt fills p, which is not empty, from a blob. A range cannot be checked against the blob's
@@ -53,12 +52,10 @@ func (r *Repository) ReadAt(ctx context.Context, blob hostrpc.ImageLayer, p []by
 		return s.explain(s.readRange(ctx, blob, p, off))
 	}
 	defer func() { <-r.connecting }()
-	login, mirrors, err := r.access(ctx)
+	login, c, err := r.access(ctx)
 	if err != nil {
 		return err
 	}
-	c := *r.client
-	c.mirrors = mirrors
 	return c.each(ctx, hostrpc.ImageSource{Ref: r.ref, Login: login}, func(_ imageref.Ref, s *session) error {
 		err := s.readRange(ctx, blob, p, off)
 		if err == nil {

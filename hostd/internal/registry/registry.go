@@ -1,7 +1,7 @@
 // Package registry reads images from OCI registries, and verifies all that it reads.
 //
 // A registry's address comes from a caller of the API, and its replies from whoever runs it. So
-// connections are limited (see dial.go), replies are bounded, and an error never repeats a reply's body.
+// connections are limited (see address.go), replies are bounded, and an error never repeats a reply's body.
 package registry
 
 import (
@@ -46,15 +46,31 @@ func ParseMirror(s string) (m Mirror, err error) {
 type Client struct {
 	mirrors []Mirror
 	logger  *slog.Logger
-	// local also reaches the host's loopback, and remote does not.
-	local, remote *http.Transport
+	// local serves images whose names are on loopback, trusted serves mirrors, and remote all else.
+	local, trusted, remote *http.Transport
+	proxy                  func(*http.Request) (*url.URL, error)
 	// firstWait begins a back-off.
 	firstWait time.Duration
 }
 
-// New returns a client that tries the mirrors in order.
-func New(mirrors []Mirror, logger *slog.Logger) *Client {
-	return &Client{mirrors: mirrors, logger: logger, local: newTransport(true), remote: newTransport(false), firstWait: 250 * time.Millisecond}
+// New returns a client that tries the mirrors in order. Beside those, it connects only to public
+// addresses and to what allowed lists.
+func New(mirrors []Mirror, allowed []Allowed, logger *slog.Logger) *Client {
+	return newWithRules(mirrors, addressRules{allowed: allowed}, logger)
+}
+
+// NewUnscreened returns a client for which every private address counts as listed.
+func NewUnscreened(mirrors []Mirror, logger *slog.Logger) *Client {
+	return newWithRules(mirrors, addressRules{unscreened: true}, logger)
+}
+
+func newWithRules(mirrors []Mirror, rules addressRules, logger *slog.Logger) *Client {
+	local := rules
+	local.loopback = true
+	return &Client{
+		mirrors: mirrors, logger: logger, proxy: http.ProxyFromEnvironment, firstWait: 250 * time.Millisecond,
+		local: newTransport(local), trusted: newTransport(addressRules{trusted: true}), remote: newTransport(rules),
+	}
 }
 
 // endpoint is one place that may have a repository.
@@ -103,12 +119,8 @@ func (c *Client) each(ctx context.Context, src hostrpc.ImageSource, f func(image
 }
 
 func (c *Client) open(ctx context.Context, e endpoint) (*session, error) {
-	base, loopback := c.remote, isLoopbackHost(e.host)
-	if loopback {
-		base = c.local
-	}
 	var options []name.Option
-	if loopback || e.plain {
+	if isLoopbackHost(e.host) || e.plain {
 		options = append(options, name.Insecure)
 	}
 	registry, err := name.NewRegistry(e.host, options...)
@@ -121,7 +133,7 @@ func (c *Client) open(ctx context.Context, e endpoint) (*session, error) {
 		auth = authn.FromConfig(authn.AuthConfig{Username: e.login.Username, Password: e.login.Password, IdentityToken: e.login.IdentityToken})
 	}
 	// The next place to ask is better than a wait for a mirror.
-	var inner http.RoundTripper = guard{next: base, loopback: loopback, endpoint: e}
+	var inner http.RoundTripper = guard{client: c, endpoint: e}
 	if !e.mirror {
 		inner = backOff{next: inner, first: c.firstWait}
 	}

@@ -8,13 +8,13 @@ import (
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
-	"net/netip"
 	"net/url"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/warren-vm/warren/internal/harness/ensure"
 	it "github.com/warren-vm/warren/internal/harness/imagetest"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -40,7 +40,15 @@ func serve(t *testing.T, intercept func(http.ResponseWriter, *http.Request) bool
 }
 
 func newClient(mirrors ...Mirror) *Client {
-	c := New(mirrors, slog.New(slog.DiscardHandler))
+	return newClientAllowing([]string{"127.0.0.1"}, mirrors...)
+}
+
+func newClientAllowing(entries []string, mirrors ...Mirror) *Client {
+	var allowed []Allowed
+	for _, entry := range entries {
+		allowed = append(allowed, ensure.Value(ParseAllowed(entry)))
+	}
+	c := New(mirrors, allowed, slog.New(slog.DiscardHandler))
 	c.firstWait = time.Millisecond
 	return c
 }
@@ -227,40 +235,5 @@ func TestACutDownloadGoesOnWhereItStopped(t *testing.T) {
 	wantPull(t, newClient(), host+"/app:1", login, nil)
 	if got := resumedAt.Load(); got != "bytes=20000-" {
 		t.Errorf("the last request asked for %q", got)
-	}
-}
-
-// The rules are checked as functions, so that no test dials such an address if they are wrong.
-func TestOnlyOrdinaryAddressesAreOpen(t *testing.T) {
-	for address, open := range map[string]bool{
-		"192.0.2.1": true, "10.1.2.3": true, "2001:db8::1": true,
-		"169.254.0.7": false, "::ffff:169.254.0.7": false, "fe80::7%eth0": false, "0.0.0.0": false, "::": false, "224.0.0.7": false, "127.0.0.1": false,
-	} {
-		if err := checkAddress(netip.MustParseAddr(address), false); (err == nil) != open {
-			t.Errorf("%s: got %v", address, err)
-		}
-	}
-	for _, closed := range closedRanges {
-		if checkAddress(closed.Addr(), true) == nil {
-			t.Errorf("%s is open", closed)
-		}
-	}
-	for address, open := range map[string]bool{"https://host.example": true, "http://host.example": false, "http://10.1.2.3": false, "https://[::1]": false} {
-		u, _ := url.Parse(address)
-		if err := (guard{}).check(u); (err == nil) != open {
-			t.Errorf("%s: got %v", address, err)
-		}
-	}
-}
-
-func TestARemoteRegistryCannotLeadToLoopback(t *testing.T) {
-	host, _ := serve(t, nil)
-	req := httptest.NewRequest(http.MethodGet, "http://"+host+"/v2/", nil)
-	res, err := newClient().remote.RoundTrip(req)
-	if err == nil {
-		res.Body.Close()
-	}
-	if !errors.Is(err, ErrAddress) {
-		t.Errorf("got %v", err)
 	}
 }

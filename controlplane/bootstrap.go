@@ -6,7 +6,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -43,28 +42,17 @@ func (n *node) bootstrap() error {
 	if err := n.recordNode(n.raft.ID, hostname()); err != nil {
 		return err
 	}
+	if err := n.limitEndlessTokens(); err != nil {
+		return err
+	}
 	if n.hasSecrets || len(n.cfg.Join) > 0 {
 		return nil
 	}
-	err = n.ensureSecrets(authority)
+	if err = n.ensureAdminKey(); err == nil {
+		err = n.refreshTokenFile(n.tokenInPlaceOf)
+	}
 	n.hasSecrets = err == nil
 	return err
-}
-
-func (n *node) ensureSecrets(authority *pki.Authority) error {
-	cluster, _ := n.store.View().Cluster()
-	err := n.ensureSecret("admin.key", ids.NewAPIKey, func(hash string) bool {
-		_, ok := n.store.View().KeyByHash(hash)
-		return ok
-	}, func(hash string) state.Command {
-		return state.AddKey{Key: state.Key{ID: ids.New(ids.Key), Team: state.DefaultTeam, Role: state.RoleAdmin, Hash: hash, CreatedAt: time.Now().UTC()}}
-	})
-	if err != nil {
-		return err
-	}
-	return n.ensureSecret("join.token", authority.NewToken,
-		func(hash string) bool { return slices.Contains(cluster.JoinTokenHashes, hash) },
-		func(hash string) state.Command { return state.AddJoinToken{Hash: hash} })
 }
 
 func (n *node) initCluster() error {
@@ -79,20 +67,21 @@ func (n *node) initCluster() error {
 	return n.raft.Apply(state.InitCluster{Cluster: cluster, Base: leader.NewBase()})
 }
 
-// ensureSecret leaves a secret that the cluster accepts in the named file. Raft keeps only hashes,
-// so a lost file is replaced by a new secret. The old one stays valid.
-func (n *node) ensureSecret(name string, generate func() string, accepted func(hash string) bool, record func(hash string) state.Command) error {
-	path := filepath.Join(n.cfg.DataDir, name)
+// ensureAdminKey leaves a key that the cluster accepts in admin.key. Raft keeps only hashes, so a
+// lost file is replaced by a new key. The old one stays valid.
+func (n *node) ensureAdminKey() error {
+	path := filepath.Join(n.cfg.DataDir, "admin.key")
 	data, err := os.ReadFile(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if accepted(ids.Hash(strings.TrimSpace(string(data)))) {
+	if _, ok := n.store.View().KeyByHash(ids.Hash(strings.TrimSpace(string(data)))); ok {
 		return nil
 	}
-	secret := generate()
-	if err := n.raft.Apply(record(ids.Hash(secret))); err != nil {
-		return fmt.Errorf("record %s: %w", name, err)
+	secret := ids.NewAPIKey()
+	key := state.Key{ID: ids.New(ids.Key), Team: state.DefaultTeam, Role: state.RoleAdmin, Hash: ids.Hash(secret), CreatedAt: time.Now().UTC()}
+	if err := n.raft.Apply(state.AddKey{Key: key}); err != nil {
+		return fmt.Errorf("record admin.key: %w", err)
 	}
 	n.cfg.Logger.Info("made a new secret", "file", path)
 	return atomicfile.Write(path, []byte(secret+"\n"), 0o600)

@@ -9,13 +9,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
-	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/pki"
@@ -134,28 +131,13 @@ func (n *node) renewCertificate() error {
 	return n.identity.RenewFrom(a, dir)
 }
 
-// NewJoinToken implements api.Cluster.
-func (n *node) NewJoinToken(role pki.Role, life time.Duration) (client.JoinToken, error) {
-	a, err := n.authority()
-	if err != nil {
-		return client.JoinToken{}, err
-	}
-	now := time.Now().UTC()
-	t := client.JoinToken{Token: a.NewToken(), Role: string(role), ExpiresAt: now.Add(life)}
-	record := state.JoinToken{Hash: ids.Hash(t.Token), Team: state.SystemTeam, Role: t.Role, ExpiresAt: t.ExpiresAt}
-	return t, n.raft.Apply(state.PutJoinToken{Token: record, At: now})
-}
-
 // join admits a node or a host. A node gets all of the cluster's secrets, so a token is for one role.
 func (n *node) join(_ context.Context, req pki.JoinRequest) (pki.JoinReply, error) {
-	view, hash := n.store.View(), ids.Hash(req.Token)
-	token, _ := view.JoinToken(hash)
-	if cluster, _ := view.Cluster(); slices.Contains(cluster.JoinTokenHashes, hash) {
-		token = state.JoinToken{Role: string(pki.Host), ExpiresAt: time.Now().Add(time.Hour)}
-	}
+	view := n.store.View()
+	token, _ := view.JoinToken(ids.Hash(req.Token))
 	switch role := cmp.Or(req.Role, pki.Host); {
 	case time.Now().After(token.ExpiresAt):
-		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token is not valid, or has expired")
+		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token is not valid, has expired or was revoked; `warren cluster token` makes a new one")
 	case token.Role != string(role):
 		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token admits %ss only; `warren cluster token` makes one for another role", token.Role)
 	}

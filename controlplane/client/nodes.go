@@ -57,11 +57,15 @@ type JoinTokenRequest struct {
 	TTLSeconds int `json:"ttl_seconds,omitempty"`
 }
 
-// JoinToken admits any number of nodes, or of hosts, until it expires.
+// JoinToken admits any number of nodes, or of hosts, until it expires or is revoked.
 type JoinToken struct {
+	// ID is the first 16 hex digits of the token's SHA-256.
+	ID string `json:"id"`
 	// Token is shown only once.
-	Token     string    `json:"token"`
-	Role      string    `json:"role"`
+	Token string `json:"token,omitempty"`
+	Role  string `json:"role"`
+	// CreatedAt is missing if the first release made the token.
+	CreatedAt time.Time `json:"created_at,omitzero"`
 	ExpiresAt time.Time `json:"expires_at"`
 }
 
@@ -70,6 +74,20 @@ type JoinToken struct {
 // POST /warren/v1/cluster/join-tokens, 201.
 func (c *Client) CreateJoinToken(ctx context.Context, req JoinTokenRequest) (JoinToken, error) {
 	return call[JoinToken](ctx, c, http.MethodPost, at("cluster", "join-tokens"), req)
+}
+
+// JoinTokens returns the tokens that are valid, oldest first and without their secrets.
+//
+// GET /warren/v1/cluster/join-tokens, 200 with a [Page].
+func (c *Client) JoinTokens(ctx context.Context) ([]JoinToken, error) {
+	return list[JoinToken](ctx, c, at("cluster", "join-tokens"))
+}
+
+// RevokeJoinToken makes the token with that ID invalid. The nodes and hosts that joined with it stay.
+//
+// DELETE /warren/v1/cluster/join-tokens/{id}, 204.
+func (c *Client) RevokeJoinToken(ctx context.Context, id string) error {
+	return c.do(ctx, http.MethodDelete, at("cluster", "join-tokens", id), nil, nil)
 }
 
 // Backup is the cluster's record of a backup's file. It keeps the file's captures in the store.

@@ -98,11 +98,11 @@ func TestChildrenAreWiredTogetherAndStoppedInOrder(t *testing.T) {
 	dir := t.TempDir()
 	var log bytes.Buffer
 	cfg := config(dir)
-	cfg.Log, cfg.HostFlags = &log, map[string]string{"vmm": "qemu"}
+	cfg.Log, cfg.HostFlags = &log, map[string]string{"vmm": "qemu", "allow-registry": "10.0.0.5"}
 	c, stop := start(t, cfg)
 
 	want := strings.ReplaceAll(`hostd started --data-dir D/host --server 127.0.0.1:4242 --listen 127.0.0.1:0 `+
-		`--join-token-file D/server/join.token --store D/store --vmm=qemu; listen="" dns="passed"`, "D/", dir+"/")
+		`--join-token-file D/server/join.token --store D/store --allow-registry=127.0.0.0/8,::1,10.0.0.5 --vmm=qemu; listen="" dns="passed"`, "D/", dir+"/")
 	if got := events(dir, "hostd started"); !slices.Equal(got, []string{want}) {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}

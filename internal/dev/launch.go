@@ -18,6 +18,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/flagenv"
+	"github.com/warren-vm/warren/internal/pki"
 )
 
 const (
@@ -84,6 +85,11 @@ func (c *Cluster) launch(ctx context.Context) (err error) {
 		}
 		peers = append(peers, address)
 		if c.Access, c.Client, err = connect(c.cfg.DataDir, c.HTTP); err != nil {
+			return err
+		}
+	}
+	if c.cfg.Nodes > 1 {
+		if err := c.awaitHostToken(ctx); err != nil {
 			return err
 		}
 	}
@@ -172,11 +178,28 @@ func (c *Cluster) writeNodeToken(ctx context.Context, path string) error {
 	})
 }
 
+func (c *Cluster) hostTokenFile() string {
+	return filepath.Join(serverDir(c.cfg.DataDir), "join.token")
+}
+
+// awaitHostToken waits for the first node to replace a token that expired while the cluster was down.
+// A node that has others can do so only after an election, and a new host gives up if it is refused.
+func (c *Cluster) awaitHostToken(ctx context.Context) error {
+	return c.await(ctx, func() (bool, error) {
+		token, _ := pki.ReadToken(c.hostTokenFile()) // the node writes one if it is missing
+		valid, err := c.Client.JoinTokens(ctx)
+		if err != nil {
+			return errors.Is(err, client.ErrUnauthorized), err
+		}
+		return slices.ContainsFunc(valid, func(t client.JoinToken) bool { return t.ID == pki.TokenID(token) }), nil
+	})
+}
+
 func (c *Cluster) launchHost(index int, servers []string, store string) {
 	h := host{dir: numbered(HostDir(c.cfg.DataDir), index)}
 	args := []string{
 		c.cfg.Hostd, "--data-dir", h.dir, "--server", strings.Join(servers, ","), "--listen", "127.0.0.1:0",
-		"--join-token-file", filepath.Join(serverDir(c.cfg.DataDir), "join.token"), "--store", store,
+		"--join-token-file", c.hostTokenFile(), "--store", store,
 	}
 	flags := map[string]string{}
 	maps.Copy(flags, c.cfg.HostFlags)
@@ -185,6 +208,7 @@ func (c *Cluster) launchHost(index int, servers []string, store string) {
 	if cmp.Or(setting("vmm"), "auto") == "auto" && !hasKVM(setting("kernel") != "") {
 		flags["vmm"] = "qemu"
 	}
+	flags["allow-registry"] = strings.TrimSuffix("127.0.0.0/8,::1,"+setting("allow-registry"), ",")
 	if index > 0 {
 		// Each hostd removes its parent when it stops.
 		flags["cgroup-parent"] = fmt.Sprintf("%s-%d", cmp.Or(setting("cgroup-parent"), "warren"), index+1)

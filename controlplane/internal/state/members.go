@@ -4,6 +4,8 @@ import (
 	"iter"
 	"slices"
 	"time"
+
+	"github.com/warren-vm/warren/internal/pki"
 )
 
 // Node is a node of the control plane. Its address and its vote are in Raft's own configuration.
@@ -28,8 +30,17 @@ type JoinToken struct {
 	Hash      string    `json:"hash"`
 	Team      string    `json:"team"`
 	Role      string    `json:"role"`
+	CreatedAt time.Time `json:"created_at,omitzero"`
+	// ExpiresAt is zero if the token was revoked.
 	ExpiresAt time.Time `json:"expires_at"`
 }
+
+// ID is what pki.TokenID gives for the token.
+func (t JoinToken) ID() string { return t.Hash[:min(len(t.Hash), pki.TokenIDLength)] }
+
+// TokensLimited is an entry of Cluster.JoinTokenHashes that is no hash. It says that the tokens before
+// it have been recorded as JoinTokens, which is what makes a token valid.
+const TokensLimited = "limited"
 
 var (
 	nodes      = table[Node]{name: "node", id: func(n *Node) string { return n.ID }}
@@ -51,6 +62,29 @@ func (v View) Removals() iter.Seq[Removal] { return removals.under(v.txn, byID, 
 
 // JoinToken returns the token with that hash. It may have expired.
 func (v View) JoinToken(hash string) (JoinToken, bool) { return joinTokens.first(v.txn, byID, hash) }
+
+// JoinTokens yields the tokens that are valid at the given time.
+func (v View) JoinTokens(at time.Time) iter.Seq[JoinToken] {
+	return func(yield func(JoinToken) bool) {
+		for t := range joinTokens.under(v.txn, byID, "") {
+			if t.ExpiresAt.After(at) && !yield(t) {
+				return
+			}
+		}
+	}
+}
+
+// EndlessJoinTokens returns the hashes of the tokens that an earlier release made without an expiry,
+// and that have not been given one.
+func (v View) EndlessJoinTokens() []string {
+	cluster, _ := v.Cluster()
+	for i, hash := range slices.Backward(cluster.JoinTokenHashes) {
+		if hash == TokensLimited {
+			return cluster.JoinTokenHashes[i+1:]
+		}
+	}
+	return cluster.JoinTokenHashes
+}
 
 // PutNode records a node. One that is known keeps its time of joining.
 type PutNode struct {

@@ -8,6 +8,7 @@ const LinkImage rpc.Method[LinkRequest, ConvertResult] = "/host/v1/link-image"
 
 // ReadLogin is served by the control plane. It returns a team's stored login, or the zero value. A host
 // calls it whenever it connects to the registry of a linked image, and keeps the reply in memory only.
+// It is Denied unless the host runs, starts, builds or links something of the team's that reads from there.
 const ReadLogin rpc.Method[LoginRef, RegistryLogin] = "/control/v1/read-login"
 
 // LoginRef names a stored login.

@@ -276,7 +276,7 @@ func (p *pull) record(ctx context.Context, records []string) (state.Capture, err
 			return disk, p.explain("", err)
 		}
 		disk = p.diskCapture(id, p.team, result)
-		disk.Image = content
+		disk.Image, disk.Links = content, p.links()
 		put.Disk = disk
 		p.fleet.Remember(p.host.ID, id)
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/imageref"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -28,6 +29,7 @@ func (p *pull) makeDisk(ctx context.Context, capture, topLayer string) (hostrpc.
 		req := hostrpc.ConfigureImageRequest{Capture: capture, Parent: topLayer, Config: p.image.Config}
 		return fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.ConfigureImage, req)
 	}
+	defer p.logins.give(p.host.ID, p.team, p.links())()
 	p.progress("reading the indexes of its overlaybd layers")
 	image := hostrpc.LinkedImage{Ref: p.ref.At(p.image.Digest).String(), Team: p.team, Layers: p.image.Overlaybd}
 	result, err := fleet.Call(ctx, p.fleet, p.host.ID, hostrpc.LinkImage, hostrpc.LinkRequest{Capture: capture, Image: image, Config: p.image.Config})
@@ -37,8 +39,15 @@ func (p *pull) makeDisk(ctx context.Context, capture, topLayer string) (hostrpc.
 	return result, err
 }
 
-// ReadLogin implements hostrpc.ReadLogin.
-func (l *Leader) ReadLogin(ref hostrpc.LoginRef) hostrpc.RegistryLogin {
-	stored, _ := l.store.View().RegistryLogin(ref.Team, ref.Registry)
-	return stored.Login
+// links returns the registry that the image's disk is read from, if any.
+func (p *pull) links() state.Links {
+	if p.image.Overlaybd == nil {
+		return state.NoLinks
+	}
+	return state.Links(p.ref.Registry)
+}
+
+// ReadLogin implements hostrpc.ReadLogin for the calling host.
+func (l *Leader) ReadLogin(host string, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
+	return l.logins.read(l.store.View(), host, ref)
 }

@@ -1,0 +1,101 @@
+package leader
+
+import (
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// grantMargin is how long a grant outlasts its work. A VM runs for a moment before Raft has it.
+const grantMargin = time.Minute
+
+// loginGrants decides which stored logins a host may read: those for the overlaybd images under its
+// VMs, and under the work that it has been given and that Raft does not show. The zero value is ready.
+type loginGrants struct {
+	mu     sync.Mutex
+	grants map[grant]grantUse
+	pruned time.Time
+}
+
+type grant struct {
+	host, team string
+	links      state.Links
+}
+
+type grantUse struct {
+	running int
+	ended   time.Time
+}
+
+func (u grantUse) over() bool { return u.running == 0 && time.Since(u.ended) > grantMargin }
+
+// give lets the host read the team's logins for the links, until grantMargin after done.
+func (g *loginGrants) give(host, team string, links state.Links) (done func()) {
+	if links == state.NoLinks {
+		return func() {}
+	}
+	key := grant{host, team, links}
+	g.count(key, 1)
+	return func() { g.count(key, -1) }
+}
+
+func (g *loginGrants) count(key grant, change int) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.grants == nil {
+		g.grants = map[grant]grantUse{}
+	}
+	now := time.Now()
+	g.grants[key] = grantUse{g.grants[key].running + change, now}
+	if now.Sub(g.pruned) > grantMargin {
+		g.pruned = now
+		maps.DeleteFunc(g.grants, func(_ grant, u grantUse) bool { return u.over() })
+	}
+}
+
+func (g *loginGrants) given(host string, ref hostrpc.LoginRef) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for key, use := range g.grants {
+		if key.host == host && key.team == ref.Team && key.links.MayRead(ref.Registry) && !use.over() {
+			return true
+		}
+	}
+	return false
+}
+
+// read returns the stored login, or the zero value if there is none. It is rpc.Denied if there is one
+// that the host does not need.
+func (g *loginGrants) read(view state.View, host string, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
+	stored, ok := view.RegistryLogin(ref.Team, ref.Registry)
+	if !ok || g.given(host, ref) {
+		return stored.Login, nil
+	}
+	for sb := range view.SandboxesOn(host) {
+		if sb.Team == ref.Team && view.LinksOf(sb.Capture).MayRead(ref.Registry) {
+			return stored.Login, nil
+		}
+	}
+	return hostrpc.RegistryLogin{}, rpc.Errorf(rpc.Denied, "host %s has no work of team %.100q that reads from %.200q", host, ref.Team, ref.Registry)
+}
+
+// linksOfBuild returns the links of the captures that a build makes, and of all that it reads.
+func linksOfBuild(view state.View, req hostrpc.BuildRequest) (made, read state.Links) {
+	if made = state.NoLinks; req.From != "" {
+		made = view.LinksOf(req.From)
+	}
+	for _, d := range req.Drives {
+		made = made.Plus(view.LinksOf(d.Capture))
+	}
+	read = made
+	for _, step := range req.Steps {
+		if step.Copy != nil && step.Copy.Disk != "" {
+			read = read.Plus(view.LinksOf(step.Copy.Disk))
+		}
+	}
+	return made, read
+}

@@ -181,6 +181,10 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 		return nil
 	})
 	g.Go(func() error {
+		n.keepTokenFile(ctx)
+		return nil
+	})
+	g.Go(func() error {
 		<-ctx.Done()
 		n.stopping.Store(true)
 		drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)

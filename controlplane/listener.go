@@ -42,6 +42,7 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 	hosts.Handle(hostrpc.TreeRelayPath, mounts)
 
 	enlist.Handle(nodes, n.enlist)
+	replaceFileToken.Handle(nodes, withLeader(n, n.replaceFileToken))
 	findSandbox.Handle(nodes, withLeader(n, n.findSandbox))
 	readApplied.Handle(nodes, withLeader(n, n.readApplied))
 
@@ -126,5 +127,5 @@ func (n *node) readLogin(ctx context.Context, ref hostrpc.LoginRef) (hostrpc.Reg
 	if err != nil {
 		return hostrpc.RegistryLogin{}, err
 	}
-	return l.ReadLogin(ref), nil
+	return l.ReadLogin(callerOf(ctx), ref)
 }

@@ -170,6 +170,8 @@ var routeCases = []routeCase{
 	{"GET /warren/v1/cluster/nodes", operator, whole},
 	{"DELETE /warren/v1/cluster/nodes/<node> -> 409", admin, whole},
 	{`POST /warren/v1/cluster/join-tokens {"role":"host"}`, admin, whole},
+	{"GET /warren/v1/cluster/join-tokens", admin, whole},
+	{"DELETE /warren/v1/cluster/join-tokens/nosuch -> 404", admin, whole},
 	{"POST /warren/v1/cluster/backups", admin, whole},
 	{"GET /warren/v1/cluster/backups", operator, whole},
 	{"DELETE /warren/v1/cluster/backups/<backup>", admin, whole},

@@ -38,6 +38,7 @@ func (a *app) joinToken() *cobra.Command {
 		return a.result(t, t.Token)
 	})
 	cmd.Flags().Var(&ttl, "ttl", "how long the token is valid")
+	cmd.AddCommand(a.listJoinTokens(), a.revokeJoinToken())
 	return cmd
 }
 

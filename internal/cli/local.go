@@ -73,6 +73,7 @@ var hostFlagUsage = map[string]string{
 	"sandbox-net":     "the `CIDR` range that links sandboxes to the host",
 	"dns":             "the guests' DNS `servers`, as IP[:port],...",
 	"registry-mirror": "`mirrors` to ask first, as REGISTRY=URL,...",
+	"allow-registry":  "`registries` at private addresses that may be pulled from, as NAME[:PORT], IP[:PORT] or CIDR,... (loopback always may)",
 	"max-layer-size":  "the `size` of an image's largest layer, unpacked (default 64GiB)",
 	"max-layer-files": "the `number` of files in an image's largest layer (default 2000000)",
 	"allow-private":   "private `CIDR` ranges that guests may reach, separated by commas",
@@ -108,7 +109,7 @@ func (a *app) dev() *cobra.Command {
 	flags.IntVar(&cfg.Hosts, "hosts", 0, "the `number` of hosts (default 1, or as many as before)")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
 	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "block", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
-		"registry-mirror", "max-layer-size", "max-layer-files", "memory-limit", "overcommit")
+		"registry-mirror", "allow-registry", "max-layer-size", "max-layer-files", "memory-limit", "overcommit")
 	return cmd
 }
 

@@ -22,6 +22,7 @@ type Cluster interface {
 	Nodes(ctx context.Context) []client.Node
 	RemoveNode(ctx context.Context, id string) error
 	NewJoinToken(role pki.Role, life time.Duration) (client.JoinToken, error)
+	RevokeJoinToken(id string) error
 	// Backup protects the stored captures, and returns a function that writes the backup's file.
 	Backup(ctx context.Context) (id string, write func(io.Writer) error, err error)
 	DeleteBackup(id string) error
@@ -36,6 +37,8 @@ func (a *api) clusterRoutes() []route {
 		{http.MethodDelete, "/cluster/nodes/{id}", clusterAdmin, a.removeNode},
 		{http.MethodPost, "/cluster/compact", clusterOperator, func(request) (reply, error) { return noContent, a.Cluster.Compact() }},
 		{http.MethodPost, "/cluster/join-tokens", clusterAdmin, a.createJoinToken},
+		{http.MethodGet, "/cluster/join-tokens", clusterAdmin, a.listJoinTokens},
+		{http.MethodDelete, "/cluster/join-tokens/{id}", clusterAdmin, a.revokeJoinToken},
 		{http.MethodPost, "/cluster/backups", clusterAdmin, a.createBackup},
 		{http.MethodGet, "/cluster/backups", clusterOperator, a.listBackups},
 		{http.MethodDelete, "/cluster/backups/{id}", clusterAdmin, a.deleteBackup},
@@ -63,6 +66,7 @@ func (a *api) createJoinToken(r request) (reply, error) {
 		return reply{}, invalidf("ttl_seconds is %d, and must be from 0 to %d", req.TTLSeconds, maxTokenSeconds)
 	}
 	token, err := a.Cluster.NewJoinToken(member, time.Duration(cmp.Or(req.TTLSeconds, defaultTokenSeconds))*time.Second)
+	r.made(token.ID)
 	return reply{http.StatusCreated, token}, err
 }
 

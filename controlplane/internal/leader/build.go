@@ -226,6 +226,8 @@ func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, re
 		captures = append(captures, step.Capture)
 	}
 	defer l.expect(host.ID, slices.DeleteFunc(captures, func(id string) bool { return id == "" })...)()
+	links, reads := linksOfBuild(l.store.View(), req)
+	defer l.logins.give(host.ID, team, reads)()
 
 	if onOutput == nil {
 		onOutput = func(hostrpc.BuildOutput) {}
@@ -240,7 +242,7 @@ func (l *Leader) buildOn(ctx context.Context, host fleet.Status, team string, re
 		crashpoint.Reach("build-captured")
 		l.fleet.Remember(host.ID, req.Capture)
 	}
-	return record(state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, CreatedAt: now()}, result)
+	return record(state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, Links: links, CreatedAt: now()}, result)
 }
 
 // classCapture starts to give the template's active build a capture for a ready host with the labels

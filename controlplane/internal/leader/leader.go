@@ -76,6 +76,7 @@ type shared struct {
 	jobs    *jobs
 	traffic traffic
 	images  imageWork
+	logins  loginGrants
 	loads   loadFailures
 
 	buildLogs buildLogs

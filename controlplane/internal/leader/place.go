@@ -167,6 +167,7 @@ func (l *Leader) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sand
 			next.Class = c.Class
 		}
 	}
+	defer l.logins.give(next.Host, next.Team, l.store.View().LinksOf(next.Capture))()
 	req := hostrpc.StartRequest{VM: next.VM(), Settings: l.settingsOf(next), Capture: next.Capture, Boot: la.boot, Shared: la.shared, Resume: sb.Phase == state.Paused}
 	if _, err := callOnce(l, next.Host, hostrpc.Start, req); err != nil {
 		return err

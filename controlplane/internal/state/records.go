@@ -54,6 +54,8 @@ type Capture struct {
 	DiskOnly bool `json:"disk_only,omitempty"`
 	// Image is the Content of the images that this is the disk or the booted machine of.
 	Image string `json:"image,omitempty"`
+	// Links decides which of the team's registry logins a host gets along with the capture.
+	Links Links `json:"links,omitempty"`
 	// Parent is the capture that this one follows. Its record may be gone.
 	Parent    string    `json:"parent,omitempty"`
 	CreatedAt time.Time `json:"created_at"`

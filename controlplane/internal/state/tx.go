@@ -49,7 +49,7 @@ func (tx *tx) needCapture(id string) error {
 }
 
 func (tx *tx) addCapture(c Capture) {
-	captures.put(tx.txn, c)
+	captures.put(tx.txn, tx.inheritLinks(c))
 	tx.dropped = append(tx.dropped, c.ID)
 }
 

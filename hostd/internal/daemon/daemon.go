@@ -216,6 +216,7 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 		}
 	})
 	tasks.Go(func() { d.slots.Run(running) })
+	tasks.Go(func() { d.maker.Network.Watch(running) })
 	tasks.Go(func() { d.sandboxes.Govern(running) })
 	tasks.Go(func() { d.trees.Run(running) })
 	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })

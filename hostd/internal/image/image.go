@@ -39,6 +39,7 @@ const (
 // Options are what hostd's flags say about images. A zero field has its default.
 type Options struct {
 	Mirrors       []registry.Mirror
+	Allowed       []registry.Allowed
 	MaxLayerBytes int64
 	MaxLayerFiles int64
 }
@@ -64,7 +65,7 @@ func Open(ctx context.Context, o Options, dataDir string, volumes rpc.Client, sl
 	o.MaxLayerBytes = cmp.Or(o.MaxLayerBytes, DefaultMaxLayerBytes)
 	o.MaxLayerFiles = cmp.Or(o.MaxLayerFiles, DefaultMaxLayerFiles)
 	c := &Converter{
-		options: o, dataDir: dataDir, volumes: volumes, registry: registry.New(o.Mirrors, logger), logger: logger,
+		options: o, dataDir: dataDir, volumes: volumes, registry: registry.New(o.Mirrors, o.Allowed, logger), logger: logger,
 		turns: make(chan struct{}, max(4, runtime.NumCPU()/2)),
 	}
 	for _, s := range slots {

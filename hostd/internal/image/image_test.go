@@ -19,6 +19,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warren-vm/warren/hostd/internal/registry"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumed"
 	"github.com/warren-vm/warren/internal/harness/ensure"
@@ -69,10 +70,10 @@ func newRig(t *testing.T) *rig {
 			t.Fatal(err)
 		}
 	}
-	registry := httptest.NewServer(r.images)
-	t.Cleanup(registry.Close)
-	r.host = registry.Listener.Addr().String()
-	r.Converter = ensure.Value(Open(t.Context(), Options{}, dir, volumes, nil, slog.Default()))
+	origin := httptest.NewServer(r.images)
+	t.Cleanup(origin.Close)
+	r.host = origin.Listener.Addr().String()
+	r.Converter = ensure.Value(Open(t.Context(), Options{Allowed: []registry.Allowed{ensure.Value(registry.ParseAllowed(r.host))}}, dir, volumes, nil, slog.Default()))
 	ensure.Value(r.Convert(t.Context(), hostrpc.ConvertRequest{Capture: r.empty, Converter: Version}))
 	return r
 }

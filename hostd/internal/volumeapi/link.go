@@ -28,4 +28,6 @@ type RegistryAccess struct {
 	Login hostrpc.RegistryLogin `json:"login,omitzero"`
 	// Mirrors are the host's, each as REGISTRY=URL.
 	Mirrors []string `json:"mirrors,omitempty"`
+	// Allowed holds the entries of the host's --allow-registry.
+	Allowed []string `json:"allowed,omitempty"`
 }

@@ -86,7 +86,7 @@ func (o *origin) host(t *testing.T, options ...func(*host)) *host {
 		for ctx := t.Context(); ctx.Err() == nil; time.Sleep(time.Millisecond) {
 			if ref, err := volumeapi.AwaitLoginWanted.Call(ctx, h.client, rpc.Empty{}); err == nil && ref.Team == "team" {
 				login := hostrpc.RegistryLogin{Username: "user", Password: o.password.Load().(string)}
-				_, _ = volumeapi.GiveLogin.Call(context.WithoutCancel(ctx), h.client, volumeapi.RegistryAccess{LoginRef: ref, Login: login})
+				_, _ = volumeapi.GiveLogin.Call(context.WithoutCancel(ctx), h.client, volumeapi.RegistryAccess{LoginRef: ref, Login: login, Allowed: []string{"127.0.0.1"}})
 			}
 		}
 	})

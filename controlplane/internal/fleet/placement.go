@@ -68,7 +68,7 @@ func byCost(a, b candidate) int {
 func (h *host) weigh(need *Need, capture string, silence time.Duration) candidate {
 	vms, freeMiB := h.liveVMs+h.placed.vms, h.report.MemoryAvailableMiB-h.placed.memoryMiB
 	overcommitted := h.report.MaxCommittedMiB > 0 && h.report.CommittedMiB+h.placed.memoryMiB+need.MemoryMiB > h.report.MaxCommittedMiB
-	full := h.report.MaxVMs > 0 && vms >= h.report.MaxVMs || h.starting.vms >= MaxQueuedStarts || h.report.MemoryShort || overcommitted
+	full := h.report.MaxVMs > 0 && vms >= h.report.MaxVMs || h.starting.vms >= MaxQueuedStarts || h.report.MemoryShort || h.report.DiskShort || overcommitted
 	tight := freeMiB < need.MemoryMiB
 	// Load goes up in coarse steps, so that among hosts that are alike the cached data decides: one
 	// for each quarter of the memory in use, and one for each doubling of the VMs per CPU.

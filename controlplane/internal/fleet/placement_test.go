@@ -137,11 +137,11 @@ func BenchmarkPlaceAmong1000Hosts(b *testing.B) {
 	}
 }
 
-func TestHostsThatWouldRefuseForMemoryAreTheLastChoice(t *testing.T) {
-	short, overcommitted := roomy, roomy
-	short.MemoryShort = true
+func TestHostsThatWouldRefuseForMemoryOrDiskAreTheLastChoice(t *testing.T) {
+	short, shortOfDisk, overcommitted := roomy, roomy, roomy
+	short.MemoryShort, shortOfDisk.DiskShort = true, true
 	overcommitted.CommittedMiB, overcommitted.MaxCommittedMiB = 1000, 1000+anyHost.MemoryMiB-1
-	for _, report := range []hostrpc.Report{short, overcommitted} {
+	for _, report := range []hostrpc.Report{short, shortOfDisk, overcommitted} {
 		f := newFleet(t)
 		f.Observe("near", report)
 		need := anyHost

@@ -59,7 +59,8 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 	}
 	defer os.Remove(file.Name())
 	defer file.Close()
-	size, err := spool(file, body, hostrpc.MaxUploadBytes)
+	room := volumeapi.FileRoom{Volumes: b.host.Volumes}
+	size, err := spool(file, body, hostrpc.MaxUploadBytes, func(bytes int) error { return room.Take(ctx, bytes) })
 	if errors.As(err, new(*fs.PathError)) {
 		return fmt.Errorf("keep the upload: %w", err)
 	} else if err != nil {
@@ -76,8 +77,8 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 	return err
 }
 
-// spool writes a tar or a gzipped tar to the file as a plain one, and checks it.
-func spool(file *os.File, body io.Reader, limit int64) (int64, error) {
+// spool writes a tar or a gzipped tar to the file as a plain one, and checks it. It calls takeRoom before each write.
+func spool(file *os.File, body io.Reader, limit int64, takeRoom func(bytes int) error) (int64, error) {
 	buffered := bufio.NewReaderSize(body, bufferBytes)
 	var r io.Reader = buffered
 	if magic, _ := buffered.Peek(len(gzipMagic)); bytes.Equal(magic, gzipMagic) { // an error comes again below
@@ -86,7 +87,7 @@ func spool(file *os.File, body io.Reader, limit int64) (int64, error) {
 			return 0, err
 		}
 	}
-	size, err := io.Copy(struct{ io.Writer }{file}, io.LimitReader(r, limit+1)) // so that only the file's own errors are PathErrors
+	size, err := io.Copy(spoolWriter{file, takeRoom}, io.LimitReader(r, limit+1))
 	switch {
 	case err != nil:
 		return 0, err
@@ -97,6 +98,19 @@ func spool(file *os.File, body io.Reader, limit int64) (int64, error) {
 	}
 	_, err = readIndex(io.NewSectionReader(file, 0, size))
 	return size, err
+}
+
+// spoolWriter's errors are PathErrors, which tells them from those of the upload.
+type spoolWriter struct {
+	file     *os.File
+	takeRoom func(bytes int) error
+}
+
+func (w spoolWriter) Write(p []byte) (int, error) {
+	if err := w.takeRoom(len(p)); err != nil {
+		return 0, &fs.PathError{Op: "write", Path: w.file.Name(), Err: err}
+	}
+	return w.file.Write(p)
 }
 
 // openUpload reads an upload through a slot of its own, until release.

@@ -143,7 +143,7 @@ func TestUploadsAreCheckedAndBounded(t *testing.T) {
 	} {
 		file, err := os.CreateTemp(t.TempDir(), "")
 		ensure.NoError(t, err)
-		if _, err := spool(file, bytes.NewReader(c.body), 1<<20); !strings.Contains(fmt.Sprint(err), c.want) {
+		if _, err := spool(file, bytes.NewReader(c.body), 1<<20, func(int) error { return nil }); !strings.Contains(fmt.Sprint(err), c.want) {
 			t.Errorf("got %v, want %q", err, c.want)
 		}
 		ensure.NoError(t, file.Close())

@@ -17,8 +17,8 @@ func (s *Set) FetchAhead(src Source, first, last int) bool {
 		if n == 0 {
 			continue
 		}
-		unused := len(c.free) + c.capacity - len(c.cells)
-		if int(c.unreadAhead.Load())+n > max(c.capacity/4, unused) || len(turns) >= cap(turns)/2 || c.ctx.Err() != nil {
+		unused := c.limit() - c.inUse()
+		if int(c.unreadAhead.Load())+n > max(c.limit()/4, unused) || len(turns) >= cap(turns)/2 || c.ctx.Err() != nil {
 			return false
 		}
 		// The turn is taken now, so that a read that joins this fetch never waits in a queue for it.

@@ -44,7 +44,8 @@ type Key [16]byte
 // whole turn of the cells goes first.
 type Cache struct {
 	data, table *os.File
-	capacity    int
+	capacity    int          // cells
+	cellLimit   atomic.Int64 // at most capacity; see SetLimit
 	bytes       atomic.Int64
 	unreadAhead atomic.Int64 // chunks that FetchAhead has brought or is bringing, and nobody has read
 
@@ -83,6 +84,7 @@ func Open(dir string, maxBytes int64) (*Cache, error) {
 		fetching: make(chan struct{}, ParallelFetches()),
 		sets:     map[Key]*Set{},
 	}
+	c.cellLimit.Store(int64(c.capacity))
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	var err error
 	if c.data, err = os.OpenFile(filepath.Join(dir, "chunks.v1"), os.O_RDWR|os.O_CREATE, 0o600); err == nil {
@@ -166,14 +168,19 @@ func (c *Cache) release(cells []int) {
 func (c *Cache) take() (cell int, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.inUse() >= c.limit() {
+		return c.evict()
+	}
 	if n := len(c.free); n > 0 {
 		cell, c.free = c.free[n-1], c.free[:n-1]
 		return cell, true
 	}
-	if len(c.cells) < c.capacity {
-		c.cells = append(c.cells, nil)
-		return len(c.cells) - 1, true
-	}
+	c.cells = append(c.cells, nil)
+	return len(c.cells) - 1, true
+}
+
+// evict detaches the chunk that has gone unread longest. The caller holds mu.
+func (c *Cache) evict() (cell int, ok bool) {
 	for range 2 * len(c.cells) {
 		e := c.cells[c.hand]
 		c.hand = (c.hand + 1) % len(c.cells)

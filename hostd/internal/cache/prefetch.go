@@ -3,7 +3,7 @@ package cache
 import "context"
 
 // Capacity is the most that the cached chunks can take.
-func (c *Cache) Capacity() int64 { return int64(c.capacity) * ChunkBytes }
+func (c *Cache) Capacity() int64 { return int64(c.limit()) * ChunkBytes }
 
 // Has reports whether a chunk is cached.
 func (s *Set) Has(chunk int) bool { return s.entries[chunk].Load() != nil }

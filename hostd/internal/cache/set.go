@@ -33,9 +33,10 @@ type Separate interface{ Turns() chan struct{} }
 
 // Set is the chunks of one key, read as one array of blocks.
 type Set struct {
-	cache   *Cache
-	key     Key
-	entries []atomic.Pointer[entry]
+	cache    *Cache
+	key      Key
+	entries  []atomic.Pointer[entry]
+	bypassed atomic.Int32
 
 	// Guarded by cache.mu:
 	refs    int // entries, and callers of OpenSet
@@ -232,8 +233,14 @@ func (s *Set) fly(src Source, f *flight) {
 	close(f.done)
 }
 
-// Fits reports whether the whole set could be cached without displacing most other chunks.
-func (s *Set) Fits() bool { return len(s.entries) <= s.cache.capacity/2 }
+// Fits reports whether the whole set could be cached without displacing most other chunks, and is wanted there.
+func (s *Set) Fits() bool { return len(s.entries) <= s.cache.limit()/2 && s.bypassed.Load() == 0 }
+
+// Bypass makes Fits false until done is called.
+func (s *Set) Bypass() (done func()) {
+	s.bypassed.Add(1)
+	return func() { s.bypassed.Add(-1) }
+}
 
 // Put caches a chunk that is known to be right. If the disk has no room, it does nothing.
 func (s *Set) Put(chunk int, data []byte) { s.put(chunk, data, false) }

@@ -35,11 +35,12 @@ var zeroBlock [BlockBytes]byte
 // Head is a layer that is still being written. Each block lies at its own offset in a sparse file,
 // which is made at the first write. Write, Zero, Run and Read may be called at once.
 type Head struct {
-	lib    *Library
-	id     ID
-	blocks uint32
-	pages  []atomic.Pointer[[pageWords]atomic.Uint64]
-	dirty  atomic.Bool
+	lib        *Library
+	id         ID
+	blocks     uint32
+	pages      []atomic.Pointer[[pageWords]atomic.Uint64]
+	dirty      atomic.Bool
+	dataBlocks atomic.Int64 // whose state is Data
 
 	creating sync.Mutex
 	file     atomic.Pointer[os.File]
@@ -53,6 +54,9 @@ func (lib *Library) NewHead(blocks uint32) *Head {
 
 // Empty reports whether nothing has been written.
 func (h *Head) Empty() bool { return !h.dirty.Load() }
+
+// DataBytes is the room that the head takes on the disk.
+func (h *Head) DataBytes() int64 { return h.dataBlocks.Load() * BlockBytes }
 
 // Write stores whole blocks. Blocks of zeros take no space.
 func (h *Head) Write(p []byte, block uint32) error {
@@ -134,6 +138,7 @@ func (h *Head) open() (*os.File, error) {
 }
 
 func (h *Head) mark(block, count uint32, state State) (hadData bool) {
+	gained := 0
 	for count > 0 {
 		slot := &h.pages[block/pageBlocks]
 		if slot.Load() == nil {
@@ -145,9 +150,15 @@ func (h *Head) mark(block, count uint32, state State) (hadData bool) {
 		mask := ^uint64(0) >> (64 - 2*n) << (2 * (block % wordBlocks))
 		old := word.Load()
 		if word.CompareAndSwap(old, old&^mask|uint64(state)*everyBlock&mask) {
-			hadData = hadData || old&mask&(uint64(Data)*everyBlock) != 0
+			had := bits.OnesCount64(old & mask & (uint64(Data) * everyBlock))
+			if hadData, gained = hadData || had > 0, gained-had; state == Data {
+				gained += int(n)
+			}
 			block, count = block+n, count-n
 		}
+	}
+	if gained != 0 {
+		h.dataBlocks.Add(int64(gained))
 	}
 	return hadData
 }

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -17,6 +18,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/lease"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/hostd/internal/pressure"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -48,6 +50,7 @@ type Manager struct {
 	records  records
 	watchers sync.WaitGroup
 	governor governor
+	disk     atomic.Pointer[volumeapi.Disk] // nil until SetDisk
 
 	mu         sync.Mutex
 	instances  map[hostrpc.VM]*instance
@@ -119,6 +122,9 @@ func (m *Manager) countLive() (n int) {
 }
 
 func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartRequest) (*microvm.VM, error) {
+	if err := m.admitDisk(req); err != nil {
+		return nil, err
+	}
 	source, err := microvm.Describe(ctx, m.cfg.Host.Volumes, req.Capture)
 	if err != nil {
 		return nil, err
@@ -284,7 +290,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 				return nil
 			}
 		}
-		if err := vm.Capture(ctx, req.Capture, o); err != nil {
+		if err := m.captureMakingRoom(ctx, vm, req.Capture, o); err != nil {
 			return fmt.Errorf("capture sandbox %s: %w", req.Sandbox, err)
 		}
 		return nil

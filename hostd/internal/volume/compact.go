@@ -44,12 +44,16 @@ type Pool struct {
 	merging chan struct{}
 	running atomic.Int64
 	applied atomic.Int64
+	// mergeBytes is the most that one merge may write.
+	mergeBytes atomic.Int64
 }
 
 // NewPool returns a pool over the library's layers.
 func NewPool(lib *layer.Library, log *slog.Logger) *Pool {
 	ctx, cancel := context.WithCancel(context.Background())
-	return &Pool{lib: lib, log: log, ctx: ctx, cancel: cancel, merging: make(chan struct{}, parallelMerges)}
+	p := &Pool{lib: lib, log: log, ctx: ctx, cancel: cancel, merging: make(chan struct{}, parallelMerges)}
+	p.mergeBytes.Store(MaxBytes)
+	return p
 }
 
 // Close abandons the merges and waits for them.
@@ -99,10 +103,14 @@ func (s *Stack) chooseVictims() []*layer.Layer {
 	return nil
 }
 
-// startMerge returns a reference to a new merge, or nil if none is due.
+// startMerge returns a reference to a new merge, or nil if none is due or the disk has no room for it.
 func (p *Pool) startMerge(s *Stack) *merge {
 	victims := s.chooseVictims()
-	if len(victims) == 0 {
+	var bytes int64
+	for _, l := range victims {
+		bytes += int64(s.visible[l].data) * layer.BlockBytes
+	}
+	if len(victims) == 0 || bytes > p.mergeBytes.Load() {
 		return nil
 	}
 	ctx, cancel := context.WithCancel(p.ctx)
@@ -116,7 +124,7 @@ func (p *Pool) startMerge(s *Stack) *merge {
 		defer p.running.Add(-1)
 		defer p.lib.Release(victims...)
 		defer cancel()
-		result, err := m.run(ctx, s.regions)
+		result, err := m.run(ctx, s.regions, bytes)
 		if err != nil && ctx.Err() == nil {
 			p.log.Warn("Compaction failed, and the next capture will try again", "error", err)
 		}
@@ -128,12 +136,16 @@ func (p *Pool) startMerge(s *Stack) *merge {
 	return m
 }
 
-func (m *merge) run(ctx context.Context, regions [][]segment) (*layer.Layer, error) {
+// run returns no layer if the room for its bytes has gone while it waited for its turn.
+func (m *merge) run(ctx context.Context, regions [][]segment, bytes int64) (*layer.Layer, error) {
 	select {
 	case m.pool.merging <- struct{}{}:
 		defer func() { <-m.pool.merging }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
+	}
+	if bytes > m.pool.mergeBytes.Load() {
+		return nil, nil
 	}
 	head := m.pool.lib.NewHead(uint32(len(regions)) * regionBlocks)
 	buf := make([]byte, copyBlocks*layer.BlockBytes)

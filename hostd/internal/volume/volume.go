@@ -2,7 +2,7 @@
 // writable head. It knows nothing of how they are presented to a VMM.
 //
 // Reads wait for no lock, and writes only for their own volume's. Neither allocates, unless it
-// starts a fetch from the store or waits for one.
+// starts a fetch from the store, or waits for one or for room on the disk.
 package volume
 
 import (
@@ -44,6 +44,11 @@ func CheckSize(what string, bytes int64) error {
 type Volume struct {
 	// OnRead, if it is set before the first read, is told of each.
 	OnRead func(off int64, bytes int)
+	// Gate, if it is set before the first write, decides when each may go ahead.
+	Gate Gate
+
+	// inherited is the layers that the volume started with and that were not in the store then.
+	inherited []*layer.Layer
 
 	pool  *Pool
 	bytes int64
@@ -69,7 +74,7 @@ type view struct {
 // NewVolume returns a volume that starts as the stack, of a size that CheckSize accepts. It takes
 // its own reference.
 func (p *Pool) NewVolume(stack *Stack, bytes int64) *Volume {
-	v := &Volume{pool: p, bytes: bytes}
+	v := &Volume{pool: p, bytes: bytes, inherited: stack.localLayers()}
 	v.view.Store(&view{heads: []*layer.Head{v.newHead()}, stack: stack.Retain()})
 	return v
 }
@@ -176,13 +181,15 @@ func readUnaligned(ctx context.Context, r blockReader, p []byte, off int64) erro
 	return nil
 }
 
-// WriteAt writes p at any offset. Only part of a block needs a read, and so ctx.
+// WriteAt writes p at any offset. ctx bounds the wait at the gate, and the read that part of a block needs.
 func (v *Volume) WriteAt(ctx context.Context, p []byte, off int64) error {
-	return v.change(ctx, p, off, int64(len(p)))
+	return v.changeWhenRoom(ctx, p, off, int64(len(p)))
 }
 
 // Zero makes n bytes at any offset read as zeros, and frees their space.
-func (v *Volume) Zero(ctx context.Context, off, n int64) error { return v.change(ctx, nil, off, n) }
+func (v *Volume) Zero(ctx context.Context, off, n int64) error {
+	return v.changeWhenRoom(ctx, nil, off, n)
+}
 
 // change writes p, or n zeros if p is nil.
 func (v *Volume) change(ctx context.Context, p []byte, off, n int64) error {

@@ -34,6 +34,9 @@ func (s *slot) beginCapture(st *storage, req volumeapi.BeginCaptureRequest) (rep
 		return reply, rpc.Errorf(rpc.Conflict, "slot %s has no memory to capture", s.name)
 	}
 	s.dropDraft()
+	if err := s.writer.BeginCapture(); err != nil {
+		return reply, err
+	}
 	d := &draft{}
 	s.draft, s.committed = d, ""
 	reply.Full, reply.Devices = s.memoryFailed, s.devices.writable
@@ -83,6 +86,9 @@ func (s *slot) dropDraft() {
 		if s.draft.lent != nil {
 			s.draft.lent.Discard()
 		}
+	}
+	if s.draft != nil {
+		s.writer.EndCapture()
 	}
 	s.draft = nil
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/warren-vm/warren/hostd/internal/capture"
+	"github.com/warren-vm/warren/hostd/internal/diskroom"
 	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/volume"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
@@ -22,7 +23,8 @@ type slot struct {
 
 	mu      sync.Mutex
 	closed  bool
-	pin     *capture.Pin // nil until the slot is attached
+	pin     *capture.Pin     // nil until the slot is attached
+	writer  *diskroom.Writer // nil until the slot is attached
 	drives  []drive
 	devices *devices
 	state   *volume.Stack // what the VM was restored from, or nil
@@ -58,6 +60,9 @@ func (s *slot) close() {
 	s.devices.close()
 	s.chores.Wait()
 	s.dropDraft()
+	if s.writer != nil {
+		s.writer.Close()
+	}
 	for _, d := range s.drives {
 		d.Close()
 	}
@@ -122,7 +127,8 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		s.chores.Go(func() { working.Keep(s.ctx) })
 	}
 
-	for i := range max(volumeapi.Drives, len(c.Drives)) {
+	volumes := make([]*volume.Volume, max(volumeapi.Drives, len(c.Drives)))
+	for i := range volumes {
 		part := capture.Part{Stack: empty, Bytes: layer.BlockBytes}
 		if i < len(c.Drives) {
 			part = c.Drives[i]
@@ -130,11 +136,15 @@ func (s *slot) attach(ctx context.Context, st *storage, req volumeapi.AttachRequ
 		if i == 0 {
 			part.Bytes = max(part.Bytes, req.DiskBytes)
 		}
-		d := drive{st.Pool().NewVolume(part.Stack, part.Bytes), part.ReadOnly}
-		if i == 0 {
-			d.OnRead = recordDisk
-		}
-		if err := s.addDrive(d); err != nil {
+		volumes[i] = st.Pool().NewVolume(part.Stack, part.Bytes)
+	}
+	volumes[0].OnRead = recordDisk
+	s.governDrives(st, volumes)
+	for i, v := range volumes {
+		if err := s.addDrive(drive{v, i < len(c.Drives) && c.Drives[i].ReadOnly}); err != nil {
+			for _, unused := range volumes[i+1:] {
+				unused.Close()
+			}
 			s.pin = nil // so that what is half attached cannot be captured
 			pin.Close()
 			return err

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/cache"
+	"github.com/warren-vm/warren/hostd/internal/diskroom"
 	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/hostd/internal/ublk"
@@ -52,9 +53,16 @@ func newDrive(t *testing.T) (_ *Dir, _ *volume.Volume, content []byte) {
 		}
 	}
 	v.Freeze(true)
+	disk := ensure.Value(diskroom.Open(diskroom.Config{Dir: dir, Cache: chunks, Library: lib, Pool: pool, Changed: func() {}, Logger: log}))
+	t.Cleanup(disk.Close)
+	v.Gate = disk.Add("drive", unmoved{v})
 	fs := &FS{foreground: pacer.Foreground, ctx: context.Background()}
 	return fs.newDir(0, 0o500, func() {}), v, content
 }
+
+type unmoved struct{ *volume.Volume }
+
+func (unmoved) Move(context.Context) (int64, error) { return 0, nil }
 
 func wantNoAllocations(t *testing.T, got, want []byte, requests func()) {
 	t.Helper()

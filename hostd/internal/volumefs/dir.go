@@ -186,6 +186,9 @@ func (d *Dir) Fault() error {
 	return nil
 }
 
+// Fail gives the directory a fault that no request has met yet.
+func (d *Dir) Fail(err error) { d.setFault("keep", "the drives", err) }
+
 func (d *Dir) setFault(action, name string, err error) {
 	if d.fault.CompareAndSwap(nil, &fault{err: fmt.Errorf("%s %s: %w", action, name, err), at: time.Now()}) {
 		d.onFault()

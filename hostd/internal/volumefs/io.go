@@ -12,7 +12,7 @@ import (
 )
 
 // Each request is first tried under cache.NoWait, which needs no set-up. Only one that must wait
-// for the store, or that fails, goes on to handler.slowly.
+// for the store or for room, or that fails, goes on to handler.slowly.
 
 func (h *handler) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
 	data, code := h.readInto(interrupt, in, buf)

@@ -36,7 +36,7 @@ type request struct {
 	action    string
 }
 
-// slowly does a request that may wait for the store, and deals with its failure.
+// slowly does a request that may wait for the store or for room on the disk, and deals with its failure.
 func (h *handler) slowly(r request, do func(context.Context) error) fuse.Status {
 	if r.interrupt == impatient {
 		return mustWait

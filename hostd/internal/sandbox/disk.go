@@ -1,0 +1,52 @@
+package sandbox
+
+import (
+	"context"
+	"strings"
+	"syscall"
+
+	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// SetDisk gives the manager the state of the host's disk, which admission goes by.
+func (m *Manager) SetDisk(disk volumeapi.Disk) { m.disk.Store(&disk) }
+
+// admitDisk is rpc.Busy while the host's disk is short of room. A sandbox that exists already is let in for longer.
+func (m *Manager) admitDisk(req hostrpc.StartRequest) error {
+	disk := m.disk.Load()
+	if disk == nil || disk.Level < volumeapi.DiskRefusing || req.Resume && disk.Level < volumeapi.DiskFull {
+		return nil
+	}
+	m.cfg.Logger.Info("refused a sandbox for lack of disk", "sandbox", req.Sandbox)
+	return rpc.Errorf(rpc.Busy, "the host is short of disk: %d of %d MiB are available", disk.AvailableBytes>>20, disk.Bytes>>20)
+}
+
+// captureMakingRoom is vm.Capture. If that finds the disk full, it has room made for all of the guest's memory, and
+// tries once more.
+func (m *Manager) captureMakingRoom(ctx context.Context, vm *microvm.VM, id string, o microvm.CaptureOptions) error {
+	committed := false
+	if final := o.Final; final != nil {
+		o.Final = func() error {
+			committed = true
+			return final()
+		}
+	}
+	err := vm.Capture(ctx, id, o)
+	// The error may have come through a VMM or the volume server, which keep only its text.
+	if err == nil || committed || vm.Life().Err() != nil || !strings.Contains(strings.ToLower(err.Error()), syscall.ENOSPC.Error()) {
+		return err
+	}
+	reserve := func(bytes int64) error {
+		req := volumeapi.ReserveRequest{Slot: volumeapi.Slot{Name: vm.Slot()}, Bytes: bytes}
+		_, err := volumeapi.ReserveRoom.Call(ctx, m.cfg.Host.Volumes, req)
+		return err
+	}
+	if reserve(int64(vm.Meta.Machine.MemoryMiB)<<20) != nil {
+		return err
+	}
+	defer func() { _ = reserve(0) }() // a reservation also ends by itself, and with its slot
+	return vm.Capture(ctx, id, o)
+}

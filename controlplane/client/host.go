@@ -27,6 +27,10 @@ type Host struct {
 	CPUCount          int  `json:"cpu_count"`
 	MemoryMB          int  `json:"memory_mb"`
 	MemoryAvailableMB int  `json:"memory_available_mb"`
+	DiskMB            int  `json:"disk_mb"`
+	DiskAvailableMB   int  `json:"disk_available_mb"`
+	// ShortOf names what the host refuses new sandboxes for lack of: "memory", "disk" or both.
+	ShortOf []string `json:"short_of,omitempty"`
 	// Sandboxes counts the running VMs, warm ones included.
 	Sandboxes    int       `json:"sandboxes"`
 	MaxSandboxes int       `json:"max_sandboxes"`

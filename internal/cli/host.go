@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -27,6 +28,7 @@ func (a *app) host() *cobra.Command {
 		{"VMM", func(h T) any { return h.Class.VMM + "/" + h.Class.Version + "/" + h.Class.Accelerator }},
 		{"CPUs", func(h T) any { return h.CPUCount }},
 		{"Free-memory", func(h T) any { return fmt.Sprintf("%d/%dMiB", h.MemoryAvailableMB, h.MemoryMB) }},
+		{"Free-disk", func(h T) any { return fmt.Sprintf("%d/%dMiB", h.DiskAvailableMB, h.DiskMB) }},
 		{"Sandboxes", func(h T) any { return fmt.Sprintf("%d/%d", h.Sandboxes, h.MaxSandboxes) }},
 		{"Ready", func(h T) any { return h.Ready }},
 		{"State", func(h T) any { return hostState(h) }},
@@ -68,6 +70,8 @@ func hostState(h client.Host) string {
 		return "draining"
 	case h.Cordoned:
 		return "cordoned"
+	case len(h.ShortOf) > 0:
+		return "short of " + strings.Join(h.ShortOf, " and ")
 	}
 	return "active"
 }

@@ -28,7 +28,11 @@ type Report struct {
 	MemoryAvailableMiB int `json:"memory_available_mib"`
 	MaxVMs             int `json:"max_vms"`
 	// MemoryShort says that the host refuses new sandboxes for lack of memory.
-	MemoryShort bool `json:"memory_short,omitempty"`
+	MemoryShort      bool `json:"memory_short,omitempty"`
+	DiskMiB          int  `json:"disk_mib,omitempty"`
+	DiskAvailableMiB int  `json:"disk_available_mib,omitempty"`
+	// DiskShort says that the host refuses new sandboxes for lack of disk.
+	DiskShort bool `json:"disk_short,omitempty"`
 	// CommittedMiB is the memory that the VMs are configured with. MaxCommittedMiB bounds it, unless it is 0.
 	CommittedMiB    int `json:"committed_mib,omitempty"`
 	MaxCommittedMiB int `json:"max_committed_mib,omitempty"`

@@ -26,8 +26,14 @@ func wireHost(l *leader.Leader, h state.Host) client.Host {
 	w := client.Host{
 		ID: h.ID, Hostname: cmp.Or(s.Hostname, h.Hostname), Address: s.Address, Class: client.HostClass(s.Class), Labels: s.Labels,
 		Ready: s.Ready(), Fault: s.Fault, Cordoned: h.Standing != state.InService, Lost: s.Lost,
-		CPUCount: s.CPUs, MemoryMB: s.MemoryMiB, MemoryAvailableMB: s.MemoryAvailableMiB,
+		CPUCount: s.CPUs, MemoryMB: s.MemoryMiB, MemoryAvailableMB: s.MemoryAvailableMiB, DiskMB: s.DiskMiB, DiskAvailableMB: s.DiskAvailableMiB,
 		Sandboxes: s.LiveVMs(), MaxSandboxes: s.MaxVMs, LastSeenAt: s.SeenAt.UTC(),
+	}
+	if s.MemoryShort {
+		w.ShortOf = append(w.ShortOf, "memory")
+	}
+	if s.DiskShort {
+		w.ShortOf = append(w.ShortOf, "disk")
 	}
 	if !s.Up() {
 		w.Fault, w.Sandboxes = "it does not report", s.Running+s.Warm

@@ -258,6 +258,7 @@ func (d *daemon) volumesChanged(status volumeapi.Status) {
 		}
 	}
 	d.host.SetFaults(faults)
+	d.sandboxes.SetDisk(status.Stats.Disk)
 	d.reportSoon()
 }
 

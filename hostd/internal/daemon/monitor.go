@@ -85,6 +85,11 @@ func (d *daemon) sample(emit monitor.Emit) {
 	emit("warren_host_store_uploaded_bytes_total", "Bytes written to the store.", float64(s.UploadedBytes))
 	emit("warren_host_cache_bytes", "Size of the cached chunks.", float64(s.CacheBytes))
 	emit("warren_host_pending_bytes", "Size, before compression, of the data that is only on this host.", float64(s.PendingBytes))
+	emit("warren_host_disk_bytes", "Size of the file system that the volume server's files are on.", float64(s.Disk.Bytes))
+	emit("warren_host_disk_available_bytes", "What is left of it.", float64(s.Disk.AvailableBytes))
+	emit("warren_host_disk_pressure", "0 normal, 1 moving, 2 refusing, 3 holding, 4 full.", float64(s.Disk.Level))
+	emit("warren_host_disk_moved_bytes_total", "Size, before compression, of what was moved to the store for lack of room.", float64(s.Disk.MovedBytes))
+	emit("warren_host_disk_held_writers", "Sandboxes, builds and conversions whose writes wait for room.", float64(s.Disk.Held))
 	emit("warren_host_volume_server_goroutines", "Goroutines of the volume server.", float64(s.Goroutines))
 	emit("warren_host_compactions_total", "Compactions of chains of layers.", float64(s.Merges))
 }

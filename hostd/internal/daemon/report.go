@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/pressure"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -63,6 +64,8 @@ func (d *daemon) snapshot() hostrpc.Report {
 		r.Fault = errNoVolumes.Error()
 		return r
 	}
+	disk := status.Stats.Disk
+	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= volumeapi.DiskRefusing
 	for _, c := range status.Captures {
 		if !build.Private(c.ID) {
 			r.Captures = append(r.Captures, c)

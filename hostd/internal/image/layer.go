@@ -11,6 +11,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/registry"
 	"github.com/warren-vm/warren/hostd/internal/unpack"
+	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/counting"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
@@ -69,7 +70,8 @@ func (c *Converter) download(ctx context.Context, src hostrpc.LayerSource, keep 
 	err = c.registry.Download(ctx, src, func(r io.Reader) error {
 		p.downloaded.Store(0)
 		r = counting.Reader(r, &p.downloaded)
-		spool := &spool{file: keep}
+		room := volumeapi.FileRoom{Volumes: c.volumes}
+		spool := &spool{file: keep, takeRoom: func(bytes int) error { return volumesError(room.Take(ctx, bytes)) }}
 		r = io.TeeReader(r, spool)
 		layer, err := unpack.Decompress(r)
 		if err == nil {
@@ -107,14 +109,17 @@ func (c *Converter) tooLarge() error {
 // spool writes a file, if it has one, from its start. It remembers a failure, which a
 // decompressor would pass off as the layer's.
 type spool struct {
-	file   *os.File
-	offset int64
-	err    error
+	file     *os.File
+	takeRoom func(bytes int) error
+	offset   int64
+	err      error
 }
 
 func (s *spool) Write(p []byte) (int, error) {
 	if s.file != nil && s.err == nil {
-		_, s.err = s.file.WriteAt(p, s.offset)
+		if s.err = s.takeRoom(len(p)); s.err == nil {
+			_, s.err = s.file.WriteAt(p, s.offset)
+		}
 		s.offset += int64(len(p))
 	}
 	return len(p), s.err

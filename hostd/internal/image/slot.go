@@ -6,13 +6,18 @@ import (
 	"errors"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-const slotPrefix = "image-"
+const (
+	slotPrefix = "image-"
+	// unmountGrace is how long a conversion that was given up has to unmount its disk.
+	unmountGrace = 10 * time.Second
+)
 
 func isOwnSlot(name string) bool { return strings.HasPrefix(name, slotPrefix) }
 
@@ -30,6 +35,8 @@ func (c *Converter) derive(ctx context.Context, parent, capture string, meta *di
 	if err != nil {
 		return volumesError(err)
 	}
+	// Writes can wait for room without end, and the unmount with them. Removing the slot fails them.
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(unmountGrace, func() { c.removeSlot(ctx, slot) }) })()
 	if err := change(filepath.Join(c.dataDir, volumeapi.MountName, slot.Name, volumeapi.DriveFile(0))); err != nil {
 		return err
 	}

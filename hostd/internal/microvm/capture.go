@@ -2,6 +2,7 @@ package microvm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -45,13 +46,18 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 	return v.during(ctx, func(ctx context.Context) error {
 		err := v.capture(ctx, id, o)
 		if err != nil {
-			// Should this fail too, the next capture or the VM's end frees the room.
-			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
-			defer cancel()
-			_, _ = volumeapi.AbortCapture.Call(ctx, v.host.Volumes, volumeapi.Slot{Name: v.slot.Name})
+			v.AbortCapture(ctx)
 		}
 		return err
 	})
+}
+
+// AbortCapture frees the room of a capture that was begun and not committed, even if ctx has ended. Should that fail,
+// the next capture or the VM's end frees it.
+func (v *VM) AbortCapture(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
+	defer cancel()
+	_, _ = volumeapi.AbortCapture.Call(ctx, v.host.Volumes, volumeapi.Slot{Name: v.slot.Name})
 }
 
 func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
@@ -142,17 +148,29 @@ func (v *VM) stopAndSeal(ctx context.Context, begun volumeapi.BeginCaptureReply,
 // Resume restarts the vCPUs and the clock, even if ctx has ended. A VM that cannot run again is
 // ended, so that it is not taken for a running one.
 func (v *VM) Resume(ctx context.Context) {
+	// A cancellation means that the VM or hostd is ending, and the next hostd resumes the VM.
+	for !v.tryResume(ctx) && !errors.Is(ctx.Err(), context.Canceled) {
+		v.host.Logger.Warn("a VMM cannot answer while it waits for a drive", "slot", v.slot.Name)
+	}
+}
+
+// tryResume returns false if the VMM has not answered because it waits for a drive.
+func (v *VM) tryResume(ctx context.Context) (done bool) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), agentTimeout)
 	defer cancel()
 	defer context.AfterFunc(v.life, cancel)()
 	if err := v.slot.VM.Resume(ctx); err != nil {
+		if errors.Is(ctx.Err(), context.DeadlineExceeded) && v.process.WaitsForFile() {
+			return false
+		}
 		v.process.Fail("the VM could not run again after a capture: " + err.Error())
-		return
+		return true
 	}
 	if v.host.NoAgents {
-		return
+		return true
 	}
 	if err := v.setClock(ctx); err != nil && v.life.Err() == nil {
 		v.host.Logger.Warn("a guest's clock may be behind after a capture", "slot", v.slot.Name, "error", err)
 	}
+	return true
 }

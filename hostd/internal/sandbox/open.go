@@ -81,6 +81,7 @@ func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta mi
 	m.watchers.Go(func() {
 		defer in.op.Unlock()
 		defer release()
+		vm.AbortCapture(ctx) // the last hostd may have died in one
 		if in.tenure.await(ctx, vm, math.MaxInt64) {
 			defer m.releaseBrake(in, vm)()
 			vm.Resume(ctx)

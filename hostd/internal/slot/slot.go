@@ -193,6 +193,9 @@ func (s *Slot) dead() bool {
 	}
 }
 
+// stuckAfter is the time after which a killed VMM is taken to wait for one of its drives.
+const stuckAfter = 2 * time.Second
+
 // Destroy kills the VMM and removes all of the slot, however much of it was made. If a part
 // cannot be removed, the slot keeps its index, and the next Recover tries again.
 func (m *Maker) Destroy(s *Slot) {
@@ -200,7 +203,10 @@ func (m *Maker) Destroy(s *Slot) {
 	defer cancel()
 	var errs []error
 	if p := s.process(); p != nil {
+		// A VMM cannot exit while a request to its block device waits for the store or for room. This ends such waits.
+		stuck := time.AfterFunc(stuckAfter, func() { _ = m.Volumes.Remove(ctx, s.Name) })
 		errs = append(errs, kill(ctx, p))
+		stuck.Stop()
 	}
 	s.Abandon()
 	if s.Group != nil {

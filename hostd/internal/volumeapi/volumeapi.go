@@ -91,12 +91,12 @@ type WatchRequest struct {
 
 // Status is what the server has.
 type Status struct {
-	// Version changes when a capture is committed, becomes durable or is forgotten, and when a
-	// slot gains a fault. It is never 0.
+	// Version changes when a capture is committed, becomes durable or is forgotten, when a slot
+	// gains a fault, and when the disk's level or much of its room changes. It is never 0.
 	Version  uint64                  `json:"version"`
 	Slots    []SlotStatus            `json:"slots"`
 	Captures []hostrpc.CaptureStatus `json:"captures"`
-	// Stats is as of the reply. A change in it does not change Version.
+	// Stats is as of the reply. Most changes in it do not change Version.
 	Stats Stats `json:"stats"`
 }
 
@@ -114,6 +114,7 @@ type Stats struct {
 	// RunningMerges counts compactions in progress, and Merges those that chains have taken.
 	RunningMerges int64 `json:"running_merges"`
 	Merges        int64 `json:"merges"`
+	Disk          Disk  `json:"disk"`
 	// Goroutines is their number in the volume server, which serves no metrics of its own.
 	Goroutines int `json:"goroutines"`
 }

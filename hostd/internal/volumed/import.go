@@ -34,7 +34,9 @@ func importImage(ctx context.Context, st *storage, req volumeapi.ImportRequest) 
 	}
 	defer image.Close()
 	defer uncacheLater(req.Path)
-	stack, err := newStack(st.Pool(), info.Size(), func(v *volume.Volume) error { return copySparse(ctx, v, image) })
+	pin := st.NewPin()
+	defer pin.Close()
+	stack, err := newLargeStack(ctx, st, pin, info.Size(), func(ctx context.Context, v *volume.Volume) error { return copySparse(ctx, v, image) })
 	if err != nil {
 		return fmt.Errorf("import %s: %w", req.Path, err)
 	}

@@ -31,6 +31,7 @@ func (s *server) routes() http.Handler {
 		return nil
 	})
 	s.slotRoutes(mux)
+	s.roomRoutes(mux)
 	s.storedDataRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.calls.RLock()

@@ -16,6 +16,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/cache"
 	"github.com/warren-vm/warren/hostd/internal/capture"
+	"github.com/warren-vm/warren/hostd/internal/diskroom"
 	"github.com/warren-vm/warren/hostd/internal/layer"
 	"github.com/warren-vm/warren/hostd/internal/linked"
 	"github.com/warren-vm/warren/hostd/internal/store"
@@ -51,6 +52,7 @@ type storage struct {
 	store      *store.Store
 	cache      *cache.Cache
 	registries *linked.Registries
+	disk       *diskroom.Governor
 	*capture.Keeper
 }
 
@@ -73,6 +75,7 @@ func (s *server) close() error {
 	}
 	closing.Wait()
 	if st := s.storage.Load(); st != nil {
+		st.disk.Close()
 		st.Close()
 		err = errors.Join(err, st.cache.Close())
 	}
@@ -118,6 +121,10 @@ func (s *server) configure(ctx context.Context, cfg volumeapi.Config) error {
 		OpenRemote: s.registries.Open,
 	})
 	if err != nil {
+		return errors.Join(err, st.cache.Close())
+	}
+	if err := st.governDisk(s); err != nil {
+		st.Close()
 		return errors.Join(err, st.cache.Close())
 	}
 	s.storage.Store(st)
@@ -190,7 +197,7 @@ func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequ
 func (st *storage) stats() volumeapi.Stats {
 	stats := volumeapi.Stats{
 		FetchedBytes: st.store.FetchedBytes() + st.registries.FetchedBytes(), UploadedBytes: st.store.UploadedBytes(),
-		CacheBytes: st.cache.Bytes(), PendingBytes: st.PendingBytes(), Goroutines: runtime.NumGoroutine(),
+		CacheBytes: st.cache.Bytes(), PendingBytes: st.PendingBytes(), Goroutines: runtime.NumGoroutine(), Disk: st.disk.Status(),
 	}
 	stats.RunningMerges, stats.Merges = st.Pool().Merges()
 	return stats

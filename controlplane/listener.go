@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 	"net/http"
-	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -72,7 +71,6 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 			return err
 		}
 		if r.URL.Path == string(pki.Join) {
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(headerTimeout))
 			r.Body = http.MaxBytesReader(w, r.Body, maxJoinBytes)
 			return n.atLeader(w, r, callerStranger, strangers)
 		}

@@ -2,12 +2,38 @@ package cli
 
 import (
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
+
+// refuseEmptyFlags refuses a flag that was given as an empty string. A command would take it for one
+// that was left out, so that `ls --template "$UNSET"` would list every sandbox.
+func refuseEmptyFlags(cmd *cobra.Command, _ []string) (err error) {
+	cmd.Flags().Visit(func(f *pflag.Flag) {
+		if kind, value := f.Value.Type(), f.Value.String(); kind == "string" && value == "" || kind == "stringSlice" && value == "[]" {
+			err = fmt.Errorf("--%s is empty; give it a value, or leave it out", f.Name)
+		}
+	})
+	return err
+}
+
+// refuseZeroFlags refuses a number below 1, unless the flag's help says what "0 is". A command would
+// take a 0 for the default.
+func refuseZeroFlags(cmd *cobra.Command, _ []string) (err error) {
+	cmd.Flags().Visit(func(f *pflag.Flag) {
+		if n, _ := strconv.Atoi(f.Value.String()); f.Value.Type() == "int" && n < 1 && !strings.Contains(f.Usage, "0 is") {
+			err = fmt.Errorf("--%s must be at least 1", f.Name)
+		}
+	})
+	return err
+}
 
 // seconds is a flag's duration, written as "90s", "5m" or a bare number of seconds.
 type seconds int

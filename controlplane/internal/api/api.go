@@ -20,6 +20,12 @@ import (
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
+// ownPrefix begins the paths of Warren's own API.
+const ownPrefix = "/warren/v1"
+
+// unknownRoute stands for the path of a request that no route matches.
+const unknownRoute = "unknown"
+
 // Config holds what the API works with.
 type Config struct {
 	Store   *state.Store
@@ -88,7 +94,7 @@ func (a *api) routes() []route {
 		a.warrenRoutes(),
 	)
 	for i := range own {
-		own[i].path = "/warren/v1" + own[i].path
+		own[i].path = ownPrefix + own[i].path
 	}
 	return slices.Concat(
 		own,
@@ -115,7 +121,7 @@ func New(cfg Config) *mux.Router {
 		router.Handle(rt.path, a.handle(rt)).Methods(rt.method)
 	}
 	unknown := func(status int) http.HandlerFunc {
-		return a.handle(route{"other", "unknown", anyone, func(r request) (reply, error) {
+		return a.handle(route{"other", unknownRoute, anyone, func(r request) (reply, error) {
 			return reply{}, statusErrorf(status, "unknown_route", "Warren does not serve %s %.200q", r.Method, r.URL.Path)
 		}})
 	}
@@ -155,6 +161,10 @@ func (a *api) serve(rt route, r *request) (_ reply, err error) {
 	}
 	defer gate.leave(r.team)
 	if rt.least == anyone {
+		if err := rt.checkQuery(r.Request); err != nil && rt.path != unknownRoute {
+			// These are the routes of volumes' contents, where an error's code is a string.
+			return reply{http.StatusBadRequest, map[string]string{"code": "400", "message": err.Error()}}, nil
+		}
 		return rt.serve(*r)
 	}
 	if laneOf(rt.method) != reads {
@@ -165,7 +175,7 @@ func (a *api) serve(rt route, r *request) (_ reply, err error) {
 		r.leader = l.For(r.Context(), r.id)
 	}
 	// This comes after the leader is known, so that a refusal is in the audit log.
-	if err := rt.least.check(r.key); err != nil {
+	if err := cmp.Or(rt.least.check(r.key), rt.checkQuery(r.Request)); err != nil {
 		return reply{}, err
 	}
 	return rt.serve(*r)

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -15,7 +16,8 @@ import (
 
 const (
 	maxBodyBytes = 1 << 20
-	bodyTimeout  = 30 * time.Second
+	// BodyTimeout is how long a caller has to send a body that is not a stream.
+	BodyTimeout = 30 * time.Second
 )
 
 func writeJSON(w http.ResponseWriter, status int, body any) {
@@ -34,7 +36,7 @@ func writeJSON(w http.ResponseWriter, status int, body any) {
 func (r request) body() ([]byte, error) {
 	// The server has no read timeout, for the gateway's sake.
 	conn := http.NewResponseController(r.w)
-	_ = conn.SetReadDeadline(time.Now().Add(bodyTimeout))
+	_ = conn.SetReadDeadline(time.Now().Add(BodyTimeout))
 	data, err := io.ReadAll(http.MaxBytesReader(r.w, r.Body, maxBodyBytes))
 	var tooLarge *http.MaxBytesError
 	if errors.As(err, &tooLarge) {
@@ -77,7 +79,7 @@ func decodeStrictly(data []byte, path string, into any) error {
 	} else if err != nil {
 		return invalidf("bad request body: %.200s", strings.TrimPrefix(err.Error(), "json: "))
 	}
-	return nil
+	return checkBlanks(data, reflect.TypeOf(into), path)
 }
 
 // fields maps the keys of an object in E2B's API to where their values go: a pointer, the fields

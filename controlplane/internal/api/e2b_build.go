@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"math"
 	"net/http"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -26,10 +27,10 @@ const (
 )
 
 func (a *api) e2bReserveBuild(r request) (reply, error) {
-	var name, alias string
+	var name, alias, team string
 	want := state.Reservation{Machine: hostrpc.Machine{CPUs: e2bBuildCPUs, MemoryMiB: e2bBuildMemoryMiB}}
 	err := r.decodeFields(fields{
-		"name": &name, "alias": &alias, "tags": &want.Tags, "teamID": new(string), // the key says which
+		"name": &name, "alias": &alias, "tags": &want.Tags, "teamID": &team,
 		"cpuCount": &want.Machine.CPUs, "memoryMB": &want.Machine.MemoryMiB, "minFreeDiskMb": &want.FreeDiskMiB,
 	})
 	if err != nil {
@@ -42,7 +43,7 @@ func (a *api) e2bReserveBuild(r request) (reply, error) {
 		want.Tags = []string{state.DefaultTag}
 	}
 	want.Tags, err = checkTags(want.Tags)
-	if err = cmp.Or(checkName(name), err, checkRange("cpuCount", want.Machine.CPUs, 1, maxCPUs),
+	if err = cmp.Or(checkTeamID(r, team), checkName(name), err, checkRange("cpuCount", want.Machine.CPUs, 1, maxCPUs),
 		checkRange("memoryMB", want.Machine.MemoryMiB, minMemoryMiB, maxMemoryMiB), checkRange("minFreeDiskMb", want.FreeDiskMiB, 0, maxFreeDiskMiB)); err != nil {
 		return reply{}, err
 	}
@@ -101,6 +102,9 @@ func e2bSteps(data json.RawMessage) (steps []state.Step, _ error) {
 		if err := json.Unmarshal(data, &given); err != nil {
 			return nil, invalidf("steps must be a list of objects with a type and a list of strings as args")
 		}
+		if err := checkBlanks(data, reflect.TypeOf(given), "steps"); err != nil {
+			return nil, err
+		}
 	}
 	for _, s := range given {
 		steps = append(steps, state.Step{Type: s.Type, Args: s.Args, Force: s.Force, Files: s.FilesHash})
@@ -138,6 +142,9 @@ func e2bBuildState(b state.Build) string {
 	return "ready"
 }
 
+// buildLogLevel is the level of every line of a build's log.
+const buildLogLevel = "info"
+
 type e2bLogEntry struct {
 	Timestamp time.Time `json:"timestamp"`
 	Level     string    `json:"level"`
@@ -148,8 +155,14 @@ type e2bLogEntry struct {
 func (a *api) e2bBuildStatus(r request) (reply, error) {
 	offset, badOffset := queryNumber(r, "logsOffset", math.MaxInt32)
 	limit, badLimit := queryNumber(r, "limit", logPage)
-	if err := cmp.Or(badOffset, badLimit); err != nil {
+	least, badLevel := r.leastLevel()
+	if err := cmp.Or(badOffset, badLimit, badLevel); err != nil {
 		return reply{}, err
+	}
+	if least > slices.Index(logLevels, buildLogLevel) {
+		limit = 0
+	} else if !r.URL.Query().Has("limit") {
+		limit = logPage
 	}
 	// The reservation is read first, since it turns into the build.
 	t, err := a.e2bTemplate(r.team, r.param("ref"))
@@ -169,8 +182,8 @@ func (a *api) e2bBuildStatus(r request) (reply, error) {
 		}
 		atOnce, cancel := context.WithCancel(r.Context())
 		cancel()
-		for _, e := range l.BuildLog(atOnce, tagged, b, offset, cmp.Or(limit, logPage)) {
-			entries = append(entries, e2bLogEntry{e.At, "info", e.Text, e.Step})
+		for _, e := range l.BuildLog(atOnce, tagged, b, offset, limit) {
+			entries = append(entries, e2bLogEntry{e.At, buildLogLevel, e.Text, e.Step})
 		}
 	}
 	status := map[string]any{"templateID": t.ID, "buildID": r.param("id"), "status": e2bBuildState(b), "logs": []string{}, "logEntries": entries}

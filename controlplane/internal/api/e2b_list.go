@@ -2,34 +2,14 @@ package api
 
 import (
 	"cmp"
-	"net/url"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
 )
 
-// parseMetadata undoes the two encodings that are left once the query has been parsed: that of a
-// form, and that of each key and value.
-func parseMetadata(text string) (map[string]string, error) {
-	form, err := url.ParseQuery(text)
-	metadata := map[string]string{}
-	for k, values := range form {
-		key, badKey := url.PathUnescape(k)
-		value, badValue := url.PathUnescape(values[0])
-		if metadata[key] = value; len(values) > 1 {
-			return nil, invalidf("the metadata filter names %.100q twice", key)
-		}
-		err = cmp.Or(err, badKey, badValue)
-	}
-	if err != nil {
-		return nil, invalidf("the metadata filter is malformed: %.200v", err)
-	}
-	return metadata, nil
-}
-
 // e2bListRunning is the unversioned listing, which has one page and no paused sandboxes.
 func (a *api) e2bListRunning(r request) (reply, error) {
-	metadata, err := parseMetadata(r.URL.Query().Get("metadata"))
+	metadata, err := parseMetadata(r.URL.Query().Get("metadata"), true)
 	if err != nil {
 		return reply{}, err
 	}
@@ -41,9 +21,9 @@ func (a *api) e2bListRunning(r request) (reply, error) {
 func (a *api) e2bList(r request) (reply, error) {
 	query, view := r.URL.Query(), a.Store.View()
 	p, err := parsePaging(query.Get("limit"), query.Get("nextToken"))
-	metadata, badMetadata := parseMetadata(query.Get("metadata"))
+	metadata, badMetadata := parseMetadata(query.Get("metadata"), true)
 	filter := sandboxFilter{metadata: metadata}
-	filter.setTemplate(view, r.team, plainRef(r.team, query.Get("template")))
+	filter.setTemplate(view, r.team, query.Get("template"))
 	if err = cmp.Or(err, badMetadata, filter.setPhases(query["state"], state.Running, state.Paused)); err != nil {
 		return reply{}, err
 	}

@@ -17,7 +17,16 @@ import (
 
 const maxSandboxLogEntries = 1000
 
-var sandboxLogLevels = []string{"debug", "info", "warn", "error"}
+var logLevels = []string{"debug", "info", "warn", "error"}
+
+// leastLevel returns the place in logLevels of the query's level.
+func (r request) leastLevel() (int, error) {
+	least := slices.Index(logLevels, cmp.Or(r.URL.Query().Get("level"), "debug"))
+	if least < 0 {
+		return 0, invalidf("level must be one of %s", strings.Join(logLevels, ", "))
+	}
+	return least, nil
+}
 
 type sandboxLogEntry struct {
 	Timestamp time.Time         `json:"timestamp"`
@@ -91,27 +100,26 @@ func (a *api) e2bLogs(r request) (reply, error) {
 
 func (a *api) e2bLogsV2(r request) (reply, error) {
 	query := r.URL.Query()
-	direction, least := query.Get("direction"), slices.Index(sandboxLogLevels, cmp.Or(query.Get("level"), "debug"))
+	direction := query.Get("direction")
+	least, badLevel := r.leastLevel()
 	from, to := int64(0), int64(math.MaxInt64)
 	var err error
-	switch {
-	case least < 0:
-		err = invalidf("level must be one of %s", strings.Join(sandboxLogLevels, ", "))
-	case direction == "backward":
+	switch direction {
+	case "backward":
 		to, err = r.number("cursor", to)
-	case direction == "forward" || direction == "":
+	case "forward", "":
 		from, err = r.number("cursor", from)
 	default:
 		err = invalidf("direction must be forward or backward")
 	}
 	limit, badLimit := r.number("limit", maxSandboxLogEntries)
-	if err = cmp.Or(err, badLimit); err != nil {
+	if err = cmp.Or(badLevel, err, badLimit); err != nil {
 		return reply{}, err
 	}
 	entries, err := a.sandboxLog(r)
 	entries = slices.DeleteFunc(entries, func(e sandboxLogEntry) bool {
 		at := e.Timestamp.UnixMilli()
-		return at < from || at > to || slices.Index(sandboxLogLevels, e.Level) < least || !strings.Contains(e.Message, query.Get("search"))
+		return at < from || at > to || slices.Index(logLevels, e.Level) < least || !strings.Contains(e.Message, query.Get("search"))
 	})
 	if direction == "backward" {
 		slices.Reverse(entries)

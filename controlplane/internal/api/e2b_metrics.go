@@ -92,7 +92,7 @@ func (a *api) e2bMetrics(r request) (reply, error) {
 
 // e2bLatestMetrics leaves out sandboxes that do not run or do not answer.
 func (a *api) e2bLatestMetrics(r request) (reply, error) {
-	ids := strings.FieldsFunc(r.URL.Query().Get("sandbox_ids"), func(c rune) bool { return c == ',' })
+	ids := strings.FieldsFunc(strings.Join(r.URL.Query()["sandbox_ids"], ","), func(c rune) bool { return c == ',' })
 	if err := checkRange("the number of sandbox_ids", len(ids), 1, maxMetricSandboxes); err != nil {
 		return reply{}, err
 	}

@@ -137,7 +137,18 @@ type e2bTemplateInfo struct {
 	SpawnCount int `json:"spawnCount"`
 }
 
+// checkTeamID refuses to act on the key's team for a caller that has named another.
+func checkTeamID(r request, given string) error {
+	if given != "" && given != r.team {
+		return invalidf("teamID is %.100q, and the key is of team %q; name that team or none", given, r.team)
+	}
+	return nil
+}
+
 func (a *api) e2bListTemplates(r request) (reply, error) {
+	if err := checkTeamID(r, r.URL.Query().Get("teamID")); err != nil {
+		return reply{}, err
+	}
 	view, all := a.Store.View(), []e2bTemplateInfo{}
 	for t := range view.Templates(r.team) {
 		var b state.Build

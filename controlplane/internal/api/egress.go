@@ -15,6 +15,8 @@ const (
 	maxHTTPSPorts    = 256
 )
 
+const everywhere = "0.0.0.0/0"
+
 // checkEgress takes the names that the two lists have in the caller's API.
 func checkEgress(e state.Egress, allow, deny string) error {
 	err := cmp.Or(
@@ -24,10 +26,16 @@ func checkEgress(e state.Egress, allow, deny string) error {
 			func(entry string) bool { return isAddress(entry) || isRange(entry) }),
 		checkEntries("dnsServers", e.DNSServers, maxDNSServers, "an IPv4 address", isAddress),
 	)
-	if i := slices.IndexFunc(e.Allow, hostrpc.IsDomain); err == nil && i >= 0 && !e.NoInternet && !slices.Contains(e.Deny, "0.0.0.0/0") {
+	if err != nil || e.NoInternet || slices.Contains(e.Deny, everywhere) {
+		return err
+	}
+	if i := slices.IndexFunc(e.Allow, hostrpc.IsDomain); i >= 0 {
 		return invalidf(`%s holds the domain %q, so %s must hold "0.0.0.0/0": every other domain would stay open`, allow, e.Allow[i], deny)
 	}
-	return err
+	if len(e.Allow) > 0 && len(e.Deny) == 0 && !slices.Contains(e.Allow, everywhere) {
+		return invalidf(`%s only makes exceptions to %s, so alone it restricts nothing; to reach nothing else, put "0.0.0.0/0" in %[2]s`, allow, deny)
+	}
+	return nil
 }
 
 func checkEntries(field string, entries []string, limit int, want string, valid func(string) bool) error {

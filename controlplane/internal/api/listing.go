@@ -3,6 +3,7 @@ package api
 import (
 	"encoding/base64"
 	"iter"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -75,21 +76,53 @@ type sandboxFilter struct {
 
 // setPhases reads comma-separated states. The default is running and paused.
 func (f *sandboxFilter) setPhases(values []string, allowed ...state.Phase) error {
+	if len(values) == 0 {
+		f.phases = []state.Phase{state.Running, state.Paused}
+		return nil
+	}
 	for name := range strings.SplitSeq(strings.Join(values, ","), ",") {
-		if phase := state.Phase(name); slices.Contains(allowed, phase) {
-			f.phases = append(f.phases, phase)
-		} else if name != "" {
+		if !slices.Contains(allowed, state.Phase(name)) {
 			return invalidf("state is %.100q, and must be one of %v", name, allowed)
 		}
-	}
-	if len(f.phases) == 0 {
-		f.phases = []state.Phase{state.Running, state.Paused}
+		f.phases = append(f.phases, state.Phase(name))
 	}
 	return nil
 }
 
+// parseMetadata reads a filter, which is a form such as "job=7&owner=ann". E2B's clients escape each
+// key and value once more before they put it in the form.
+func parseMetadata(text string, escapedTwice bool) (map[string]string, error) {
+	if text == "" {
+		return nil, nil
+	}
+	unescape := func(part string) (string, error) {
+		part, err := url.QueryUnescape(part)
+		if err != nil || !escapedTwice {
+			return part, err
+		}
+		return url.PathUnescape(part)
+	}
+	metadata := map[string]string{}
+	for pair := range strings.SplitSeq(text, "&") {
+		k, v, isPair := strings.Cut(pair, "=")
+		key, badKey := unescape(k)
+		value, badValue := unescape(v)
+		switch _, twice := metadata[key]; {
+		case !isPair || badKey != nil || badValue != nil:
+			return nil, invalidf("the metadata filter is malformed: %.100q is not an escaped KEY=VALUE", pair)
+		case twice:
+			return nil, invalidf("the metadata filter names %.100q twice", key)
+		}
+		metadata[key] = value
+	}
+	return metadata, nil
+}
+
 // setTemplate also finds the sandboxes of a template that is gone, by the name that it had.
 func (f *sandboxFilter) setTemplate(view state.View, team, ref string) {
+	if !view.NamesImage(team, ref) {
+		ref = state.PlainName(team, ref)
+	}
 	if t, err := view.Template(team, ref); err == nil {
 		f.templateID = t.ID
 	} else if s, err := view.Snapshot(team, ref); err == nil {

@@ -89,6 +89,8 @@ func (b *uploadBody) end() (err error) {
 	if err, b.err = b.err, io.ErrClosedPipe; err == io.EOF { //nolint:errorlint // a reader returns it bare
 		return nil
 	}
+	// net/http waits for the rest of the body before it sends the reply.
+	_ = b.conn.SetReadDeadline(time.Now().Add(BodyTimeout))
 	return err
 }
 

@@ -103,6 +103,12 @@ func (r *managed[M, O]) Schema(ctx context.Context, _ resource.SchemaRequest, re
 	}
 	maps.Copy(attributes, r.attributes)
 	maps.DeleteFunc(attributes, func(_ string, a schema.Attribute) bool { return a == nil })
+	for name, a := range attributes {
+		if number, ok := a.(schema.Int64Attribute); ok {
+			number.CustomType = wholeNumber{}
+			attributes[name] = number
+		}
+	}
 	describe := func(d time.Duration) string { return fmt.Sprintf("A duration. Defaults to `%.0fm`.", d.Minutes()) }
 	resp.Schema = schema.Schema{
 		MarkdownDescription: r.description,

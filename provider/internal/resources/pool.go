@@ -3,11 +3,13 @@ package resources
 import (
 	"context"
 	"regexp"
+	"slices"
 
 	"github.com/hashicorp/terraform-plugin-framework-validators/int64validator"
 	"github.com/hashicorp/terraform-plugin-framework-validators/mapvalidator"
 	"github.com/hashicorp/terraform-plugin-framework-validators/setvalidator"
 	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
+	"github.com/hashicorp/terraform-plugin-framework/attr"
 	"github.com/hashicorp/terraform-plugin-framework/path"
 	"github.com/hashicorp/terraform-plugin-framework/resource"
 	"github.com/hashicorp/terraform-plugin-framework/resource/schema"
@@ -32,9 +34,15 @@ type poolModel struct {
 var validLabel = stringvalidator.RegexMatches(regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$`),
 	"must be 1 to 63 letters, digits and characters of ._/-, beginning with a letter or a digit")
 
+type pool struct {
+	managed[poolModel, client.Pool]
+}
+
+var _ resource.ResourceWithModifyPlan = (*pool)(nil)
+
 // NewPool returns the resource warren_pool.
 func NewPool() resource.Resource {
-	return &managed[poolModel, client.Pool]{
+	return &pool{managed[poolModel, client.Pool]{
 		kind: "pool",
 		description: "Keeps sandboxes of one template restored and waiting. Every sandbox that is created from the template " +
 			"belongs to the pool, so calling code names only the template. When no warm sandbox is left, one is restored on demand.\n\n" +
@@ -73,7 +81,7 @@ func NewPool() resource.Resource {
 			},
 			"deny_out": ruleSet("IPv4 addresses and CIDR ranges that the pool's sandboxes cannot reach, whatever their callers ask for. "+
 				"The rules also bind forks and sandboxes created from their snapshots, and a change reaches those that run.", addresses{}),
-			"allow_out": ruleSet("Exceptions to `deny_out`: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, "+
+			"allow_out": ruleSet("Exceptions to `deny_out`, which must be set too: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, "+
 				"domains such as `example.com` and `*.example.com`.", stringvalidator.Any(addresses{}, domain)),
 		},
 		writeTimeout: defaultTimeout,
@@ -85,7 +93,27 @@ func NewPool() resource.Resource {
 		},
 		read:   (*client.Client).Pool,
 		delete: (*client.Client).DeletePool,
+	}}
+}
+
+// ModifyPlan refuses allow_out without deny_out. A validator would also stop the refresh and the
+// destruction of a pool that was stored that way, so such a pool gets a warning until it changes.
+func (*pool) ModifyPlan(ctx context.Context, req resource.ModifyPlanRequest, resp *resource.ModifyPlanResponse) {
+	if req.Plan.Raw.IsNull() {
+		return
 	}
+	var m poolModel
+	resp.Diagnostics.Append(req.Plan.Get(ctx, &m)...)
+	mayAllowAll := slices.ContainsFunc(m.AllowOut.Elements(), func(v attr.Value) bool { return v.IsUnknown() || v.Equal(types.StringValue("0.0.0.0/0")) })
+	if len(m.AllowOut.Elements()) == 0 || mayAllowAll || m.DenyOut.IsUnknown() || len(m.DenyOut.Elements()) > 0 {
+		return
+	}
+	report := resp.Diagnostics.AddAttributeError
+	if req.Plan.Raw.Equal(req.State.Raw) {
+		report = resp.Diagnostics.AddAttributeWarning
+	}
+	report(path.Root("allow_out"), "allow_out alone restricts nothing",
+		`allow_out only makes exceptions to deny_out. To reach nothing else, set deny_out = ["0.0.0.0/0"].`)
 }
 
 func ruleSet(description string, entry validator.String) schema.SetAttribute {

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/google/uuid"
@@ -32,14 +31,6 @@ const (
 // imageTraits are what an image with a disk of that size gives a sandbox or a template.
 func imageTraits(diskMiB int) state.Traits {
 	return state.Traits{Machine: hostrpc.Machine{CPUs: 2, MemoryMiB: 512, DiskMiB: diskMiB}}
-}
-
-// namesImage reports whether a source that is no template or snapshot is an image. A tag that a
-// template lacks is not.
-func namesImage(view state.View, team, source string) bool {
-	name, _, _ := strings.Cut(source, ":")
-	_, noTemplate := findSource(view, team, name)
-	return imageref.Unmistakable(source) && (noTemplate != nil || strings.ContainsAny(source, "/@"))
 }
 
 // preparation pulls and boots an image for all who ask at once, and outlives their requests.

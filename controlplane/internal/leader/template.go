@@ -87,7 +87,7 @@ func (l *Leader) UpdateTemplate(team, ref, name string, r state.Recipe) (state.T
 	if err != nil {
 		return t, err
 	}
-	update := state.UpdateTemplate{Team: team, ID: t.ID, Name: name, At: now()}
+	update := state.UpdateTemplate{Team: team, ID: t.ID, Name: name, At: now(), RememberName: true}
 	if last := t.Latest(); t.Team == team && (last.ID == "" || last.Failure != "" || r.Pull.Again || !sameRecipe(last.Recipe, r)) {
 		if update.Build, err = newBuild(view, team, r); err != nil {
 			return t, err
@@ -112,7 +112,7 @@ func (l *Leader) DeleteTemplate(team, ref string) error {
 	if err != nil {
 		return err
 	}
-	return l.log.Apply(state.DeleteTemplate{Team: team, ID: t.ID})
+	return l.log.Apply(state.DeleteTemplate{Team: team, ID: t.ID, At: now()})
 }
 
 // AwaitBuild returns when the build is no longer running, or when ctx or the term ends.

@@ -42,6 +42,8 @@ type UpdateTemplate struct {
 	Name  string    `json:"name"`
 	Build Build     `json:"build,omitzero"`
 	At    time.Time `json:"at"`
+	// RememberName records the names that a rename takes away.
+	RememberName bool `json:"remember_name,omitempty"`
 }
 
 func (c UpdateTemplate) apply(tx *tx) error {
@@ -54,6 +56,9 @@ func (c UpdateTemplate) apply(tx *tx) error {
 	}
 	if t.Of != "" {
 		return rpc.Errorf(rpc.Invalid, "%q is a tag, and only a whole template can be updated", t.Name)
+	}
+	if c.RememberName && c.Name != t.Name {
+		tx.rememberNames(c.At, slices.Collect(tx.Tags(t))...)
 	}
 	for tagged := range tx.Tags(t) {
 		if tagged.Of != "" {
@@ -95,8 +100,9 @@ func (tx *tx) ownTemplate(team, id string) (Template, error) {
 
 // DeleteTemplate deletes a template with its tags, if no pool uses any.
 type DeleteTemplate struct {
-	Team string `json:"team"`
-	ID   string `json:"id"`
+	Team string    `json:"team"`
+	ID   string    `json:"id"`
+	At   time.Time `json:"at,omitzero"`
 }
 
 func (c DeleteTemplate) apply(tx *tx) error {
@@ -104,6 +110,7 @@ func (c DeleteTemplate) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
+	tx.rememberNames(c.At, slices.Collect(tx.Tags(t))...)
 	for tagged := range tx.Tags(t) {
 		if err := tx.deleteTemplate(tagged); err != nil {
 			return err

@@ -44,7 +44,7 @@ func ReadText(name string, r io.Reader) (string, error) {
 	return string(data), nil
 }
 
-// Context is a directory, less what is ignored.
+// Context is a directory, less what is ignored and Terraform's state.
 type Context struct {
 	dir    string
 	ignore *patternmatcher.PatternMatcher
@@ -133,6 +133,9 @@ func (c *Context) write(ctx context.Context, w io.Writer) (string, error) {
 		if err != nil {
 			return err
 		}
+		if IsTerraformState(entry.Name()) {
+			return skip(entry)
+		}
 		ignored, err := c.ignore.MatchesOrParentMatches(name)
 		switch {
 		case err != nil:
@@ -165,6 +168,14 @@ func (c *Context) write(ctx context.Context, w io.Writer) (string, error) {
 		return "", fmt.Errorf("read the context: %w", err)
 	}
 	return hex.EncodeToString(digest.Sum(nil)), archive.Close()
+}
+
+// skip makes a walk pass over an entry, and all that is in it.
+func skip(entry fs.DirEntry) error {
+	if entry.IsDir() {
+		return filepath.SkipDir
+	}
+	return nil
 }
 
 // mayKeepUnder reports whether an exception could name something in an ignored directory.

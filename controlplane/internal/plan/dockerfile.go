@@ -10,6 +10,7 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/buildcontext"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
 
@@ -271,6 +272,9 @@ func (t *translator) copy(s *Stage, step Step, files instructions.SourcesAndDest
 		for _, source := range files.SourcePaths {
 			if isAdd && isRemote(source) {
 				return errRemote
+			}
+			if step.Stage == nil && buildcontext.IsTerraformState(source) {
+				return fmt.Errorf("%.200q is not in the context: Terraform's state and .terraform hold secrets, and are always left out", source)
 			}
 		}
 		c, step := common, step

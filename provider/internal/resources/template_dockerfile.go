@@ -40,8 +40,8 @@ func withDockerfile(attributes map[string]schema.Attribute) map[string]schema.At
 			},
 		},
 		"context": schema.StringAttribute{
-			MarkdownDescription: "The directory that the Dockerfile copies from, less what its `.dockerignore` names. It is read during the plan, " +
-				"and a changed file builds the template again. Keep Terraform's state out of it.",
+			MarkdownDescription: "The directory that the Dockerfile copies from, less what its `.dockerignore` names. Terraform's state files " +
+				"and `.terraform` are always left out. It is read during the plan, and a changed file builds the template again.",
 			Optional:   true,
 			Validators: needsDockerfile,
 		},

@@ -68,6 +68,21 @@ func Open(dir string, ignoreFiles ...string) (*Context, error) {
 	return &Context{dir, none}, err
 }
 
+// OpenFor is Open for a Dockerfile that is known only by its text. If a file at the top of the
+// directory has that text, its own NAME.dockerignore comes first, as it does in Docker.
+func OpenFor(dir, dockerfile string) (*Context, error) {
+	entries, _ := os.ReadDir(dir) // Open or Hash says what is wrong with the directory
+	var ignoreFiles []string
+	for _, entry := range entries {
+		if name, ok := strings.CutSuffix(entry.Name(), IgnoreName); ok {
+			if text, err := os.ReadFile(filepath.Join(dir, name)); err == nil && string(text) == dockerfile {
+				ignoreFiles = append(ignoreFiles, filepath.Join(dir, entry.Name()))
+			}
+		}
+	}
+	return Open(dir, ignoreFiles...)
+}
+
 func readPatterns(name string) (*patternmatcher.PatternMatcher, error) {
 	f, err := os.Open(name)
 	if err != nil {

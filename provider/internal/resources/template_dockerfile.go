@@ -66,12 +66,13 @@ func withDockerfile(attributes map[string]schema.Attribute) map[string]schema.At
 
 // planContext hashes the context, and plans a build if its files have changed.
 func planContext(ctx context.Context, req resource.ModifyPlanRequest, resp *resource.ModifyPlanResponse) {
-	var dir, hash, before types.String
+	var dir, dockerfile, hash, before types.String
 	resp.Diagnostics.Append(req.Plan.GetAttribute(ctx, path.Root("context"), &dir)...)
-	if dir.IsUnknown() {
+	resp.Diagnostics.Append(req.Plan.GetAttribute(ctx, path.Root("dockerfile"), &dockerfile)...)
+	if dir.IsUnknown() || !dir.IsNull() && dockerfile.IsUnknown() {
 		hash = types.StringUnknown()
 	} else if !dir.IsNull() {
-		sum, err := hashContext(ctx, dir.ValueString())
+		sum, err := hashContext(ctx, dir.ValueString(), dockerfile.ValueString())
 		if err != nil {
 			resp.Diagnostics.AddAttributeError(path.Root("context"), "Cannot read the context", err.Error())
 			return
@@ -88,8 +89,8 @@ func planContext(ctx context.Context, req resource.ModifyPlanRequest, resp *reso
 	}
 }
 
-func hashContext(ctx context.Context, dir string) (string, error) {
-	files, err := buildcontext.Open(dir)
+func hashContext(ctx context.Context, dir, dockerfile string) (string, error) {
+	files, err := buildcontext.OpenFor(dir, dockerfile)
 	if err != nil {
 		return "", err
 	}
@@ -107,7 +108,7 @@ func (m DockerfileModel) complete(ctx context.Context, c *client.Client, spec cl
 	}
 	// Terraform plans again during the apply, with the directory known, so the hash is too.
 	spec.Context = m.ContextHash.ValueString()
-	files, err := buildcontext.Open(m.Context.ValueString())
+	files, err := buildcontext.OpenFor(m.Context.ValueString(), spec.Dockerfile)
 	if err != nil {
 		return spec, err
 	}

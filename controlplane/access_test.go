@@ -146,9 +146,9 @@ func TestTheAuditLogSaysWhoChangedWhat(t *testing.T) {
 	must(c.CreateTeam(c.ctx, client.TeamSpec{Name: "ml"}))
 	boss, worker := c.newKey("ml", admin), must(c.CreateKey(c.ctx, client.CreateKeyRequest{Team: "ml", Name: "ci", Role: user}))
 	var sb client.Sandbox
-	res := c.as(worker).want(201, "POST", "/warren/v1/sandboxes?x=hush", `{"env":{"A":"hush"}}`, "X-Request-Id", "from-a-proxy")
+	res := c.as(worker).want(201, "POST", "/warren/v1/sandboxes", `{"env":{"A":"hush"}}`, "X-Request-Id", "from-a-proxy")
 	res.into(&sb)
-	denied := c.as(worker).want(403, "DELETE", "/warren/v1/pools/p", "", "X-Request-Id", "not one")
+	denied := c.as(worker).want(403, "DELETE", "/warren/v1/pools/p?x=hush", "", "X-Request-Id", "not one")
 	c.as(boss).want(404, "DELETE", "/warren/v1/keys/"+worker.Secret, "")
 	c.as(boss).want(200, "PUT", "/warren/v1/registries/r.test", `{"username":"u","password":"hush"}`)
 	c.as(worker).list()

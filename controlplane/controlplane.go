@@ -22,6 +22,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/relay"
 )
 
 // Config says where a node keeps its state and where it listens.
@@ -204,10 +205,10 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	return g.Wait()
 }
 
-// newServer sets no timeout on reading or writing, which would cut streams to sandboxes.
+// newServer sets no timeout on all reading or writing, which would cut streams to sandboxes.
 func (n *node) newServer(h http.Handler, config *tls.Config) *http.Server {
 	return &http.Server{
-		Handler: h, TLSConfig: config, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
+		Handler: relay.LimitBodyTime(h, api.BodyTimeout), TLSConfig: config, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
 		ErrorLog: slog.NewLogLogger(n.cfg.Logger.Handler(), slog.LevelWarn),
 	}
 }

@@ -38,6 +38,7 @@ var queryParameters = map[string]schema{
 	"next_token": {Type: "string", Description: "From the previous page."},
 	"state":      {Type: "string", Description: "Any of running, paused and ended, with commas between. The first two by default."},
 	"template":   {Type: "string", Description: "A template's ID or name."},
+	"metadata":   {Type: "string", Description: "Pairs that a sandbox must all have, as a form such as job=7&owner=ann."},
 	"sandbox_id": {Type: "string", Description: "A sandbox's ID."},
 	"team":       {Type: "string", Description: "A team's name."},
 	"offset":     {Type: "integer", Description: "How many lines to leave out."},
@@ -239,6 +240,9 @@ func (g *generator) addFields(s *schema, typ reflect.Type) {
 		case f.IsExported() && tag[0] != "-":
 			s.Properties[tag[0]] = g.schemaOf(f.Type)
 			s.Properties[tag[0]].Description = strings.Replace(comments[f.Name], f.Name+" ", "`"+tag[0]+"` ", 1)
+			if f.Type.Kind() == reflect.Int && slices.Contains(tag, "omitempty") { // the client leaves a zero out, and the API refuses one
+				s.Properties[tag[0]].Description = strings.ReplaceAll(s.Properties[tag[0]].Description, "Zero ", "Absent ")
+			}
 			if !slices.Contains(tag, "omitempty") && !slices.Contains(tag, "omitzero") {
 				s.Required = append(s.Required, tag[0])
 			}

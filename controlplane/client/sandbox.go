@@ -3,7 +3,9 @@ package client
 import (
 	"context"
 	"crypto/rand"
+	"fmt"
 	"net/http"
+	"net/url"
 	"strconv"
 	"strings"
 	"time"
@@ -105,6 +107,8 @@ type SandboxFilter struct {
 	States []SandboxState
 	// Template is a template's ID or name.
 	Template string
+	// Metadata selects the sandboxes that have all these pairs.
+	Metadata map[string]string
 	// Limit is the size of the page. The default and the maximum are 100.
 	Limit int
 	// NextToken comes from the previous page.
@@ -113,13 +117,19 @@ type SandboxFilter struct {
 
 // Sandboxes returns a page of sandboxes, newest first. Warm ones are not listed.
 //
-// GET /warren/v1/sandboxes?state=running,paused&template=&limit=&next_token=, 200.
+// GET /warren/v1/sandboxes?state=running,paused&template=&metadata=&limit=&next_token=, 200.
 func (c *Client) Sandboxes(ctx context.Context, f SandboxFilter) (Page[Sandbox], error) {
 	states := make([]string, len(f.States))
 	for i, s := range f.States {
-		states[i] = string(s)
+		if states[i] = string(s); s == "" {
+			return Page[Sandbox]{}, fmt.Errorf("%w: one of the states is empty", ErrInvalid)
+		}
 	}
-	r := at("sandboxes").with("state", strings.Join(states, ",")).with("template", f.Template).paged(f.Limit, f.NextToken)
+	metadata := url.Values{}
+	for key, value := range f.Metadata {
+		metadata.Set(key, value)
+	}
+	r := at("sandboxes").with("state", strings.Join(states, ",")).with("template", f.Template).with("metadata", metadata.Encode()).paged(f.Limit, f.NextToken)
 	return call[Page[Sandbox]](ctx, c, http.MethodGet, r, nil)
 }
 

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -143,9 +142,6 @@ func (a *app) audit() *cobra.Command {
 	var f client.AuditFilter
 	var limit int
 	cmd := a.remote("audit", "Show who asked for which changes, newest first", func(ctx context.Context, _ []string) error {
-		if limit < 1 {
-			return errors.New("--limit must be positive")
-		}
 		var entries []T
 		for more := true; more; more = f.NextToken != "" && len(entries) < limit {
 			f.Limit = min(page, limit-len(entries))

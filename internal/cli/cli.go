@@ -126,7 +126,7 @@ func (a *app) remote(use, short string, run func(ctx context.Context, args []str
 	return &cobra.Command{
 		Use:   use,
 		Short: short,
-		Args:  arguments(use),
+		Args:  cobra.MatchAll(arguments(use), refuseEmptyFlags, refuseZeroFlags),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if err := a.connect(); err != nil {
 				return err

@@ -102,6 +102,7 @@ func (a *app) dev() *cobra.Command {
 		cfg.HostFlags = given()
 		return a.runDev(cmd.Context(), cfg)
 	})
+	cmd.Args = cobra.MatchAll(cmd.Args, refuseZeroFlags)
 	flags := cmd.Flags()
 	flags.StringVar(&cfg.DataDir, "data-dir", dev.DefaultDataDir, "the `directory` of all state")
 	flags.StringVar(&cfg.Listen, "listen", defaultListen, "the `address` of the API and the gateway")

@@ -85,12 +85,12 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 
 func (a *app) ls() *cobra.Command {
 	var (
-		filter     client.SandboxFilter
+		filter     = client.SandboxFilter{Metadata: pairs{}}
 		states     []string
 		all, quiet bool
 	)
 	cmd := a.remote("ls", "List sandboxes", func(ctx context.Context, _ []string) error {
-		if all {
+		if all && len(states) == 0 {
 			states = append(states, string(client.SandboxRunning), string(client.SandboxPaused), string(client.SandboxEnded))
 		}
 		for _, s := range states {
@@ -116,7 +116,8 @@ func (a *app) ls() *cobra.Command {
 	flags := cmd.Flags()
 	flags.StringSliceVar(&states, "state", nil, "only these `states`: running, paused, ended (default running,paused)")
 	flags.StringVar(&filter.Template, "template", "", "only sandboxes of this `template`")
-	flags.BoolVarP(&all, "all", "a", false, "include sandboxes that have ended, with the reason")
+	flags.Var(pairs(filter.Metadata), "metadata", "only sandboxes with this label (repeatable)")
+	flags.BoolVarP(&all, "all", "a", false, "include sandboxes that have ended, with the reason, unless --state is given")
 	flags.BoolVarP(&quiet, "quiet", "q", false, "print only IDs")
 	return cmd
 }
@@ -182,9 +183,6 @@ func (a *app) fork() *cobra.Command {
 	var count int
 	timeout := defaultTimeout
 	cmd := a.remote("fork SANDBOX", "Start copies of a running sandbox, and print their IDs", func(ctx context.Context, args []string) error {
-		if count < 1 {
-			return errors.New("--count must be at least 1")
-		}
 		results, err := a.api.Fork(ctx, args[0], client.ForkRequest{Count: count, TimeoutSeconds: int(timeout)})
 		if err != nil {
 			return orList(err, "ls")

@@ -46,6 +46,8 @@ func TakeBody(w http.ResponseWriter, r *http.Request) (*http.Request, *Body) {
 	}
 	b := &Body{source: r.Body, w: w, http1: r.ProtoMajor == 1}
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is
+	// A stream may be as slow as it likes, and Close waits for none of it.
+	_ = http.NewResponseController(w).SetReadDeadline(time.Time{})
 	r = r.WithContext(r.Context())
 	r.Body = http.NoBody
 	return r, b

@@ -21,6 +21,7 @@ const (
 	Unavailable Code = "unavailable" // something that the server needs is down
 	Damaged     Code = "damaged"     // stored data is missing or corrupt, for good
 	Unloadable  Code = "unloadable"  // the VMM refused a capture that storage served without a fault
+	Unmountable Code = "unmountable" // the guest refused to mount a volume at a path
 	Internal    Code = "internal"    // anything else
 )
 

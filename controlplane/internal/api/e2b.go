@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -46,10 +45,8 @@ func (a *api) e2bRoutes() []route {
 	}
 }
 
-// plainRef removes what E2B's clients may put around a name: the caller's team and the implied tag.
-func plainRef(team, ref string) string {
-	return cmp.Or(strings.TrimSuffix(strings.TrimPrefix(ref, team+"/"), ":default"), ref)
-}
+// plainRef is for the routes that name a template or a snapshot, and never an image.
+func plainRef(team, ref string) string { return state.PlainName(team, ref) }
 
 // egressFields are the outbound options, which create and PUT .../network share.
 func egressFields(e *state.Egress) fields {
@@ -65,7 +62,7 @@ func egressFields(e *state.Egress) fields {
 func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 	return func(r request) (reply, error) {
 		var s state.Settings
-		var template string
+		template := state.BaseTemplate
 		var mcp json.RawMessage
 		var mounts []e2bMount
 		timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
@@ -88,6 +85,8 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		case mcp != nil:
 			// Programs know these first words from the SDKs, for a template without a gateway.
 			return reply{}, invalidf(`Failed to start MCP gateway: the option "mcp" is not supported, since Warren has no MCP gateway`)
+		case template == "":
+			return reply{}, invalidf("templateID is empty; leave it out for the template %q", state.BaseTemplate)
 		case !loopback:
 			return reply{}, invalidf(`the option "network.exposeLocalhostPorts" cannot be false: the gateway reaches every port of a sandbox`)
 		case s.AutoPauseDiskOnly && (s.AutoResume || !s.AutoPause):
@@ -99,7 +98,7 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		if err = cmp.Or(err, checkEnv("envVars", s.Env), checkEgress(s.Egress, "allowOut", "denyOut"), checkHTTPSPorts(s.HTTPSPorts)); err != nil {
 			return reply{}, err
 		}
-		sb, err := create(r, plainRef(r.team, template), s)
+		sb, err := create(r, template, s)
 		return reply{http.StatusCreated, a.e2bSandbox(sb)}, err
 	}
 }

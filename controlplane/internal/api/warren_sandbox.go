@@ -55,10 +55,11 @@ func (a *api) createSandbox(r request) (reply, error) {
 
 func (a *api) listSandboxes(r request) (reply, error) {
 	query, view := r.URL.Query(), a.Store.View()
-	var filter sandboxFilter
+	metadata, badMetadata := parseMetadata(query.Get("metadata"), false)
+	filter := sandboxFilter{metadata: metadata}
 	filter.setTemplate(view, r.team, query.Get("template"))
 	p, err := parsePaging(query.Get("limit"), query.Get("next_token"))
-	if err = cmp.Or(err, filter.setPhases(query["state"], state.Running, state.Paused, state.Ended)); err != nil {
+	if err = cmp.Or(err, badMetadata, filter.setPhases(query["state"], state.Running, state.Paused, state.Ended)); err != nil {
 		return reply{}, err
 	}
 	items, token := page(view.Sandboxes(r.team, p.after, false), p.limit, filter.match, sandboxPosition,

@@ -45,6 +45,9 @@ type newDrives struct {
 func (r *buildRun) pullDrives(last *plan.Stage) error {
 	r.drives.stage = last
 	for _, d := range r.template.Attempt.Recipe.Drives {
+		if err := r.store.View().CheckBuildImage(r.template, d.Image); err != nil {
+			return fmt.Errorf("the drive at %s: %w", d.Path, err)
+		}
 		r.lines.add(plan.BaseStep, true, fmt.Sprintf("pulling %s for %s", d.Image, d.Path))
 		image, release, err := r.pullImage(r.try, r.template.Team, d.Image, nil, func(line string) { r.lines.add(plan.BaseStep, false, line) })
 		if err != nil {

@@ -139,5 +139,5 @@ func (l *Leader) RemoveTags(team, ref string, tags []string) error {
 	if err != nil {
 		return err
 	}
-	return l.log.Apply(state.RemoveTags{Team: team, TemplateID: t.ID, Tags: tags})
+	return l.log.Apply(state.RemoveTags{Team: team, TemplateID: t.ID, Tags: tags, At: now()})
 }

@@ -96,6 +96,9 @@ func (r *buildRun) Template(ref string) (plan.Base, error) {
 
 // Image implements plan.Sources.
 func (r *buildRun) Image(ref string) (plan.Base, error) {
+	if err := r.store.View().CheckBuildImage(r.template, ref); err != nil {
+		return plan.Base{}, err
+	}
 	if _, err := r.host(""); err != nil {
 		return plan.Base{}, err
 	}

@@ -42,6 +42,7 @@ type source struct {
 
 func findSource(view state.View, team, ref string) (src source, err error) {
 	var captures []string
+	ref = state.PlainName(team, ref)
 	if src.template, err = view.Template(team, ref); err == nil {
 		t := src.template
 		src.Origin = state.Origin{TemplateID: t.ID, TemplateName: t.Name, RootTemplateID: t.ID, BuildID: t.Active.ID}
@@ -107,10 +108,10 @@ func (l *Leader) Create(ctx context.Context, req CreateRequest) (state.Sandbox, 
 			return missing != nil || len(src.captures) > 0 || !src.template.Building()
 		})
 		switch {
-		case missing != nil && namesImage(l.store.View(), req.Team, req.Source):
+		case missing != nil && l.store.View().NamesImage(req.Team, req.Source):
 			return l.createFromImage(queue, req)
 		case missing != nil:
-			return state.Sandbox{}, missing
+			return state.Sandbox{}, state.SourceNotFound(req.Source)
 		case errors.Is(waited, errSteppedDown):
 			return state.Sandbox{}, waited
 		case len(src.captures) == 0:

@@ -117,6 +117,8 @@ func (l *Leader) start(queue context.Context, sb *state.Sandbox, la launch) erro
 			return nil
 		}
 		switch failure = hostError("start the sandbox", last, err); {
+		case errors.Is(err, rpc.Unmountable):
+			return rpc.Errorf(rpc.Invalid, "%v", err)
 		case fleet.Broken(err) && broken+1 < fleet.MaxTries && l.ctx.Err() == nil:
 			broken, refused, failure = broken+1, nil, nil
 		case errors.Is(err, rpc.Unloadable) && la.replaceable:

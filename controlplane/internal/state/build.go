@@ -198,9 +198,10 @@ func (v View) whole(t Template) Template {
 
 // RemoveTags deletes tags other than the default. Unknown ones are ignored.
 type RemoveTags struct {
-	Team       string   `json:"team"`
-	TemplateID string   `json:"template_id"`
-	Tags       []string `json:"tags"`
+	Team       string    `json:"team"`
+	TemplateID string    `json:"template_id"`
+	Tags       []string  `json:"tags"`
+	At         time.Time `json:"at,omitzero"`
 }
 
 func (c RemoveTags) apply(tx *tx) error {
@@ -210,6 +211,7 @@ func (c RemoveTags) apply(tx *tx) error {
 	}
 	for tagged := range tx.Tags(t) {
 		if tagged.ID != t.ID && slices.Contains(c.Tags, tagged.Tag()) {
+			tx.rememberNames(c.At, tagged)
 			if err := tx.deleteTemplate(tagged); err != nil {
 				return err
 			}

@@ -82,7 +82,7 @@ func TestACaptureLastsAsLongAsSomethingRefersToIt(t *testing.T) {
 		{add(sandbox("x", Running)), "built"},
 		{AddTemplate{Template{ID: "child", Team: "a", Name: "child", Attempt: Build{ID: "cb"}}}, "built"},
 		{TryBuild{TemplateID: "child", BuildID: "cb", From: "built"}, "built"},
-		{DeleteTemplate{"a", "t"}, "built"},
+		{DeleteTemplate{Team: "a", ID: "t"}, "built"},
 		{RecordCapture{VM: vm("x", 1), Capture: Capture{ID: "c1"}, Snapshot: Snapshot{ID: "s"}}, "built c1"},
 		{FinishBuild{TemplateID: "child", BuildID: "cb", Failure: "no", At: at(1)}, "c1"},
 		{PauseSandbox{VM: vm("x", 1), Capture: Capture{ID: "c2"}}, "c1 c2"},

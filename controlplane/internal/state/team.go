@@ -155,6 +155,7 @@ func (v View) belongings(team string) string {
 
 // purgeTeam leaves nothing that a later team of the same name could use.
 func (tx *tx) purgeTeam(team string) {
+	tx.forgetNames(team, 0)
 	for _, k := range slices.Collect(tx.Keys(team)) {
 		keys.delete(tx.txn, k)
 	}

@@ -44,7 +44,7 @@ func TestADeletedTeamLeavesNothingToItsNamesake(t *testing.T) {
 		PutRegistryLogin{RegistryLogin{Team: "a", Registry: "r"}}, AddUpload{Name: "u", Capture: Capture{ID: "upload", Team: "a"}},
 		PutImageLayer{Key: "l", Capture: Capture{ID: "layer"}},
 		PutImage{Images: []Image{{ID: "m", Team: "a", Content: "c", Layer: "l"}}, Disk: Capture{ID: "disk", DiskOnly: true, Image: "c"}})
-	for _, release := range []Command{DeleteSandbox{"a", "x", at(1)}, DeleteTemplate{"a", "t"}} {
+	for _, release := range []Command{DeleteSandbox{"a", "x", at(1)}, DeleteTemplate{Team: "a", ID: "t"}} {
 		refuse(t, s, DeleteTeam{"a"}, rpc.Conflict)
 		apply(t, s, release)
 	}

@@ -2,6 +2,7 @@ package microvm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"slices"
@@ -12,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 	"github.com/warren-vm/warren/hostd/internal/treelink"
 	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // holdTimeout is how long a capture waits for a change to a persistent volume to finish.
@@ -69,8 +71,10 @@ func (v *VM) mountTrees(ctx context.Context, g Guest) error {
 	if len(g.Mounts)+len(v.Meta.Mounts) == 0 {
 		return nil
 	}
-	ports, err := tell(ctx, v, agentapi.MountTrees, g.Mounts)
-	if err != nil {
+	ports, err := agentapi.MountTrees.Call(ctx, Control(v.transport), g.Mounts)
+	if _, refused := errors.AsType[*rpc.Error](err); refused {
+		return rpc.Errorf(rpc.Unmountable, "the guest cannot %v", err)
+	} else if err != nil {
 		return fmt.Errorf("mount the persistent volumes: %w", err)
 	} else if len(ports) != len(g.Mounts) {
 		return fmt.Errorf("the guest's agent gave %d ports for %d persistent volumes", len(ports), len(g.Mounts))

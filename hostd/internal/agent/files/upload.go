@@ -20,7 +20,7 @@ import (
 )
 
 const (
-	// stagedBytes of an upload are received before its file is touched.
+	// stagedBytes of an upload are received in memory before its file is touched.
 	stagedBytes     = 1 << 20
 	maxUploadParts  = 100_000
 	copyBufferBytes = 128 << 10
@@ -122,12 +122,20 @@ func (d destination) store(path string, content io.Reader) (envd.Upload, error) 
 	if _, err := staged.ReadFrom(io.LimitReader(content, stagedBytes)); err != nil {
 		return envd.Upload{}, err
 	}
+	more := staged.Len() == stagedBytes
+	if more && hasData(path) {
+		whole, err := spoolFor(path, &staged, content)
+		if err != nil {
+			return envd.Upload{}, err
+		}
+		defer whole.Close()
+		content = whole
+	}
 	file, err := d.create(path)
 	if err != nil {
 		return envd.Upload{}, err
 	}
-	n, err := staged.WriteTo(file)
-	if err == nil && n == stagedBytes {
+	if _, err = staged.WriteTo(file); err == nil && more {
 		_, err = io.CopyBuffer(struct{ io.Writer }{file}, content, make([]byte, copyBufferBytes))
 	}
 	if err := errors.Join(err, file.Close()); err != nil {

@@ -85,6 +85,7 @@ func (n *node) DeleteBackup(id string) error { return n.raft.Apply(state.DeleteB
 
 // Restore fills a data directory that holds no cluster from a backup's file. Run then starts the
 // only node of a cluster that has the backup's state, keys and hosts. The old nodes count as removed.
+// It deletes nothing until an admin confirms it.
 func Restore(dataDir string, file io.Reader) (client.Backup, error) {
 	if _, err := os.Stat(raftDir(dataDir)); err == nil {
 		return client.Backup{}, fmt.Errorf("%s holds a cluster already; restore into an empty directory", dataDir)
@@ -113,6 +114,7 @@ func Restore(dataDir string, file io.Reader) (client.Backup, error) {
 	if term >= maxTerm {
 		return restored, fmt.Errorf("the clock says %s, which is too long after the backup of %s", now.Format(time.RFC3339), header.CreatedAt.Format(time.RFC3339))
 	}
+	err = errors.Join(err, store.Apply(state.BeginRestore{Collector: ids.NewToken(), Term: term}))
 	if err := errors.Join(err, os.MkdirAll(dataDir, 0o700)); err != nil {
 		return restored, err
 	}

@@ -53,6 +53,7 @@ func TestABackupRestoresOntoAnEmptyCluster(t *testing.T) {
 	to.HTTP.Transport = withHeader{to.HTTP.Transport, "Warren-Caller", "node"}
 	wantError(t, errOf(rpc.Method[rpc.Empty, uint64]("/node/v1/applied").Call(n.ctx, to, rpc.Empty{})), rpc.Denied, "removed")
 
+	must(n.ConfirmRestore(n.ctx))
 	check(t, n.DeleteSandbox(n.ctx, sb.ID))
 	n.awaitIdleHost(0)
 	n.awaitStored(2)

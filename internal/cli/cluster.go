@@ -112,7 +112,7 @@ func (a *app) restore() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return a.result(b, fmt.Sprintf("Restored backup %s of %s. Start `warren server --data-dir %s`, without --join.",
+		return a.result(b, fmt.Sprintf("Restored backup %s of %s. Start `warren server --data-dir %s`, without --join. It deletes nothing until `warren cluster store confirm`.",
 			b.ID, b.CreatedAt.Local().Format(time.RFC3339), shellQuote(dir)))
 	})
 	cmd.Flags().StringVar(&dir, "data-dir", defaultServerDir, "the new node's data `directory`")

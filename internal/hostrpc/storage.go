@@ -1,5 +1,7 @@
 package hostrpc
 
+import "time"
+
 // CaptureRef names a capture. IDs are 1 to 64 lower-case letters and digits.
 type CaptureRef struct {
 	Capture string `json:"capture"`
@@ -60,10 +62,16 @@ type SweepRequest struct {
 	Roots []string `json:"roots"`
 	// Pins is the union of all hosts' pins.
 	Pins PinList `json:"pins"`
+	// Grace is how long before Now a sweep must have first found an object unreferenced, for this one
+	// to delete it. With none, all that is unreferenced is deleted. Now is by the leader's clock.
+	Grace time.Duration `json:"grace,omitempty"`
+	Now   time.Time     `json:"now,omitzero"`
 }
 
 // SweepResult is the reply of Sweep.
 type SweepResult struct {
 	Objects int   `json:"objects"`
 	Bytes   int64 `json:"bytes"`
+	// Due is when the first grace period of what was kept ends. It is zero if nothing was kept.
+	Due time.Time `json:"due,omitzero"`
 }

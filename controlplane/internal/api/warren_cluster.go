@@ -42,6 +42,9 @@ func (a *api) clusterRoutes() []route {
 		{http.MethodPost, "/cluster/backups", clusterAdmin, a.createBackup},
 		{http.MethodGet, "/cluster/backups", clusterOperator, a.listBackups},
 		{http.MethodDelete, "/cluster/backups/{id}", clusterAdmin, a.deleteBackup},
+		{http.MethodGet, "/cluster/store", clusterOperator, a.describeStore},
+		{http.MethodPost, "/cluster/store/adopt", clusterAdmin, a.adoptStore},
+		{http.MethodPost, "/cluster/store/confirm", clusterAdmin, a.confirmRestore},
 	}
 }
 
@@ -93,4 +96,40 @@ func (a *api) listBackups(request) (reply, error) {
 
 func (a *api) deleteBackup(r request) (reply, error) {
 	return noContent, a.Cluster.DeleteBackup(r.param("id"))
+}
+
+func (a *api) describeStore(r request) (reply, error) {
+	l, err := a.Leader(r.Context())
+	if err != nil {
+		return reply{}, err
+	}
+	s := l.Stores().State()
+	return ok(client.Store{
+		ID: s.ID, Locations: s.Locations, Full: s.Full, Superseded: s.Superseded,
+		Unconfirmed: s.RestoredTerm != 0, UnknownVMs: s.UnknownVMs, UnknownCaptures: s.UnknownCaptures,
+	}), nil
+}
+
+func (a *api) adoptStore(r request) (reply, error) {
+	var req client.AdoptStoreRequest
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	if req.Host == "" {
+		return reply{}, invalidf("host is missing")
+	}
+	if err := r.leader.Stores().Adopt(r.Context(), req.Host); err != nil {
+		return reply{}, err
+	}
+	return a.describeStore(r)
+}
+
+func (a *api) confirmRestore(r request) (reply, error) {
+	if err := r.decode(&struct{}{}); err != nil {
+		return reply{}, err
+	}
+	if err := r.leader.Stores().Confirm(r.Context()); err != nil {
+		return reply{}, err
+	}
+	return a.describeStore(r)
 }

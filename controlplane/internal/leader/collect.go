@@ -1,10 +1,13 @@
 package leader
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -31,6 +34,31 @@ const (
 	forgetTimeout = 5 * time.Second
 )
 
+// DefaultCollectGrace is the default of Config.CollectGrace.
+const DefaultCollectGrace = time.Hour
+
+// grace is the time for which regular passes keep what they have found unreferenced.
+type grace struct {
+	period time.Duration
+	// keeping says that the last pass kept something, and a full store has not asked for another since.
+	keeping atomic.Bool
+}
+
+// noteRoom starts a pass if the store is full and holds garbage.
+func (l *Leader) noteRoom(r hostrpc.Report) {
+	if r.Store.Full && l.stores.has(fleet.Status{Report: r}) && l.grace.keeping.Swap(false) {
+		l.noteGarbage()
+	}
+}
+
+// gracePeriod is that of a regular pass. A full store gets none.
+func (l *Leader) gracePeriod() time.Duration {
+	if l.stores.State().Full {
+		return 0
+	}
+	return cmp.Or(l.grace.period, DefaultCollectGrace)
+}
+
 func (l *Leader) noteGarbage() {
 	select {
 	case l.garbage <- struct{}{}:
@@ -40,6 +68,10 @@ func (l *Leader) noteGarbage() {
 
 // collectRegularly is the duty that collects after deletes, at the start of a term, and on a timer.
 func (l *Leader) collectRegularly() {
+	if l.store.View().Unconfirmed() {
+		l.logger.Warn(errUnconfirmed.Error())
+		_ = l.await(l.ctx, func(view state.View) bool { return !view.Unconfirmed() }) // or the term is over
+	}
 	for delay, retry := collectDelay, collectDelay; ; {
 		if !await.Sleep(l.ctx, delay) {
 			return
@@ -52,7 +84,8 @@ func (l *Leader) collectRegularly() {
 			}
 		}
 		began := time.Now()
-		result, err := l.collect(l.ctx)
+		result, err := l.collect(l.ctx, l.gracePeriod())
+		l.grace.keeping.Store(!result.Due.IsZero())
 		rested := time.Now().Add(min(collectRest*time.Since(began), collectInterval))
 		if err != nil {
 			// The first tries of a term often find no host yet.
@@ -71,14 +104,14 @@ func (l *Leader) collectRegularly() {
 		select {
 		case <-l.store.Released():
 		case <-l.garbage:
-		case <-time.After(collectInterval):
+		case <-time.After(time.Until(soonest(result.Due, time.Now().Add(collectInterval)))):
 		case <-l.ctx.Done():
 		}
 		delay, retry = max(collectDelay, time.Until(rested)), collectDelay
 	}
 }
 
-// Collect deletes from the store what nothing refers to, now.
+// Collect deletes from the store what nothing refers to, now, without a grace period.
 func (l *Leader) Collect(ctx context.Context) (hostrpc.SweepResult, error) {
 	var forgetting []*job
 	view := l.store.View()
@@ -95,17 +128,20 @@ func (l *Leader) Collect(ctx context.Context) (hostrpc.SweepResult, error) {
 		case <-patient.Done():
 		}
 	}
-	return l.collect(ctx)
+	return l.collect(ctx, 0)
 }
 
 // collect makes one pass, in the four steps of hostrpc.Collection.
-func (l *Leader) collect(ctx context.Context) (result hostrpc.SweepResult, err error) {
+func (l *Leader) collect(ctx context.Context, grace time.Duration) (result hostrpc.SweepResult, err error) {
+	if l.store.View().Unconfirmed() {
+		return result, errUnconfirmed
+	}
 	release, err := l.acquire(ctx, l.collecting)
 	if err != nil {
 		return result, err
 	}
 	defer release()
-	sweeper, err := l.anyHost(ctx)
+	sweeper, err := l.stores.anyHost(ctx)
 	if err != nil {
 		return result, err
 	}
@@ -134,7 +170,7 @@ func (l *Leader) collect(ctx context.Context) (result hostrpc.SweepResult, err e
 	if err := l.checkAbsentHosts(view, hosts); err != nil {
 		return result, err
 	}
-	sweep := hostrpc.SweepRequest{Collection: pass, Roots: view.WithBackedUp(durableCaptures(view))}
+	sweep := hostrpc.SweepRequest{Collection: pass, Roots: view.WithBackedUp(durableCaptures(view)), Grace: grace, Now: now()}
 	crashpoint.Reach("collect-marked")
 
 	var mu sync.Mutex
@@ -150,7 +186,9 @@ func (l *Leader) collect(ctx context.Context) (result hostrpc.SweepResult, err e
 	}
 	crashpoint.Reach("collect-pinned")
 
-	if result, err = callOnce(l, sweeper, hostrpc.Sweep, sweep); err != nil {
+	if result, err = callOnce(l, sweeper, hostrpc.Sweep, sweep); errors.Is(err, rpc.Conflict) {
+		return result, err
+	} else if err != nil {
 		return result, hostError("sweep the store", sweeper, err)
 	}
 	return result, nil
@@ -175,7 +213,9 @@ func eachHost(hosts []string, action string, f func(host string) error) error {
 	g.SetLimit(parallelHostCalls)
 	for _, host := range hosts {
 		g.Go(func() error {
-			if err := f(host); err != nil {
+			if err := f(host); errors.Is(err, rpc.Conflict) { // the cluster may not delete
+				return err
+			} else if err != nil {
 				return hostError(action, host, err)
 			}
 			return nil

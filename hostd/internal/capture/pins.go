@@ -107,11 +107,11 @@ func (k *Keeper) BeginCollection(ctx context.Context, id string, sweeper bool) e
 	if !sweeper {
 		return nil
 	}
-	if err := k.cfg.Store.CheckOwner(ctx, k.cfg.Cluster); err != nil {
+	if err := k.cfg.Store.CheckMayDelete(ctx); err != nil {
 		return err
 	}
 	var listing []store.Object
-	for _, prefix := range [...]string{folder, layer.Folder, store.OwnerKey + "."} {
+	for _, prefix := range [...]string{folder, layer.Folder, ""} {
 		objects, err := k.cfg.Store.List(ctx, prefix)
 		if err != nil {
 			return err

@@ -20,13 +20,14 @@ import (
 type sweep struct {
 	pinned names // some host may be writing these
 	kept   names // pinned, and all that roots and pinned captures refer to
+	grace  grace
 
 	// What is to be deleted, in this order:
 	manifests, indexes, packs []store.Object
 }
 
-// Sweep deletes what BeginCollection listed and nothing refers to, and drops it from the cache.
-// It deletes nothing if a root's manifest cannot be read.
+// Sweep deletes what BeginCollection listed and nothing has referred to for the grace period. All
+// that nothing refers to leaves the cache. It deletes nothing if a root's manifest cannot be read.
 func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.SweepResult, error) {
 	var result hostrpc.SweepResult
 	s, err := k.plan(ctx, req)
@@ -34,11 +35,17 @@ func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.S
 		return result, fmt.Errorf("sweep, which deleted nothing: %w", err)
 	}
 	crashpoint.Reach("volumes-sweep-marked")
+	result.Due = s.grace.due()
 	for _, step := range []struct {
 		name    string
 		objects []store.Object
 	}{{"manifests", s.manifests}, {"indexes", s.indexes}, {"packs", s.packs}} {
 		if err := k.cfg.Store.Delete(ctx, step.objects); err != nil {
+			if errors.Is(err, rpc.Conflict) { // another cluster has taken over, and may open these
+				k.mu.Lock()
+				k.condemned = nil
+				k.mu.Unlock()
+			}
 			return result, fmt.Errorf("sweep: %w", err)
 		}
 		for _, o := range step.objects {
@@ -47,11 +54,15 @@ func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.S
 		}
 		crashpoint.Reach("volumes-sweep-" + step.name)
 	}
+	// This comes last, when a store that was full has room.
+	if err := k.writeCondemned(ctx, &s.grace); err != nil {
+		return result, fmt.Errorf("record what is condemned: %w", err)
+	}
 	return result, nil
 }
 
 func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, error) {
-	s := &sweep{pinned: newNames(), kept: newNames()}
+	s := &sweep{pinned: newNames(), kept: newNames(), grace: grace{period: req.Grace, now: req.Now, after: map[string]int64{}}}
 	for _, id := range append(req.Pins.Captures, req.Roots...) {
 		if err := CheckID(id); err != nil {
 			return nil, err
@@ -75,6 +86,11 @@ func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, er
 	k.mu.Unlock()
 	if err != nil {
 		return nil, err
+	}
+	if req.Grace > 0 {
+		if s.grace.before, err = k.readCondemned(ctx); err != nil {
+			return nil, err
+		}
 	}
 	if err := k.mark(ctx, s.kept, req.Roots, true); err != nil {
 		return nil, err
@@ -160,8 +176,8 @@ func (k *Keeper) condemn(s *sweep, c *collection, listed map[string]bool) (unrea
 	return nil, nil
 }
 
-// sort files an object for deletion if it is garbage, and returns the capture whose manifest that
-// was. Objects with names that Warren does not make are left alone.
+// sort files an object for deletion if it is garbage past its grace period, and returns the capture
+// whose manifest that was. Objects with names that Warren does not make are left alone.
 func (s *sweep) sort(o store.Object) (capture string) {
 	keep := s.kept
 	if o.Partial() {
@@ -169,7 +185,7 @@ func (s *sweep) sort(o store.Object) (capture string) {
 	}
 	if name, ok := strings.CutPrefix(o.Key, folder); ok {
 		id, _, dotted := strings.Cut(name, ".")
-		if CheckID(id) == nil && dotted == o.Partial() && !keep.captures[id] {
+		if CheckID(id) == nil && dotted == o.Partial() && !keep.captures[id] && !s.grace.keeps(o) {
 			if s.manifests = append(s.manifests, o); !o.Partial() {
 				return id
 			}
@@ -177,13 +193,13 @@ func (s *sweep) sort(o store.Object) (capture string) {
 	} else if name, ok := strings.CutPrefix(o.Key, layer.Folder); ok {
 		var id layer.ID
 		switch text, _, _ := strings.Cut(name, "."); {
-		case id.UnmarshalText([]byte(text)) != nil || keep.layers[id]:
+		case id.UnmarshalText([]byte(text)) != nil || keep.layers[id] || s.grace.keeps(o):
 		case strings.HasSuffix(name, layer.IndexSuffix):
 			s.indexes = append(s.indexes, o)
 		default:
 			s.packs = append(s.packs, o)
 		}
-	} else if o.Partial() { // of the owner record
+	} else if o.Partial() && store.IsRecord(o.Key) {
 		s.packs = append(s.packs, o)
 	}
 	return ""

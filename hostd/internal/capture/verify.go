@@ -4,12 +4,17 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/warren-vm/warren/hostd/internal/layer"
+	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -74,4 +79,39 @@ func (k *Keeper) Verify(ctx context.Context, ids []string) (hostrpc.VerifyResult
 		return cmp.Or(cmp.Compare(a.Capture, b.Capture), cmp.Compare(a.Object, b.Object))
 	})
 	return result, nil
+}
+
+// FindMissing names those of the captures whose manifests are not in the store, which need not be the
+// cluster's.
+func (k *Keeper) FindMissing(ctx context.Context, ids []string) ([]string, error) {
+	if err := k.cfg.Store.CheckOwner(ctx, k.cfg.Cluster); errors.Is(err, store.ErrNotFound) {
+		return ids, nil
+	} else if err != nil {
+		return nil, err
+	}
+	objects, err := k.cfg.Store.List(ctx, folder)
+	if err != nil {
+		return nil, err
+	}
+	stored := make(map[string]bool, len(objects))
+	for _, o := range objects {
+		stored[o.Key] = true
+	}
+	return slices.DeleteFunc(ids, func(id string) bool { return stored[folder+id] }), nil
+}
+
+// DoubtUploads makes the next Keeper in dir check and finish the uploads of all held captures. It is
+// for a host whose store has changed: what was durable in the last store may not be in this one.
+func DoubtUploads(dir string) error {
+	dir = filepath.Join(dir, "captures")
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, e := range entries {
+		if id, ok := strings.CutSuffix(e.Name(), durableSuffix); ok {
+			err = errors.Join(err, os.Rename(filepath.Join(dir, e.Name()), filepath.Join(dir, id+pendingSuffix)))
+		}
+	}
+	return errors.Join(err, store.Sync(dir))
 }

@@ -54,7 +54,7 @@ func newSetupCommand() *cobra.Command {
 func newDoctorCommand() *cobra.Command {
 	var host platform.Options
 	var maxSandboxes int
-	var output string
+	var output, dataDir string
 	var block volumeapi.Block
 	cmd := &cobra.Command{
 		Use:   "doctor",
@@ -74,7 +74,7 @@ func newDoctorCommand() *cobra.Command {
 			results := append(hostcheck.Run(hostcheck.Options{
 				VMM: host.VMM, Kernel: host.Kernel, AssetsDir: host.AssetsDir, AgentPath: platform.AgentPath(),
 				MaxSandboxes: cmp.Or(maxSandboxes, daemon.DefaultMaxSandboxes),
-			}), hostcheck.Block(block))
+			}), hostcheck.Block(block), hostcheck.Store(cmd.Context(), dataDir))
 			if err := show(cmd.OutOrStdout(), results); err != nil {
 				return err
 			}
@@ -86,6 +86,7 @@ func newDoctorCommand() *cobra.Command {
 	}
 	platformFlags(cmd.Flags(), &host)
 	blockFlag(cmd.Flags(), &block)
+	dataDirFlag(cmd.Flags(), &dataDir)
 	cmd.Flags().IntVar(&maxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "the value that hostd will be given")
 	cmd.Flags().StringVarP(&output, "output", "o", "table", "table or json")
 	return cmd

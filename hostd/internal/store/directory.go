@@ -25,6 +25,8 @@ type directory string
 
 func (d directory) path(key string) string { return filepath.Join(string(d), key) }
 
+func (d directory) location() string { return string(d) }
+
 // present tells a store that lacks an object from one that is itself gone, as when a share is not
 // mounted. The second is an outage.
 func (d directory) present() error {
@@ -50,11 +52,11 @@ func (d directory) put(ctx context.Context, key string, data []byte) error {
 	return publish(name, data, os.Rename)
 }
 
-func (d directory) create(_ context.Context, data []byte) error {
+func (d directory) create(_ context.Context, key string, data []byte) error {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return err
 	}
-	if err := publish(d.path(OwnerKey), data, os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := publish(d.path(key), data, os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return nil
@@ -76,7 +78,7 @@ func publish(name string, data []byte, rename func(from, to string) error) error
 	if err := errors.Join(err, f.Close()); err != nil {
 		return err
 	}
-	if filepath.Base(name) != OwnerKey {
+	if !IsRecord(filepath.Base(name)) {
 		crashpoint.Reach("volumes-upload-partial")
 	}
 	if err := rename(partial, name); err != nil {

@@ -4,69 +4,121 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"strings"
 	"time"
 
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-// OwnerKey names the record of which cluster owns the store.
-const OwnerKey = "owner.json"
+// The store's own records, which lie beside its folders.
+const (
+	// OwnerKey names the record of which cluster owns the store.
+	OwnerKey = "owner.json"
+	// CondemnedKey names the record of what collection has found unreferenced, and when.
+	CondemnedKey = "condemned.json"
+	identityKey  = "identity.json"
+	probeKey     = "probe"
+)
 
 const (
-	ownerVersion  = 1
-	maxOwnerBytes = 64 << 10
-	ownerTimeout  = 10 * time.Second
+	// collectorVersion is that of an owner record that names a collector. Releases that would delete
+	// without heeding the collector refuse it.
+	ownerVersion, collectorVersion = 1, 2
+
+	maxRecordBytes = 64 << 10
+	recordTimeout  = 10 * time.Second
 )
 
 type owner struct {
-	Version int    `json:"version"`
-	Cluster string `json:"cluster"`
+	Version   int    `json:"version"`
+	Cluster   string `json:"cluster"`
+	Collector string `json:"collector,omitempty"`
+}
+
+// IsRecord reports whether the key is that of one of the store's own records, or of a partial one.
+func IsRecord(key string) bool {
+	for _, record := range [...]string{OwnerKey, CondemnedKey, identityKey, probeKey} {
+		if key == record || strings.HasPrefix(key, record+".") {
+			return true
+		}
+	}
+	return false
 }
 
 // Claim makes the cluster the owner of a store that has none, and then does CheckOwner.
 func (s *Store) Claim(ctx context.Context, cluster string) error {
-	ctx, cancel := context.WithTimeout(ctx, ownerTimeout)
-	defer cancel()
+	s.SetCluster(cluster)
 	if err := s.CheckOwner(ctx, cluster); !errors.Is(err, ErrNotFound) {
 		return err
 	}
-	record, err := json.Marshal(owner{Version: ownerVersion, Cluster: cluster})
-	if err != nil {
+	if err := s.writeRecord(ctx, OwnerKey, owner{Version: ownerVersion, Cluster: cluster}, s.backend.create); err != nil {
 		return err
-	}
-	if err := s.backend.create(ctx, append(record, '\n')); err != nil {
-		return s.wrap("write", OwnerKey, err)
 	}
 	return s.CheckOwner(ctx, cluster)
 }
 
 // CheckOwner returns rpc.Conflict if another cluster owns the store, and ErrNotFound if none does.
 func (s *Store) CheckOwner(ctx context.Context, cluster string) error {
-	ctx, cancel := context.WithTimeout(ctx, ownerTimeout)
-	defer cancel()
-	data, err := s.Get(ctx, OwnerKey, maxOwnerBytes)
-	if err != nil {
-		return err
-	}
-	var o owner
-	switch err := json.Unmarshal(data, &o); {
+	_, err := s.readOwner(ctx, cluster)
+	return err
+}
+
+func (s *Store) readOwner(ctx context.Context, cluster string) (o owner, _ error) {
+	switch err := s.readRecord(ctx, OwnerKey, &o); {
 	case err != nil:
-		return rpc.Errorf(rpc.Damaged, "%s in the store %s is unreadable: %v", OwnerKey, s.url, err)
-	case o.Version != ownerVersion:
-		return rpc.Errorf(rpc.Conflict, "the store %s has format version %d, and this release reads version %d", s.url, o.Version, ownerVersion)
+		return o, err
+	case o.Version != ownerVersion && o.Version != collectorVersion:
+		return o, rpc.Errorf(rpc.Conflict, "the store %s has format version %d, and this release reads up to version %d", s.url, o.Version, collectorVersion)
 	case o.Cluster != cluster:
-		return rpc.Errorf(rpc.Conflict, "the store %s belongs to cluster %q, not to %q", s.url, o.Cluster, cluster)
+		return o, rpc.Errorf(rpc.Conflict, "the store %s belongs to cluster %q, not to %q", s.url, o.Cluster, cluster)
 	}
-	s.cluster.Store(&cluster)
-	return nil
+	return o, nil
 }
 
 // CheckMayDelete asks the store whether this host's cluster may delete or overwrite in it now. It
-// returns rpc.Conflict if the cluster may not. It follows a Claim or a CheckOwner that succeeded.
+// returns rpc.Conflict if the cluster may not, and rpc.Unavailable if the store is down or is not
+// the cluster's.
 func (s *Store) CheckMayDelete(ctx context.Context) error {
-	cluster := s.cluster.Load()
-	if cluster == nil {
-		return rpc.Errorf(rpc.Conflict, "the store %s has not been claimed", s.url)
+	status, err := s.lookForCluster(ctx)
+	if err == nil && status.Collector != status.Told.Collector {
+		return rpc.Errorf(rpc.Conflict, "this cluster may not delete in the store %s: either it was restored from a backup and is not confirmed, or a cluster that was has taken its place", s.url)
 	}
-	return s.CheckOwner(ctx, *cluster)
+	return err
+}
+
+// SetCollector makes this host's cluster the only one that may delete in its store.
+func (s *Store) SetCollector(ctx context.Context, c hostrpc.ClusterStore) error {
+	s.Tell(c)
+	if _, err := s.lookForCluster(ctx); err != nil {
+		return err
+	}
+	if err := s.writeRecord(ctx, OwnerKey, owner{collectorVersion, s.owner(), c.Collector}, s.backend.put); err != nil {
+		return err
+	}
+	return s.CheckMayDelete(ctx)
+}
+
+// readRecord and writeRecord work on any store, whether or not it is the cluster's.
+func (s *Store) readRecord(ctx context.Context, key string, record any) error {
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
+	data, err := s.backend.get(ctx, key, maxRecordBytes)
+	if err != nil {
+		return s.wrap("read", key, err)
+	}
+	if err := json.Unmarshal(data, record); err != nil {
+		return rpc.Errorf(rpc.Damaged, "%s in the store %s is unreadable: %v", key, s.url, err)
+	}
+	return nil
+}
+
+func (s *Store) writeRecord(ctx context.Context, key string, record any, write func(context.Context, string, []byte) error) error {
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
+	data, err := json.Marshal(record)
+	if err != nil {
+		return err
+	}
+	return s.wrap("write", key, write(ctx, key, append(data, '\n')))
 }

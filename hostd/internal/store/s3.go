@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"runtime"
 	"strings"
 
@@ -55,6 +56,14 @@ func openBucket(ctx context.Context, location string) (*bucket, error) {
 
 func (b *bucket) key(key string) *string { return aws.String(b.prefix + key) }
 
+func (b *bucket) location() string {
+	location := strings.TrimSuffix("s3://"+*b.name+"/"+b.prefix, "/")
+	if endpoint, err := url.Parse(aws.ToString(b.client.Options().BaseEndpoint)); err == nil && endpoint.Host != "" {
+		location += " at " + endpoint.Host
+	}
+	return location
+}
+
 func errorCode(err error) string {
 	if e, ok := errors.AsType[smithy.APIError](err); ok {
 		return e.ErrorCode()
@@ -67,15 +76,15 @@ func (b *bucket) put(ctx context.Context, key string, data []byte) error {
 	return err
 }
 
-func (b *bucket) create(ctx context.Context, data []byte) error {
+func (b *bucket) create(ctx context.Context, key string, data []byte) error {
 	_, err := b.client.PutObject(ctx, &s3.PutObjectInput{
-		Bucket: b.name, Key: b.key(OwnerKey), Body: bytes.NewReader(data), IfNoneMatch: aws.String("*"),
+		Bucket: b.name, Key: b.key(key), Body: bytes.NewReader(data), IfNoneMatch: aws.String("*"),
 	})
 	switch errorCode(err) {
 	case "PreconditionFailed":
 		return nil
 	case "NotImplemented": // a server without conditional writes
-		return b.put(ctx, OwnerKey, data)
+		return b.put(ctx, key, data)
 	}
 	return err
 }

@@ -1,14 +1,16 @@
 // Package store keeps named, immutable objects in S3 or in a shared directory.
 //
 // Every error wraps rpc.Damaged, if the store answered and the object is missing or of the wrong
-// length, or rpc.Unavailable, if the store did not answer.
+// length, or rpc.Unavailable, if the store did not answer or is not the cluster's.
 package store
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -27,6 +29,8 @@ const (
 	// transferTimeout bounds one request for a whole object or for a page of a listing.
 	transferTimeout = 2 * time.Minute
 	parallelDeletes = 16
+	// deleteBatch is how many objects are deleted on the strength of one CheckMayDelete.
+	deleteBatch = 256
 )
 
 // Object is an entry of a listing.
@@ -41,12 +45,15 @@ func (o Object) Partial() bool { return strings.HasSuffix(o.Key, partialSuffix) 
 // backend is one kind of store. A key is a name, or a folder, a slash and a name.
 type backend interface {
 	put(ctx context.Context, key string, data []byte) error
-	// create stores the owner record, unless there is one.
-	create(ctx context.Context, data []byte) error
+	// create stores one of the store's own records, unless it is there.
+	create(ctx context.Context, key string, data []byte) error
 	get(ctx context.Context, key string, maxBytes int64) ([]byte, error)
 	readAt(ctx context.Context, key string, p []byte, off int64) error
 	list(ctx context.Context, prefix string) ([]Object, error)
 	remove(ctx context.Context, key string) error
+	// location tells this way to a store from others.
+	location() string
+	nearlyFull() bool
 }
 
 // Store is an open store. Each method makes one attempt; see Retry.
@@ -55,7 +62,7 @@ type Store struct {
 	url               string
 	outageLimit       time.Duration
 	fetched, uploaded atomic.Int64
-	cluster           atomic.Pointer[string] // nil until the store is found to be that cluster's
+	known             knowledge
 }
 
 // Open prepares the store at an absolute directory or at s3://bucket/prefix, without reaching it.
@@ -74,6 +81,7 @@ func Open(ctx context.Context, url string, outageLimit time.Duration) (*Store, e
 	default:
 		return nil, rpc.Errorf(rpc.Invalid, "store %q is neither an absolute directory nor s3://bucket/prefix", url)
 	}
+	s.known.status.Location = s.backend.location()
 	return s, nil
 }
 
@@ -81,8 +89,16 @@ func Open(ctx context.Context, url string, outageLimit time.Duration) (*Store, e
 func (s *Store) Put(ctx context.Context, key string, data []byte) error {
 	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
 	defer cancel()
-	if err := s.backend.put(ctx, key, data); err != nil {
-		return s.wrap("write", key, err)
+	if err := s.CheckAgain(ctx); err != nil {
+		return err
+	}
+	// Checking alongside the write adds nothing to its time.
+	var check errgroup.Group
+	check.Go(func() error { return s.checkIdentity(ctx) })
+	err := s.backend.put(ctx, key, data)
+	s.noteWrite(err)
+	if err := cmp.Or(check.Wait(), s.wrap("write", key, err)); err != nil {
+		return err
 	}
 	s.uploaded.Add(int64(len(data)))
 	return nil
@@ -94,7 +110,7 @@ func (s *Store) Get(ctx context.Context, key string, maxBytes int64) ([]byte, er
 	defer cancel()
 	data, err := s.backend.get(ctx, key, maxBytes)
 	s.fetched.Add(int64(len(data)))
-	return data, s.wrap("read", key, err)
+	return data, s.readError(ctx, key, err)
 }
 
 // ReadAt fills p from an object.
@@ -102,10 +118,20 @@ func (s *Store) ReadAt(ctx context.Context, key string, p []byte, off int64) err
 	ctx, cancel := context.WithTimeout(ctx, s.attemptTimeout())
 	defer cancel()
 	if err := s.backend.readAt(ctx, key, p, off); err != nil {
-		return s.wrap("read", key, err)
+		return s.readError(ctx, key, err)
 	}
 	s.fetched.Add(int64(len(p)))
 	return nil
+}
+
+// readError calls an object missing only if it is the cluster's store that lacks it.
+func (s *Store) readError(ctx context.Context, key string, err error) error {
+	if errors.Is(err, ErrNotFound) {
+		if err := s.checkIdentity(ctx); err != nil {
+			return err
+		}
+	}
+	return s.wrap("read", key, err)
 }
 
 // List returns the objects of one folder whose keys start with prefix, partial ones included.
@@ -114,8 +140,20 @@ func (s *Store) List(ctx context.Context, prefix string) ([]Object, error) {
 	return objects, s.wrap("list", prefix, err)
 }
 
-// Delete removes objects, in any order. Missing ones are ignored.
+// Delete removes objects, in any order. Missing ones are ignored. It fails as CheckMayDelete does.
 func (s *Store) Delete(ctx context.Context, objects []Object) error {
+	for batch := range slices.Chunk(objects, deleteBatch) {
+		if err := s.CheckMayDelete(ctx); err != nil {
+			return err
+		}
+		if err := s.remove(ctx, batch); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Store) remove(ctx context.Context, objects []Object) error {
 	g, ctx := errgroup.WithContext(ctx)
 	g.SetLimit(parallelDeletes)
 	for _, o := range objects {

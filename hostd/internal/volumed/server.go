@@ -2,7 +2,6 @@ package volumed
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -22,7 +21,6 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
 	"github.com/warren-vm/warren/hostd/internal/volumefs"
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/rpc"
 )
@@ -39,6 +37,7 @@ type server struct {
 	closed      bool
 	configuring sync.Mutex
 	storage     atomic.Pointer[storage] // nil until Configure
+	refusal     atomic.Pointer[error]   // the outcome of the last Configure
 
 	mu      sync.Mutex
 	slots   map[string]*slot
@@ -54,6 +53,8 @@ type storage struct {
 	registries *linked.Registries
 	disk       *diskroom.Governor
 	*capture.Keeper
+	// stopWatching ends watchStore, and waits for it.
+	stopWatching func()
 }
 
 func newServer(cfg Config) *server {
@@ -76,15 +77,17 @@ func (s *server) close() error {
 	closing.Wait()
 	if st := s.storage.Load(); st != nil {
 		st.disk.Close()
+		st.stopWatching()
 		st.Close()
 		err = errors.Join(err, st.cache.Close())
 	}
 	return err
 }
 
-func (s *server) configure(ctx context.Context, cfg volumeapi.Config) error {
+func (s *server) configure(ctx context.Context, cfg volumeapi.Config) (err error) {
 	s.configuring.Lock()
 	defer s.configuring.Unlock()
+	defer func() { s.refusal.Store(new(err)) }()
 	cfg.Store = strings.TrimRight(cfg.Store, "/")
 	if st := s.storage.Load(); st != nil {
 		if st.cfg.Store != cfg.Store || st.cfg.ClusterID != cfg.ClusterID {
@@ -127,38 +130,12 @@ func (s *server) configure(ctx context.Context, cfg volumeapi.Config) error {
 		st.Close()
 		return errors.Join(err, st.cache.Close())
 	}
+	watching, stop := context.WithCancel(context.WithoutCancel(ctx))
+	var watcher sync.WaitGroup
+	watcher.Go(func() { s.watchStore(watching, st.store) })
+	st.stopWatching = func() { stop(); watcher.Wait() }
 	s.storage.Store(st)
 	return nil
-}
-
-// claimRecord says which store this host has used.
-type claimRecord struct {
-	Version int    `json:"version"`
-	Cluster string `json:"cluster"`
-	Store   string `json:"store"`
-}
-
-// claim takes the store for the cluster. A store that this host has used and that is now empty is
-// taken for an outage, such as a share that is not mounted, or else all in it would count as lost.
-func (s *server) claim(ctx context.Context, st *storage) error {
-	name := filepath.Join(s.dir, "store.json")
-	want := claimRecord{Version: 1, Cluster: st.cfg.ClusterID, Store: st.cfg.Store}
-	var have claimRecord
-	if data, err := os.ReadFile(name); err == nil && json.Unmarshal(data, &have) == nil && have == want {
-		err := st.store.CheckOwner(ctx, want.Cluster)
-		if errors.Is(err, store.ErrNotFound) {
-			return rpc.Errorf(rpc.Unavailable, "the store %s has lost its %s: bring it back, or delete %s to start an empty store there", want.Store, store.OwnerKey, name)
-		}
-		return err
-	}
-	if err := st.store.Claim(ctx, want.Cluster); err != nil {
-		return err
-	}
-	data, err := json.Marshal(want)
-	if err != nil {
-		return err
-	}
-	return atomicfile.Write(name, data, 0o600)
 }
 
 func (s *server) changed() {
@@ -190,7 +167,7 @@ func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequ
 	}
 	s.mu.Unlock()
 	slices.SortFunc(status.Slots, func(a, b volumeapi.SlotStatus) int { return strings.Compare(a.Name, b.Name) })
-	status.Captures, status.Stats = st.Held(), st.stats()
+	status.Captures, status.Stats, status.Store = st.Held(), st.stats(), st.store.Status()
 	return status, nil
 }
 

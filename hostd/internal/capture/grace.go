@@ -1,0 +1,94 @@
+package capture
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/store"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+const (
+	condemnedVersion  = 1
+	maxCondemnedBytes = 1 << 30
+)
+
+// condemnedRecord is kept in the store, so that any host can make the next sweep.
+type condemnedRecord struct {
+	Version int `json:"version"`
+	// Collector is that of the cluster that wrote the record. A restored cluster starts anew.
+	Collector string `json:"collector,omitempty"`
+	// Since has, for each capture and layer, the Unix millisecond at which it was first found
+	// unreferenced. The names are their objects' keys, up to the first dot.
+	Since map[string]int64 `json:"since"`
+}
+
+// grace decides which garbage one sweep keeps for a later one.
+type grace struct {
+	period time.Duration
+	now    time.Time
+	// before is what the last sweep kept, and after what this one keeps. What is referenced again is
+	// not in after, so its period starts anew if it is ever condemned again.
+	before, after map[string]int64
+}
+
+// keeps reports whether an unreferenced object is still in its grace period.
+func (g *grace) keeps(o store.Object) bool {
+	if g.period <= 0 || o.Partial() {
+		return false
+	}
+	name, _, _ := strings.Cut(o.Key, ".")
+	since, ok := g.before[name]
+	if !ok {
+		since = g.now.UnixMilli()
+	}
+	if g.now.Sub(time.UnixMilli(since)) >= g.period {
+		return false
+	}
+	g.after[name] = since
+	return true
+}
+
+// due is when the first of the kept objects may be deleted. It is zero if none is kept.
+func (g *grace) due() time.Time {
+	if len(g.after) == 0 {
+		return time.Time{}
+	}
+	return time.UnixMilli(slices.Min(slices.Collect(maps.Values(g.after)))).Add(g.period)
+}
+
+// readCondemned returns nothing for a record that it cannot use, which only lengthens the periods.
+func (k *Keeper) readCondemned(ctx context.Context) (map[string]int64, error) {
+	data, err := k.cfg.Store.Get(ctx, store.CondemnedKey, maxCondemnedBytes)
+	if err != nil && !errors.Is(err, rpc.Damaged) {
+		return nil, err
+	}
+	var r condemnedRecord
+	if json.Unmarshal(data, &r) != nil || r.Version != condemnedVersion || r.Collector != k.cfg.Store.Status().Told.Collector {
+		r.Since = nil
+	}
+	return r.Since, nil
+}
+
+// writeCondemned needs no room in the store if nothing is kept.
+func (k *Keeper) writeCondemned(ctx context.Context, g *grace) error {
+	if len(g.after) == 0 {
+		return k.cfg.Store.Delete(ctx, []store.Object{{Key: store.CondemnedKey}})
+	}
+	if maps.Equal(g.before, g.after) {
+		return nil
+	}
+	data, err := json.Marshal(condemnedRecord{condemnedVersion, k.cfg.Store.Status().Told.Collector, g.after})
+	if err != nil {
+		return err
+	}
+	if err := k.cfg.Store.CheckMayDelete(ctx); err != nil {
+		return err
+	}
+	return k.cfg.Store.Put(ctx, store.CondemnedKey, data)
+}

@@ -1,0 +1,10 @@
+package volumeapi
+
+import (
+	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/rpc"
+)
+
+// DescribeStore looks at the store now. If Configure has failed, it returns that error. It returns
+// NotFound before the first Configure.
+const DescribeStore rpc.Method[rpc.Empty, hostrpc.StoreStatus] = "/volumes/v1/describe-store"

@@ -170,6 +170,7 @@ func TestRollbackKeepsTheIdentityAndAncestrySurvivesDeletes(t *testing.T) {
 
 func TestDeletingEverythingEmptiesTheStoreUnasked(t *testing.T) {
 	c := startCluster(t)
+	c.shortenGrace()
 	c.build(client.TemplateSpec{Name: "web"})
 	sb := c.create("web")
 	c.snapshot(sb.ID, "saved")

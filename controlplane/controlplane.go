@@ -60,6 +60,8 @@ type Config struct {
 	// end, by default 5 minutes.
 	HostLease     time.Duration
 	HostLostAfter time.Duration
+	// CollectGrace is how long collection keeps what nothing refers to, by default an hour.
+	CollectGrace time.Duration
 	// MetricsListen, if set, is the address of /metrics, /livez and /readyz, which ask for no key.
 	MetricsListen string
 	// MaxRequests bounds the API's reads, deletes and other changes in progress, each by itself. One

@@ -119,6 +119,8 @@ func (n *node) lead(ctx context.Context, term uint64) error {
 		Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
 		Images: leader.ImageLimits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages},
 		Hosts:  leader.HostTimes{Lease: n.cfg.HostLease, LostAfter: n.cfg.HostLostAfter},
+
+		CollectGrace: n.cfg.CollectGrace,
 	})
 	if err != nil {
 		return err

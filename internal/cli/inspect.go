@@ -132,12 +132,12 @@ func (a *app) cluster() *cobra.Command {
 		}
 		return fmt.Errorf("missing or damaged objects: %d\nPut them back from a backup of the store, or delete what uses them", len(r.Problems))
 	})
-	collect := a.remote("collect", "Delete from the store what nothing refers to", func(ctx context.Context, _ []string) error {
+	collect := a.remote("collect", "Delete from the store what nothing refers to, without the grace period", func(ctx context.Context, _ []string) error {
 		r, err := a.api.Collect(ctx)
 		if err != nil {
 			return err
 		}
 		return a.result(r, fmt.Sprintf("Deleted %d objects, %s.", r.Objects, mib(r.Bytes)))
 	})
-	return group("cluster", "Manage the nodes, backups and the store", a.nodes(), a.joinToken(), a.removeNode(), a.backup(), a.restore(), verify, collect)
+	return group("cluster", "Manage the nodes, backups and the store", a.nodes(), a.joinToken(), a.removeNode(), a.backup(), a.restore(), a.store(), verify, collect)
 }

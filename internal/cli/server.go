@@ -31,6 +31,9 @@ func (a *app) server() *cobra.Command {
 		if cfg.TrustTags <= 0 || cfg.KeepImages <= 0 || cfg.MaxImages <= 0 {
 			return errors.New("--trust-tags, --keep-images and --max-images must be positive")
 		}
+		if cfg.CollectGrace <= 0 {
+			return errors.New("--collect-grace must be positive")
+		}
 		if cfg.CertLifetime < time.Minute {
 			return errors.New("--cert-lifetime must be a minute or more")
 		}
@@ -62,6 +65,7 @@ func (a *app) server() *cobra.Command {
 	flags.DurationVar(&cfg.TrustTags, "trust-tags", 5*time.Minute, "how long a create uses what an image's tag last resolved to")
 	flags.DurationVar(&cfg.KeepImages, "keep-images", 7*24*time.Hour, "how long an unused image is kept")
 	flags.IntVar(&cfg.MaxImages, "max-images", 2_000_000, "the `number` of images past which the least recently used are evicted")
+	flags.DurationVar(&cfg.CollectGrace, "collect-grace", time.Hour, "how long the store keeps data that nothing refers to any more")
 	flags.DurationVar(&cfg.HostLease, "host-lease", 15*time.Second, `how long a host that is cut off runs sandboxes with on_host_loss = "restore"`)
 	flags.DurationVar(&cfg.HostLostAfter, "host-lost-after", 5*time.Minute, "the silence after which a host's other sandboxes end")
 	return cmd

@@ -18,6 +18,8 @@ type Report struct {
 	OtherClasses []Class `json:"other_classes,omitempty"`
 	// Fault says why the host cannot start VMs now. While it is set, Captures can be incomplete.
 	Fault string `json:"fault,omitempty"`
+	// Store is what the host sees of its store. If that is not the cluster's, the leader sets Fault.
+	Store StoreStatus `json:"store,omitzero"`
 	// HasBaseImage says whether a Build with no From can run here.
 	HasBaseImage bool `json:"has_base_image"`
 	// Site is the ID of the directory in which the host keeps trees.

@@ -111,8 +111,12 @@ func (h *Host) waitDurable(ctx context.Context, ref hostrpc.CaptureRef) (none rp
 	for ctx.Err() == nil {
 		h.mu.Lock()
 		_, held := h.held[ref.Capture]
+		stored, wrong := h.cfg.Store.Has(ref.Capture), h.storeStatus().Mismatch(h.told)
+		named := h.cfg.StoreAt != Unnamed
 		h.mu.Unlock()
-		if h.cfg.Store.Has(ref.Capture) {
+		if named && wrong != "" {
+			return none, rpc.Errorf(rpc.Unavailable, "%s", wrong)
+		} else if stored {
 			return none, nil
 		} else if !held {
 			return none, rpc.Errorf(rpc.NotFound, "capture %s is neither here nor in the store", ref.Capture)
@@ -159,11 +163,11 @@ func (h *Host) sweep(req hostrpc.SweepRequest) (result hostrpc.SweepResult, _ er
 	}
 	kept := slices.Concat(req.Roots, req.Pins.Captures)
 	slices.Sort(kept)
-	for _, id := range h.pass.listed {
-		if _, found := slices.BinarySearch(kept, id); !found {
-			h.cfg.Store.Remove(id)
-			result.Objects++
-		}
+	if err := h.checkMayDelete(); err != nil {
+		return result, err
 	}
-	return result, nil
+	return h.cfg.Store.sweep(slices.DeleteFunc(h.pass.listed, func(id string) bool {
+		_, found := slices.BinarySearch(kept, id)
+		return found
+	}), req), nil
 }

@@ -37,6 +37,8 @@ type Config struct {
 	Token  string
 	// Store is shared by the cluster's hosts.
 	Store *Store
+	// StoreAt is the host's way to it, by default "store".
+	StoreAt string
 	// Site may be shared too. By default the host has its own.
 	Site *Site
 	// CPU tells classes apart.
@@ -85,6 +87,7 @@ type Host struct {
 	calls     map[string]int
 	builds    []hostrpc.BuildRequest
 	pass      pass
+	told      hostrpc.ClusterStore
 }
 
 type vm struct {
@@ -156,6 +159,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 			Address: address, Hostname: "simulated", Class: h.class(), OtherClasses: h.otherClasses, Labels: h.cfg.Labels, HasBaseImage: true, Site: h.cfg.Site.ID,
 			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
 		}
+		r.Store = h.storeStatus()
 		for id, v := range h.vms {
 			r.VMs = append(r.VMs, v.status(id))
 		}
@@ -201,6 +205,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Pins, h.pins)
 	locked(h, mux, hostrpc.Sweep, h.sweep)
 	hostrpc.WaitDurable.Handle(mux, h.waitDurable)
+	h.handleStore(mux)
 	h.handleImages(mux)
 	h.handleTrees(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -54,6 +54,8 @@ type Config struct {
 	Logger *slog.Logger
 	Images ImageLimits
 	Hosts  HostTimes
+	// CollectGrace is how long collection keeps what it condemns. Zero is DefaultCollectGrace.
+	CollectGrace time.Duration
 }
 
 // Leader is safe for concurrent use. Its methods' errors carry an rpc.Code where one fits.
@@ -91,6 +93,8 @@ type shared struct {
 	captureSlots chan struct{}
 	buildSlots   chan struct{}
 	collecting   chan struct{}
+	grace        grace
+	stores       *Stores
 	// garbage receives when a host has let go of data that Raft does not know.
 	garbage chan struct{}
 
@@ -123,6 +127,7 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 	l.images.init(cfg.Images)
 	l.hostTimes = cfg.Hosts.orDefaults()
 	l.leases.init()
+	l.grace.period, l.stores = cfg.CollectGrace, newStores(l)
 	view := l.store.View()
 	l.expectHosts(view)
 	// The last leader may have died between loosening a VM's rules and recording that, or before it

@@ -27,7 +27,9 @@ func (l *Leader) Observe(host string, r hostrpc.Report) (hostrpc.ReportReply, er
 		}
 		l.logger.Info("host joined", "host", host, "hostname", r.Hostname, "class", r.Class.String())
 	}
+	r = l.stores.vet(host, r)
 	l.fleet.Observe(host, r)
+	l.noteRoom(r)
 	view := l.store.View()
 	l.reconcileVMs(view, host, r.VMs)
 	l.reconcileCaptures(view, host, r)
@@ -67,7 +69,7 @@ func (l *Leader) reconcileVMs(view state.View, host string, vms []hostrpc.VMStat
 }
 
 func (l *Leader) stopStray(sb state.Sandbox, host string, vm hostrpc.VM) error {
-	if wants(sb, host, vm) {
+	if wants(sb, host, vm) || startedAfterBackup(l.store.View(), sb, vm) {
 		return nil
 	}
 	// A run that the record has reached and left never comes back. Any other could be the work of a
@@ -155,7 +157,8 @@ func (l *Leader) releaseDurable(host string, captures []string) error {
 // forgetLater makes the host let go of a capture, once it is sure that nothing will record it.
 func (l *Leader) forgetLater(host, id string) *job {
 	forget := func() error {
-		if _, recorded := l.store.View().Capture(id); recorded {
+		// To a restored cluster, all that was captured after the backup is unrecorded.
+		if _, recorded := l.store.View().Capture(id); recorded || l.store.View().Unconfirmed() {
 			return nil
 		}
 		if err := l.log.Barrier(); err != nil {

@@ -27,6 +27,8 @@ type Cluster struct {
 	AuthorityKey    []byte    `json:"authority_key"`
 	JoinTokenHashes []string  `json:"join_token_hashes,omitempty"`
 	CreatedAt       time.Time `json:"created_at"`
+
+	Store StoreRecord `json:"store,omitzero"`
 }
 
 // Host is a host that has reported at least once. What it reports stays out of Raft.

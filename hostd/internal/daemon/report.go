@@ -66,6 +66,7 @@ func (d *daemon) snapshot() hostrpc.Report {
 	}
 	disk := status.Stats.Disk
 	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= volumeapi.DiskRefusing
+	r.Store = status.Store
 	for _, c := range status.Captures {
 		if !build.Private(c.ID) {
 			r.Captures = append(r.Captures, c)

@@ -30,6 +30,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	d.builder.Register(mux)
 	d.trees.Register(mux)
+	d.storeRoutes(mux)
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {
 		if !req.Durable {

@@ -96,6 +96,8 @@ type Status struct {
 	Version  uint64                  `json:"version"`
 	Slots    []SlotStatus            `json:"slots"`
 	Captures []hostrpc.CaptureStatus `json:"captures"`
+	// Store changes Version too.
+	Store hostrpc.StoreStatus `json:"store,omitzero"`
 	// Stats is as of the reply. Most changes in it do not change Version.
 	Stats Stats `json:"stats"`
 }

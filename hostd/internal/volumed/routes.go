@@ -33,6 +33,7 @@ func (s *server) routes() http.Handler {
 	s.slotRoutes(mux)
 	s.roomRoutes(mux)
 	s.storedDataRoutes(mux)
+	s.identityRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.calls.RLock()
 		defer s.calls.RUnlock()

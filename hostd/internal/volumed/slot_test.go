@@ -291,7 +291,9 @@ func TestConfigureGuardsTheStore(t *testing.T) {
 	fails(h, volumeapi.Configure, with("cluster", "s3:///prefix", mib), rpc.Invalid, "bucket")
 	fails(h, volumeapi.Configure, with("cluster", h.config.Store, 1), rpc.Invalid, "1 MiB")
 	restore := h.hideStore()
-	fails(h, volumeapi.Configure, h.config, rpc.Unavailable, "has lost its owner.json")
-	restore()
 	call(h, volumeapi.Configure, h.config)
+	if problem := h.status().Store.Problem; !strings.Contains(problem, "has lost its owner.json") {
+		t.Errorf("the store's problem is %q", problem)
+	}
+	restore()
 }

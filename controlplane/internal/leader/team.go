@@ -53,6 +53,7 @@ func (l *Leader) promise(sb state.Sandbox, phase state.Phase) (release func(), e
 	for other := range p.teams[sb.Team] {
 		if is, _ := view.SandboxByID(other.ID); is.Phase != other.Phase && is.Phase != state.Ended && !counted[other.ID] {
 			promised, counted[other.ID] = promised.Plus(1, other.Usage()), true
+			promised.DiskMiB -= is.Usage().DiskMiB // which a pause or a resume leaves as it is
 		}
 	}
 	is, _ := view.SandboxByID(sb.ID)

@@ -3,6 +3,7 @@ package state
 import (
 	"slices"
 
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -16,13 +17,16 @@ type Usage struct {
 	// Snapshots leaves out policies' checkpoints, and Templates leaves out tags.
 	Snapshots int `json:"snapshots,omitempty"`
 	Templates int `json:"templates,omitempty"`
+	// DiskMiB adds up configured sizes: of the root disks of running and paused sandboxes, of Snapshots, of each tag's
+	// build and of builds in progress, and of volumes.
+	DiskMiB int `json:"disk_mib,omitempty"`
 }
 
 // Plus returns the sum of u and n times other.
 func (u Usage) Plus(n int, other Usage) Usage {
 	return Usage{
 		u.Sandboxes + n*other.Sandboxes, u.CPUs + n*other.CPUs, u.MemoryMiB + n*other.MemoryMiB,
-		u.Paused + n*other.Paused, u.Snapshots + n*other.Snapshots, u.Templates + n*other.Templates,
+		u.Paused + n*other.Paused, u.Snapshots + n*other.Snapshots, u.Templates + n*other.Templates, u.DiskMiB + n*other.DiskMiB,
 	}
 }
 
@@ -30,26 +34,40 @@ func (u Usage) Plus(n int, other Usage) Usage {
 func (s Sandbox) Usage() Usage {
 	switch s.Phase {
 	case Running:
-		return Usage{Sandboxes: 1, CPUs: s.Machine.CPUs, MemoryMiB: s.Machine.MemoryMiB}
+		return Usage{Sandboxes: 1, CPUs: s.Machine.CPUs, MemoryMiB: s.Machine.MemoryMiB, DiskMiB: s.Machine.DiskMiB}
 	case Paused:
-		return Usage{Paused: 1}
+		return Usage{Paused: 1, DiskMiB: s.Machine.DiskMiB}
 	default:
 		return Usage{}
 	}
 }
 
-func (s Snapshot) usage() Usage {
+// snapshotUsage needs the record of the snapshot's capture, which lasts at least as long as the snapshot.
+func (v View) snapshotUsage(s Snapshot) Usage {
 	if s.PolicyID != "" {
 		return Usage{}
 	}
-	return Usage{Snapshots: 1}
+	c, _ := v.Capture(s.Capture)
+	return Usage{Snapshots: 1, DiskMiB: c.Machine.DiskMiB}
 }
 
 func (t Template) usage() Usage {
-	if t.Of != "" {
+	u := Usage{DiskMiB: t.Active.Traits.Machine.DiskMiB}
+	if b := t.Attempt; t.Building() {
+		// Its size may not be known yet, and no disk is smaller than the base image's.
+		u.DiskMiB += max(b.Traits.Machine.DiskMiB, b.Recipe.Machine.DiskMiB, hostrpc.BaseDiskMiB) * (1 + len(b.OtherTags))
+	}
+	if t.Of == "" {
+		u.Templates = 1
+	}
+	return u
+}
+
+func (v Volume) usage() Usage {
+	if v.Phase == VolumeDeleted {
 		return Usage{}
 	}
-	return Usage{Templates: 1}
+	return Usage{DiskMiB: v.SizeMiB}
 }
 
 type teamUsage struct {
@@ -91,6 +109,7 @@ func (v View) CheckQuota(team string, promised, more Usage) error {
 		{"paused sandboxes", rpc.Denied, has.Paused, more.Paused, t.Quota.Paused},
 		{"snapshots", rpc.Denied, has.Snapshots, more.Snapshots, t.Quota.Snapshots},
 		{"templates", rpc.Denied, has.Templates, more.Templates, t.Quota.Templates},
+		{"MiB of disk", rpc.Denied, has.DiskMiB, more.DiskMiB, t.Quota.DiskMiB},
 	} {
 		if d.quota > 0 && d.more > 0 && d.has+d.more > d.quota {
 			if d.more > d.quota {
@@ -141,7 +160,8 @@ func (tx *tx) settleUsage() error {
 		if g.Usage == (Usage{}) {
 			continue
 		}
-		if t, _ := teams.first(tx.txn, byID, g.team); t.Deleted {
+		// Logs from before disk was counted have commands that changed only that for a deleted team, and succeeded.
+		if t, _ := teams.first(tx.txn, byID, g.team); t.Deleted && g.Usage != (Usage{DiskMiB: g.DiskMiB}) {
 			return notFound("team", g.team)
 		}
 		more := g.Usage
@@ -161,10 +181,13 @@ func (v View) countUsage() map[string]Usage {
 		all[sb.Team] = all[sb.Team].Plus(1, sb.Usage())
 	}
 	for s := range snapshots.under(v.txn, byID, "") {
-		all[s.Team] = all[s.Team].Plus(1, s.usage())
+		all[s.Team] = all[s.Team].Plus(1, v.snapshotUsage(s))
 	}
 	for t := range templates.under(v.txn, byID, "") {
 		all[t.Team] = all[t.Team].Plus(1, t.usage())
+	}
+	for vol := range volumes.under(v.txn, byID, "") {
+		all[vol.Team] = all[vol.Team].Plus(1, vol.usage())
 	}
 	return all
 }

@@ -22,6 +22,7 @@ type teamModel struct {
 	MaxPausedSandboxes types.Int64 `tfsdk:"max_paused_sandboxes"`
 	MaxSnapshots       types.Int64 `tfsdk:"max_snapshots"`
 	MaxTemplates       types.Int64 `tfsdk:"max_templates"`
+	MaxDiskMB          types.Int64 `tfsdk:"max_disk_mb"`
 }
 
 // fixedString is a required attribute whose change replaces the resource.
@@ -55,6 +56,7 @@ func NewTeam() resource.Resource {
 			"max_paused_sandboxes": limit("paused sandboxes"),
 			"max_snapshots":        limit("snapshots, without those that policies take"),
 			"max_templates":        limit("templates"),
+			"max_disk_mb":          limit("MiB of disk, which adds up the configured sizes of sandboxes, snapshots, templates and volumes"),
 		},
 		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m teamModel) (client.Team, error) {
@@ -76,6 +78,7 @@ func (m teamModel) spec() client.TeamSpec {
 		PausedSandboxes: int(m.MaxPausedSandboxes.ValueInt64()),
 		Snapshots:       int(m.MaxSnapshots.ValueInt64()),
 		Templates:       int(m.MaxTemplates.ValueInt64()),
+		DiskMB:          int(m.MaxDiskMB.ValueInt64()),
 	}}
 }
 
@@ -88,5 +91,6 @@ func (m teamModel) from(t client.Team) teamModel {
 	m.MaxPausedSandboxes = optionalInt(m.MaxPausedSandboxes, q.PausedSandboxes)
 	m.MaxSnapshots = optionalInt(m.MaxSnapshots, q.Snapshots)
 	m.MaxTemplates = optionalInt(m.MaxTemplates, q.Templates)
+	m.MaxDiskMB = optionalInt(m.MaxDiskMB, q.DiskMB)
 	return m
 }

@@ -60,7 +60,7 @@ func TestTheQuotaOfDiskCountsSandboxesSnapshotsBuildsAndVolumes(t *testing.T) {
 	refuse(t, s, FinishBuild{TemplateID: "t", BuildID: "b2", Capture: Capture{ID: "c2"}, Traits: larger, At: at(2)}, rpc.Denied)
 	apply(t, s, FinishBuild{TemplateID: "t", BuildID: "b2", Failure: "over the quota", At: at(2)})
 	wantDisks(t, s, 2)
-	apply(t, s, DeleteSnapshots{IDs: []string{"s"}}, DeletePool{Team: "a", ID: "p"}, DeleteTemplate{"a", "t"})
+	apply(t, s, DeleteSnapshots{IDs: []string{"s"}}, DeletePool{Team: "a", ID: "p"}, DeleteTemplate{Team: "a", ID: "t"})
 	wantDisks(t, s, 0)
 }
 

@@ -30,10 +30,12 @@ const (
 // Config is what a Governor works with.
 type Config struct {
 	// Dir is on the file system to govern.
-	Dir     string
-	Cache   *cache.Cache
-	Library *layer.Library
-	Pool    *volume.Pool
+	Dir string
+	// HoldsStore says that the store is on that file system too. Nothing is then moved, since a move would fill it.
+	HoldsStore bool
+	Cache      *cache.Cache
+	Library    *layer.Library
+	Pool       *volume.Pool
 	// Changed is called when Status has changed enough to be reported.
 	Changed func()
 	Logger  *slog.Logger
@@ -202,7 +204,7 @@ func (g *Governor) grantAllowances(r reading) time.Duration {
 
 // startMoves takes the largest writers first. The caller holds mu.
 func (g *Governor) startMoves(r reading) {
-	if r.level() < volumeapi.DiskMoving || time.Since(g.failedAt) < moveRetry {
+	if g.cfg.HoldsStore || r.level() < volumeapi.DiskMoving || time.Since(g.failedAt) < moveRetry {
 		return
 	}
 	var moving int64

@@ -61,7 +61,7 @@ func (w *Writer) Reserve(ctx context.Context, bytes int64) error {
 	err := g.await(wait, func() bool {
 		g.mu.Lock()
 		defer g.mu.Unlock()
-		if settled++; g.latest.available < 0 && g.latest.local >= g.latest.step() {
+		if settled++; g.latest.available < 0 && g.latest.local >= g.latest.step() && !g.cfg.HoldsStore {
 			settled = 0
 		}
 		// The first round may have begun before the reservation, and moved files take a moment to go.

@@ -7,6 +7,8 @@ import (
 	"net/http"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/hostd/internal/capture"
 	"github.com/warren-vm/warren/hostd/internal/diskroom"
 	"github.com/warren-vm/warren/hostd/internal/volume"
@@ -94,9 +96,16 @@ func newLargeStack(ctx context.Context, st *storage, pin *capture.Pin, bytes int
 
 func (st *storage) governDisk(s *server) (err error) {
 	st.disk, err = diskroom.Open(diskroom.Config{
-		Dir: s.dir, Cache: st.cache, Library: st.Library(), Pool: st.Pool(), Changed: s.changed, Logger: s.cfg.Logger,
+		Dir: s.dir, HoldsStore: sameFileSystem(s.dir, st.cfg.Store),
+		Cache: st.cache, Library: st.Library(), Pool: st.Pool(), Changed: s.changed, Logger: s.cfg.Logger,
 	})
 	return err
+}
+
+// sameFileSystem is false if either is not a path that exists, as the address of a bucket is not.
+func sameFileSystem(a, b string) bool {
+	var statA, statB unix.Stat_t
+	return unix.Stat(a, &statA) == nil && unix.Stat(b, &statB) == nil && statA.Dev == statB.Dev
 }
 
 func (s *server) roomRoutes(mux *http.ServeMux) {

@@ -139,6 +139,22 @@ func TestWithTheStoreDownOnlyTheLargestWriterWaits(t *testing.T) {
 	h.wantCapture(h.waitDurable(paused))
 }
 
+func TestNothingIsMovedToAStoreOnTheSameDisk(t *testing.T) {
+	t.Parallel()
+	h := startHost(t, onSmallDisk, func(h *host) { h.config.Store = h.local("store") })
+	template := h.template()
+	greedy, bystander := h.greedy(template), h.restore(template)
+	stored := total(files(h.config.Store))
+	written := greedy.writeInBackground(greedyBytes)
+	h.awaitHeld(1)
+	if grown := total(files(h.config.Store)) - stored; grown > mib {
+		t.Fatalf("the store has grown by %d bytes", grown)
+	}
+	h.wantCapture(h.waitDurable(bystander.pause()))
+	greedy.remove()
+	ensure.Error(t, <-written, nil, "")
+}
+
 func TestRemovingAHeldSlotEndsItsWaitAndFreesTheDisk(t *testing.T) {
 	t.Parallel()
 	h := startHost(t, onSmallDisk)

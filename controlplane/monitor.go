@@ -111,6 +111,7 @@ func sampleTeams(view state.View, emit monitor.Emit) {
 		f("paused_sandboxes", u.Paused)
 		f("snapshots", u.Snapshots)
 		f("templates", u.Templates)
+		f("disk_mb", u.DiskMiB)
 	}
 	var total state.Usage
 	labelled := 0

@@ -128,7 +128,7 @@ func (s *onS3) testSmallCache(t *testing.T) {
 func (s *onS3) testFullDisk(t *testing.T) {
 	k := newKeeper(t, s.Dev, client.CreateSandboxRequest{})
 	k.change(t)
-	k.Sudo(t, "head -c 4M /dev/urandom > /dev/shm/noise; sync")
+	k.Sudo(t, fmt.Sprintf("yes | head -c %dM > /dev/shm/noise; sync", 4*s.cacheMiB+32)) // more than the volume server can free
 	var free syscall.Statfs_t
 	must(t, syscall.Statfs(s.disk, &free))
 	filler, err := os.Create(s.disk + "/filler")

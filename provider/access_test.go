@@ -56,6 +56,7 @@ func TestTeamsKeysAndLoginsThroughTheirLives(t *testing.T) {
 resource "warren_team" "t" {
   name          = %q
   max_sandboxes = %d
+  max_disk_mb   = %[2]d
 }
 resource "warren_api_key" "k" {
   name = "ci"
@@ -75,7 +76,8 @@ resource "warren_registry_credentials" "r" {
 			holder := cfg
 			holder.APIKey = s.RootModule().Resources[key].Primary.Attributes["secret"]
 			me, logins := ensure.Value(ensure.Value(client.New(holder)).WhoAmI(ctx)), ensure.Value(api.Registries(ctx))
-			if me.Team != name || me.Role != role || ensure.Value(api.Team(ctx, name)).Spec.Quota.Sandboxes != version || len(ensure.Value(api.Keys(ctx, name))) != 1 ||
+			if me.Team != name || me.Role != role || ensure.Value(api.Team(ctx, name)).Spec.Quota != (client.Resources{Sandboxes: version, DiskMB: version}) ||
+				len(ensure.Value(api.Keys(ctx, name))) != 1 ||
 				len(logins) != 1 || !logins[0].UpdatedAt.After(sent) || strings.Contains(fmt.Sprint(s.RootModule().Resources[login].Primary.Attributes), "hush") {
 				return fmt.Errorf("the key is %+v, and the logins are %+v", me, logins)
 			}

@@ -16,6 +16,9 @@ type Resources struct {
 	// Snapshots leaves out those that policies take, and Templates leaves out tags.
 	Snapshots int `json:"snapshots"`
 	Templates int `json:"templates"`
+	// DiskMB adds up configured sizes: of the root disks of running and paused sandboxes, of Snapshots, of each tag of a
+	// template and of builds in progress, and of volumes.
+	DiskMB int `json:"disk_mb,omitempty"`
 }
 
 // TeamSpec declares a team.

@@ -21,6 +21,7 @@ var quotaFields = []struct {
 	{"paused", "Paused", "paused sandboxes", func(r *client.Resources) *int { return &r.PausedSandboxes }},
 	{"snapshots", "Snapshots", "snapshots", func(r *client.Resources) *int { return &r.Snapshots }},
 	{"templates", "Templates", "templates", func(r *client.Resources) *int { return &r.Templates }},
+	{"disk-mb", "Disk-MB", "MiB of disk of sandboxes, snapshots, templates and volumes", func(r *client.Resources) *int { return &r.DiskMB }},
 }
 
 // quotaFlags returns a function that sets the fields whose flags were given.

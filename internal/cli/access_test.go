@@ -16,6 +16,7 @@ func TestAccessCommandsMakeTheirCalls(t *testing.T) {
 	for _, tc := range []struct{ args, requests, reply, stdout string }{
 		{"team create ml --max-cpus 8", "POST teams " + quota(0, 8, 0), team, "ml\n"},
 		{"team update ml --max-cpus 8 --max-templates 0", "GET teams/ml; PUT teams/ml " + quota(5, 8, 0), team, "3/5"},
+		{"team create ml --max-disk-mb 9", "POST teams " + strings.Replace(quota(0, 0, 0), "}", `,"disk_mb":9}`, 1), team, "ml\n"},
 		{"team get", "GET whoami; GET teams/ml", `{"team":"ml",` + team[1:], "3/5"},
 		{"team delete ml", "DELETE teams/ml", "", "ml\n"},
 		{"key create ci --team ml --ttl 1h", `POST keys {"team":"ml","name":"ci","role":"user","ttl_seconds":3600}`, `{"secret":"e2b_1"}`, "e2b_1\n"},

@@ -38,7 +38,10 @@ func (a *api) accessRoutes() []route {
 }
 
 func wireUsage(u state.Usage) client.Resources {
-	return client.Resources{Sandboxes: u.Sandboxes, CPUCount: u.CPUs, MemoryMB: u.MemoryMiB, PausedSandboxes: u.Paused, Snapshots: u.Snapshots, Templates: u.Templates}
+	return client.Resources{
+		Sandboxes: u.Sandboxes, CPUCount: u.CPUs, MemoryMB: u.MemoryMiB, PausedSandboxes: u.Paused, Snapshots: u.Snapshots, Templates: u.Templates,
+		DiskMB: u.DiskMiB,
+	}
 }
 
 func (a *api) wireTeam(t state.Team) client.Team {
@@ -56,11 +59,12 @@ func (a *api) putTeam(r request) (reply, error) {
 	}
 	limit := func(field string, n int) error { return checkRange("quota."+field, n, 0, math.MaxInt32) }
 	if err := cmp.Or(checkName(name), limit("sandboxes", q.Sandboxes), limit("cpu_count", q.CPUCount), limit("memory_mb", q.MemoryMB),
-		limit("paused_sandboxes", q.PausedSandboxes), limit("snapshots", q.Snapshots), limit("templates", q.Templates)); err != nil {
+		limit("paused_sandboxes", q.PausedSandboxes), limit("snapshots", q.Snapshots), limit("templates", q.Templates), limit("disk_mb", q.DiskMB)); err != nil {
 		return reply{}, err
 	}
 	t, err := r.leader.PutTeam(name, state.Usage{
 		Sandboxes: q.Sandboxes, CPUs: q.CPUCount, MemoryMiB: q.MemoryMB, Paused: q.PausedSandboxes, Snapshots: q.Snapshots, Templates: q.Templates,
+		DiskMiB: q.DiskMB,
 	}, replace)
 	r.made(name)
 	return reply{putStatus(r, http.StatusCreated), a.wireTeam(t)}, err

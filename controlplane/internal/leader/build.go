@@ -86,7 +86,7 @@ func (l *Leader) build(team, templateID, buildID string) error {
 		switch {
 		case err == nil || ctx.Err() != nil:
 			return err
-		case errors.As(err, new(passing)) && t.Attempt.Tries+1 < maxBuildTries:
+		case errors.As(err, new(passing)) && !errors.As(err, new(state.QuotaError)) && t.Attempt.Tries+1 < maxBuildTries:
 			log.add(plan.BaseStep, true, "starting over: "+err.Error())
 			return err
 		}

@@ -91,7 +91,8 @@ func (l *Leader) startChildren(queue context.Context, source state.Sandbox, c st
 // A name that an earlier snapshot has moves to the new one.
 func (l *Leader) Snapshot(ctx context.Context, team, id, name string, diskOnly bool) (state.Snapshot, error) {
 	view := l.store.View()
-	if err := cmp.Or(view.CheckSnapshotName(team, name), view.CheckQuota(team, state.Usage{}, state.Usage{Snapshots: 1})); err != nil {
+	source, _ := view.Sandbox(team, id) // a missing one is reported below
+	if err := cmp.Or(view.CheckSnapshotName(team, name), view.CheckQuota(team, state.Usage{}, state.Usage{Snapshots: 1, DiskMiB: source.Machine.DiskMiB})); err != nil {
 		return state.Snapshot{}, err
 	}
 	trace.Name(l.ctx, "snapshot")

@@ -31,7 +31,7 @@ func (c RecordCapture) apply(tx *tx) error {
 	if s := c.Snapshot; s.ID != "" {
 		s.Team, s.SandboxID, s.Capture, s.Parent = sb.Team, sb.ID, sb.Capture, sb.Snapshot
 		s.RootTemplateID, s.BuildID, s.Env = sb.RootTemplateID, sb.BuildID, sb.Env
-		tx.use(s.Team, 1, s.usage())
+		tx.use(s.Team, 1, tx.snapshotUsage(s))
 		snapshots.put(tx.txn, s)
 		if sb.Snapshot = s.ID; s.PolicyID != "" {
 			sb.CheckpointedAt = s.CreatedAt

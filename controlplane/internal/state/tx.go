@@ -118,16 +118,16 @@ func (tx *tx) deleteSnapshot(id string) {
 		tx.putSandbox(sb)
 	}
 	tx.dropped = append(tx.dropped, s.Capture)
-	tx.use(s.Team, -1, s.usage())
+	tx.use(s.Team, -1, tx.snapshotUsage(s))
 	snapshots.delete(tx.txn, s)
 }
 
 func (tx *tx) putTemplate(t Template) {
 	if old, ok := templates.first(tx.txn, byID, t.ID); ok {
 		tx.dropped = append(tx.dropped, old.captures()...)
-	} else {
-		tx.use(t.Team, 1, t.usage())
+		tx.use(old.Team, -1, old.usage())
 	}
+	tx.use(t.Team, 1, t.usage())
 	templates.put(tx.txn, t)
 }
 

@@ -123,6 +123,10 @@ func (c PutVolume) apply(tx *tx) error {
 			return rpc.Errorf(rpc.Unavailable, "host %s was removed during the call", c.Volume.Host)
 		}
 	}
+	if old, ok := tx.VolumeByID(c.Volume.ID); ok {
+		tx.use(old.Team, -1, old.usage())
+	}
+	tx.use(c.Volume.Team, 1, c.Volume.usage())
 	volumes.put(tx.txn, c.Volume)
 	return nil
 }
@@ -134,6 +138,7 @@ type ForgetVolume struct {
 
 func (c ForgetVolume) apply(tx *tx) error {
 	if vol, ok := tx.VolumeByID(c.ID); ok && vol.Phase != VolumeReady {
+		tx.use(vol.Team, -1, vol.usage())
 		volumes.delete(tx.txn, vol)
 	}
 	return nil

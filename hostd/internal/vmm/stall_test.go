@@ -39,6 +39,7 @@ func TestOnlyAProcessThatSleepsForNoFileIsEndedAsStalled(t *testing.T) {
 	defer frozen.EndIfStalled(30*time.Millisecond, "it was frozen")()
 	defer asleep.EndIfStalled(300*time.Millisecond, "it slept")()
 
+	ensure.Eventually(t, "only the reader waits for a file", func() bool { return reading.WaitsForFile() && !asleep.WaitsForFile() })
 	<-asleep.Done()
 	if !strings.Contains(asleep.Fault(), "no progress for 300ms while it slept") || reading.Fault()+frozen.Fault() != "" {
 		t.Errorf("the faults are %q, %q and %q", asleep.Fault(), reading.Fault(), frozen.Fault())

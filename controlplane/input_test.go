@@ -130,6 +130,7 @@ func TestNullsAndZerosAreNotTakenForSomethingElse(t *testing.T) {
 	}
 	// A null field is an absent one, and a zero that means zero is taken.
 	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/sandboxes", `{"env":null,"timeout_seconds":null,"metadata":{"count":"0"}}`)
+	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/teams", `{"name":"a","quota":{"sandboxes":0,"disk_mb":0}}`)
 	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/pools", `{"name":"a","warm":0,"template_id":"`+must(c.Template(c.ctx, "base")).ID+`"}`)
 }
 
@@ -148,7 +149,15 @@ func TestAllowingWithoutDenyingIsRefused(t *testing.T) {
 
 func TestOnlyAStreamMaySendItsBodySlowly(t *testing.T) {
 	testsize.OnlyFull(t, "it waits for 30 s")
-	c := startCluster(t)
+	n := startNodes(t, 2)
+	var wg sync.WaitGroup
+	for _, m := range n.all {
+		wg.Go(func() { checkSlowBodies(t, n.via(m)) })
+	}
+	wg.Wait()
+}
+
+func checkSlowBodies(t *testing.T, c *cluster) {
 	sb := c.create("base")
 	// begin sends the first of a body's two bytes.
 	begin := func(request, headers string) net.Conn {

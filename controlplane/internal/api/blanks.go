@@ -7,6 +7,8 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+
+	"github.com/warren-vm/warren/controlplane/client"
 )
 
 // checkBlanks refuses the values that decoding has turned into something else than they say: a null in
@@ -64,7 +66,8 @@ func checkMember(value any, of reflect.Type, key, path string) error {
 		if !strings.EqualFold(name, key) {
 			continue
 		}
-		if value == 0.0 && field.Type.Kind() == reflect.Int && options == "omitempty" {
+		isQuota := of == reflect.TypeFor[client.Resources]() // where 0 is how a caller says "no limit"
+		if value == 0.0 && field.Type.Kind() == reflect.Int && options == "omitempty" && !isQuota {
 			return invalidf("%.200s cannot be 0; leave it out for the default", path)
 		}
 		return checkValue(value, field.Type, path)

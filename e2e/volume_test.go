@@ -34,7 +34,11 @@ func newVolume(t *testing.T, api *client.Client, endpoints, name string) volume 
 
 func (v volume) file(t *testing.T, method, path, body string) string {
 	t.Helper()
-	status, reply := harness.Request(t, method, v.endpoint+"/volumecontent/"+v.ID+"/file?force=true&path="+url.QueryEscape(path),
+	query := url.Values{"path": {path}}
+	if method == http.MethodPut {
+		query.Set("force", "true")
+	}
+	status, reply := harness.Request(t, method, v.endpoint+"/volumecontent/"+v.ID+"/file?"+query.Encode(),
 		http.Header{"Authorization": {"Bearer " + v.Token}}, strings.NewReader(body))
 	if status/100 != 2 {
 		t.Fatalf("%s %s: %d %s", method, path, status, reply)

@@ -1,6 +1,7 @@
 package harness
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -27,6 +28,8 @@ type Options struct {
 	Args []string
 	// Env holds NAME=value pairs for it and its children.
 	Env []string
+	// Bin, if set, is a directory of other programs to run, such as an earlier release's.
+	Bin string
 }
 
 // Instance is a Warren as its users see it.
@@ -164,7 +167,7 @@ func (d *Dev) start() error {
 	}
 	defer log.Close()
 	args := []string{"dev", "--data-dir", d.DataDir, "--listen", d.listen, "--vmm", VMM()}
-	cmd := exec.Command(d.warren, append(args, d.Options.Args...)...)
+	cmd := exec.Command(filepath.Join(cmp.Or(d.Options.Bin, filepath.Dir(d.warren)), "warren"), append(args, d.Options.Args...)...)
 	cmd.Env = slices.Concat(os.Environ(), []string{
 		"WARREN_CGROUP_PARENT=" + d.CgroupParent,
 		"WARREN_DNS=" + testnet.DNSIP,

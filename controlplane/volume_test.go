@@ -1,13 +1,20 @@
 package controlplane_test
 
 import (
+	"bytes"
+	"compress/gzip"
 	"context"
+	"io"
 	"net/http"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 	"github.com/warren-vm/warren/internal/simhost"
@@ -22,8 +29,24 @@ func (c *cluster) content(status int, v client.Volume, header ...string) respons
 	return c.want(status, "PUT", "/volumecontent/"+v.ID+"/file?path=%2Fa+%25", "bytes", append(header, "Authorization", "Bearer "+v.Token)...)
 }
 
-func (c *cluster) awaitNoTrees(h *simhost.Host) {
-	eventually(c.t, "the host has no trees", func() bool { return len(h.Site().Trees()) == 0 })
+// wantTrees collects, and then counts the trees in the store.
+func (c *cluster) wantTrees(want int) {
+	c.t.Helper()
+	must(c.Collect(c.ctx))
+	if trees := c.store.Trees(); len(trees) != want {
+		c.t.Errorf("the store has the trees %v, want %d", trees, want)
+	}
+}
+
+func (c *cluster) awaitHome(v client.Volume, h *simhost.Host) {
+	c.t.Helper()
+	eventually(c.t, "the host serves the volume", func() bool {
+		return must(c.Volume(c.ctx, v.ID)).Host == h.ID() && c.store.Trees()[v.ID].Home == h.ID()
+	})
+	var echo simhost.Echo
+	if c.content(200, v).into(&echo); echo.Host != h.ID() {
+		c.t.Errorf("host %s serves the volume", echo.Host)
+	}
 }
 
 func TestAVolumeIsCreatedChangedAndDeleted(t *testing.T) {
@@ -41,7 +64,7 @@ func TestAVolumeIsCreatedChangedAndDeleted(t *testing.T) {
 	other := c.volume("other")
 	wantError(t, errOf(c.UpdateVolume(c.ctx, "Data_1", other.Spec)), client.ErrConflict, "exists already")
 	v := must(c.UpdateVolume(c.ctx, "Data_1", client.VolumeSpec{Name: "data", SizeMB: 3}))
-	if limit := c.host.Site().Trees()[made.VolumeID]; limit != 3<<20 || v.Token != made.Token || v.Host != c.host.ID() {
+	if limit := c.store.Trees()[made.VolumeID].MaxBytes; limit != 3<<20 || v.Token != made.Token || v.Host != c.host.ID() {
 		t.Errorf("got %+v, and a limit of %d", v, limit)
 	}
 
@@ -62,7 +85,7 @@ func TestAVolumeIsCreatedChangedAndDeleted(t *testing.T) {
 	c.want(404, "DELETE", "/volumes/"+v.ID, "")
 	c.content(401, v)
 	check(t, c.DeleteVolume(c.ctx, "other"))
-	c.awaitNoTrees(c.host)
+	c.wantTrees(0)
 }
 
 func TestMountsBelongToASandboxAndItsForks(t *testing.T) {
@@ -115,41 +138,100 @@ func TestFilesAreFreedWhateverIsInterrupted(t *testing.T) {
 		return rpc.Errorf(rpc.Internal, "the disk failed")
 	})
 	wantError(t, errOf(c.CreateVolume(c.ctx, client.VolumeSpec{Name: "data"})), nil, "the disk failed")
-	c.awaitNoTrees(c.host)
+	c.wantTrees(0)
 
 	c.host.Intercept(string(hostrpc.PutTree), nil)
 	c.volume("data")
-	c.host.Intercept(string(hostrpc.DeleteTree), func(context.Context, func()) error { panic(http.ErrAbortHandler) })
+	c.host.Intercept(string(hostrpc.DeleteTree), func(context.Context, func()) error { return rpc.Errorf(rpc.Internal, "the store failed") })
 	check(t, c.DeleteVolume(c.ctx, "data"))
-	c.stop()
-	if len(c.host.Site().Trees()) != 1 {
-		t.Fatal("the delete was not interrupted")
-	}
+	wantError(t, errOf(c.Collect(c.ctx)), nil, "the store failed")
 	c.host.Intercept(string(hostrpc.DeleteTree), nil)
-	c.start()
-	c.awaitNoTrees(c.host)
+	c.restart()
+	c.awaitHealth()
+	c.wantTrees(0)
 }
 
-func TestAVolumesHomeIsDrainedOnlyToAHostWithItsFiles(t *testing.T) {
+func TestADeletedVolumeIsKeptForTheGracePeriodAndForItsBackups(t *testing.T) {
+	c := startCluster(t)
+	c.volume("stays")
+	older := must(c.CreateBackup(c.ctx, io.Discard))
+	v := c.volume("data")
+	backup := must(c.CreateBackup(c.ctx, io.Discard))
+	c.volume("newer")
+	check(t, c.DeleteVolume(c.ctx, "data"), c.DeleteVolume(c.ctx, "newer"))
+	later := must(c.CreateBackup(c.ctx, io.Discard))
+
+	passes := c.host.Calls(string(hostrpc.SweepTrees))
+	c.restart()
+	eventually(t, "a regular pass is made", func() bool { return c.host.Calls(string(hostrpc.SweepTrees)) > passes })
+	if trees := c.store.Trees(); len(trees) != 3 || trees[v.ID].Home != "" {
+		t.Errorf("within the grace period the store has %v", trees)
+	}
+	c.wantTrees(2)
+	check(t, c.DeleteBackup(c.ctx, backup))
+	c.wantTrees(1)
+	check(t, c.DeleteBackup(c.ctx, older), c.DeleteBackup(c.ctx, later))
+}
+
+func TestADrainMovesVolumesAndTheirFormerHomeCanBeRemoved(t *testing.T) {
 	c := startCluster(t)
 	v := c.volume("data")
-	c.join(simhost.Config{})
-	eventually(t, "both hosts report", func() bool { return len(must(c.Hosts(c.ctx))) == 2 })
 	if drain := must(c.DrainHost(c.ctx, v.Host)).Drain; drain.Done || !strings.Contains(drain.Blocked, `"data"`) {
-		t.Errorf("got %+v", drain)
+		t.Errorf("with no other host: got %+v", drain)
 	}
 	wantError(t, c.RemoveHost(c.ctx, v.Host), client.ErrConflict, "persistent volumes")
-	if other := c.volume("other"); other.Host == v.Host {
-		t.Error("a draining host got a volume")
+	heir := c.join(simhost.Config{})
+	c.awaitDrained(c.host)
+	c.awaitHome(v, heir)
+	if c.host.Calls(string(hostrpc.ReleaseTree)) == 0 {
+		t.Error("the home was not asked to store its last changes")
 	}
-
-	heir := c.join(simhost.Config{Site: c.host.Site()})
-	eventually(t, "the drain is done", func() bool { return must(c.Host(c.ctx, v.Host)).Drain.Done })
 	check(t, c.RemoveHost(c.ctx, v.Host))
-	var echo simhost.Echo
-	if c.content(200, v).into(&echo); echo.Host != heir.ID() {
-		t.Errorf("host %s serves the volume", echo.Host)
+}
+
+func TestARecordedHomeGetsBackAVolumeThatTheStoreGivesToAnother(t *testing.T) {
+	c := startCluster(t)
+	v := c.volume("data")
+	c.store.SetHome(v.ID, "another")
+	c.content(503, v)
+	c.awaitHome(v, c.host)
+}
+
+func TestAnotherHostTakesOverOnlyVolumesThatAreInTheStore(t *testing.T) {
+	testsize.OnlyFull(t, "a home must be silent for 10 s")
+	c := startCluster(t)
+	stored, old := c.volume("stored"), c.volume("old")
+	c.host.Down()
+	c.host.MoveToSite(old.ID)
+	c.restoreWith(old.ID, `"site":""`, `"site":"`+c.host.Site().ID+`"`)
+
+	other := c.join(simhost.Config{})
+	c.awaitHome(stored, other)
+	eventually(t, "the other host has been asked for both", func() bool { return other.Calls(string(hostrpc.PutTree)) >= 3 })
+	if host := must(c.Volume(c.ctx, old.ID)).Host; host != c.host.ID() || len(c.store.Trees()) != 1 {
+		t.Fatalf("the volume is on host %s, and the store has %v", host, c.store.Trees())
 	}
-	check(t, c.DeleteVolume(c.ctx, v.ID))
-	c.awaitNoTrees(heir)
+	wantError(t, c.RemoveHost(c.ctx, c.host.ID()), client.ErrConflict, "only copy")
+
+	check(t, c.host.Up())
+	c.awaitHome(old, c.host)
+	must(c.DrainHost(c.ctx, c.host.ID()))
+	c.awaitHome(old, other)
+}
+
+// restoreWith restarts the cluster from a backup, with a text replaced in the records that have the ID.
+func (c *cluster) restoreWith(id, text, with string) {
+	var file, edited bytes.Buffer
+	must(c.CreateBackup(c.ctx, &file))
+	packed := gzip.NewWriter(&edited)
+	for line := range strings.Lines(string(must(io.ReadAll(must(gzip.NewReader(&file)))))) {
+		if strings.Contains(line, id) {
+			line = strings.Replace(line, text, with, 1)
+		}
+		must(io.WriteString(packed, line))
+	}
+	c.stop()
+	check(c.t, packed.Close(), os.RemoveAll(filepath.Join(c.dir, "raft")))
+	must(controlplane.Restore(c.dir, &edited))
+	c.start()
 }

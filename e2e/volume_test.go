@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/terraform-plugin-testing/helper/resource"
 	"github.com/hashicorp/terraform-plugin-testing/plancheck"
@@ -50,8 +51,13 @@ func (v volume) file(t *testing.T, method, path, body string) string {
 // lines without a pause until /tmp/stop exists, and notes in /tmp/ended how that went.
 func startCounting(t *testing.T, sb *harness.Sandbox) {
 	t.Helper()
+	startCountingWith(t, sb, "echo $i >&3")
+}
+
+func startCountingWith(t *testing.T, sb *harness.Sandbox, write string) {
+	t.Helper()
 	sb.Sh(t, `mkdir /data/work; cd /data/work; echo here > marker
-		( i=0; while [ ! -e /tmp/stop ]; do i=$((i+1)); echo $i >&3 || break; done; echo $i $(cat marker) > /tmp/ended ) 3>> ../count >/tmp/errors 2>&1 &`)
+		( i=0; while [ ! -e /tmp/stop ]; do i=$((i+1)); `+write+` || break; done; echo $i $(cat marker) > /tmp/ended ) 3>> ../count >/tmp/errors 2>&1 &`)
 	awaitCounting(t, sb)
 }
 
@@ -169,7 +175,7 @@ func TestTerraformVolumeChangesInPlace(t *testing.T) {
 }
 
 func TestAMountFollowsItsSandboxAndItsVolumeAcrossHosts(t *testing.T) {
-	c := startCluster(t, harness.ClusterOptions{HostArgs: []string{"--persistent-dir", t.TempDir()}})
+	c := startCluster(t, harness.ClusterOptions{})
 	ctx, api := t.Context(), c.Client
 	v := newVolume(t, api, c.Endpoint, "roaming")
 	sb := c.Create(t, client.CreateSandboxRequest{Mounts: []client.Mount{{Volume: v.ID, Path: "/data"}}})
@@ -188,14 +194,37 @@ func TestAMountFollowsItsSandboxAndItsVolumeAcrossHosts(t *testing.T) {
 	sb.Delete(t)
 	_, err = api.CordonHost(ctx, far.Host)
 	must(t, err)
-	sb = c.Create(t, client.CreateSandboxRequest{Mounts: []client.Mount{{Volume: far.ID, Path: "/data"}}})
-	startCounting(t, sb)
+	sb = c.Create(t, client.CreateSandboxRequest{TimeoutSeconds: 3600, Mounts: []client.Mount{{Volume: far.ID, Path: "/data"}}})
+	startCountingWith(t, sb, "echo $i | dd of=../count oflag=append,dsync conv=notrunc status=none")
+	_, err = api.UncordonHost(ctx, far.Host)
+	must(t, err)
 
 	home := c.Host(t, far.Host)
 	home.KillHostd(t)
 	home.StartHostd(t)
 	awaitCounting(t, sb)
-	home.Kill(t)
-	awaitCounting(t, sb)
-	wantCounted(t, far, stopCounting(t, sb))
+
+	underLoad(t, c, "the home is killed", func(t *testing.T, load *harness.Load) {
+		upload := strings.Repeat("uploaded ", 1<<20)
+		far.file(t, http.MethodPut, "/upload", upload)
+		sb.Sh(t, "echo synced > /data/synced; sync /data/synced")
+		load.AllowLoss(home)
+		home.Kill(t)
+		began := time.Now()
+		awaitCounting(t, sb)
+		t.Logf("recovery: the mount answered %v after its home was killed", time.Since(began).Round(100*time.Millisecond))
+		wantCounted(t, far, stopCounting(t, sb))
+		wantEqual(t, "the synced file", far.file(t, http.MethodGet, "/synced", ""), "synced\n")
+		if far.file(t, http.MethodGet, "/upload", "") != upload {
+			t.Error("the upload has changed")
+		}
+
+		// The former home returns with its files, and must not serve from them.
+		far.file(t, http.MethodPut, "/synced", "later")
+		home.Start(t)
+		c.AwaitWhole(t)
+		c.Warren(t, "host", "drain", sb.Host).OK(t)
+		wantEqual(t, "the file at its former home", sb.Sh(t, "cat /data/synced"), "later")
+		c.Warren(t, "host", "uncordon", sb.Host).OK(t)
+	})
 }

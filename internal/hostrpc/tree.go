@@ -2,18 +2,24 @@ package hostrpc
 
 import (
 	"regexp"
+	"time"
 
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-// A tree holds the files of one persistent volume, and has its ID. It lies in a site: a directory
-// that one host has, or that several share. One of them, the tree's home, serves it. A node's call
-// for a tree makes the host that gets it the home. A host that lacks the tree answers Damaged.
+// A tree holds the files of one persistent volume, and has its ID. It is in the store, and one host,
+// its home, serves it. A tree that an earlier release made lies in a site until its home has uploaded
+// it. A site is a directory that one host has, or that several share.
 const (
-	// PutTree makes a tree, or changes its limit.
-	PutTree rpc.Method[PutTreeRequest, rpc.Empty] = "/host/v1/put-tree"
-	// DeleteTree returns once the tree's space is free. Deleting an unknown tree succeeds.
-	DeleteTree rpc.Method[TreeRef, rpc.Empty] = "/host/v1/delete-tree"
+	// PutTree makes the host the tree's home, and sets the tree's limit. The host answers Damaged, and
+	// leaves the home as it is, if the tree is neither whole in the store nor at its site.
+	PutTree rpc.Method[PutTreeRequest, PutTreeReply] = "/host/v1/put-tree"
+	// ReleaseTree makes a home store all that it has of the tree, and give it up. On another host it does nothing.
+	ReleaseTree rpc.Method[TreeRef, rpc.Empty] = "/host/v1/release-tree"
+	// DeleteTree deletes a tree from the store and the site. Deleting an unknown tree succeeds.
+	DeleteTree rpc.Method[TreeRef, SweepResult] = "/host/v1/delete-tree"
+	// SweepTrees deletes from the store what the trees that the host serves have no more use for.
+	SweepTrees rpc.Method[SweepTreesRequest, SweepResult] = "/host/v1/sweep-trees"
 )
 
 // Paths whose bodies are not JSON. Each refuses with rpc.WriteError.
@@ -49,6 +55,26 @@ type PutTreeRequest struct {
 	// Create makes the tree if it is missing.
 	Create   bool  `json:"create,omitempty"`
 	MaxBytes int64 `json:"max_bytes"`
+	// Epoch orders the calls. A host cannot take a tree from one that got it with a higher epoch.
+	Epoch uint64 `json:"epoch"`
+}
+
+// PutTreeReply is the reply of PutTree.
+type PutTreeReply struct {
+	// Stored says that the tree needs no site.
+	Stored bool `json:"stored,omitempty"`
+}
+
+// SweepTreesRequest is the argument of SweepTrees.
+type SweepTreesRequest struct {
+	// Grace is how long an object must have been garbage. With none, the host first compacts the trees.
+	Grace time.Duration `json:"grace,omitempty"`
+}
+
+// TreeReport is the part of a Report about trees.
+type TreeReport struct {
+	// Unserved names the trees that nodes have lately asked the host for, and whose home it is not.
+	Unserved []string `json:"unserved,omitempty"`
 }
 
 // Mount puts a tree at a path in a guest.

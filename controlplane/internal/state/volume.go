@@ -2,6 +2,7 @@ package state
 
 import (
 	"iter"
+	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/internal/rpc"
@@ -30,10 +31,18 @@ type Volume struct {
 	Token string      `json:"token"`
 	// SizeMiB bounds the sum of its files' sizes.
 	SizeMiB int `json:"size_mib"`
-	// Site is the directory that holds its files, and Host the one host that serves them.
+	// Site is the directory that holds the files of a volume that an earlier release made. It is empty
+	// once they are in the store. Host is the one host that serves them.
 	Site      string    `json:"site"`
 	Host      string    `json:"host"`
 	CreatedAt time.Time `json:"created_at"`
+
+	// OlderBackups were made before the volume, and Backups are those that have it, once it is deleted.
+	OlderBackups []string  `json:"older_backups,omitempty"`
+	Backups      []string  `json:"backups,omitempty"`
+	DeletedAt    time.Time `json:"deleted_at,omitzero"`
+	// Released says that the host has stopped serving a volume that is deleted.
+	Released bool `json:"released,omitempty"`
 }
 
 // Mount puts a volume at a path in a sandbox. Name is the volume's when the sandbox was created.
@@ -70,8 +79,11 @@ func (v View) VolumesOn(host string) iter.Seq[Volume] {
 // CheckNoVolumes names a volume that could not do without the host.
 func (v View) CheckNoVolumes(host string) error {
 	for vol := range v.VolumesOn(host) {
-		return rpc.Errorf(rpc.Conflict, "host %s holds persistent volumes, such as %q of team %s; delete them, or drain it once another host has its --persistent-dir",
-			host, vol.Name, vol.Team)
+		remedy := "they move when it is drained or down, and another host is in service"
+		if vol.Site != "" {
+			remedy = "it has the only copy until it has run this release long enough to upload it"
+		}
+		return rpc.Errorf(rpc.Conflict, "host %s serves persistent volumes, such as %q of team %s; %s", host, vol.Name, vol.Team, remedy)
 	}
 	return nil
 }
@@ -91,6 +103,19 @@ func (v View) VolumeHomes() iter.Seq[Volume] {
 
 // UnreadyVolumes yields those that are being created or deleted.
 func (v View) UnreadyVolumes() iter.Seq[Volume] { return volumes.under(v.txn, byPending, "") }
+
+// BackupIDs names all backups.
+func (v View) BackupIDs() (ids []string) {
+	for b := range v.Backups() {
+		ids = append(ids, b.ID)
+	}
+	return ids
+}
+
+// BackedUp reports whether a backup that is still kept has the deleted volume.
+func (v View) BackedUp(vol Volume) bool {
+	return slices.ContainsFunc(vol.Backups, func(id string) bool { return backups.has(v.txn, byID, id) })
+}
 
 // CheckVolume says why the volume could not be ready with its name.
 func (v View) CheckVolume(vol Volume) error {
@@ -127,6 +152,9 @@ func (c PutVolume) apply(tx *tx) error {
 		tx.use(old.Team, -1, old.usage())
 	}
 	tx.use(c.Volume.Team, 1, c.Volume.usage())
+	if old, _ := tx.VolumeByID(c.Volume.ID); old.Phase == VolumeReady && !c.Volume.DeletedAt.IsZero() {
+		c.Volume.Backups = slices.DeleteFunc(tx.BackupIDs(), func(id string) bool { return slices.Contains(old.OlderBackups, id) })
+	}
 	volumes.put(tx.txn, c.Volume)
 	return nil
 }

@@ -1,9 +1,9 @@
 package filetree
 
 import (
+	"context"
 	"errors"
 	"syscall"
-	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 )
@@ -18,14 +18,13 @@ func refusal(err error) (syscall.Errno, bool) {
 }
 
 // call carries out a guest's request. A refusal is in the reply.
-func (t *tree) call(session string, req fileop.Request) (reply fileop.Reply, err error) {
-	switch {
-	case req.Op == fileop.Sync:
-		if err = t.view(func(x *index) error { return t.inspect(x, req, &reply) }); err == nil {
-			err = t.syncData(req.Node)
-		}
-	case req.Op.Changes():
-		err = t.exclusive(func() error { return t.changeOnce(session, req, &reply.Result) })
+func (t *tree) call(ctx context.Context, session string, req fileop.Request) (reply fileop.Reply, err error) {
+	switch err = t.admit(ctx); {
+	case err != nil:
+	case req.Op == fileop.Sync || req.Op.Changes():
+		err = t.callAfter(ctx, session, req, &reply)
+	case req.Op == fileop.Read:
+		err = t.readFor(ctx, req, &reply)
 	default:
 		err = t.view(func(x *index) error { return t.inspect(x, req, &reply) })
 	}
@@ -34,6 +33,16 @@ func (t *tree) call(session string, req fileop.Request) (reply fileop.Reply, err
 	}
 	reply.ID = req.ID
 	return reply, err
+}
+
+func (t *tree) readFor(ctx context.Context, req fileop.Request, reply *fileop.Reply) error {
+	if req.Size < 0 || req.Size > fileop.MaxData {
+		return syscall.EINVAL
+	}
+	data := make([]byte, req.Size)
+	file, n, err := t.readData(ctx, req.Node, data, req.Offset)
+	reply.Attr, reply.Data = file.Attr, data[:n]
+	return err
 }
 
 func (t *tree) inspect(x *index, req fileop.Request, reply *fileop.Reply) (err error) {
@@ -49,54 +58,98 @@ func (t *tree) inspect(x *index, req fileop.Request, reply *fileop.Reply) (err e
 	case fileop.List:
 		n, err = x.directory(req.Node)
 		reply.N, reply.Data = int64(n.parent), fileop.EncodeEntries(x.list(req.Node, req.Name, listPage))
-	case fileop.Read:
-		if reply.Attr, err = t.regular(x, req.Node); err == nil {
-			reply.Data, err = t.readData(reply.Attr, req.Offset, req.Size)
-		}
-		return err
 	case fileop.Measure:
-		reply.Data = fileop.AppendFixed(nil, t.usage())
+		reply.Data = fileop.AppendFixed(nil, t.usage(x))
 		return nil
 	default:
 		return syscall.ENOSYS
 	}
-	if err == nil {
-		reply.Attr, err = t.describe(n)
-	}
+	t.use(n)
+	reply.Attr = n.Attr
 	return err
 }
 
-func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Result) error {
-	if last, ok := t.receipts[session]; ok && req.ID == last.ID {
-		*result = last.Result
+// callAfter serves a change or a Sync, unless the guest's last change was lost.
+func (t *tree) callAfter(ctx context.Context, session string, req fileop.Request, reply *fileop.Reply) error {
+	tracked := req.Flags&fileop.Tracked != 0
+	req.Flags &^= fileop.Tracked
+	err := t.view(func(x *index) error {
+		if kept, lost := x.lost(req.After); lost {
+			reply.Errno, reply.N = uint32(fileop.Lost), int64(kept)
+		} else if t.readOnly() && req.After > t.stored.Load() {
+			return syscall.EROFS // this copy cannot tell what became of the change
+		} else if req.Op == fileop.Sync {
+			return t.inspect(x, req, reply)
+		}
 		return nil
-	} else if req.ID < last.ID {
-		return syscall.EIO // it was held up on its way, and the guest has gone on without it
+	})
+	if err != nil || reply.Errno != 0 {
+		return err
 	}
-	result.ID = req.ID
-	err := t.change(session, req, result)
-	if errno, ok := refusal(err); ok {
-		*result, err = fileop.Failure(req.ID, errno).Result, nil
+	var stamp uint64
+	if req.Op != fileop.Sync {
+		if err = t.admitChange(ctx); err == nil && req.Op == fileop.Write {
+			err = t.joinPieces(ctx, req)
+		}
+		if err == nil {
+			err = t.exclusive(func() error {
+				defer func() { stamp = t.newest.Load() }()
+				return t.changeOnce(session, req, &reply.Result)
+			})
+		}
 	}
-	if err == nil {
-		t.receipts[session] = receipt{*result, time.Now()}
+	if err == nil && (req.Op == fileop.Sync || req.Flags&fileop.Durable != 0 || !tracked) {
+		err = t.sync(ctx)
+	}
+	if tracked {
+		reply.Data = fileop.AppendFixed(nil, fileop.Progress{Stamp: stamp, Stored: t.stored.Load()})
 	}
 	return err
 }
 
-func (t *tree) change(session string, req fileop.Request, result *fileop.Result) error {
-	switch {
-	case req.Op == fileop.Make || req.Op == fileop.Link:
-		if err := t.makeRoom(0, 1, req.Other); err != nil {
-			return err
+// changeOnce needs mu locked.
+func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Result) error {
+	var repeated bool
+	err := t.read(func(x *index) error {
+		last, ok := x.receipt(session)
+		if repeated = ok && req.ID == last.ID; repeated {
+			*result = last
+		} else if req.ID < last.ID {
+			return syscall.EIO // it was held up on its way, and the guest has gone on without it
 		}
-	case req.Op == fileop.Write || req.Op == fileop.SetAttr && req.Flags&fileop.SetSize != 0:
-		if err := t.changeBytes(session, req, result); err != nil || req.Op == fileop.Write || req.Flags == fileop.SetSize {
-			return err
-		}
+		return nil
+	})
+	if err != nil || repeated {
+		return err
+	}
+	note := func(x *index, r fileop.Result) {
+		*result = r
+		x.putReceipt(session, r)
+	}
+	err = t.change(req, note)
+	if errno, ok := refusal(err); ok {
+		return t.update(func(x *index) error {
+			note(x, fileop.Failure(req.ID, errno).Result)
+			return nil
+		})
+	}
+	return err
+}
+
+// change calls note with the result, within the change's transaction. It needs mu locked.
+func (t *tree) change(req fileop.Request, note func(*index, fileop.Result)) (err error) {
+	resizes := req.Op == fileop.SetAttr && req.Flags&fileop.SetSize != 0
+	if req.Op == fileop.Make || req.Op == fileop.Link {
+		err = t.makeRoom(0, 1, req.Other)
+	} else if req.Op == fileop.Write || resizes {
+		req.Offset, err = t.roomFor(req)
+	}
+	if err != nil {
+		return err
 	}
 	return t.update(func(x *index) (err error) {
 		var n node
+		result := fileop.Result{ID: req.ID}
 		switch req.Op {
 		case fileop.Make:
 			n, err = x.make(req.Node, req.Name, req.Mode, req.UID, req.GID, string(req.Data))
@@ -107,37 +160,22 @@ func (t *tree) change(session string, req fileop.Request, result *fileop.Result)
 		case fileop.Rename:
 			err = x.rename(req.Node, req.Name, req.Other, req.NewName, req.Flags&fileop.NoReplace == 0)
 		case fileop.SetAttr:
-			if n, err = x.setAttr(req.Args); err == nil && req.Flags&fileop.SetMtime != 0 {
-				err = t.setMtime(req.Node, req.Mtime)
+			if n, err = x.node(req.Node); err == nil && resizes {
+				x.putNode(x.resize(n, req.Size))
+			}
+			if err == nil {
+				n, err = x.setAttr(req.Args)
+			}
+		case fileop.Write:
+			if n, err = x.node(req.Node); err == nil && len(req.Data) > 0 {
+				result.N, err = int64(len(req.Data)), t.writeData(x, req.Node, req.Offset, req.Data)
+				n = x.putNode(x.resize(n, max(n.Size, req.Offset+result.N)))
 			}
 		}
-		if err == nil {
-			result.Attr, err = t.describe(n)
-			x.putReceipt(session, *result)
+		if result.Attr = n.Attr; err == nil {
+			t.use(n)
+			note(x, result)
 		}
 		return err
 	})
-}
-
-// changeBytes writes or truncates.
-func (t *tree) changeBytes(session string, req fileop.Request, result *fileop.Result) error {
-	describe := func(x *index) (err error) {
-		result.Attr, err = t.regular(x, req.Node)
-		return err
-	}
-	if err := t.read(describe); err != nil {
-		return err
-	}
-	result.N = int64(len(req.Data))
-	switch {
-	case req.Op == fileop.SetAttr:
-		if err := t.truncate(result.Attr, req.Size); err != nil {
-			return err
-		}
-		return t.read(describe)
-	case req.Flags&fileop.Append != 0:
-		return t.appendOnce(session, result.Attr, req)
-	default:
-		return t.writeData(result.Attr, req.Offset, req.Data)
-	}
 }

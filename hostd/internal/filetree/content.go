@@ -118,6 +118,8 @@ func explain(p string, err error) error {
 		return rpc.Errorf(rpc.Conflict, "%.300q is a directory", p)
 	case syscall.ENOSPC, syscall.ESTALE: // an upload that is purged has made room for another writer
 		return rpc.Errorf(rpc.Conflict, "there is no room for %.300q: the volume is at its limit of bytes or entries, or its host's disk is full", p)
+	case syscall.EROFS:
+		return rpc.Errorf(rpc.Conflict, "%.300q cannot be changed: the volume is read-only until an admin confirms that this cluster, and not another, is the store's", p)
 	case errLeaves:
 		return rpc.Errorf(rpc.Invalid, "%.300q goes through a symbolic link that leaves the volume", p)
 	default:
@@ -139,7 +141,12 @@ func (s *Site) registerContent(mux *http.ServeMux) {
 			q, err := parseQuery(r.URL.RawQuery)
 			c := contentCall{query: q, w: w, r: r}
 			if err == nil {
-				c.tree, err = s.tree(r.PathValue("id"), claim)
+				c.tree, err = s.awaitTree(r.Context(), r.PathValue("id"))
+			}
+			if err == nil && method == http.MethodGet {
+				err = c.admit(r.Context())
+			} else if err == nil {
+				err = explain(c.path, c.admitChange(r.Context()))
 			}
 			if err == nil {
 				err = explain(c.path, serve(c))
@@ -160,7 +167,11 @@ func (s *Site) registerContent(mux *http.ServeMux) {
 	handle(http.MethodDelete, "path", contentCall.deletePath)
 }
 
+// reply acknowledges a change only once it is in the store.
 func (c contentCall) reply(status int, n node, err error) error {
+	if err == nil && c.r.Method != http.MethodGet {
+		err = c.sync(c.r.Context())
+	}
 	if err == nil {
 		c.w.Header().Set("Content-Type", "application/json")
 		c.w.WriteHeader(status)
@@ -170,13 +181,15 @@ func (c contentCall) reply(status int, n node, err error) error {
 }
 
 func (c contentCall) getFile() error {
-	f, err := c.openFile(c.path)
+	f, err := c.openFile(c.r.Context(), c.path)
+	if err == nil && f.Size() > 0 && c.r.Header.Get("Range") == "" {
+		_, err = f.ReadAt(make([]byte, 1), 0) // a later failure can only cut the reply short
+	}
 	if err != nil {
 		return err
 	}
 	c.w.Header().Set("Content-Type", "application/octet-stream")
-	if f != nil {
-		defer f.Close()
+	if f.Size() > 0 {
 		http.ServeContent(c.w, c.r, "", time.Time{}, f)
 	}
 	return nil
@@ -192,7 +205,7 @@ func (c contentCall) putFile() error {
 	if err != nil {
 		return err
 	}
-	n, err := c.upload(c.path, c.metadata, c.force, c.r.Body)
+	n, err := c.upload(c.r.Context(), c.path, c.metadata, c.force, c.r.Body)
 	return c.reply(http.StatusCreated, n, err)
 }
 
@@ -253,6 +266,9 @@ func (c contentCall) deletePath() error {
 		return rpc.Errorf(rpc.Invalid, "a volume's top directory cannot be removed")
 	}
 	err := c.removeAll(c.path)
+	if err == nil {
+		err = c.sync(c.r.Context())
+	}
 	if err == nil {
 		c.w.WriteHeader(http.StatusNoContent)
 	}

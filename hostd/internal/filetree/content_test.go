@@ -9,10 +9,11 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/url"
+	"os"
 	"path"
-	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/iotest"
@@ -109,7 +110,6 @@ func TestSymbolicLinksAreFollowedOnlyWithinTheTree(t *testing.T) {
 
 func TestALargeDirectoryIsListedAndRemovedWhole(t *testing.T) {
 	h := newHost(t)
-	h.opened().db.NoSync = true
 	dir, want := h.want(0, making(fileop.Root, "d", syscall.S_IFDIR, "")).Attr.Node, []string(nil)
 	for i := range 2*listPage + 1 {
 		want = append(want, fmt.Sprintf("/d/%04d", i))
@@ -128,7 +128,7 @@ func TestAFailedUploadChangesNothing(t *testing.T) {
 	h.content("", "PUT file", "/f", "", "old")
 	h.content(rpc.Conflict, "PUT file", "/f", "force=true", strings.Repeat("x", treeBytes))
 	cut := io.MultiReader(strings.NewReader(strings.Repeat("x", fileop.MaxData+1)), iotest.ErrReader(io.ErrUnexpectedEOF))
-	if _, err := h.opened().upload("/f", metadata{}, true, cut); !errors.Is(err, errCutUpload) {
+	if _, err := h.opened().upload(t.Context(), "/f", metadata{}, true, cut); !errors.Is(err, errCutUpload) {
 		t.Errorf("got %v", err)
 	}
 	if got := h.content("", "GET file", "/f", "", ""); got != "old" || h.opened().bytes != 3 {
@@ -136,12 +136,23 @@ func TestAFailedUploadChangesNothing(t *testing.T) {
 	}
 }
 
-func TestTransfersAreStreamed(t *testing.T) {
-	const size = 64 << 20
+func TestATransferNeedsLittleOfTheHostsDisk(t *testing.T) {
+	const size = 2 * minCacheBytes
 	h := newHost(t)
 	ensure.NoError(t, h.put(false, size))
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
+	h.cache.space = func() (free, total uint64) { return 2 * reservedBytes, 2 * reservedBytes }
+	var most atomic.Int64
+	dir := h.opened().dir
+	h.store.before = func(string, string) error {
+		var used int64
+		for _, f := range ensure.Value(os.ReadDir(dir)) {
+			if info, err := f.Info(); err == nil {
+				used += info.Size()
+			}
+		}
+		most.Store(max(most.Load(), used))
+		return nil
+	}
 	sent, received := sha256.New(), sha256.New()
 	h.request(http.MethodPut, "file", "/big", "", io.TeeReader(io.LimitReader(rand.NewChaCha8([32]byte{}), size), sent)).Body.Close()
 	res := h.request(http.MethodGet, "file", "/big", "", nil)
@@ -149,9 +160,17 @@ func TestTransfersAreStreamed(t *testing.T) {
 	if n := ensure.Value(io.Copy(received, res.Body)); n != size || !slices.Equal(sent.Sum(nil), received.Sum(nil)) {
 		t.Errorf("got %d bytes, or other ones", n)
 	}
-	if runtime.ReadMemStats(&after); after.TotalAlloc-before.TotalAlloc > size/8 {
-		t.Errorf("the transfers allocated %d bytes", after.TotalAlloc-before.TotalAlloc)
+	if most.Load() > minCacheBytes+(maxWaitingSegments+2)*segmentBytes {
+		t.Errorf("the host held %d bytes", most.Load())
 	}
+
+	ensure.NoError(t, h.put(false, 2*size))
+	h.cache.space = func() (free, total uint64) { return 0, 2 * reservedBytes }
+	h.content(rpc.Conflict, "PUT file", "/more", "", "x")
+	if h.cache.bytes != 0 {
+		t.Errorf("the cache keeps %d bytes of a full disk", h.cache.bytes)
+	}
+	h.content("", "DELETE path", "/big", "", "")
 }
 
 func FuzzAQueryGivesACleanPath(f *testing.F) {

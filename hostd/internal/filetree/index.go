@@ -5,11 +5,9 @@ import (
 	"cmp"
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"slices"
 	"strings"
 	"syscall"
-	"time"
 
 	"go.etcd.io/bbolt"
 
@@ -23,15 +21,33 @@ var (
 	namesBucket    = []byte("names")    // directory and name: number, type
 	orphansBucket  = []byte("orphans")  // number: nothing
 	receiptsBucket = []byte("receipts") // session: time, fileop.Result
+	blocksBucket   = []byte("blocks")   // number and block: pieces
+	segmentsBucket = []byte("segments") // position: segmentUse
+	lossesBucket   = []byte("losses")   // a generation's start: the last position that it took over
 
-	versionKey  = []byte("version")
+	// storedBuckets are in the store too. There a record's key begins with its bucket's place in this list.
+	storedBuckets = [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, receiptsBucket, blocksBucket, segmentsBucket, lossesBucket}
+
 	maxBytesKey = []byte("max_bytes")
+)
+
+// These buckets are only the home's.
+var (
+	changedBucket   = []byte("changed")   // the key of each record that has changed in the open segment: nothing
+	sealedBucket    = []byte("sealed")    // position: the records of a segment that is not stored yet
+	progressBucket  = []byte("progress")  // one of the keys below: a number
+	condemnedBucket = []byte("condemned") // the key of an object: since when it is garbage, and its size
+
+	storedKey          = []byte("stored")
+	checkpointKey      = []byte("checkpoint")
+	checkpointBytesKey = []byte("checkpoint_bytes")
+	logBytesKey        = []byte("log_bytes") // the size of the segments since the checkpoint
+	condemnedKey       = []byte("condemned") // the checkpoint plus the newest position, when garbage was last looked for
 )
 
 const permissions = 0o7777
 
-// node is the record of a file. A regular file that has ever held bytes takes its size and its
-// time of modification from them.
+// node is the record of a file.
 type node struct {
 	fileop.Attr
 	parent uint64 // of a directory
@@ -45,7 +61,8 @@ type index struct {
 	// err is the first failure to write, which fails the transaction.
 	err error
 	// What the tree must note once the transaction is committed.
-	added             int64
+	changed           bool
+	added, grown      int64
 	orphaned, adopted []uint64
 }
 
@@ -53,37 +70,38 @@ func number(n uint64) []byte { return binary.BigEndian.AppendUint64(nil, n) }
 
 func nameKey(dir uint64, name string) []byte { return append(number(dir), name...) }
 
-func formatIndex(tx *bbolt.Tx) error {
-	if tx.Bucket(settingsBucket) != nil {
-		return nil
-	}
-	for _, name := range [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, receiptsBucket} {
-		if _, err := tx.CreateBucket(name); err != nil {
-			return err
-		}
-	}
-	x := &index{Tx: tx, now: time.Now().UnixNano()}
-	x.setSetting(versionKey, formatVersion)
+func (x *index) makeRoot() {
 	root := x.newNode(syscall.S_IFDIR|0o777, 0, 0)
 	root.Links, root.parent = 2, fileop.Root
 	x.putNode(root)
-	return x.err
 }
 
+// write changes a record, or deletes it if value is nil, without a note for the store.
+func (x *index) write(bucket, key, value []byte) {
+	if value == nil {
+		x.err = cmp.Or(x.err, x.Bucket(bucket).Delete(key))
+	} else {
+		x.err = cmp.Or(x.err, x.Bucket(bucket).Put(key, value))
+	}
+}
+
+// put is write for a record that goes to the store with the open segment.
 func (x *index) put(bucket, key, value []byte) {
-	x.err = cmp.Or(x.err, x.Bucket(bucket).Put(key, value))
+	place := slices.IndexFunc(storedBuckets, func(name []byte) bool { return bytes.Equal(name, bucket) })
+	x.write(bucket, key, value)
+	x.write(changedBucket, append([]byte{byte(place)}, key...), []byte{})
+	x.changed = true
 }
 
-func (x *index) delete(bucket, key []byte) { x.err = cmp.Or(x.err, x.Bucket(bucket).Delete(key)) }
+func (x *index) delete(bucket, key []byte) { x.put(bucket, key, nil) }
 
-func (x *index) setting(key []byte) int64 {
-	if b := x.Bucket(settingsBucket); b != nil && len(b.Get(key)) == 8 {
-		return int64(binary.BigEndian.Uint64(b.Get(key)))
+// get returns a record that is one number, or 0.
+func (x *index) get(bucket, key []byte) uint64 {
+	if value := x.Bucket(bucket).Get(key); len(value) == 8 {
+		return binary.BigEndian.Uint64(value)
 	}
 	return 0
 }
-
-func (x *index) setSetting(key []byte, v int64) { x.put(settingsBucket, key, number(uint64(v))) }
 
 func (x *index) newNode(mode, uid, gid uint32) node {
 	id, err := x.Bucket(nodesBucket).NextSequence()
@@ -94,8 +112,12 @@ func (x *index) newNode(mode, uid, gid uint32) node {
 // putNode stores a record, as changed now.
 func (x *index) putNode(n node) node {
 	n.Ctime = x.now
-	x.put(nodesBucket, number(n.Node), slices.Concat(fileop.AppendFixed(nil, n.Attr), number(n.parent), []byte(n.target)))
+	x.put(nodesBucket, number(n.Node), n.encode())
 	return n
+}
+
+func (n node) encode() []byte {
+	return slices.Concat(fileop.AppendFixed(nil, n.Attr), number(n.parent), []byte(n.target))
 }
 
 func (x *index) node(id uint64) (node, error) {
@@ -103,9 +125,13 @@ func (x *index) node(id uint64) (node, error) {
 	if value == nil {
 		return node{}, syscall.ESTALE
 	}
+	return decodeNode(value)
+}
+
+func decodeNode(value []byte) (node, error) {
 	attr, rest, err := fileop.CutFixed[fileop.Attr](value)
 	if err != nil || len(rest) < 8 {
-		return node{}, fmt.Errorf("the record of file %d is damaged", id)
+		return node{}, errors.New("the record of a file is damaged")
 	}
 	return node{attr, binary.BigEndian.Uint64(rest), string(rest[8:])}, nil
 }
@@ -114,6 +140,17 @@ func (x *index) directory(id uint64) (node, error) {
 	n, err := x.node(id)
 	if err == nil && !n.Is(syscall.S_IFDIR) {
 		err = syscall.ENOTDIR
+	}
+	return n, err
+}
+
+// regular returns a file that can hold bytes.
+func (x *index) regular(id uint64) (node, error) {
+	n, err := x.node(id)
+	if err == nil && n.Is(syscall.S_IFDIR) {
+		err = syscall.EISDIR
+	} else if err == nil && !n.Is(syscall.S_IFREG) {
+		err = syscall.EINVAL
 	}
 	return n, err
 }

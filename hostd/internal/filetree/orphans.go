@@ -2,8 +2,6 @@ package filetree
 
 import (
 	"errors"
-	"io/fs"
-	"os"
 	"slices"
 	"sync"
 	"syscall"
@@ -30,6 +28,7 @@ type orphans struct {
 type orphan struct {
 	id   uint64
 	used time.Time
+	size int64
 }
 
 func (o *orphans) add(id uint64) {
@@ -60,10 +59,25 @@ func (o *orphans) oldestFirst() []orphan {
 	defer o.mu.Unlock()
 	all := make([]orphan, 0, len(o.used))
 	for id, used := range o.used {
-		all = append(all, orphan{id, used})
+		all = append(all, orphan{id: id, used: used})
 	}
 	slices.SortFunc(all, func(a, b orphan) int { return a.used.Compare(b.used) })
 	return all
+}
+
+// measureOrphans is oldestFirst with sizes. It needs mu.
+func (t *tree) measureOrphans() ([]orphan, error) {
+	all := t.orphans.oldestFirst()
+	return all, t.read(func(x *index) error {
+		for i := range all {
+			n, err := x.node(all[i].id)
+			if err != nil {
+				return err
+			}
+			all[i].size = n.Size
+		}
+		return nil
+	})
 }
 
 // makeRoom purges orphans, other than spare, if the tree cannot otherwise grow by so much. It
@@ -78,17 +92,17 @@ func (t *tree) makeRoom(bytes, entries int64, spare uint64) error {
 	if bytes <= 0 && entries <= 0 {
 		return nil
 	}
+	all, err := t.measureOrphans()
+	if err != nil {
+		return err
+	}
 	var victims []uint64
-	for _, o := range t.orphans.oldestFirst() {
+	for _, o := range all {
 		if bytes <= 0 && entries <= 0 && (time.Since(o.used) < orphanRest || len(victims) >= purgeBatch) {
 			break
 		}
-		size, err := t.size(o.id)
-		if err != nil {
-			return err
-		}
 		if o.id != spare {
-			victims, bytes, entries = append(victims, o.id), bytes-size, entries-1
+			victims, bytes, entries = append(victims, o.id), bytes-o.size, entries-1
 		}
 	}
 	if bytes > 0 || entries > 0 {
@@ -102,6 +116,11 @@ func (t *tree) purge(ids []uint64) error {
 	for batch := range slices.Chunk(ids, purgeBatch) {
 		err := t.update(func(x *index) error {
 			for _, id := range batch {
+				n, err := x.node(id)
+				if err != nil {
+					return err
+				}
+				x.resize(n, 0)
 				x.delete(nodesBucket, number(id))
 				x.delete(orphansBucket, number(id))
 			}
@@ -111,19 +130,12 @@ func (t *tree) purge(ids []uint64) error {
 		if err != nil {
 			return err
 		}
-		for _, id := range batch {
-			size, _ := t.size(id) // then the removal fails too
-			if err := os.Remove(t.dataPath(id)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-				return err
-			}
-			t.bytes -= size
-		}
 	}
 	return nil
 }
 
-// tidy purges the orphans that were last used before the given time, and old receipts.
-func (t *tree) tidy(unusedSince time.Time) error {
+// expire purges the orphans that were last used before the given time, and old receipts.
+func (t *tree) expire(unusedSince time.Time) error {
 	return t.exclusive(func() error {
 		var ids []uint64
 		for _, o := range t.orphans.oldestFirst() {

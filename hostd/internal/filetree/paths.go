@@ -1,9 +1,9 @@
 package filetree
 
 import (
+	"context"
 	"errors"
 	"io"
-	"os"
 	"path"
 	"strings"
 	"syscall"
@@ -111,9 +111,7 @@ func (t *tree) edit(names int, f func(*index) (node, error)) (n node, err error)
 			return err // it may need fewer, so the transaction decides
 		}
 		return t.update(func(x *index) (err error) {
-			if n, err = f(x); err == nil {
-				n.Attr, err = t.describe(n)
-			}
+			n, err = f(x)
 			return err
 		})
 	})
@@ -122,27 +120,36 @@ func (t *tree) edit(names int, f func(*index) (node, error)) (n node, err error)
 
 func (t *tree) stat(p string, follow bool) (n node, err error) {
 	err = t.view(func(x *index) (err error) {
-		if n, err = x.resolve(p, follow); err == nil {
-			n.Attr, err = t.describe(n)
-		}
+		n, err = x.resolve(p, follow)
 		return err
 	})
 	return n, err
 }
 
-// openFile returns nil for a file without bytes.
-func (t *tree) openFile(p string) (f *os.File, err error) {
-	err = t.view(func(x *index) error {
-		n, err := x.resolve(p, true)
-		if err == nil {
-			n.Attr, err = t.regular(x, n.Node)
-		}
-		if err == nil && n.Size > 0 {
-			f, err = os.Open(t.dataPath(n.Node))
+// openFile returns the file's bytes, also once it has been replaced.
+func (t *tree) openFile(ctx context.Context, p string) (*io.SectionReader, error) {
+	var n node
+	err := t.view(func(x *index) (err error) {
+		if n, err = x.resolve(p, true); err == nil {
+			n, err = x.regular(n.Node)
 		}
 		return err
 	})
-	return f, err
+	return io.NewSectionReader(fileReader{ctx, t, n.Node}, 0, n.Size), err
+}
+
+type fileReader struct {
+	ctx  context.Context
+	tree *tree
+	id   uint64
+}
+
+func (r fileReader) ReadAt(p []byte, offset int64) (int, error) {
+	_, n, err := r.tree.readData(r.ctx, r.id, p, offset)
+	if err == nil && n < len(p) {
+		err = io.EOF
+	}
+	return n, err
 }
 
 // destination returns the file that an upload replaces, or the defaults for a new one.
@@ -164,8 +171,8 @@ func (x *index) destination(p string, force bool) (fileop.Attr, error) {
 	return defaults(0o644), nil
 }
 
-// upload gives the file its name only once all its bytes are on the disk.
-func (t *tree) upload(p string, m metadata, force bool, body io.Reader) (node, error) {
+// upload gives the file its name only after all its bytes.
+func (t *tree) upload(ctx context.Context, p string, m metadata, force bool, body io.Reader) (node, error) {
 	file, err := t.edit(len(split(p)), func(x *index) (node, error) {
 		base, err := x.destination(p, force)
 		a := m.over(base)
@@ -177,7 +184,7 @@ func (t *tree) upload(p string, m metadata, force bool, body io.Reader) (node, e
 		return file, err
 	}
 	var named node
-	if err = t.fill(file.Node, body); err == nil {
+	if err = t.fill(ctx, file.Node, body); err == nil {
 		named, err = t.edit(0, func(x *index) (node, error) {
 			dir, err := x.parent(p, metadata{UID: m.UID, GID: m.GID}, force)
 			if err == nil && force {
@@ -197,7 +204,7 @@ func (t *tree) upload(p string, m metadata, force bool, body io.Reader) (node, e
 	return named, err
 }
 
-func (t *tree) fill(id uint64, body io.Reader) error {
+func (t *tree) fill(ctx context.Context, id uint64, body io.Reader) error {
 	for buffer, ended := make([]byte, fileop.MaxData), false; !ended; {
 		// Not io.ReadFull, which reports a short last piece as net/http reports a cut body.
 		n := 0
@@ -207,18 +214,15 @@ func (t *tree) fill(id uint64, body io.Reader) error {
 				return errCutUpload
 			}
 		}
-		err := t.exclusive(func() (err error) {
-			var file fileop.Attr
-			if err = t.read(func(x *index) error { file, err = t.regular(x, id); return err }); err != nil {
-				return err
-			}
-			return t.writeData(file, file.Size, buffer[:n])
-		})
-		if err != nil {
+		if err := t.admitChange(ctx); err != nil {
+			return err
+		}
+		write := fileop.Request{Args: fileop.Args{Op: fileop.Write, Node: id, Flags: fileop.Append}, Data: buffer[:n]}
+		if err := t.exclusive(func() error { return t.change(write, func(*index, fileop.Result) {}) }); err != nil {
 			return err
 		}
 	}
-	return t.syncData(id)
+	return nil
 }
 
 // discard purges a failed upload. If that fails too, it goes as any orphan does.
@@ -278,9 +282,7 @@ func (t *tree) walk(dir uint64, p string, depth int, visit func(string, node) er
 			entries = x.list(dir, after, listPage)
 			nodes = make([]node, len(entries))
 			for i := 0; i < len(entries) && err == nil; i++ {
-				if nodes[i], err = x.node(entries[i].Node); err == nil {
-					nodes[i].Attr, err = t.describe(nodes[i])
-				}
+				nodes[i], err = x.node(entries[i].Node)
 			}
 			return err
 		})

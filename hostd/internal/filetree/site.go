@@ -1,79 +1,121 @@
 package filetree
 
 import (
+	"cmp"
+	"container/list"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"maps"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
+	"github.com/warren-vm/warren/hostd/internal/treelog"
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const (
-	siteFile      = "site.id"
-	deletedSuffix = ".deleted"
-	tendInterval  = 2 * time.Second
-	tidyInterval  = time.Minute
+	siteFile   = "site.id"
+	bootIDFile = "/proc/sys/kernel/random/boot_id"
+	// defaultLease must be the same on all hosts, and at least twice flushInterval.
+	defaultLease = 2 * time.Second
+	// closeTimeout bounds the last upload of a tree that is closed.
+	closeTimeout = 5 * time.Second
 )
 
 // ErrElsewhere says that this host is not a tree's home.
 var ErrElsewhere = errors.New("another host serves the volume")
 
-// Site is a directory of trees, which other hosts may share. It is safe for concurrent use.
+// Config is the argument of Open.
+type Config struct {
+	// Dir is the site, which other hosts may share.
+	Dir    string
+	Host   string
+	Store  treelog.Objects
+	Logger *slog.Logger
+
+	// Tests set these. BootID differs after each boot, and Lease is how long a home serves after it
+	// has seen its claim.
+	BootID string
+	Lease  time.Duration
+}
+
+// Site serves the trees whose home this host is. It is safe for concurrent use.
 type Site struct {
 	// ID is the same on every host that has the directory.
 	ID string
 
-	dir, host string
-	logger    *slog.Logger
+	cfg Config
+	// localDir has a directory for each tree that this host serves.
+	localDir string
+	cache    *cache
+	// life bounds the opening of a tree, which goes on if its caller gives up.
+	life context.Context
+	end  context.CancelFunc
 
 	mu     sync.Mutex
 	places map[string]*place
+	// unserved has the time of the last node's call for each tree whose home this host is not.
+	unserved map[string]time.Time
+	opened   await.Signal
 }
 
-// place holds a tree while it is open. Its lock is held to open, close or delete the tree.
+// place holds a tree while it is open.
 type place struct {
-	sync.Mutex
-	tree *tree
+	// turn is taken to open, close or delete the tree.
+	turn chan struct{}
+	tree atomic.Pointer[tree]
 	// retired says that the site has another place for the tree, or none.
 	retired bool
 }
 
-// Open opens the directory for the host with that ID, and makes it if it is missing.
-func Open(dir, host string, logger *slog.Logger) (*Site, error) {
-	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, err
+// Open makes the directory if it is missing.
+func Open(cfg Config) (*Site, error) {
+	if cfg.Lease = cmp.Or(cfg.Lease, defaultLease); cfg.BootID == "" {
+		id, err := os.ReadFile(bootIDFile)
+		if err != nil {
+			return nil, fmt.Errorf("identify this boot: %w", err)
+		}
+		cfg.BootID = strings.TrimSpace(string(id))
 	}
+	s := &Site{cfg: cfg, localDir: filepath.Join(cfg.Dir, cfg.Host+".local"), places: map[string]*place{}, unserved: map[string]time.Time{}}
+	s.cache = &cache{byPath: map[string]*list.Element{}, space: func() (free, total uint64) { return freeSpace(s.localDir) }}
+	err := os.MkdirAll(s.localDir, 0o700)
+	if err == nil {
+		s.ID, err = siteID(cfg.Dir, cfg.Host)
+	}
+	s.life, s.end = context.WithCancel(context.Background())
+	return s, err
+}
+
+func siteID(dir, host string) (string, error) {
 	path := filepath.Join(dir, siteFile)
 	id, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		// Of hosts that start together, the first to link wins.
 		if err := atomicfile.Write(path+"."+host, []byte(strings.ToLower(rand.Text())), 0o600); err != nil {
-			return nil, err
+			return "", err
 		}
 		defer os.Remove(path + "." + host)
 		if err := os.Link(path+"."+host, path); err != nil && !errors.Is(err, fs.ErrExist) {
-			return nil, err
+			return "", err
 		}
 		id, err = os.ReadFile(path)
 	}
-	return &Site{ID: string(id), dir: dir, host: host, logger: logger, places: map[string]*place{}}, err
+	return string(id), err
 }
 
 // at calls f with a tree's place, locked.
-func (s *Site) at(id string, f func(*place) error) error {
+func (s *Site) at(ctx context.Context, id string, f func(*place) error) error {
 	if !hostrpc.IsTreeName(id) {
 		return rpc.Errorf(rpc.Invalid, "%.80q is not a volume's ID", id)
 	}
@@ -81,17 +123,22 @@ func (s *Site) at(id string, f func(*place) error) error {
 		s.mu.Lock()
 		p := s.places[id]
 		if p == nil {
-			p = &place{}
+			p = &place{turn: make(chan struct{}, 1)}
 			s.places[id] = p
 		}
 		s.mu.Unlock()
-		if p.Lock(); p.retired {
-			p.Unlock()
+		select {
+		case p.turn <- struct{}{}:
+		case <-ctx.Done():
+			return rpc.Errorf(rpc.Unavailable, "volume %s is still being opened on host %s", id, s.cfg.Host)
+		}
+		if p.retired {
+			<-p.turn
 			continue
 		}
-		defer p.Unlock()
+		defer func() { <-p.turn }()
 		err := f(p)
-		if p.retired = p.tree == nil; p.retired {
+		if p.retired = p.tree.Load() == nil; p.retired {
 			s.mu.Lock()
 			delete(s.places, id)
 			s.mu.Unlock()
@@ -100,163 +147,58 @@ func (s *Site) at(id string, f func(*place) error) error {
 	}
 }
 
-func (p *place) close() (err error) {
-	if p.tree != nil {
-		err = p.tree.close()
-	}
-	p.tree = nil
-	return err
-}
-
-func (s *Site) isHome(id string) bool {
-	home, _ := os.ReadFile(filepath.Join(s.dir, id, homeFile))
-	return string(home) == s.host
-}
-
-// access says how far to go to open a tree.
-type access int
-
-const (
-	ifHome access = iota
-	claim
-	create
-)
-
-func (s *Site) open(p *place, id string, how access) (err error) {
-	if p.tree != nil {
+// close first tries to send what waits. If the tree has lost its claim, its successor may still find that.
+func (p *place) close() error {
+	t := p.tree.Swap(nil)
+	if t == nil {
 		return nil
 	}
-	dir := filepath.Join(s.dir, id)
-	if how == create {
-		err = os.MkdirAll(dir, 0o700)
-	}
-	if err == nil && !s.isHome(id) {
-		if how == ifHome {
-			return ErrElsewhere
-		}
-		err = atomicfile.Write(filepath.Join(dir, homeFile), []byte(s.host), 0o600)
-	}
-	if err == nil {
-		p.tree, err = openTree(dir, how == create)
-	}
-	if errors.Is(err, fs.ErrNotExist) {
-		return rpc.Errorf(rpc.Damaged, "the files of volume %s are missing on host %s", id, s.host)
-	} else if err != nil {
-		return fmt.Errorf("open volume %s: %w", id, err)
-	}
-	return nil
+	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	defer cancel()
+	_ = t.finish(ctx) // the next hostd tries again, or else guests learn of the loss
+	return t.close()
 }
 
-func (s *Site) tree(id string, how access) (t *tree, err error) {
-	err = s.at(id, func(p *place) error {
-		err := s.open(p, id, how)
-		t = p.tree
+// open returns the tree, or ErrElsewhere. It needs the place locked.
+func (s *Site) open(p *place, id string) (*tree, error) {
+	if t := p.tree.Load(); t != nil && !t.ended.Load() {
+		return t, nil
+	}
+	if err := p.close(); err != nil {
+		return nil, err
+	}
+	t, err := s.reopen(s.life, id)
+	p.tree.Store(t)
+	return t, err
+}
+
+func (s *Site) tree(ctx context.Context, id string) (t *tree, err error) {
+	err = s.at(ctx, id, func(p *place) (err error) {
+		t, err = s.open(p, id)
 		return err
 	})
 	return t, err
 }
 
-// Call carries out a request from a guest on this host, or returns ErrElsewhere.
-func (s *Site) Call(id, session string, req fileop.Request) (fileop.Reply, error) {
-	return s.call(id, session, req, ifHome)
-}
-
-func (s *Site) call(id, session string, req fileop.Request, how access) (fileop.Reply, error) {
-	if !hostrpc.IsTreeName(session) {
-		return fileop.Reply{}, rpc.Errorf(rpc.Invalid, "%.80q is not a session", session)
-	}
-	t, err := s.tree(id, how)
-	if err != nil {
-		return fileop.Reply{}, err
-	}
-	return t.call(session, req)
-}
-
-// Register serves hostrpc's methods and paths for trees.
-func (s *Site) Register(mux *http.ServeMux) {
-	hostrpc.PutTree.Handle(mux, func(_ context.Context, req hostrpc.PutTreeRequest) (rpc.Empty, error) {
-		how := claim
-		if req.Create {
-			how = create
-		}
-		t, err := s.tree(req.Tree, how)
-		if err == nil {
-			err = t.setLimit(req.MaxBytes)
-		}
-		return rpc.Empty{}, err
-	})
-	hostrpc.DeleteTree.Handle(mux, func(_ context.Context, ref hostrpc.TreeRef) (rpc.Empty, error) {
-		return rpc.Empty{}, s.at(ref.Tree, func(p *place) error { return s.delete(p, ref.Tree) })
-	})
-	mux.HandleFunc("POST "+hostrpc.TreeCallPath+"{id}/{session}", func(w http.ResponseWriter, r *http.Request) {
-		var reply fileop.Reply
-		req, err := fileop.ReadRequest(r.Body)
-		if err == nil {
-			reply, err = s.call(r.PathValue("id"), r.PathValue("session"), req, claim)
-		}
-		if err != nil {
-			rpc.WriteError(w, err)
-			return
-		}
-		_, _ = w.Write(reply.Encode()) // fails only if the caller has gone
-	})
-	s.registerContent(mux)
-}
-
-// delete renames the tree first, so that it is never seen in part. A former home that still has it
-// open finds its files gone, and soon lets go.
-func (s *Site) delete(p *place, id string) error {
-	dir := filepath.Join(s.dir, id)
-	if err := errors.Join(p.close(), os.RemoveAll(dir+deletedSuffix)); err != nil {
-		return err
-	}
-	if err := os.Rename(dir, dir+deletedSuffix); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return errors.Join(os.RemoveAll(dir+deletedSuffix), syncPath(s.dir))
-}
-
-// eachOpen calls f for each tree that is open, with its place locked, and logs what fails.
-func (s *Site) eachOpen(f func(id string, p *place) error) {
+// openTrees does not wait for those that are being opened.
+func (s *Site) openTrees() map[string]*tree {
 	s.mu.Lock()
-	places := maps.Clone(s.places)
-	s.mu.Unlock()
-	for id := range places {
-		err := s.at(id, func(p *place) error {
-			if p.tree == nil {
-				return nil
-			}
-			return f(id, p)
-		})
-		if err != nil {
-			s.logger.Error("cannot tend a persistent volume", "volume", id, "error", err)
+	defer s.mu.Unlock()
+	trees := map[string]*tree{}
+	for id, p := range s.places {
+		if t := p.tree.Load(); t != nil {
+			trees[id] = t
 		}
 	}
+	return trees
 }
 
-// Run lets go of trees that another host has claimed and tidies the others, until ctx ends.
-func (s *Site) Run(ctx context.Context) {
-	tend, tidy := time.Tick(tendInterval), time.Tick(tidyInterval)
-	for {
-		select {
-		case <-tend:
-			s.eachOpen(func(id string, p *place) error {
-				if s.isHome(id) {
-					return nil
-				}
-				return p.close()
-			})
-		case <-tidy:
-			life := orphanLife
-			if free, total := freeSpace(s.dir); free < max(total/10, 2*reservedBytes) {
-				life = orphanRest
-			}
-			s.eachOpen(func(_ string, p *place) error { return p.tree.tidy(time.Now().Add(-life)) })
-		case <-ctx.Done():
-			return
-		}
+// Close stores what it can, and closes every tree. Call it once nothing uses the site any more.
+func (s *Site) Close() {
+	s.end()
+	var closing sync.WaitGroup
+	for id := range s.openTrees() {
+		closing.Go(func() { s.complain(id, s.at(context.Background(), id, (*place).close)) })
 	}
+	closing.Wait()
 }
-
-// Close closes every tree. Call it once nothing uses the site any more.
-func (s *Site) Close() { s.eachOpen(func(_ string, p *place) error { return p.close() }) }

@@ -1,43 +1,40 @@
-// Package filetree stores persistent volumes, and serves them to guests' mounts and to E2B's
-// content API.
+// Package filetree serves persistent volumes to guests' mounts and to E2B's content API, and keeps
+// them in the store.
 //
-// Names, links, owners and modes are records in a database, and each file's bytes are a host file
-// named by its number. So nothing that a guest chooses ever becomes a path, a link, a device or a
-// mode on the host.
+// Names, links, owners, modes and the places of files' bytes are records in an index. So nothing that
+// a guest chooses ever becomes a path, a link, a device or a mode on the host. Written bytes are
+// appended to the open segment. That is then sealed with the records that changed, and goes to the
+// store through package treelog.
+//
+// The home's own files are never synced. They outlive hostd, and are thrown away after a boot.
 package filetree
 
 import (
 	"errors"
-	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
-	"strconv"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
 	"go.etcd.io/bbolt"
-	bolterrors "go.etcd.io/bbolt/errors"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
+	"github.com/warren-vm/warren/hostd/internal/treelog"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-// What a tree's directory holds.
+// What a tree's directory holds, besides a file for each segment that is on the host.
 const (
-	homeFile   = "home"     // the ID of the host that serves it
-	indexFile  = "index.db" // its lock keeps two hosts from having the tree open
-	dataDir    = "data"
-	appendsDir = "appends"
+	indexFile = "index.db"
+	// stampFile names the boot and the claim that the other files belong to.
+	stampFile = "stamp"
 )
 
 const (
-	formatVersion = 1
 	// maxEntries bounds a tree's names.
 	maxEntries = 1_000_000
-	// lockWait outlasts the time that a former home takes to let go.
-	lockWait = 3 * tendInterval
 	// listPage is how many entries are read at a time.
 	listPage = 512
 )
@@ -46,8 +43,13 @@ var errClosed = rpc.Errorf(rpc.Unavailable, "the volume is being closed on this 
 
 // tree is an open tree. A file's own refusal is a bare syscall.Errno; any other error is the host's.
 type tree struct {
-	dir        string
+	dir, legacyDir string
+	log            treelog.Log
+	// claim is zero if the tree is a copy that can only be read.
+	claim      treelog.Claim
+	lease      time.Duration
 	db         *bbolt.DB
+	cache      *cache
 	maxEntries int64
 
 	// mu is locked for each change, and read-locked for all else.
@@ -56,87 +58,66 @@ type tree struct {
 	maxBytes int64
 	// bytes and entries include the orphans.
 	bytes, entries int64
-	receipts       map[string]receipt
+	open           openSegment
 
 	orphans orphans
+	uploads
+	// tidying is held to compact, to write a checkpoint and to sweep.
+	tidying sync.Mutex
+	// tidied is the position up to which the tree needs no more tidying.
+	tidied atomic.Uint64
 }
 
-func openTree(dir string, create bool) (_ *tree, err error) {
-	t := &tree{dir: dir, maxEntries: maxEntries, receipts: map[string]receipt{}}
-	t.db, err = bbolt.Open(filepath.Join(dir, indexFile), 0o600, &bbolt.Options{
-		Timeout: lockWait,
-		OpenFile: func(name string, flag int, mode os.FileMode) (*os.File, error) {
-			if !create {
-				flag &^= os.O_CREATE // a lost tree must not come back empty
-			}
-			return os.OpenFile(name, flag, mode)
-		},
+func (t *tree) readOnly() bool { return t.claim == treelog.Claim{} }
+
+// openIndex makes the index if it is missing.
+func (t *tree) openIndex() (err error) {
+	t.db, err = bbolt.Open(filepath.Join(t.dir, indexFile), 0o600, &bbolt.Options{
+		Timeout: time.Second, NoSync: true, NoGrowSync: true, NoFreelistSync: true, FreelistType: bbolt.FreelistMapType,
 	})
-	if errors.Is(err, bolterrors.ErrTimeout) {
-		return nil, rpc.Errorf(rpc.Unavailable, "another host still has the volume open")
-	} else if err != nil {
-		return nil, err
-	}
-	if create {
-		err = t.format()
-	}
-	if err == nil {
-		err = t.db.View(t.load)
-	}
-	if err != nil {
-		return nil, errors.Join(err, t.db.Close())
-	}
-	return t, nil
-}
-
-func (t *tree) format() error {
-	err := errors.Join(os.MkdirAll(filepath.Join(t.dir, dataDir), 0o700), os.MkdirAll(filepath.Join(t.dir, appendsDir), 0o700))
 	if err != nil {
 		return err
 	}
-	return errors.Join(t.db.Update(formatIndex), syncPath(t.dir), syncPath(filepath.Dir(t.dir)))
+	return t.db.Update(func(tx *bbolt.Tx) error {
+		for _, name := range append([][]byte{changedBucket, sealedBucket, progressBucket, condemnedBucket}, storedBuckets...) {
+			if _, err := tx.CreateBucketIfNotExists(name); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }
 
-// load counts what the tree holds, and removes the bytes of files that a crash left half deleted.
-func (t *tree) load(tx *bbolt.Tx) error {
-	x := &index{Tx: tx}
-	if v := x.setting(versionKey); v != formatVersion {
-		return rpc.Errorf(rpc.Damaged, "the volume has format version %d, and this release reads %d", v, formatVersion)
-	}
-	t.maxBytes = x.setting(maxBytesKey)
-	t.entries = int64(tx.Bucket(namesBucket).Stats().KeyN)
-	files, err := os.ReadDir(filepath.Join(t.dir, dataDir))
-	if err != nil {
-		return err
-	}
-	sizes := make(map[uint64]int64, len(files))
-	for _, f := range files {
-		id, err := strconv.ParseUint(f.Name(), 10, 64)
-		if err != nil {
-			continue // not ours, such as an NFS client's marker
-		}
-		var info fs.FileInfo
-		if _, err = x.node(id); errors.Is(err, syscall.ESTALE) {
-			err = os.Remove(t.dataPath(id))
-		} else if info, err = f.Info(); err == nil {
-			sizes[id] = info.Size()
-			t.bytes += info.Size()
-		}
-		if err != nil {
-			return err
-		}
-	}
+// load counts what the index holds, and carries on with the open segment.
+func (t *tree) load(x *index) error {
+	t.maxBytes = int64(x.get(settingsBucket, maxBytesKey))
+	t.entries = int64(x.Bucket(namesBucket).Stats().KeyN)
 	for _, id := range x.orphans() {
 		t.orphans.add(id)
 		t.entries++
 	}
-	return t.loadReceipts(x, sizes)
+	err := x.Bucket(nodesBucket).ForEach(func(_, value []byte) error {
+		n, err := decodeNode(value)
+		if n.Is(syscall.S_IFREG) {
+			t.bytes += n.Size
+		}
+		return err
+	})
+	return errors.Join(err, t.loadSegments(x))
 }
 
+// close leaves the tree's files as the next hostd needs them.
 func (t *tree) close() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.closed = true
+	t.cache.forget(t.dir)
+	if t.open.file != nil {
+		t.open.file.Close()
+	}
+	if t.db == nil {
+		return nil
+	}
 	return t.db.Close()
 }
 
@@ -165,36 +146,57 @@ func (t *tree) read(f func(*index) error) error {
 	return t.db.View(func(tx *bbolt.Tx) error { return f(&index{Tx: tx}) })
 }
 
-// update commits all that f does or none of it, durably. It needs mu locked.
-func (t *tree) update(f func(*index) error) error {
+// transact commits all that f does or none of it. It needs mu locked.
+func (t *tree) transact(f func(*index) error) (*index, error) {
 	x := &index{now: time.Now().UnixNano()}
-	err := t.db.Update(func(tx *bbolt.Tx) error {
+	return x, t.db.Update(func(tx *bbolt.Tx) error {
 		x.Tx = tx
 		if err := f(x); err != nil {
 			return err
 		}
-		if x.added > 0 && t.entries+x.added > t.maxEntries {
+		return x.err
+	})
+}
+
+// update is transact for a change that is a part of the open segment.
+func (t *tree) update(f func(*index) error) error {
+	if t.ended.Load() {
+		return treelog.ErrFenced
+	} else if t.open.bytes >= segmentBytes {
+		if err := t.seal(); err != nil {
+			return err
+		}
+	}
+	x, err := t.transact(func(x *index) error {
+		err := f(x)
+		if err == nil && x.added > 0 && t.entries+x.added > t.maxEntries {
 			return syscall.ENOSPC
 		}
-		return x.err
+		return err
 	})
 	if err != nil {
 		return err
 	}
-	t.entries += x.added
+	t.entries, t.bytes = t.entries+x.added, t.bytes+x.grown
 	for _, id := range x.orphaned {
 		t.orphans.add(id)
 	}
 	for _, id := range x.adopted {
 		t.orphans.remove(id)
 	}
+	if x.changed {
+		t.noteChange(t.open.position)
+	}
 	return nil
 }
 
 func (t *tree) setLimit(maxBytes int64) error {
 	return t.exclusive(func() error {
+		if maxBytes == t.maxBytes {
+			return nil
+		}
 		err := t.update(func(x *index) error {
-			x.setSetting(maxBytesKey, maxBytes)
+			x.put(settingsBucket, maxBytesKey, number(uint64(maxBytes)))
 			return nil
 		})
 		if err == nil {
@@ -205,23 +207,18 @@ func (t *tree) setLimit(maxBytes int64) error {
 }
 
 // usage leaves out the orphans, whose room is to be had. It needs mu.
-func (t *tree) usage() fileop.Usage {
+func (t *tree) usage(x *index) fileop.Usage {
 	u := fileop.Usage{Bytes: t.bytes, MaxBytes: t.maxBytes, Entries: t.entries, MaxEntries: t.maxEntries}
 	for _, o := range t.orphans.oldestFirst() {
-		size, _ := t.size(o.id) // a file that cannot be measured stays counted
-		u.Bytes, u.Entries = u.Bytes-size, u.Entries-1
+		n, _ := x.node(o.id) // a file that cannot be measured stays counted
+		u.Bytes, u.Entries = u.Bytes-n.Size, u.Entries-1
 	}
 	return u
 }
 
-func syncPath(path string) error {
-	f, err := os.Open(path)
-	if err != nil {
+func removeFile(path string) error {
+	if err := os.Remove(path); !errors.Is(err, os.ErrNotExist) {
 		return err
-	}
-	defer f.Close()
-	if err := f.Sync(); err != nil {
-		return fmt.Errorf("sync: %w", err)
 	}
 	return nil
 }

@@ -2,6 +2,7 @@ package filetree
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io/fs"
@@ -9,9 +10,8 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"path/filepath"
-	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -32,30 +32,65 @@ type host struct {
 	*Site
 	t      testing.TB
 	rpc    rpc.Client
+	store  *storeView
 	lastID uint64
 }
 
-func openHost(t testing.TB, dir, name string) *host {
-	site, mux := ensure.Value(Open(dir, name, slog.New(slog.DiscardHandler))), http.NewServeMux()
+var lastEpoch atomic.Uint64
+
+func openSite(t testing.TB, cfg Config) *host {
+	cfg.Logger, cfg.BootID, cfg.Lease = slog.New(slog.DiscardHandler), cmp.Or(cfg.BootID, "boot"), cmp.Or(cfg.Lease, time.Millisecond)
+	site, mux := ensure.Value(Open(cfg)), http.NewServeMux()
 	site.Register(mux)
 	server := httptest.NewServer(mux)
 	t.Cleanup(site.Close)
 	t.Cleanup(server.Close)
-	return &host{Site: site, t: t, rpc: rpc.Client{HTTP: server.Client(), Base: server.URL}}
+	return &host{Site: site, t: t, rpc: rpc.Client{HTTP: server.Client(), Base: server.URL}, store: cfg.Store.(*storeView)}
+}
+
+func openHost(t testing.TB, objects *memoryStore, name string) *host {
+	return openSite(t, Config{Dir: t.TempDir(), Host: name, Store: &storeView{memoryStore: objects}})
 }
 
 func (h *host) put(create bool, maxBytes int64) error {
-	_, err := hostrpc.PutTree.Call(context.Background(), h.rpc, hostrpc.PutTreeRequest{TreeRef: hostrpc.TreeRef{Tree: treeID}, Create: create, MaxBytes: maxBytes})
-	return err
+	return ensure.ErrorOf(hostrpc.PutTree.Call(context.Background(), h.rpc, hostrpc.PutTreeRequest{
+		TreeRef: hostrpc.TreeRef{Tree: treeID}, Create: create, MaxBytes: maxBytes, Epoch: lastEpoch.Add(1),
+	}))
 }
 
 func newHost(t testing.TB) *host {
-	h := openHost(t, t.TempDir(), "a")
+	h := openHost(t, &memoryStore{}, "a")
 	ensure.NoError(t, h.put(true, treeBytes))
 	return h
 }
 
-func (h *host) opened() *tree { return ensure.Value(h.tree(treeID, ifHome)) }
+func (h *host) opened() *tree { return ensure.Value(h.tree(context.Background(), treeID)) }
+
+// kill drops the open trees as the death of hostd would. The next call opens them as the next hostd would.
+func (h *host) kill() {
+	for id, t := range h.openTrees() {
+		ensure.NoError(h.t, h.at(context.Background(), id, func(p *place) error { p.tree.Store(nil); return t.close() }))
+	}
+}
+
+// reboot kills the host, and returns it after a boot.
+func (h *host) reboot() *host {
+	h.kill()
+	cfg := h.cfg
+	cfg.BootID += "+"
+	next := openSite(h.t, cfg)
+	next.lastID = h.lastID
+	return next
+}
+
+// successor returns a new host that has taken the tree over.
+func (h *host) successor() *host {
+	h.t.Helper()
+	next := openHost(h.t, h.store.memoryStore, h.cfg.Host+"x")
+	next.lastID = h.lastID
+	ensure.NoError(h.t, next.put(false, 64*treeBytes))
+	return next
+}
 
 // want makes a request, with a new ID unless it has one.
 func (h *host) want(errno syscall.Errno, req fileop.Request) fileop.Reply {
@@ -64,7 +99,7 @@ func (h *host) want(errno syscall.Errno, req fileop.Request) fileop.Reply {
 		h.lastID++
 		req.ID = h.lastID
 	}
-	reply, err := h.Call(treeID, "s", req)
+	reply, err := h.Call(context.Background(), treeID, "s", req)
 	if err != nil || syscall.Errno(reply.Errno) != errno || reply.ID != req.ID {
 		h.t.Fatalf("%+v %q: got %v and %+v, want %v", req.Args, req.Name, err, reply.Result, errno)
 	}
@@ -112,7 +147,7 @@ func TestAChangeThatIsSentAgainHappensOnce(t *testing.T) {
 		if again := h.want(0, req); again.Result != first.Result {
 			t.Errorf("got %+v, and then %+v", first.Result, again.Result)
 		}
-		h.Close() // the next call opens the tree, as the next hostd would
+		h.kill()
 		if again := h.want(0, req); again.N != first.N {
 			t.Errorf("got %+v, and after a restart %+v", first.Result, again.Result)
 		}
@@ -123,29 +158,13 @@ func TestAChangeThatIsSentAgainHappensOnce(t *testing.T) {
 	h.wantBytes(file, "once")
 }
 
-func TestAnAppendThatACrashCutShortIsSettled(t *testing.T) {
-	for written, want := range map[string]string{"": "abcd", "ab": "ab", "abcd": "abcd"} {
-		h := newHost(t)
-		file := h.create("log")
-		ensure.NoError(t, h.opened().noteIntent("s", intent{ID: 7, Node: file, Bytes: 4}))
-		ensure.NoError(t, os.WriteFile(h.opened().dataPath(file), []byte(written), 0o600))
-		h.Close()
-		req := appending(file, "abcd")
-		req.ID = 7
-		if n := h.want(0, req).N; n != int64(len(want)) {
-			t.Errorf("after %q the guest is told of %d bytes", written, n)
-		}
-		h.wantBytes(file, want)
-	}
-}
-
 func TestARemovedFileLastsUntilItsRoomIsNeededOrItIsOld(t *testing.T) {
 	h := newHost(t)
 	first, second := h.create("first"), h.create("second")
 	h.want(0, appending(first, "kept"))
 	h.want(syscall.ENOSPC, truncating(second, treeBytes))
 	h.want(0, removing("first"))
-	h.Close()
+	h.kill()
 	h.wantBytes(first, "kept")
 	h.want(0, truncating(second, treeBytes))
 	h.want(syscall.ESTALE, reading(first))
@@ -153,13 +172,11 @@ func TestARemovedFileLastsUntilItsRoomIsNeededOrItIsOld(t *testing.T) {
 	h.want(syscall.EFBIG, truncating(second, 1<<62))
 
 	h.want(0, removing("second"))
-	ensure.NoError(t, h.opened().tidy(time.Now().Add(-time.Hour)))
+	ensure.NoError(t, h.opened().expire(time.Now().Add(-time.Hour)))
 	h.want(0, reading(second))
-	ensure.NoError(t, h.opened().tidy(time.Now().Add(time.Hour)))
+	ensure.NoError(t, h.opened().expire(time.Now().Add(time.Hour)))
 	h.want(syscall.ESTALE, reading(second))
-	if left := ensure.Value(os.ReadDir(filepath.Join(h.opened().dir, dataDir))); len(left) > 0 {
-		t.Errorf("%v is left", left)
-	}
+	h.audit()
 }
 
 func TestEntriesAreLimited(t *testing.T) {
@@ -178,63 +195,19 @@ func TestNothingThatAGuestChoosesReachesTheHostsFiles(t *testing.T) {
 		h.want(syscall.EINVAL, making(fileop.Root, name, syscall.S_IFREG, ""))
 	}
 	h.want(syscall.EPERM, making(fileop.Root, "device", syscall.S_IFCHR|0o666, ""))
-	link := h.want(0, making(fileop.Root, "link", syscall.S_IFLNK, h.dir)).Attr.Node
+	link := h.want(0, making(fileop.Root, "link", syscall.S_IFLNK, h.cfg.Dir)).Attr.Node
 	h.want(syscall.EINVAL, reading(link))
 	h.want(syscall.ENOTDIR, making(link, "x", syscall.S_IFREG, ""))
 	program := h.want(0, making(fileop.Root, "program", syscall.S_IFREG|0o6777, "")).Attr
 	h.want(0, appending(program.Node, "#!/bin/sh"))
-	ensure.NoError(t, filepath.WalkDir(filepath.Join(h.dir, treeID), func(path string, e fs.DirEntry, err error) error {
+	ensure.NoError(t, filepath.WalkDir(h.opened().dir, func(path string, e fs.DirEntry, err error) error {
 		if mode := ensure.Value(e.Info()).Mode(); mode != 0o600 && mode != fs.ModeDir|0o700 {
 			t.Errorf("%s has the mode %v", path, mode)
 		}
 		return err
 	}))
-	if _, err := h.Call("../"+treeID, "s", reading(1)); !errors.Is(err, rpc.Invalid) {
+	if _, err := h.Call(t.Context(), "../"+treeID, "s", reading(1)); !errors.Is(err, rpc.Invalid) {
 		t.Errorf("a tree's ID with a path in it: %v", err)
-	}
-}
-
-func TestHostsThatShareASiteServeATreeInTurn(t *testing.T) {
-	a := newHost(t)
-	b := openHost(t, a.dir, "b")
-	ctx, cancel := context.WithCancel(t.Context())
-	var running sync.WaitGroup
-	running.Go(func() { a.Run(ctx) })
-	defer running.Wait()
-	defer cancel()
-	file := a.create("f")
-	last := appending(file, "from a")
-	last.ID = a.want(0, last).ID
-	if _, err := b.Call(treeID, "s", reading(file)); !errors.Is(err, ErrElsewhere) || a.ID != b.ID {
-		t.Fatalf("sites %q and %q: %v", a.ID, b.ID, err)
-	}
-	for err := b.put(false, treeBytes); err != nil; err = b.put(false, treeBytes) {
-		if !errors.Is(err, rpc.Unavailable) {
-			t.Fatal(err)
-		}
-	}
-	b.want(0, last)
-	b.wantBytes(file, "from a")
-	if _, err := a.Call(treeID, "s", reading(file)); !errors.Is(err, ErrElsewhere) {
-		t.Errorf("the former home: %v", err)
-	}
-}
-
-func TestADeletedTreeLeavesNothingAndDoesNotComeBackEmpty(t *testing.T) {
-	for _, interrupted := range []bool{false, true} {
-		h := newHost(t)
-		h.want(0, appending(h.create("f"), "bytes"))
-		if dir := filepath.Join(h.dir, treeID); interrupted {
-			h.Close()
-			ensure.NoError(t, os.Rename(dir, dir+deletedSuffix))
-		}
-		ensure.Value(hostrpc.DeleteTree.Call(t.Context(), h.rpc, hostrpc.TreeRef{Tree: treeID}))
-		if err := h.put(false, 1); !errors.Is(err, rpc.Damaged) {
-			t.Errorf("got %v", err)
-		}
-		if left := ensure.Value(os.ReadDir(h.dir)); len(left) != 1 {
-			t.Errorf("the site holds %v", left)
-		}
 	}
 }
 
@@ -263,8 +236,26 @@ func (h *host) audit() {
 			if got := ensure.Value(x.node(id)).Links; got != want {
 				h.t.Errorf("file %d counts %d links, and has %d", id, got, want)
 			}
-			sizes[id] = ensure.Value(t.size(id))
-			total += sizes[id]
+			if n := ensure.Value(x.node(id)); n.Is(syscall.S_IFREG) {
+				sizes[id], total = n.Size, total+n.Size
+			}
+		}
+		live := map[uint64]int64{}
+		ensure.NoError(h.t, x.Bucket(blocksBucket).ForEach(func(key, value []byte) error {
+			b, end := blockOf(key), uint32(0)
+			for _, p := range decodePieces(value) {
+				if p.Start < end || int64(b.index)*blockBytes+int64(p.end()) > sizes[b.node] {
+					h.t.Errorf("block %v has the piece %+v", b, p)
+				}
+				end, live[p.Segment] = p.end(), live[p.Segment]+int64(p.Length)
+			}
+			return nil
+		}))
+		x.eachSegment(func(position uint64, use segmentUse) { live[position] -= use.Live })
+		for position, uncounted := range live {
+			if uncounted != 0 {
+				h.t.Errorf("segment %x has %d bytes more in use than its record says", position, uncounted)
+			}
 		}
 		if records := x.Bucket(nodesBucket).Stats().KeyN; records != len(links) || entries != t.entries || total != t.bytes || total > t.maxBytes {
 			h.t.Errorf("%d records of %d files; %d entries counted as %d; %d bytes counted as %d", records, len(links), entries, t.entries, total, t.bytes)
@@ -290,18 +281,17 @@ func FuzzNoRequestsDamageATree(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, script []byte) {
 		h := newHost(t)
-		h.opened().db.NoSync = true
 		for from := bytes.NewReader(script); ; {
 			req, err := fileop.ReadRequest(from)
 			if err != nil {
 				break
 			}
-			if _, err := h.Call(treeID, "s", req); err != nil {
+			if _, err := h.Call(context.Background(), treeID, "s", req); err != nil {
 				t.Fatalf("%+v: %v", req, err)
 			}
 		}
 		h.audit()
-		h.Close()
+		h.kill()
 		h.audit()
 	})
 }

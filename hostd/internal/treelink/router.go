@@ -38,9 +38,10 @@ func (r *Router) Call(ctx context.Context, tree, session string, req fileop.Requ
 	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for delay := (backoff{}); ; {
-		reply, err := r.Site.Call(tree, session, req)
-		again := errors.Is(err, rpc.Unavailable)
-		if errors.Is(err, filetree.ErrElsewhere) {
+		reply, err := r.local(limited, tree, session, req)
+		again := false
+		// A host that cannot reach the store does not learn that the volume has moved.
+		if errors.Is(err, filetree.ErrElsewhere) || errors.Is(err, rpc.Unavailable) {
 			reply, err = r.relay(limited, tree, session, req)
 			again = errors.Is(err, rpc.Unavailable) || !errors.As(err, new(*rpc.Error))
 		}
@@ -57,6 +58,12 @@ func (r *Router) Call(ctx context.Context, tree, session string, req fileop.Requ
 		}
 		return fileop.Failure(req.ID, syscall.EIO)
 	}
+}
+
+func (r *Router) local(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {
+	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
+	defer cancel()
+	return r.Site.Call(ctx, tree, session, req)
 }
 
 func (r *Router) relay(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {

@@ -24,7 +24,8 @@ type client struct {
 	// restored drops what the kernel has cached.
 	restored func()
 	// turn is taken for each change, and for a Hold.
-	turn chan struct{}
+	turn   chan struct{}
+	losses losses
 
 	mu      sync.Mutex
 	conn    net.Conn
@@ -52,7 +53,25 @@ func (c *client) call(req fileop.Request) fileop.Reply {
 	if req.Op.Changes() {
 		c.turn <- struct{}{}
 		defer func() { <-c.turn }()
+	} else if req.Op != fileop.Sync {
+		return c.exchange(req)
 	}
+	for req.Flags |= fileop.Tracked; ; {
+		if req.Op == fileop.Write && c.losses.refusesWrites(req.Node) {
+			return fileop.Failure(0, syscall.EIO)
+		}
+		req.After = c.losses.latest()
+		reply := c.exchange(req)
+		if syscall.Errno(reply.Errno) != fileop.Lost {
+			c.losses.note(req, reply)
+			return reply
+		}
+		c.losses.lose(uint64(reply.N), req.After)
+	}
+}
+
+// exchange sends a request, and waits for its reply.
+func (c *client) exchange(req fileop.Request) fileop.Reply {
 	c.mu.Lock()
 	c.lastID++
 	req.ID = c.lastID

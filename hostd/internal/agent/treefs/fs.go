@@ -191,7 +191,9 @@ func (fs *fileSystem) open(node uint64, flags uint32, out *fuse.OpenOut) {
 	}
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	fs.opens[node]++
+	if fs.opens[node]++; fs.opens[node] == 1 {
+		fs.client.losses.reopen(node)
+	}
 }
 
 func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
@@ -219,6 +221,9 @@ func (fs *fileSystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (u
 	if req.Offset, req.Data = int64(in.Offset), data; in.Flags&syscall.O_APPEND != 0 {
 		req.Flags = fileop.Append
 	}
+	if in.Flags&syscall.O_DSYNC != 0 { // O_SYNC has that bit too
+		req.Flags |= fileop.Durable
+	}
 	reply, status := fs.call(req)
 	return uint32(reply.N), status
 }
@@ -226,12 +231,21 @@ func (fs *fileSystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (u
 // Flush tells the kernel that there is never anything to flush.
 func (*fileSystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
 
-func (fs *fileSystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	return fs.status(request(fileop.Sync, in.NodeId, ""))
+func (fs *fileSystem) sync(node uint64) fuse.Status {
+	status := fs.status(request(fileop.Sync, node, ""))
+	if fs.client.losses.report(node) {
+		return fuse.EIO
+	}
+	return status
 }
 
-// FsyncDir has nothing to do: the host syncs each change of a directory.
-func (*fileSystem) FsyncDir(<-chan struct{}, *fuse.FsyncIn) fuse.Status { return fuse.OK }
+func (fs *fileSystem) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	return fs.sync(in.NodeId)
+}
+
+func (fs *fileSystem) FsyncDir(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	return fs.sync(in.NodeId)
+}
 
 func (fs *fileSystem) OpenDir(_ <-chan struct{}, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	fs.mu.Lock()

@@ -17,11 +17,13 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 	"github.com/warren-vm/warren/hostd/internal/filetree"
+	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/hostd/internal/treelink"
 	"github.com/warren-vm/warren/internal/harness/ensure"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -35,24 +37,43 @@ func TestMain(m *testing.M) {
 
 var loopback = netip.MustParseAddr("127.0.0.1")
 
-func newSite(t *testing.T) *filetree.Site {
+// volume is a tree in a store, whose home can change.
+type volume struct {
+	t     *testing.T
+	store *store.Store
+	epoch uint64
+	home  atomic.Pointer[filetree.Site]
+}
+
+func newSite(t *testing.T) *volume {
 	if _, err := os.Stat("/dev/fuse"); err != nil || os.Geteuid() != 0 {
 		t.Skip("mounting needs root and /dev/fuse")
 	}
-	site, mux := ensure.Value(filetree.Open(t.TempDir(), "host", slog.Default())), http.NewServeMux()
-	t.Cleanup(site.Close)
+	v := &volume{t: t, store: ensure.Value(store.Open(t.Context(), t.TempDir(), time.Minute))}
+	ensure.NoError(t, v.store.Claim(t.Context(), "cluster"))
+	v.takeOver()
+	return v
+}
+
+// takeOver gives the volume a new home. No home here stores a change unasked, so those that nothing has synced are lost.
+func (v *volume) takeOver() {
+	v.epoch++
+	site, mux := ensure.Value(filetree.Open(filetree.Config{
+		Dir: v.t.TempDir(), Host: fmt.Sprint("host", v.epoch), Store: v.store, Logger: slog.Default(), Lease: time.Millisecond,
+	})), http.NewServeMux()
+	v.t.Cleanup(site.Close)
 	site.Register(mux)
 	server := httptest.NewServer(mux)
 	defer server.Close()
-	ensure.Value(hostrpc.PutTree.Call(t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
-		hostrpc.PutTreeRequest{TreeRef: hostrpc.TreeRef{Tree: "v"}, Create: true, MaxBytes: 64 << 20}))
-	return site
+	ensure.Value(hostrpc.PutTree.Call(v.t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
+		hostrpc.PutTreeRequest{TreeRef: hostrpc.TreeRef{Tree: "v"}, Create: v.epoch == 1, MaxBytes: 64 << 20, Epoch: v.epoch}))
+	v.home.Store(site)
 }
 
 // guest is a mount by this machine's kernel, with a real helper.
 type guest struct {
 	t     *testing.T
-	site  *filetree.Site
+	site  *volume
 	table *Table
 	dir   string
 	port  int
@@ -62,7 +83,7 @@ type guest struct {
 	served atomic.Pointer[func(context.Context, fileop.Request)]
 }
 
-func newGuest(t *testing.T, site *filetree.Site, session string) *guest {
+func newGuest(t *testing.T, site *volume, session string) *guest {
 	g := &guest{t: t, site: site, dir: t.TempDir()}
 	g.table = &Table{Address: loopback, Peer: loopback, MountPoint: func(path string) (string, error) { return path, nil }}
 	g.port = ensure.Value(g.table.Set([]hostrpc.Mount{{Tree: "v", Path: g.dir}}))[0]
@@ -86,7 +107,7 @@ func (g *guest) connect(session string) {
 			return conn, err
 		},
 		Call: func(ctx context.Context, req fileop.Request) fileop.Reply {
-			reply := ensure.Value(g.site.Call("v", session, req))
+			reply := ensure.Value(g.site.home.Load().Call(context.WithoutCancel(ctx), "v", session, req))
 			if served := g.served.Load(); served != nil {
 				(*served)(ctx, req)
 			}

@@ -9,7 +9,7 @@ import (
 )
 
 // A message is its length in four bytes, its fixed part, its names, each after a byte with its
-// length, and its data. Numbers are little-endian.
+// length, After if it is Tracked, and its data. Numbers are little-endian.
 var order = binary.LittleEndian
 
 // ErrMalformed is the error for bytes that are no message.
@@ -18,13 +18,13 @@ var ErrMalformed = errors.New("the message is malformed or too long")
 const lengthBytes = 4
 
 // AppendFixed encodes a struct of this package that has only numbers in it.
-func AppendFixed[T Args | Result | Attr | Usage](b []byte, v T) []byte {
+func AppendFixed[T Args | Result | Attr | Usage | Progress](b []byte, v T) []byte {
 	b, _ = binary.Append(b, order, v) // fails only for other types
 	return b
 }
 
 // CutFixed decodes what AppendFixed wrote, and returns what follows.
-func CutFixed[T Args | Result | Attr | Usage](b []byte) (v T, rest []byte, _ error) {
+func CutFixed[T Args | Result | Attr | Usage | Progress](b []byte) (v T, rest []byte, _ error) {
 	n, err := binary.Decode(b, order, &v)
 	if err != nil {
 		return v, nil, ErrMalformed
@@ -65,7 +65,11 @@ func readMessage(r io.Reader) ([]byte, error) {
 
 // Encode returns the message. Its names must be within MaxName.
 func (r Request) Encode() []byte {
-	return finish(appendName(appendName(AppendFixed(newMessage(len(r.Data)), r.Args), r.Name), r.NewName), r.Data)
+	b := appendName(appendName(AppendFixed(newMessage(len(r.Data)), r.Args), r.Name), r.NewName)
+	if r.Flags&Tracked != 0 {
+		b = order.AppendUint64(b, r.After)
+	}
+	return finish(b, r.Data)
 }
 
 // ReadRequest reads one message.
@@ -79,6 +83,12 @@ func ReadRequest(from io.Reader) (r Request, _ error) {
 	}
 	if err == nil {
 		r.NewName, r.Data, err = cutName(b)
+	}
+	if err == nil && r.Flags&Tracked != 0 {
+		if len(r.Data) < 8 {
+			return r, ErrMalformed
+		}
+		r.After, r.Data = order.Uint64(r.Data), r.Data[8:]
 	}
 	if err == nil && len(r.Data) > MaxData {
 		err = ErrMalformed

@@ -9,6 +9,11 @@
 // once, but never in another: that would repeat what a fork's source, or the run before a
 // rollback, has done already. Hold keeps changes from being in flight at a capture.
 //
+// A home answers a change before the store has it, so a change can be lost with the home. Each
+// change therefore gets a stamp, and the guest sends its latest stamp with every change and Sync. A
+// new home that lacks that change answers Lost. A change that is not Tracked is stored before it is
+// answered, since its guest could not notice a loss.
+//
 // Guests live on in captures, so numbers and layouts here never change. Errors are Linux's.
 package fileop
 
@@ -34,7 +39,7 @@ const (
 	List     Op = 3 // Node's Entries after Name, in Data; none at the end. N is Node's parent
 	Read     Op = 4 // Size bytes of Node at Offset, in Data
 	Readlink Op = 5 // Node's target, in Data
-	Sync     Op = 6 // puts Node's content on the host's disk
+	Sync     Op = 6 // puts every change that was answered in the store
 	Measure  Op = 7 // the tree's Usage, in Data
 
 	Make    Op = 32 // Name in Node, with Mode, UID, GID and a link's target in Data
@@ -62,7 +67,19 @@ const (
 	SetSize
 	SetAtime
 	SetMtime
+	Tracked // any change, or Sync: the request has After, and its reply has a Progress in Data
+	Durable // Write: answer once it is in the store
 )
+
+// Lost refuses a request whose After names a change that was lost. So was every change of the guest's
+// with a stamp above N.
+const Lost = syscall.ENOTRECOVERABLE
+
+// Progress tells a guest how far its changes have got. Stamps rise, and changes can share one.
+type Progress struct {
+	// Stamp is that of the change. Every change up to Stored is in the store, unless it was Lost.
+	Stamp, Stored uint64
+}
 
 // Args are the parts of a request that have a fixed size. Times are in nanoseconds since 1970.
 type Args struct {
@@ -79,7 +96,9 @@ type Args struct {
 type Request struct {
 	Args
 	Name, NewName string
-	Data          []byte
+	// After is the stamp of the guest's last change, or 0.
+	After uint64
+	Data  []byte
 }
 
 // Signal marks a message from the host that answers no request.

@@ -23,6 +23,8 @@ func (t *tree) call(ctx context.Context, session string, req fileop.Request) (re
 	case err != nil:
 	case req.Op == fileop.Sync || req.Op.Changes():
 		err = t.callAfter(ctx, session, req, &reply)
+	case req.Op >= fileop.TestLock && req.Op <= fileop.LeaveLocks:
+		err = t.askLocks(ctx, session, req, &reply)
 	case req.Op == fileop.Read:
 		err = t.readFor(ctx, req, &reply)
 	default:
@@ -98,7 +100,9 @@ func (t *tree) callAfter(ctx context.Context, session string, req fileop.Request
 			})
 		}
 	}
-	if err == nil && (req.Op == fileop.Sync || req.Flags&fileop.Durable != 0 || !tracked) {
+	// A lock that a successor did not know of could be given out twice.
+	durable := req.Flags&fileop.Durable != 0 || req.Op == fileop.SetLocks && reply.Errno == 0
+	if err == nil && (req.Op == fileop.Sync || durable || !tracked) {
 		err = t.sync(ctx)
 	}
 	if tracked {
@@ -109,8 +113,11 @@ func (t *tree) callAfter(ctx context.Context, session string, req fileop.Request
 
 // changeOnce needs mu locked.
 func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Result) error {
-	var repeated bool
+	var repeated, unlocked bool
+	locked := req.Flags&fileop.Locked != 0
+	req.Flags &^= fileop.Locked
 	err := t.read(func(x *index) error {
+		unlocked = locked && !x.hasLocks(session)
 		last, ok := x.receipt(session)
 		if repeated = ok && req.ID == last.ID; repeated {
 			*result = last
@@ -126,7 +133,14 @@ func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Res
 		*result = r
 		x.putReceipt(session, r)
 	}
-	err = t.change(req, note)
+	switch {
+	case req.Op == fileop.SetLocks:
+		err = t.setLocks(session, req, note)
+	case unlocked:
+		err = fileop.LocksLost
+	default:
+		err = t.change(req, note)
+	}
 	if errno, ok := refusal(err); ok {
 		return t.update(func(x *index) error {
 			note(x, fileop.Failure(req.ID, errno).Result)

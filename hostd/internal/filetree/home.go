@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/treelog"
 	"github.com/warren-vm/warren/internal/await"
@@ -19,6 +20,7 @@ func (s *Site) newTree(id string) *tree {
 	return &tree{
 		dir: filepath.Join(s.localDir, id), legacyDir: filepath.Join(s.cfg.Dir, id), log: s.log(id), lease: s.cfg.Lease,
 		cache: s.cache, maxEntries: maxEntries, uploads: uploads{sending: make(chan struct{}, 1)},
+		holders: holders{lease: s.cfg.LockLease, renewed: map[string]time.Time{}},
 	}
 }
 

@@ -24,11 +24,13 @@ var (
 	blocksBucket   = []byte("blocks")   // number and block: pieces
 	segmentsBucket = []byte("segments") // position: segmentUse
 	lossesBucket   = []byte("losses")   // a generation's start: the last position that it took over
+	locksBucket    = []byte("locks")    // session: ticket, fileop.Locks
 
 	// storedBuckets are in the store too. There a record's key begins with its bucket's place in this list.
-	storedBuckets = [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, receiptsBucket, blocksBucket, segmentsBucket, lossesBucket}
+	storedBuckets = [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, receiptsBucket, blocksBucket, segmentsBucket, lossesBucket, locksBucket}
 
 	maxBytesKey = []byte("max_bytes")
+	ticketKey   = []byte("ticket") // the last one that was given out
 )
 
 // These buckets are only the home's.

@@ -44,9 +44,9 @@ type Config struct {
 	Logger *slog.Logger
 
 	// Tests set these. BootID differs after each boot, and Lease is how long a home serves after it
-	// has seen its claim.
-	BootID string
-	Lease  time.Duration
+	// has seen its claim. LockLease is how long a session keeps its locks after it was last renewed.
+	BootID           string
+	Lease, LockLease time.Duration
 }
 
 // Site serves the trees whose home this host is. It is safe for concurrent use.
@@ -80,7 +80,8 @@ type place struct {
 
 // Open makes the directory if it is missing.
 func Open(cfg Config) (*Site, error) {
-	if cfg.Lease = cmp.Or(cfg.Lease, defaultLease); cfg.BootID == "" {
+	cfg.Lease, cfg.LockLease = cmp.Or(cfg.Lease, defaultLease), cmp.Or(cfg.LockLease, defaultLockLease)
+	if cfg.BootID == "" {
 		id, err := os.ReadFile(bootIDFile)
 		if err != nil {
 			return nil, fmt.Errorf("identify this boot: %w", err)

@@ -61,6 +61,7 @@ type tree struct {
 	open           openSegment
 
 	orphans orphans
+	holders holders
 	uploads
 	// tidying is held to compact, to write a checkpoint and to sweep.
 	tidying sync.Mutex

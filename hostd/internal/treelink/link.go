@@ -7,6 +7,7 @@ import (
 	"context"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -39,6 +40,9 @@ type Link struct {
 	cancel      context.CancelFunc
 	ready, done chan struct{}
 	readyOnce   sync.Once
+	// locking receives when the guest has changed its locks. hasLocks says that it may have some.
+	locking  chan struct{}
+	hasLocks atomic.Bool
 
 	mu   sync.Mutex
 	conn net.Conn
@@ -49,10 +53,14 @@ type Link struct {
 
 // Open starts a link that lasts until ctx ends, or Close.
 func Open(ctx context.Context, cfg Config) *Link {
-	l := &Link{cfg: cfg, ready: make(chan struct{}), done: make(chan struct{})}
+	l := &Link{cfg: cfg, ready: make(chan struct{}), done: make(chan struct{}), locking: make(chan struct{}, 1)}
 	ctx, l.cancel = context.WithCancel(ctx)
 	go func() {
 		defer close(l.done)
+		var renewing sync.WaitGroup
+		renewing.Go(func() { l.renewLocks(ctx) })
+		defer l.leaveLocks(ctx)
+		defer renewing.Wait()
 		for delay := (backoff{}); ; {
 			if conn, err := cfg.Dial(ctx); err == nil {
 				l.serve(ctx, conn)
@@ -112,6 +120,9 @@ func (l *Link) serve(ctx context.Context, conn net.Conn) {
 			l.mu.Unlock()
 		default:
 			calls.Go(func() error {
+				if req.Op == fileop.SetLocks {
+					defer l.noteLocks()
+				}
 				if reply := l.cfg.Call(ctx, req); ctx.Err() == nil {
 					send(conn, reply)
 				}

@@ -17,11 +17,12 @@ import (
 const blockBytes = 4096
 
 // fileSystem turns the kernel's requests into fileop's. Every reply is valid for no time, so the
-// kernel asks again at each use. A signal does not interrupt a request, as on a local disk.
+// kernel asks again at each use. As on a local disk, a signal interrupts only the wait for a lock.
 type fileSystem struct {
 	fuse.RawFileSystem
 	client *client
 	server *fuse.Server
+	locks  *locks
 
 	mu sync.Mutex
 	// opens counts the open files of each node.
@@ -39,7 +40,11 @@ type listing struct {
 
 func newFileSystem() *fileSystem {
 	fs := &fileSystem{RawFileSystem: fuse.NewDefaultRawFileSystem(), opens: map[uint64]int{}, listings: map[uint64]*listing{}}
-	fs.client = newClient(fs.dropPages)
+	fs.client = newClient(func() {
+		fs.locks.confirmLater()
+		fs.dropPages()
+	})
+	fs.locks = &locks{client: fs.client}
 	return fs
 }
 
@@ -56,7 +61,11 @@ func (fs *fileSystem) dropPages() {
 }
 
 func (fs *fileSystem) call(req fileop.Request) (fileop.Reply, fuse.Status) {
-	reply := fs.client.call(req)
+	call := fs.client.call
+	if req.Op.Changes() {
+		call = fs.locks.change
+	}
+	reply := call(req)
 	return reply, fuse.Status(reply.Errno)
 }
 
@@ -186,11 +195,13 @@ func (fs *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, name, newName
 // open lets only files that cannot be written use the page cache. So no page is ever dirty, and a
 // capture holds no write that each of its restores would make again.
 func (fs *fileSystem) open(node uint64, flags uint32, out *fuse.OpenOut) {
-	if *out = (fuse.OpenOut{OpenFlags: fuse.FOPEN_NOFLUSH}); flags&syscall.O_ACCMODE != syscall.O_RDONLY {
+	if *out = (fuse.OpenOut{}); flags&syscall.O_ACCMODE != syscall.O_RDONLY {
 		out.OpenFlags |= fuse.FOPEN_DIRECT_IO
 	}
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
+	fs.lastHandle++
+	out.Fh = fs.lastHandle
 	if fs.opens[node]++; fs.opens[node] == 1 {
 		fs.client.losses.reopen(node)
 	}
@@ -202,6 +213,7 @@ func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 }
 
 func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
+	fs.locks.release(func(h heldLock) bool { return h.handle == in.Fh }) // flock's, and an open file description's
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	if fs.opens[in.NodeId]--; fs.opens[in.NodeId] <= 0 {
@@ -228,8 +240,43 @@ func (fs *fileSystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (u
 	return uint32(reply.N), status
 }
 
-// Flush tells the kernel that there is never anything to flush.
-func (*fileSystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
+// Flush comes with each close, which ends the process's fcntl locks on the file.
+func (fs *fileSystem) Flush(_ <-chan struct{}, in *fuse.FlushIn) fuse.Status {
+	fs.locks.release(func(h heldLock) bool { return h.Node == in.NodeId && h.owner == in.LockOwner })
+	return fuse.OK
+}
+
+func (fs *fileSystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
+	other, found, errno := fs.locks.test(requestedLock(in))
+	if out.Lk = (fuse.FileLock{Typ: syscall.F_UNLCK}); found {
+		out.Lk = fuse.FileLock{Start: other.Start, End: other.End, Typ: syscall.F_RDLCK, Pid: other.pid}
+		if other.Exclusive {
+			out.Lk.Typ = syscall.F_WRLCK
+		}
+	}
+	return fuse.Status(errno)
+}
+
+func (fs *fileSystem) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	if in.Lk.Typ == syscall.F_UNLCK {
+		return fuse.Status(fs.locks.unlock(requestedLock(in)))
+	}
+	return fuse.Status(fs.locks.try(requestedLock(in)))
+}
+
+func (fs *fileSystem) SetLkw(interrupt <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	if in.Lk.Typ == syscall.F_UNLCK {
+		return fs.SetLk(interrupt, in)
+	}
+	return fuse.Status(fs.locks.await(interrupt, requestedLock(in)))
+}
+
+func requestedLock(in *fuse.LkIn) heldLock {
+	return heldLock{
+		Lock:  fileop.Lock{Node: in.NodeId, Start: in.Lk.Start, End: in.Lk.End, Exclusive: in.Lk.Typ == syscall.F_WRLCK, Flock: in.LkFlags&fuse.LK_FLOCK != 0},
+		owner: in.Owner, handle: in.Fh, pid: in.Lk.Pid,
+	}
+}
 
 func (fs *fileSystem) sync(node uint64) fuse.Status {
 	status := fs.status(request(fileop.Sync, node, ""))

@@ -52,7 +52,7 @@ func serve(dir, address, peerAddress string) error {
 	server, err := fuse.NewServer(fs, dir, &fuse.MountOptions{
 		FsName: helperName, Name: "warren", AllowOther: true, Options: []string{"default_permissions"},
 		DirectMountStrict: true, DirectMountFlags: unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOATIME,
-		MaxWrite: fileop.MaxData, DisableReadDirPlus: true, DisableSplice: true,
+		MaxWrite: fileop.MaxData, DisableReadDirPlus: true, DisableSplice: true, EnableLocks: true,
 	})
 	if err != nil {
 		return fmt.Errorf("mount it with FUSE: %w", err)

@@ -42,7 +42,7 @@ func (l *losses) note(req fileop.Request, reply fileop.Reply) {
 		l.stored = stored
 		maps.DeleteFunc(l.unstored, func(_, stamp uint64) bool { return stamp <= stored })
 	}
-	if !req.Op.Changes() {
+	if !req.Op.Changes() || req.Op == fileop.SetLocks { // that is stored before it is answered
 		return
 	}
 	if l.unstored == nil {

@@ -42,7 +42,9 @@ type volume struct {
 	t     *testing.T
 	store *store.Store
 	epoch uint64
-	home  atomic.Pointer[filetree.Site]
+	// lockLease is that of the next home.
+	lockLease time.Duration
+	home      atomic.Pointer[filetree.Site]
 }
 
 func newSite(t *testing.T) *volume {
@@ -59,7 +61,7 @@ func newSite(t *testing.T) *volume {
 func (v *volume) takeOver() {
 	v.epoch++
 	site, mux := ensure.Value(filetree.Open(filetree.Config{
-		Dir: v.t.TempDir(), Host: fmt.Sprint("host", v.epoch), Store: v.store, Logger: slog.Default(), Lease: time.Millisecond,
+		Dir: v.t.TempDir(), Host: fmt.Sprint("host", v.epoch), Store: v.store, Logger: slog.Default(), Lease: time.Millisecond, LockLease: v.lockLease,
 	})), http.NewServeMux()
 	v.t.Cleanup(site.Close)
 	site.Register(mux)
@@ -78,6 +80,7 @@ type guest struct {
 	dir   string
 	port  int
 	link  *treelink.Link
+	end   context.CancelCauseFunc
 	conn  atomic.Pointer[net.Conn]
 	// served is called after a request was carried out, and before its reply is sent.
 	served atomic.Pointer[func(context.Context, fileop.Request)]
@@ -99,7 +102,9 @@ func (g *guest) connect(session string) {
 	if g.link != nil {
 		g.link.Close()
 	}
-	g.link = treelink.Open(context.Background(), treelink.Config{
+	ctx, end := context.WithCancelCause(context.Background())
+	g.end = end
+	g.link = treelink.Open(ctx, treelink.Config{
 		Session: session,
 		Dial: func(context.Context) (net.Conn, error) {
 			conn, err := net.Dial("tcp", netip.AddrPortFrom(loopback, uint16(g.port)).String())
@@ -107,7 +112,10 @@ func (g *guest) connect(session string) {
 			return conn, err
 		},
 		Call: func(ctx context.Context, req fileop.Request) fileop.Reply {
-			reply := ensure.Value(g.site.home.Load().Call(context.WithoutCancel(ctx), "v", session, req))
+			reply, err := g.site.home.Load().Call(ctx, "v", session, req)
+			for err != nil && ctx.Err() == nil { // the home is being replaced
+				reply, err = g.site.home.Load().Call(ctx, "v", session, req)
+			}
 			if served := g.served.Load(); served != nil {
 				(*served)(ctx, req)
 			}

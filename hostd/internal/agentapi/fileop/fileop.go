@@ -42,19 +42,27 @@ const (
 	Sync     Op = 6 // puts every change that was answered in the store
 	Measure  Op = 7 // the tree's Usage, in Data
 
+	TestLock   Op = 8  // another session's Lock that conflicts with the one in Data, if any. N is the locks' version
+	AwaitLocks Op = 9  // returns once the locks' version is not Offset, or after some seconds
+	RenewLocks Op = 10 // from hostd: the session lives. N is 1 if it has locks
+	LeaveLocks Op = 11 // from hostd: the session has ended
+
 	Make    Op = 32 // Name in Node, with Mode, UID, GID and a link's target in Data
 	Link    Op = 33 // Name in Node for the file Other
 	Remove  Op = 34 // Name in Node
 	Rename  Op = 35 // Name in Node to NewName in Other
 	SetAttr Op = 36 // Node's fields that Flags names
 	Write   Op = 37 // Data to Node at Offset; N bytes were written
+	// SetLocks makes the Locks in Data the session's only ones, or fails with EAGAIN. Other is the ticket
+	// of the locks that the guest has, or 0, and N is the new ticket.
+	SetLocks Op = 38
 
 	Ready Op = 64 // answers Hello; no reply
 	Held  Op = 65 // answers the Hold with the same ID; no reply
 )
 
 // Changes reports whether the operation must not happen twice.
-func (op Op) Changes() bool { return op >= Make && op <= Write }
+func (op Op) Changes() bool { return op >= Make && op <= SetLocks }
 
 // Flags of requests.
 const (
@@ -69,6 +77,7 @@ const (
 	SetMtime
 	Tracked // any change, or Sync: the request has After, and its reply has a Progress in Data
 	Durable // Write: answer once it is in the store
+	Locked  // any change: the guest has locks, and it must fail with LocksLost if the session has none
 )
 
 // Lost refuses a request whose After names a change that was lost. So was every change of the guest's

@@ -88,6 +88,16 @@ func TestAVolumeIsCreatedChangedAndDeleted(t *testing.T) {
 	c.wantTrees(0)
 }
 
+func TestAVolumeCannotGrowPastItsTeamsQuota(t *testing.T) {
+	c := startCluster(t)
+	v := must(c.CreateVolume(c.ctx, client.VolumeSpec{Name: "data", SizeMB: 1}))
+	c.setQuota(client.Resources{DiskMB: 2})
+	wantError(t, errOf(c.UpdateVolume(c.ctx, v.ID, client.VolumeSpec{Name: "data", SizeMB: 3})), client.ErrForbidden, "MiB of disk")
+	if limit := c.store.Trees()[v.ID].MaxBytes; limit != 1<<20 {
+		t.Errorf("the home has a limit of %d bytes", limit)
+	}
+}
+
 func TestMountsBelongToASandboxAndItsForks(t *testing.T) {
 	c := startCluster(t)
 	v := c.volume("data")

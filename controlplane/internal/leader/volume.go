@@ -65,8 +65,12 @@ func (l *Leader) withVolume(ctx context.Context, team, ref string, f func(*state
 // UpdateVolume renames a volume and sets its size. Below what it holds, its files only cannot grow.
 func (l *Leader) UpdateVolume(ctx context.Context, team, ref, name string, sizeMiB int) (state.Volume, error) {
 	return l.withVolume(ctx, team, ref, func(v *state.Volume) error {
+		grows := sizeMiB > v.SizeMiB
 		v.Name, v.SizeMiB = name, sizeMiB
 		err := l.store.View().CheckVolume(*v)
+		if err == nil && grows {
+			err = l.log.Apply(state.PutVolume{Volume: *v}) // the team's quota must allow it before the home does
+		}
 		if err == nil {
 			err = l.homes.put(v)
 		}

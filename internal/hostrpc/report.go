@@ -24,6 +24,8 @@ type Report struct {
 	HasBaseImage bool `json:"has_base_image"`
 	// Site is the ID of the directory in which the host keeps trees.
 	Site string `json:"site,omitempty"`
+	// Trees is nil if the host cannot serve trees from the store.
+	Trees *TreeReport `json:"trees,omitempty"`
 
 	CPUs               int `json:"cpus"`
 	MemoryMiB          int `json:"memory_mib"`

@@ -16,6 +16,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -87,7 +88,9 @@ type Host struct {
 	calls     map[string]int
 	builds    []hostrpc.BuildRequest
 	pass      pass
-	told      hostrpc.ClusterStore
+	// unserved is for the report about trees.
+	unserved []string
+	told     hostrpc.ClusterStore
 }
 
 type vm struct {
@@ -160,6 +163,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
 		}
 		r.Store = h.storeStatus()
+		r.Trees = &hostrpc.TreeReport{Unserved: slices.Clone(h.unserved)}
 		for id, v := range h.vms {
 			r.VMs = append(r.VMs, v.status(id))
 		}

@@ -29,6 +29,7 @@ type Store struct {
 	full      bool
 	// registry maps references to what is Published.
 	registry sync.Map
+	trees    trees
 }
 
 func (s *Store) get(id string) (image, bool) {

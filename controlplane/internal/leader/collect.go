@@ -145,6 +145,8 @@ func (l *Leader) collect(ctx context.Context, grace time.Duration) (result hostr
 	if err != nil {
 		return result, err
 	}
+	volumes, volumesErr := l.homes.sweep(grace)
+	defer func() { result, err = sumOfSweeps(result, volumes), cmp.Or(err, volumesErr) }()
 	var hosts []string
 	for h := range l.store.View().Hosts() {
 		if l.fleet.Status(h.ID).Up() {

@@ -95,6 +95,7 @@ type shared struct {
 	collecting   chan struct{}
 	grace        grace
 	stores       *Stores
+	homes        *homes
 	// garbage receives when a host has let go of data that Raft does not know.
 	garbage chan struct{}
 
@@ -128,6 +129,7 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 	l.hostTimes = cfg.Hosts.orDefaults()
 	l.leases.init()
 	l.grace.period, l.stores = cfg.CollectGrace, newStores(l)
+	l.homes = newHomes(l)
 	view := l.store.View()
 	l.expectHosts(view)
 	// The last leader may have died between loosening a VM's rules and recording that, or before it
@@ -161,7 +163,7 @@ func (l *Leader) Run() {
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.drainHosts) })
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.wakeDisplaced) })
 	wg.Go(l.watchHosts)
-	wg.Go(func() { l.repeat(100*time.Millisecond, l.tendVolumes) })
+	wg.Go(func() { l.repeat(100*time.Millisecond, l.homes.tendAll) })
 	wg.Go(l.collectRegularly)
 	wg.Go(l.evictRegularly)
 	wg.Go(l.auditRegularly)

@@ -66,7 +66,7 @@ func daemonFlags(cmd *cobra.Command) (config func() (daemon.Config, error)) {
 	newLogger = monitor.LogFlags(f)
 	f.StringVar(&cfg.Store, "store", "", "a directory that all hosts share, or s3://bucket/prefix")
 	f.StringVar(&cacheSize, "cache-size", humanize.IBytes(daemon.DefaultCacheBytes), "most disk space for data that is also in the store")
-	f.StringVar(&cfg.PersistentDir, "persistent-dir", "", `directory for persistent volumes' files, which hosts may share (default "trees" in --data-dir)`)
+	f.StringVar(&cfg.PersistentDir, "persistent-dir", "", `directory for the indexes and cached data of the persistent volumes that this host serves (default "trees" in --data-dir)`)
 	f.StringVar(&cfg.CgroupParent, "cgroup-parent", "", `cgroup that holds the sandboxes' cgroups (default "warren")`)
 	f.StringVar(&sandboxNet, "sandbox-net", network.DefaultRange.String(), "unused IPv4 range for the links to sandboxes")
 	f.StringSliceVar(&dns, "dns", nil, "resolvers for guests, as IP or IP:port (default: the host's)")

@@ -179,7 +179,9 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	}
 	// The network's rules have loaded the module that tracks connections, so its limits exist now.
 	platform.RaiseLimits(hostcheck.SysctlDir, hostcheck.Limits(d.platform.Driver.Class().VMM, cfg.MaxSandboxes), cfg.Logger)
-	if d.trees, err = filetree.Open(filepath.Join(cfg.PersistentDir, d.identity.ClusterID), d.identity.Name, cfg.Logger); err != nil {
+	if d.trees, err = filetree.Open(filetree.Config{
+		Dir: filepath.Join(cfg.PersistentDir, d.identity.ClusterID), Host: d.identity.Name, Store: volumeapi.Objects{Client: d.volumes.client}, Logger: cfg.Logger,
+	}); err != nil {
 		return fmt.Errorf("open --persistent-dir: %w", err)
 	}
 	d.slots = slot.NewPool(d.maker, cfg.SpareSlots, cfg.ResumeSlots)

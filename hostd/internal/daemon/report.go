@@ -66,7 +66,9 @@ func (d *daemon) snapshot() hostrpc.Report {
 	}
 	disk := status.Stats.Disk
 	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= volumeapi.DiskRefusing
-	r.Store = status.Store
+	if r.Store = status.Store; r.Store.Location != "" { // a volume server that names no store cannot keep trees in it
+		r.Trees = d.trees.Report()
+	}
 	for _, c := range status.Captures {
 		if !build.Private(c.ID) {
 			r.Captures = append(r.Captures, c)

@@ -2,10 +2,12 @@ package microvm
 
 import (
 	"context"
+	"fmt"
 	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/slot"
+	"github.com/warren-vm/warren/hostd/internal/treelink"
 	"github.com/warren-vm/warren/hostd/internal/vmm"
 	"github.com/warren-vm/warren/internal/hostrpc"
 )
@@ -99,7 +101,7 @@ func (v *VM) Destroy() {
 
 // Abandon lets go of the guest and leaves it running, for the next hostd.
 func (v *VM) Abandon() {
-	v.end(ErrDestroyed)
+	v.end(fmt.Errorf("%w: %w", ErrDestroyed, treelink.ErrRunsOn))
 	v.close(v.slot.Abandon)
 }
 

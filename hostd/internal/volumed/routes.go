@@ -34,6 +34,7 @@ func (s *server) routes() http.Handler {
 	s.roomRoutes(mux)
 	s.storedDataRoutes(mux)
 	s.identityRoutes(mux)
+	s.objectRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		s.calls.RLock()
 		defer s.calls.RUnlock()

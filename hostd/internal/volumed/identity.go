@@ -10,6 +10,8 @@ import (
 	"reflect"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/hostd/internal/capture"
 	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
@@ -99,6 +101,19 @@ func (s *server) watchStore(ctx context.Context, st *store.Store) {
 	}
 }
 
+func sameFileSystem(a, b string) bool {
+	var statA, statB unix.Stat_t
+	return unix.Stat(a, &statA) == nil && unix.Stat(b, &statB) == nil && statA.Dev == statB.Dev
+}
+
+// storeStatus also calls the store full if it is on the host's own disk, and the host refuses
+// sandboxes for lack of room there.
+func (st *storage) storeStatus() hostrpc.StoreStatus {
+	status := st.store.Status()
+	status.Full = status.Full || st.sharesDisk && st.disk.Status().Level >= volumeapi.DiskRefusing
+	return status
+}
+
 // WaitDurable is the Keeper's, but a capture is not durable in a store that is not the cluster's.
 func (st *storage) WaitDurable(ctx context.Context, id string) error {
 	if err := st.Keeper.WaitDurable(ctx, id); err != nil {
@@ -137,7 +152,7 @@ func (s *server) identityRoutes(mux *http.ServeMux) {
 	volumeapi.DescribeStore.Handle(mux, func(ctx context.Context, _ rpc.Empty) (hostrpc.StoreStatus, error) {
 		if st := s.storage.Load(); st != nil {
 			err := st.store.Look(ctx)
-			return st.store.Status(), err
+			return st.storeStatus(), err
 		}
 		if err := s.refusal.Load(); err != nil && *err != nil {
 			return hostrpc.StoreStatus{}, *err

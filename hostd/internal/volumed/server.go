@@ -52,6 +52,8 @@ type storage struct {
 	cache      *cache.Cache
 	registries *linked.Registries
 	disk       *diskroom.Governor
+	// sharesDisk says that the store is a directory on the file system that disk governs.
+	sharesDisk bool
 	*capture.Keeper
 	// stopWatching ends watchStore, and waits for it.
 	stopWatching func()
@@ -115,6 +117,7 @@ func (s *server) configure(ctx context.Context, cfg volumeapi.Config) (err error
 	if err := s.claim(ctx, st); err != nil {
 		return err
 	}
+	st.sharesDisk = sameFileSystem(cfg.Store, s.dir)
 	if st.cache, err = cache.Open(filepath.Join(s.dir, "cache"), cfg.CacheBytes); err != nil {
 		return err
 	}
@@ -167,7 +170,7 @@ func (s *server) watch(ctx context.Context, st *storage, req volumeapi.WatchRequ
 	}
 	s.mu.Unlock()
 	slices.SortFunc(status.Slots, func(a, b volumeapi.SlotStatus) int { return strings.Compare(a.Name, b.Name) })
-	status.Captures, status.Stats, status.Store = st.Held(), st.stats(), st.store.Status()
+	status.Captures, status.Stats, status.Store = st.Held(), st.stats(), st.storeStatus()
 	return status, nil
 }
 

@@ -246,16 +246,16 @@ func TestADrillLeavesTheLiveClusterWhole(t *testing.T) {
 
 func TestARestoredClusterKeepsWhatOnlyItsHostsHave(t *testing.T) {
 	c := startCluster(t)
-	moved := c.create("base")
+	moved, same := c.create("base"), c.create("base")
 	backup := c.backup()
 	c.pause(moved.ID)
 	c.resume(moved.ID)
 	c.create("base")
 	paused := c.create("base")
-	c.awaitIdleHost(3)
+	c.awaitIdleHost(4)
 	c.host.StallUploads(true)
 	c.want(http.StatusOK, http.MethodPost, "/warren/v1/sandboxes/"+paused.ID+"/pause", `{"wait_durable":false}`)
-	eventually(t, "the pause is settled", func() bool { vms, _ := c.host.Holdings(); return vms == 2 })
+	eventually(t, "the pause is settled", func() bool { vms, _ := c.host.Holdings(); return vms == 3 })
 
 	c.stop()
 	c.dir = t.TempDir()
@@ -265,13 +265,41 @@ func TestARestoredClusterKeepsWhatOnlyItsHostsHave(t *testing.T) {
 	c.awaitState(moved.ID, client.SandboxEnded)
 	c.restart()
 	c.awaitReady(c.host)
-	check(t, c.DeleteSandbox(c.ctx, c.create("base").ID))
+	// A deadline from a backup may have been extended since, so only the cluster's own sandboxes expire.
+	own := c.create("base")
+	for _, id := range []string{same.ID, own.ID} {
+		must(c.SetTimeout(c.ctx, id, client.TimeoutRequest{TimeoutSeconds: 1}))
+	}
+	c.awaitState(own.ID, client.SandboxEnded)
+	c.guest(same)
+	eventually(t, "its own VM is stopped", func() bool { vms, _ := c.host.Holdings(); return vms <= 3 })
 	eventually(t, "the host's report shows what it keeps", func() bool {
 		s := must(c.Store(c.ctx))
 		return s.Unconfirmed && s.UnknownVMs == 2 && s.UnknownCaptures == 1
 	})
-	if vms, held := c.host.Holdings(); vms != 2 || held != 1 {
+	if vms, held := c.host.Holdings(); vms != 3 || held != 1 {
 		t.Fatalf("the host has %d VMs and %d captures", vms, held)
+	}
+	must(c.ConfirmRestore(c.ctx))
+	c.awaitIdleHost(0)
+}
+
+func TestARestoredClusterKeepsTheVMsOfAHostThatComesLate(t *testing.T) {
+	c := startCluster(t)
+	sb, backup := c.create("base"), c.backup()
+	c.host.Down()
+	c.stop()
+	c.dir, c.configure = t.TempDir(), func(cfg *controlplane.Config) { cfg.HostLease, cfg.HostLostAfter = time.Second, time.Second }
+	must(controlplane.Restore(c.dir, bytes.NewReader(backup)))
+	c.start()
+	c.awaitState(sb.ID, client.SandboxEnded)
+	c.configure = nil
+	c.restart()
+	check(t, c.host.Up())
+	c.awaitReady(c.host)
+	check(t, c.DeleteSandbox(c.ctx, c.create("base").ID))
+	if guests := c.host.Guests(); len(guests) != 1 || guests[0].Sandbox != sb.ID {
+		t.Fatalf("the host runs %+v", guests)
 	}
 	must(c.ConfirmRestore(c.ctx))
 	c.awaitIdleHost(0)

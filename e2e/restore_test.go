@@ -25,16 +25,10 @@ func TestClusterSurvivesWrongStoresAndADrill(t *testing.T) {
 	}
 	for _, h := range c.Hosts {
 		h.Kill(t)
+		drill.Warren(t, "host", "remove", h.ID).OK(t)
 	}
-	harness.Eventually(t, func() error { return errorOfCommand(drill.Warren(t, "cluster", "collect")) })
+	drill.Warren(t, "cluster", "collect").OK(t)
 	drill.Warren(t, "cluster", "verify").OK(t)
-}
-
-func errorOfCommand(r harness.Result) error {
-	if r.Code != 0 {
-		return fmt.Errorf("the command gave %+v", r)
-	}
-	return nil
 }
 
 func testWrongStores(t *testing.T, c *harness.Cluster, load *harness.Load) {

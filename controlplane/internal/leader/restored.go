@@ -13,11 +13,17 @@ import (
 var errUnconfirmed = rpc.Errorf(rpc.Conflict,
 	"this cluster was restored from a backup, and deletes nothing until an admin runs `warren cluster store confirm`")
 
-// startedAfterBackup reports whether the cluster is restored and not confirmed, and the VM is one that
-// the former cluster started and the backup does not know. Such a VM may hold the only copy of
-// its sandbox, so it is left alone. sb is the record with the VM's ID, if there is one.
-func startedAfterBackup(view state.View, sb state.Sandbox, vm hostrpc.VM) bool {
-	return vm.Epoch>>epochBits < view.StoreRecord().RestoredTerm && sb.Epoch != vm.Epoch
+// ofFormerCluster reports whether the cluster is restored and not confirmed, and the epoch is from
+// before the restore. What the backup says of such a run, its deadline included, may be out of date.
+func ofFormerCluster(view state.View, epoch uint64) bool {
+	return epoch>>epochBits < view.StoreRecord().RestoredTerm
+}
+
+// keptUntilConfirmed reports whether a VM must be left alone until the cluster is confirmed: the former
+// cluster started it, and it may be the only copy of a sandbox that the record does not have running.
+// sb is the record with the VM's ID, if there is one.
+func keptUntilConfirmed(view state.View, sb state.Sandbox, vm hostrpc.VM) bool {
+	return ofFormerCluster(view, vm.Epoch) && (sb.Epoch != vm.Epoch || sb.Phase == state.Ended)
 }
 
 // Confirm lets a restored cluster delete, and takes that right from every other cluster for good.
@@ -77,7 +83,7 @@ func (s *Stores) State() StoreState {
 			continue
 		}
 		for _, vm := range status.VMs {
-			if sb, _ := view.SandboxByID(vm.Sandbox); startedAfterBackup(view, sb, vm.VM) {
+			if sb, _ := view.SandboxByID(vm.Sandbox); vm.End == nil && keptUntilConfirmed(view, sb, vm.VM) {
 				st.UnknownVMs++
 			}
 		}

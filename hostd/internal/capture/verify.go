@@ -89,7 +89,7 @@ func (k *Keeper) FindMissing(ctx context.Context, ids []string) ([]string, error
 	} else if err != nil {
 		return nil, err
 	}
-	objects, err := k.cfg.Store.List(ctx, folder)
+	objects, err := k.cfg.Store.ListUnchecked(ctx, folder)
 	if err != nil {
 		return nil, err
 	}

@@ -136,6 +136,17 @@ func (s *Store) readError(ctx context.Context, key string, err error) error {
 
 // List returns the objects of one folder whose keys start with prefix, partial ones included.
 func (s *Store) List(ctx context.Context, prefix string) ([]Object, error) {
+	objects, err := s.ListUnchecked(ctx, prefix)
+	if err != nil {
+		return nil, err
+	} else if len(objects) == 0 {
+		return nil, s.checkIdentity(ctx)
+	}
+	return objects, s.CheckAgain(ctx)
+}
+
+// ListUnchecked is List for a store that need not be the cluster's.
+func (s *Store) ListUnchecked(ctx context.Context, prefix string) ([]Object, error) {
 	objects, err := s.backend.list(ctx, prefix)
 	return objects, s.wrap("list", prefix, err)
 }

@@ -10,8 +10,6 @@ import (
 	"reflect"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/warren-vm/warren/hostd/internal/capture"
 	"github.com/warren-vm/warren/hostd/internal/store"
 	"github.com/warren-vm/warren/hostd/internal/volumeapi"
@@ -99,11 +97,6 @@ func (s *server) watchStore(ctx context.Context, st *store.Store) {
 		announced = status
 		s.changed()
 	}
-}
-
-func sameFileSystem(a, b string) bool {
-	var statA, statB unix.Stat_t
-	return unix.Stat(a, &statA) == nil && unix.Stat(b, &statB) == nil && statA.Dev == statB.Dev
 }
 
 // storeStatus also calls the store full if it is on the host's own disk, and the host refuses

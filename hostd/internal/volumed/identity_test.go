@@ -184,6 +184,17 @@ func TestGracePeriodCountsFromTheFirstSweepOfAnyHost(t *testing.T) {
 	h.wantEmpty()
 }
 
+func TestAStoreOnTheHostsDiskIsFullWhileTheHostIsShortOfDisk(t *testing.T) {
+	t.Parallel()
+	// An eighth of the disk stays free, which is too little only beside so much unsent data.
+	h := startHost(t, func(h *host) { mountSized(t, filepath.Dir(h.dir), 128*mib) })
+	restore := h.hideStore()
+	h.importDisk(noise(1, 64*mib))
+	ensure.NoError(t, os.WriteFile(filepath.Join(filepath.Dir(h.dir), "filler"), make([]byte, 48*mib), 0o600))
+	defer restore()
+	ensure.Eventually(t, "the store counts as full", func() bool { return h.status().Store.Full })
+}
+
 func TestAFullStoreSaysSoAndCanBeSwept(t *testing.T) {
 	t.Parallel()
 	h := startHost(t, func(h *host) { mountSmall(t, h.config.Store) })

@@ -45,6 +45,21 @@ func TestS3(t *testing.T) {
 		}
 	})
 
+	t.Run("a bucket that has lost its identity is an outage", func(t *testing.T) {
+		h, prefix := start(t, outageLimit(200*time.Millisecond))
+		h.adopt()
+		identity := s3.Get(t, prefix+"/identity.json")
+		s3.Put(t, prefix+"/identity.json", []byte(`{"version":1,"id":"other"}`))
+		c := h.importDisk(noise(1, mib))
+		fails(h, hostrpc.WaitDurable, hostrpc.CaptureRef{Capture: c.id}, rpc.Unavailable, "is not the cluster's")
+		if h.status().Captures[0].Durable {
+			t.Error("the capture is durable")
+		}
+		s3.Put(t, prefix+"/identity.json", identity)
+		h.awaitDurable(c)
+		h.verify(c)
+	})
+
 	t.Run("many readers fetch each chunk once", func(t *testing.T) {
 		h, _ := start(t)
 		c := h.waitDurable(h.importDisk(noise(1, 4*mib)))

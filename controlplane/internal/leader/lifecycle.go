@@ -300,6 +300,7 @@ func (l *Leader) expireSandboxes(view state.View, at time.Time) time.Time {
 		switch {
 		case sb.Deadline.After(at):
 			return sb.Deadline
+		case ofFormerCluster(view, sb.Epoch):
 		case sb.AutoPause:
 			l.tendCapture("expire", sb.ID, l.expire)
 		default:

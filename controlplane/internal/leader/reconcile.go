@@ -69,7 +69,7 @@ func (l *Leader) reconcileVMs(view state.View, host string, vms []hostrpc.VMStat
 }
 
 func (l *Leader) stopStray(sb state.Sandbox, host string, vm hostrpc.VM) error {
-	if wants(sb, host, vm) || startedAfterBackup(l.store.View(), sb, vm) {
+	if wants(sb, host, vm) || keptUntilConfirmed(l.store.View(), sb, vm) {
 		return nil
 	}
 	// A run that the record has reached and left never comes back. Any other could be the work of a

@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -21,6 +22,9 @@ import (
 	"github.com/warren-vm/warren/internal/envd"
 	"github.com/warren-vm/warren/internal/treecopy"
 )
+
+// discardTimeout bounds the removal of what a failed copy has left in the sandbox.
+const discardTimeout = 30 * time.Second
 
 // copier is one run of cp. A file goes through the agent, and a tree through the guest's tar, since
 // the agent's protocol has no links or modes.
@@ -194,18 +198,31 @@ func (c *copier) upload(ctx context.Context, source, target string) error {
 	if entry, err = c.agent.Stat(ctx, c.user, target); err != nil {
 		return err
 	}
+	staging := treecopy.NewStaging()
+	if err = c.sendTree(ctx, tree, staging, entry.Path); err == nil {
+		err = c.run(ctx, strings.NewReader(staging.Commit(entry.Path)), nil, "sh")
+	}
+	if err != nil {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), discardTimeout)
+		defer cancel()
+		_ = c.run(ctx, strings.NewReader(staging.Discard(entry.Path)), nil, "sh") // the copy's own error says more
+	}
+	return err
+}
+
+func (c *copier) sendTree(ctx context.Context, tree *os.Root, staging *treecopy.Staging, target string) error {
 	r, w := io.Pipe()
 	var wg sync.WaitGroup
 	var packErr error
 	wg.Go(func() {
-		packErr = c.tally.Pack(w, tree)
+		packErr = c.tally.Pack(w, tree, staging)
 		w.CloseWithError(packErr)
 	})
-	err = c.run(ctx, r, nil, "tar", "-xof", "-", "-C", entry.Path)
+	err := c.run(ctx, r, nil, "tar", "-xof", "-", "-C", target)
 	_ = r.Close()
 	wg.Wait()
 	if packErr != nil && (err == nil || !errors.Is(packErr, io.ErrClosedPipe)) {
-		return fmt.Errorf("read %s: %w", source, packErr)
+		return fmt.Errorf("read %s: %w", tree.Name(), packErr)
 	}
 	return err
 }

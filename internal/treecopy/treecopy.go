@@ -50,19 +50,21 @@ func (t *Tally) Count(r io.Reader) io.Reader { return counting.Reader(r, &t.Byte
 
 func (t *Tally) room() int64 { return t.MaxBytes - t.Bytes.Load() - t.entries*entryBytes }
 
-// Pack writes the contents of a directory, with links as links and without owners.
-func (t *Tally) Pack(w io.Writer, root *os.Root) error {
+// Pack writes the contents of a directory, with links as links and without owners. Files get the names that
+// staging gives them.
+func (t *Tally) Pack(w io.Writer, root *os.Root, staging *Staging) error {
 	buffered := bufio.NewWriterSize(w, 256<<10) // each write may be a request
 	archive := tar.NewWriter(buffered)
-	if err := t.packDir(archive, root, "."); err != nil {
+	if err := t.packDir(archive, root, staging, &stagedDir{name: ".", mode: 0o700}); err != nil {
 		return err
 	}
 	return errors.Join(archive.Close(), buffered.Flush())
 }
 
 // packDir does not use io/fs, which refuses names that are not UTF-8.
-func (t *Tally) packDir(archive *tar.Writer, root *os.Root, dir string) error {
-	f, err := root.Open(dir)
+func (t *Tally) packDir(archive *tar.Writer, root *os.Root, staging *Staging, dir *stagedDir) error {
+	staging.dirs = append(staging.dirs, dir)
+	f, err := root.Open(dir.name)
 	if err != nil {
 		return err
 	}
@@ -71,14 +73,15 @@ func (t *Tally) packDir(archive *tar.Writer, root *os.Root, dir string) error {
 		return err
 	}
 	for _, name := range names {
-		if err := t.packEntry(archive, root, path.Join(dir, name)); err != nil {
+		if err := t.packEntry(archive, root, staging, dir, name); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (t *Tally) packEntry(archive *tar.Writer, root *os.Root, name string) error {
+func (t *Tally) packEntry(archive *tar.Writer, root *os.Root, staging *Staging, dir *stagedDir, base string) error {
+	name := path.Join(dir.name, base)
 	info, err := root.Lstat(name)
 	if err != nil {
 		return err
@@ -86,11 +89,11 @@ func (t *Tally) packEntry(archive *tar.Writer, root *os.Root, name string) error
 	h := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime().Truncate(time.Second), Format: tar.FormatGNU}
 	switch info.Mode().Type() {
 	case fs.ModeDir:
-		h.Typeflag = tar.TypeDir
+		h.Typeflag, h.Mode = tar.TypeDir, h.Mode|0o700
 		if err := archive.WriteHeader(h); err != nil {
 			return err
 		}
-		return t.packDir(archive, root, name)
+		return t.packDir(archive, root, staging, &stagedDir{name: name, mode: info.Mode()})
 	case fs.ModeSymlink:
 		h.Typeflag = tar.TypeSymlink
 		if h.Linkname, err = root.Readlink(name); err != nil {
@@ -103,7 +106,8 @@ func (t *Tally) packEntry(archive *tar.Writer, root *os.Root, name string) error
 			return err
 		}
 		defer f.Close()
-		h.Typeflag, h.Size = tar.TypeReg, info.Size()
+		h.Typeflag, h.Size, h.Name = tar.TypeReg, info.Size(), path.Join(dir.name, staging.hidden, base)
+		dir.files = append(dir.files, h.Name)
 		if err := archive.WriteHeader(h); err != nil {
 			return err
 		}

@@ -18,7 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
+	"github.com/warren-vm/warren/hostd/internal/agent/boot"
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
+	"github.com/warren-vm/warren/hostd/internal/agent/kernelstate"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/hostrpc"
@@ -37,6 +39,7 @@ func (s *Server) registerBuild() {
 	})
 	agentapi.AddUser.Handle(s.mux, func(_ context.Context, u agentapi.NewUser) (rpc.Empty, error) { return rpc.Empty{}, s.addUser(u) })
 	agentapi.EndStep.Handle(s.mux, func(ctx context.Context, _ rpc.Empty) (rpc.Empty, error) { return rpc.Empty{}, endStep(ctx) })
+	agentapi.ReadState.Handle(s.mux, readState)
 	s.mux.HandleFunc("POST "+agentapi.PackPath, pack)
 	s.mux.HandleFunc("POST "+agentapi.UnpackPath, func(w http.ResponseWriter, r *http.Request) {
 		err := s.unpack(r)
@@ -182,27 +185,17 @@ func endStep(ctx context.Context) error {
 	if err := os.RemoveAll(agentapi.ScriptDir); err != nil {
 		return err
 	}
-	// A boot fills /run from the directory that it covers.
-	return withRootDrive(func(root string) error {
-		old, err := os.ReadDir(root + "/run")
-		for _, e := range old {
-			// The drive's own view has no mounts, so this removes only what the copy below replaces.
-			err = errors.Join(err, os.RemoveAll(root+"/run/"+e.Name()))
-		}
-		if err != nil {
-			return err
-		}
-		r, w := io.Pipe()
-		packed := make(chan struct{})
-		go func() {
-			defer close(packed)
-			w.CloseWithError(packDir(w, "/run", filecopy.Options{Sources: []string{"/"}}))
-		}()
-		err = filecopy.Unpack(r, filecopy.Target{Path: root + "/run/"})
-		_ = r.Close()
-		<-packed
-		return err
-	})
+	_ = boot.RestoreFiles() // a boot goes on without them too
+	return withRootDrive(func(root string) error { return boot.SaveRun("/run", root+"/run") })
+}
+
+// readState implements agentapi.ReadState.
+func readState(context.Context, rpc.Empty) (map[string]string, error) {
+	state := kernelstate.Read()
+	var run unix.Stat_t
+	err := unix.Stat("/run", &run)
+	state["the size or mode of /run"] = fmt.Sprint(boot.FitsInMemory("/run"), run.Mode, run.Uid, run.Gid)
+	return state, err
 }
 
 // hasOtherProcesses passes over kernel threads and zombies, which have no program.

@@ -8,9 +8,11 @@ const (
 	MakeWorkdir rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/make-workdir"
 	// AddUser creates an account with a home, if it is missing.
 	AddUser rpc.Method[NewUser, rpc.Empty] = "/warren/v1/add-user"
-	// EndStep leaves the guest as a boot from its disk would find it: it kills every process, removes
-	// ScriptDir, and saves the files of /run to the disk.
+	// EndStep leaves the guest's processes and files as a boot from its disk would: it kills every process,
+	// removes ScriptDir, writes the files that a boot writes, and saves those of /run to the disk.
 	EndStep rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/end-step"
+	// ReadState returns a digest of each part of the guest's state that only a boot resets, by its name.
+	ReadState rpc.Method[rpc.Empty, map[string]string] = "/warren/v1/read-state"
 )
 
 // Paths that take a POST, with their argument as JSON in the query parameter ArgumentParameter. They

@@ -64,8 +64,8 @@ func Run(log *slog.Logger) (*Machine, error) {
 		return nil, fmt.Errorf("set the host name: %w", err)
 	}
 	// A guest whose disk is full must still boot, so that its owner can make room.
-	if err := writeEtc("/etc"); err != nil {
-		log.Warn("cannot write to /etc", "error", err)
+	if err := RestoreFiles(); err != nil {
+		log.Warn("cannot write the files that a boot adds", "error", err)
 	}
 	if err := setLimits(log); err != nil {
 		return nil, fmt.Errorf("set limits: %w", err)

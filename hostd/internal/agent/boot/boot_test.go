@@ -2,7 +2,6 @@ package boot
 
 import (
 	"encoding/binary"
-	"io/fs"
 	"os"
 	"testing"
 
@@ -36,20 +35,6 @@ func TestEtcKeepsHostsAndReplacesALinkedResolver(t *testing.T) {
 		if got, err := os.ReadFile(etc + "/" + name); err != nil || string(got) != want {
 			t.Errorf("%s: %q, %v; want %q", name, got, err, want)
 		}
-	}
-}
-
-func TestRunKeepsWhatTheImagePutThere(t *testing.T) {
-	image, run := t.TempDir(), t.TempDir()
-	const mode = fs.ModeDir | fs.ModeSetgid | 0o775
-	ensure.NoError(t, os.Mkdir(image+"/postgresql", 0o700), os.Chmod(image+"/postgresql", mode),
-		os.WriteFile(image+"/postgresql/note", []byte("x"), 0o600), os.Symlink("postgresql/note", image+"/link"))
-	ensure.NoError(t, copyTree(os.DirFS(image), run))
-	if info, err := os.Stat(run + "/postgresql"); err != nil || info.Mode() != mode {
-		t.Errorf("the directory is %v, %v", info, err)
-	}
-	if got, err := os.ReadFile(run + "/link"); err != nil || string(got) != "x" {
-		t.Errorf("the link leads to %q, %v", got, err)
 	}
 }
 

@@ -19,7 +19,7 @@ import (
 const builderUser = "user"
 
 // installTools installs what E2B's steps and ready checks rely on. Each entry is a program and its
-// package.
+// package. It fails only where another try may succeed, since a failure is not cached.
 const installTools = `missing=
 for tool in sudo:sudo curl:curl git:git ss:iproute2 pgrep:procps update-ca-certificates:ca-certificates; do
 	command -v "${tool%:*}" >/dev/null || missing="$missing ${tool#*:}"
@@ -30,6 +30,9 @@ if command -v apt-get >/dev/null; then
 	apt-get -qq -o Acquire::Retries=0 -o Acquire::http::Timeout=15 update && apt-get -qq -y --no-install-recommends install $missing && exit
 elif command -v apk >/dev/null; then
 	apk add --quiet --no-cache $missing && exit
+else
+	echo "The image has neither apt-get nor apk, so these packages could not be installed:$missing"
+	exit 0
 fi
 echo "These packages could not be installed:$missing"
 exit 1`

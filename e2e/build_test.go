@@ -52,6 +52,8 @@ COPY --chown=user lib lib
 RUN <<END
 cat /proc/sys/kernel/random/uuid > first
 mkdir /run/kept
+head -c 2000000 /dev/zero > /run/kept/large
+mount -t tmpfs step /mnt; echo 7 > /proc/sys/vm/swappiness; touch /dev/shm/left
 sleep 1000 &
 END
 COPY main.txt .
@@ -60,16 +62,20 @@ USER user
 `
 	untidy := strings.NewReplacer("FROM", "\uFEFFfrom", "RUN", "run", "COPY", "Copy", " && ", " \\\r\n&& ", "\n", "\r\n").Replace(clean)
 	writeFiles(t, dir, map[string]string{"Dockerfile": untidy, ".dockerignore": "**/*.key\r\n", "lib/a": "A", "lib/secret.key": "1", "main.txt": "one"})
-	const probe = `echo "$(cat first),$(cat last),$(cat main.txt),$(stat -c %U:%n lib/* /run/kept | xargs),$GREETING,$WORD,$(id -un),$PWD,${PATH%%:*}"`
-	const rest = "user:lib/a root:/run/kept,hello world,,user,/app,/app"
+	const probe = `echo "$(cat first),$(cat last),$(cat main.txt),$(stat -c %U:%n lib/* /run/kept | xargs),$GREETING,$WORD,$(id -un),$PWD,${PATH%%:*}"\
+",$(wc -c < /run/kept/large),$(grep -c ^step /proc/mounts),$(grep -cx 7 /proc/sys/vm/swappiness),$(ls /dev/shm)"`
+	const rest = "user:lib/a root:/run/kept,hello world,,user,/app,/app,2000000,0,0,"
 
-	_, out := warrenBuild(t, d, "rebuilt", dir, probe, "--build-arg", "WORD=world")
+	log, out := warrenBuild(t, d, "rebuilt", dir, probe, "--build-arg", "WORD=world")
 	deleteTemplateLater(t, d, "rebuilt")
 	before := strings.SplitN(out, ",", 3)
 	wantEqual(t, "the first build", before[2], "one,"+rest)
+	if strings.Count(log, "boots again") != 1 || !strings.Contains(log, "changed files in /dev, kernel settings, mounts.") {
+		t.Errorf("only one step should make the guest boot again:\n%s", log)
+	}
 
 	writeFiles(t, dir, map[string]string{"Dockerfile": clean, "lib/secret.key": "2", "main.txt": "two"})
-	log, out := warrenBuild(t, d, "rebuilt", dir, probe, "--build-arg", "WORD=world")
+	log, out = warrenBuild(t, d, "rebuilt", dir, probe, "--build-arg", "WORD=world")
 	after := strings.SplitN(out, ",", 3)
 	wantEqual(t, "the second build", after[2], "two,"+rest)
 	if after[0] != before[0] || after[1] == before[1] || strings.Count(log, "is cached") != 3 {
@@ -77,7 +83,7 @@ USER user
 	}
 
 	writeFiles(t, dir, map[string]string{"Dockerfile": clean + "COPY lib/secret.key /\n"})
-	if got := d.Warren(t, "build", dir, "--name", "rebuilt"); got.Code != 1 || !strings.Contains(got.Stderr, `line 15 (COPY lib/secret.key /) failed: the source "lib/secret.key" was not found`) {
+	if got := d.Warren(t, "build", dir, "--name", "rebuilt"); got.Code != 1 || !strings.Contains(got.Stderr, `line 17 (COPY lib/secret.key /) failed: the source "lib/secret.key" was not found`) {
 		t.Errorf("copying an ignored file gives %+v", got)
 	}
 }

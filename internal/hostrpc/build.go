@@ -138,6 +138,8 @@ type BuildOutput struct {
 type BuildResult struct {
 	// Done is the number of steps that succeeded. Their captures are durable.
 	Done int `json:"done,omitempty"`
+	// Incomplete has the indexes of the optional steps among them that failed, whose captures must not be cached.
+	Incomplete []int `json:"incomplete,omitempty"`
 	// Failure is empty on success. Otherwise it names the step and holds the end of its output.
 	Failure string `json:"failure,omitempty"`
 }

@@ -64,6 +64,8 @@ func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (
 				return result, nil
 			}
 			img.disk += " " + command
+		} else if step.Run != nil && h.FailOptionalSteps.Load() {
+			result.Incomplete = append(result.Incomplete, i)
 		} else if step.Copy != nil && step.Copy.Text == nil {
 			source, err := h.open(step.Copy.Upload + step.Copy.Disk)
 			if err != nil {

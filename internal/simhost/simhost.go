@@ -19,6 +19,7 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/warren-vm/warren/internal/await"
@@ -69,6 +70,9 @@ type Hook func(ctx context.Context, serve func()) error
 
 // Host is a simulated hostd. What it holds lasts through Down and Up, as real VMs do.
 type Host struct {
+	// FailOptionalSteps makes builds report that their optional steps failed.
+	FailOptionalSteps atomic.Bool
+
 	cfg      Config
 	identity *pki.Identity
 	down     func()

@@ -17,7 +17,7 @@ import (
 )
 
 // layerVersion is part of every layer's key. Raise it when a step comes to mean something else.
-const layerVersion = 1
+const layerVersion = 2
 
 // buildRun is one try of a build. It is the plan's plan.Sources.
 type buildRun struct {
@@ -301,11 +301,15 @@ func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []laye
 	onOutput := func(o hostrpc.BuildOutput) { r.lines.add(stepID(o.Step), o.Title, o.Lines...) }
 	return r.buildOn(r.try, host, r.template.Team, req, onOutput, func(c state.Capture, result hostrpc.BuildResult) error {
 		var made state.HoldForBuild
-		for _, step := range steps[:min(result.Done, len(steps))] {
+		for i, step := range steps[:min(result.Done, len(steps))] {
 			if step.Capture != "" {
 				disk := c
 				disk.ID, disk.DiskOnly, c.Parent = step.Capture, true, step.Capture
-				made.New, made.Cached = append(made.New, disk), append(made.Cached, r.layerEntry(step.key, step.Capture))
+				made.New, made.Hold = append(made.New, disk), append(made.Hold, step.Capture)
+				// The next build tries a failed optional step again, and so runs the later ones too.
+				if len(result.Incomplete) == 0 || i < result.Incomplete[0] {
+					made.Cached = append(made.Cached, r.layerEntry(step.key, step.Capture))
+				}
 			}
 		}
 		if len(made.New) > 0 {

@@ -81,7 +81,7 @@ func (b *Builder) Build(ctx context.Context, req hostrpc.BuildRequest, emit func
 		return result, err
 	}
 	defer release()
-	result.Done, err = b.build(ctx, req, emit)
+	err = b.build(ctx, req, emit, &result)
 	var made []string
 	for _, step := range req.Steps[:result.Done] {
 		made = append(made, step.Capture)
@@ -101,32 +101,41 @@ func (b *Builder) Build(ctx context.Context, req hostrpc.BuildRequest, emit func
 	return result, nil
 }
 
-// build returns the number of steps that succeeded.
-func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (done int, _ error) {
+// build notes in result how far the steps have come.
+func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput), result *hostrpc.BuildResult) error {
 	vm, err := b.start(ctx, req)
 	if err != nil {
-		return 0, err
+		return err
 	}
-	defer vm.Destroy()
-	defaults, fresh := vm.Meta.Defaults, req.StartCommand == "" && req.ReadyCommand == ""
-	vm.Meta.FreshFrom = ""
+	g := &guest{VM: vm}
+	defer g.close()
+	defaults, fresh := g.Meta.Defaults, req.StartCommand == "" && req.ReadyCommand == ""
+	g.Meta.FreshFrom = ""
 	for i, step := range req.Steps {
-		r := runner{vm: vm, step: i, emit: emit}
-		if r.announce(step.Title); step.Capture == "" {
-			continue
+		r := runner{step: i, emit: emit}
+		if r.announce(step.Title); step.Capture != "" {
+			if err := b.refresh(ctx, g, req); err != nil {
+				return err
+			}
+			fresh, r.vm = false, g.VM
+			if incomplete, err := b.runStep(ctx, g, r, step); err != nil {
+				return err
+			} else if incomplete {
+				result.Incomplete = append(result.Incomplete, i)
+			}
 		}
-		fresh = false
-		if err := b.runStep(ctx, r, step); err != nil {
-			return i, err
-		}
+		result.Done++
 	}
 	if req.Capture == "" {
-		return len(req.Steps), nil
+		return nil
 	}
-	if vm.Meta.Defaults = defaults; fresh {
-		vm.Meta.FreshFrom = b.host.Kernel.ID
+	if err := b.refresh(ctx, g, req); err != nil {
+		return err
 	}
-	return len(req.Steps), finish(ctx, runner{vm: vm, step: len(req.Steps), emit: emit, env: req.StartEnv}, req)
+	if g.Meta.Defaults = defaults; fresh {
+		g.Meta.FreshFrom = b.host.Kernel.ID
+	}
+	return finish(ctx, runner{vm: g.VM, step: len(req.Steps), emit: emit, env: req.StartEnv}, req)
 }
 
 // finish makes the template's capture.

@@ -41,6 +41,8 @@ func (r runner) announce(title string) {
 	r.emit(hostrpc.BuildOutput{Step: r.step, Title: true, Lines: []string{title}})
 }
 
+func (r runner) log(line string) { r.emit(hostrpc.BuildOutput{Step: r.step, Lines: []string{line}}) }
+
 // quiet returns a runner that logs nothing.
 func (r runner) quiet() runner {
 	r.emit = nil

@@ -3,7 +3,6 @@ package build
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
@@ -19,22 +18,32 @@ const (
 	endTimeout      = 2 * time.Minute
 )
 
-// runStep runs a step and captures the disk. The step's own failure is a *stepError.
-func (b *Builder) runStep(ctx context.Context, r runner, step hostrpc.Step) error {
+// errIncomplete says that an optional step has failed.
+var errIncomplete = errors.New("an optional step failed")
+
+// runStep runs a step and captures the disk. The step's own failure is a *stepError, unless the step is optional.
+func (b *Builder) runStep(ctx context.Context, g *guest, r runner, step hostrpc.Step) (incomplete bool, _ error) {
+	if err := g.noteBootState(ctx); err != nil {
+		return false, r.vm.Explain(err)
+	}
 	// The variables stay out of the capture, since a build's arguments can be secrets.
 	r.vm.Meta.Defaults = agentapi.Defaults{User: step.Defaults.User, Workdir: step.Defaults.Workdir}
 	if err := r.vm.Configure(ctx, step.Defaults.Env); err != nil {
-		return err
+		return false, err
 	}
-	if err := b.act(ctx, r, step); err != nil {
-		return blame(ctx, r.vm, step, err)
+	err := b.act(ctx, r, step)
+	if incomplete = errors.Is(err, errIncomplete); err != nil && !incomplete {
+		return false, blame(ctx, r.vm, step, err)
 	}
 	ending, cancel := context.WithTimeout(ctx, endTimeout)
 	defer cancel()
-	if err := ask(ending, r.vm, agentapi.EndStep, rpc.Empty{}); err != nil {
-		return blame(ctx, r.vm, step, err)
+	if _, err = ask(ending, r.vm, agentapi.EndStep, rpc.Empty{}); err == nil {
+		err = g.checkState(ctx, r, step.Capture)
 	}
-	return r.vm.Capture(ctx, step.Capture, microvm.CaptureOptions{DiskOnly: true, Shared: true})
+	if err != nil {
+		return false, blame(ctx, r.vm, step, err)
+	}
+	return incomplete, r.vm.Capture(ctx, step.Capture, microvm.CaptureOptions{DiskOnly: true, Shared: true})
 }
 
 // hostError is an error during a step that is not the step's fault.
@@ -53,12 +62,11 @@ func blame(ctx context.Context, vm *microvm.VM, step hostrpc.Step, err error) er
 }
 
 // ask calls the agent for as long as the VM lives.
-func ask[Req any](ctx context.Context, vm *microvm.VM, m rpc.Method[Req, rpc.Empty], req Req) error {
+func ask[Req, Reply any](ctx context.Context, vm *microvm.VM, m rpc.Method[Req, Reply], req Req) (Reply, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(vm.Life(), cancel)()
-	_, err := m.Call(ctx, microvm.Control(vm.Transport()), req)
-	return err
+	return m.Call(ctx, microvm.Control(vm.Transport()), req)
 }
 
 func (b *Builder) act(ctx context.Context, r runner, step hostrpc.Step) error {
@@ -71,9 +79,11 @@ func (b *Builder) act(ctx context.Context, r runner, step hostrpc.Step) error {
 	case step.Copy != nil:
 		return b.copy(ctx, r.vm, *step.Copy)
 	case step.AddUser != nil:
-		return ask(ctx, r.vm, agentapi.AddUser, agentapi.NewUser(*step.AddUser))
+		_, err := ask(ctx, r.vm, agentapi.AddUser, agentapi.NewUser(*step.AddUser))
+		return err
 	case step.MakeWorkdir:
-		return ask(ctx, r.vm, agentapi.MakeWorkdir, rpc.Empty{})
+		_, err := ask(ctx, r.vm, agentapi.MakeWorkdir, rpc.Empty{})
+		return err
 	}
 	return errors.New("this host does not know the step; upgrade it")
 }
@@ -98,8 +108,8 @@ func (b *Builder) run(ctx context.Context, r runner, title string, run hostrpc.R
 	}
 	err := r.execute(ctx, title, cmd, nil)
 	if failed, ok := errors.AsType[*stepError](err); ok && run.Optional && r.vm.Life().Err() == nil {
-		r.emit(hostrpc.BuildOutput{Step: r.step, Lines: []string{fmt.Sprintf("This step is optional, and was skipped. It %s", failed.outcome)}})
-		return nil
+		r.log("This step " + failed.outcome + ". It is optional, so the build goes on, and the next one runs again from here.")
+		return errIncomplete
 	}
 	return err
 }

@@ -97,7 +97,7 @@ func (h *Host) connect(index int, outer, inner netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	if err := disableIPv6(vethName(index)); err != nil {
+	if err := errors.Join(disableIPv6(vethName(index)), setForwarding(vethName(index), "1")); err != nil {
 		return err
 	}
 	return bringUp(veth, ipNet(outer, 31), inner, innerMAC)

@@ -28,9 +28,10 @@ import (
 const TapName = "tap0"
 
 const (
-	uplinkName = "uplink"  // the veth's end in the namespace
-	vethPrefix = "warren-" // the veth's end on the host is this and the index
-	threadNS   = "/proc/thread-self/ns/net"
+	uplinkName  = "uplink"  // the veth's end in the namespace
+	vethPrefix  = "warren-" // the veth's end on the host is this and the index
+	tablePrefix = "warren-" // an owner's table on the host is this and its group
+	threadNS    = "/proc/thread-self/ns/net"
 )
 
 // DefaultRange holds the addresses of the veths unless Config.Range is set.
@@ -71,7 +72,7 @@ type Host struct {
 	namespaces sync.Map
 }
 
-// Open turns on IPv4 forwarding and installs the owner's rules, replacing earlier ones atomically.
+// Open turns on forwarding for guests and installs the owner's rules, replacing earlier ones atomically.
 func Open(cfg Config) (*Host, error) {
 	if err := cfg.complete(); err != nil {
 		return nil, err
@@ -93,10 +94,7 @@ func Open(cfg Config) (*Host, error) {
 		group:   hash.Sum32()>>2 | 1<<30,
 		private: spansOf(privateRanges...).minus(spansOf(cfg.AllowPrivate...)).plus(spansOf(cfg.Range)),
 	}
-	if err = errors.Join(h.installRules(&nftables.Conn{}), h.closeOwnAddresses()); err == nil {
-		err = enableForwarding(cfg.Logger)
-	}
-	if err != nil {
+	if err = errors.Join(h.installRules(&nftables.Conn{}), h.closeOwnAddresses()); err != nil {
 		return nil, errors.Join(err, ns.Close())
 	}
 	return h, nil
@@ -149,15 +147,6 @@ func checkUnused(r netip.Prefix) error {
 	return nil
 }
 
-func enableForwarding(log *slog.Logger) error {
-	// Writing the setting resets others, so leave it alone if it is on.
-	if v, err := os.ReadFile("/proc/sys/net/ipv4/ip_forward"); err == nil && strings.TrimSpace(string(v)) == "1" {
-		return nil
-	}
-	log.Info("turning on IPv4 forwarding")
-	return sysctl("ipv4/ip_forward", "1")
-}
-
 // Slots returns how many namespaces the range holds. Indexes start at 0.
 func (h *Host) Slots() int { return 1 << (31 - h.cfg.Range.Bits()) }
 
@@ -172,11 +161,13 @@ func (h *Host) ends(index int) (outer, inner netip.Addr, err error) {
 
 func vethName(index int) string { return vethPrefix + strconv.Itoa(index) }
 
-// Teardown disconnects the owner's remaining namespaces and removes its rules. Forwarding stays
-// on, since other programs may have come to rely on it.
+// Teardown disconnects the owner's remaining namespaces and removes its rules and its forwarding.
 func (h *Host) Teardown() error {
 	// In this order, no guest is ever connected without rules.
 	if err := deleteLinkGroup(h.group); err != nil {
+		return err
+	}
+	if err := h.stopForwarding(); err != nil {
 		return err
 	}
 	return h.removeRules()

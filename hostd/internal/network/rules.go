@@ -24,11 +24,16 @@ const (
 
 const replies = expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED
 
-func (h *Host) table() string { return fmt.Sprintf("warren-%08x", h.group) }
+func (h *Host) table() string { return fmt.Sprintf("%s%08x", tablePrefix, h.group) }
 
-// installRules replaces the owner's table in the host's namespace. The rules judge only packets
-// from or to the owner's veths, so other hostds and the host's own firewall are not disturbed.
+// installRules replaces the owner's table in the host's namespace. The rules judge only packets from or
+// to the owner's veths, and those that the host would not forward without hostd, so other hostds and the
+// host's own firewall are not disturbed.
 func (h *Host) installRules(conn *nftables.Conn) error {
+	devices, err := devicesForGuests()
+	if err != nil {
+		return err
+	}
 	fromGuest := is(meta(expr.MetaKeyIIFGROUP), native(h.group))
 	toGuest := is(meta(expr.MetaKeyOIFGROUP), native(h.group))
 	fromAnyOwnersGuest := is(meta(expr.MetaKeyIIFNAME), []byte(vethPrefix))
@@ -59,11 +64,12 @@ func (h *Host) installRules(conn *nftables.Conn) error {
 		rule(fromGuest, state(expr.CtStateBitINVALID), drop()), // it would leave untranslated
 		rule(toGuest, state(replies), accept()),
 		rule(toGuest, drop()))
+	b.filter("transit", nftables.ChainHookForward, nftables.ChainPriorityFilter, transitRules(devices)...)
 	b.masquerade(rule(fromGuest, inRange(source(), h.cfg.Range)))
 	if err := b.commit(); err != nil {
 		return fmt.Errorf("install nftables table %s: %w", h.table(), err)
 	}
-	return nil
+	return startForwarding(devices)
 }
 
 func (h *Host) removeRules() error {

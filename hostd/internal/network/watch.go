@@ -23,8 +23,8 @@ const (
 	failureRest = 500 * time.Millisecond
 )
 
-// Watch puts the owner's table back whenever another program changes any part of it, and keeps the
-// host's addresses closed in every namespace. It returns when ctx ends, which must be before Teardown.
+// Watch puts the owner's table back whenever another program changes any part of it, follows the host's
+// devices and their forwarding, and keeps the host's addresses closed in every namespace. It returns when ctx ends, which must be before Teardown.
 func (h *Host) Watch(ctx context.Context) {
 	var wg sync.WaitGroup
 	for _, round := range []func(context.Context) error{h.installAndAwaitChange, h.closeAddressesAndAwaitChange} {
@@ -48,6 +48,11 @@ func (h *Host) installAndAwaitChange(ctx context.Context) error {
 		return err
 	}
 	defer events.Close()
+	settings, err := subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_IPV4_NETCONF)
+	if err != nil {
+		return err
+	}
+	defer settings.Close()
 	// An event carries the port of the socket that caused it. No other socket has this one's while it is open.
 	var ownPort uint32
 	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) (err error) {
@@ -63,13 +68,22 @@ func (h *Host) installAndAwaitChange(ctx context.Context) error {
 	}
 	// Every event about a table, a chain, a rule, a set or an element names the table.
 	table := []byte(h.table() + "\x00")
-	return awaitEvent(ctx, events, func(m netlink.Message) bool {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	ended := make(chan error, 2)
+	wait := func(c *netlink.Conn, matches func(netlink.Message) bool) { ended <- awaitEvent(ctx, c, matches) }
+	go wait(settings, func(m netlink.Message) bool { return concernsHostDevice(m.Data) })
+	go wait(events, func(m netlink.Message) bool {
 		changed := m.Header.PID != ownPort && bytes.Contains(m.Data, table)
 		if changed {
 			h.cfg.Logger.Warn("another program changed hostd's nftables table, which is being put back", "table", h.table())
 		}
 		return changed
 	})
+	err = <-ended
+	cancel()
+	<-ended
+	return err
 }
 
 func (h *Host) closeAddressesAndAwaitChange(ctx context.Context) error {

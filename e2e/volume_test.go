@@ -130,6 +130,7 @@ func TestAMountLastsThroughASandboxsLife(t *testing.T) {
 	stopCounting(t, sb)
 	awaitCounting(t, child)
 	stopCounting(t, child)
+	testLocks(t, d, sb, child)
 	if !testsize.Full() {
 		return // the rest costs a boot and three starts
 	}
@@ -158,6 +159,31 @@ func TestAMountLastsThroughASandboxsLife(t *testing.T) {
 	if out := sb.Sh(t, "touch /data/new 2>&1 || true"); !strings.Contains(out, "Stale file handle") {
 		t.Errorf("a write to a deleted volume: %q", out)
 	}
+}
+
+// testLocks has a lock go through a pause of its holder, and then with the holder's process.
+func testLocks(t *testing.T, d *harness.Dev, holder, rival *harness.Sandbox) {
+	const try = "flock -n -E 7 /data/lock true; echo $?"
+	holder.Sh(t, `( flock 3; touch /tmp/locked; exec sleep 3600 ) 3> /data/lock >/dev/null 2>&1 & echo $! > /tmp/holder; until [ -e /tmp/locked ]; do :; done`)
+	wantEqual(t, "a second flock", rival.Sh(t, try), "7")
+	if testsize.Full() {
+		pauseAndResume := func(meanwhile func()) {
+			_, err := d.Client.Pause(t.Context(), holder.ID, client.PauseRequest{})
+			must(t, err)
+			meanwhile()
+			_, err = d.Client.Resume(t.Context(), holder.ID, client.ResumeRequest{TimeoutSeconds: 3600})
+			must(t, err)
+		}
+		pauseAndResume(func() {})
+		holder.Sh(t, "echo held > /data/guarded")
+		wantEqual(t, "a second flock after a resume", rival.Sh(t, try), "7")
+		pauseAndResume(func() { rival.Sh(t, "flock /data/lock true") })
+		if out := holder.Sh(t, "touch /data/guarded 2>&1 || true"); !strings.Contains(out, "Input/output error") {
+			t.Errorf("a change by a sandbox that has lost its lock: %q", out)
+		}
+	}
+	holder.Sh(t, "kill $(cat /tmp/holder); until touch /data/guarded 2>/dev/null; do :; done")
+	rival.Sh(t, "flock /data/lock true")
 }
 
 func TestTerraformVolumeChangesInPlace(t *testing.T) {

@@ -17,7 +17,7 @@ const (
 	leaveTimeout = 2 * time.Second
 )
 
-// ErrRunsOn, as the cause of the end of a link's context, keeps the guest's locks for the next hostd.
+// ErrRunsOn keeps the guest's locks for the next hostd, if it is the cause of the end of a link's context.
 var ErrRunsOn = errors.New("the guest runs on")
 
 func (l *Link) noteLocks() {

@@ -218,9 +218,10 @@ func (ls *locks) take(l heldLock) syscall.Errno {
 		return syscall.ENOLCK
 	}
 	errno := ls.send(held, want)
-	if errno == 0 {
+	switch errno {
+	case 0:
 		ls.edit(func(held []heldLock) []heldLock { return with(held, l) })
-	} else if errno == syscall.EIO { // the home may have given the lock all the same
+	case syscall.EIO: // the home may have given the lock all the same
 		ls.doubtful = true
 		ls.confirmLater()
 	}

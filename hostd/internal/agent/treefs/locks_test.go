@@ -38,7 +38,9 @@ func rivals(t *testing.T, v *volume) (a, b *guest, held, wanted *os.File) {
 	a, b = newGuest(t, v, "a-1"), newGuest(t, v, "b-1")
 	held, wanted = a.open("lock", 0), b.open("lock", 0)
 	ensure.NoError(t, tryLock(held))
-	wantErrno(t, "a second flock", tryLock(wanted), syscall.EAGAIN)
+	if err := tryLock(wanted); !errors.Is(err, syscall.EAGAIN) {
+		t.Fatalf("a second flock: %v", err)
+	}
 	return a, b, held, wanted
 }
 

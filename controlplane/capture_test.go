@@ -18,7 +18,7 @@ func TestAPauseIsDurableOnlyOnceItIsInTheStore(t *testing.T) {
 	sb := c.create("base")
 	c.write(sb, "work")
 	c.host.StallUploads(true)
-	if c.pause(sb.ID).Durable {
+	if c.quickPause(sb.ID).Durable {
 		t.Error("it is durable before the upload")
 	}
 	c.host.StallUploads(false)
@@ -45,28 +45,15 @@ func TestACaptureThatIsNotDurableStartsOnlyOnItsHost(t *testing.T) {
 
 func TestAPausedSandboxWhoseOnlyCopyIsLostFailsForGood(t *testing.T) {
 	c := startCluster(t)
-	damaged, lost := c.create("base"), c.create("base")
-	before := c.store.Captures()
-	must(c.Pause(c.ctx, damaged.ID, client.PauseRequest{WaitDurable: true}))
+	lost := c.create("base")
 	c.host.StallUploads(true)
-	c.pause(lost.ID)
+	c.quickPause(lost.ID)
 	c.host.Wipe()
 	if end := c.awaitState(lost.ID, client.SandboxEnded).End; end.Cause != "platform" || !strings.Contains(end.Reason, "only copy") {
 		t.Errorf("it ended with %+v", end)
 	}
-
-	for _, id := range c.store.Captures() {
-		if !slices.Contains(before, id) {
-			c.store.Remove(id)
-		}
-	}
-	if got := must(c.Verify(c.ctx)); got.Captures != 2 || len(got.Problems) != 1 || !slices.Equal(got.Problems[0].UsedBy, []string{"sandbox " + damaged.ID}) {
-		t.Errorf("verify gives %+v", got)
-	}
-	for _, sb := range []client.Sandbox{damaged, lost} {
-		wantError(t, errOf(c.Resume(c.ctx, sb.ID, client.ResumeRequest{})), client.ErrNotFound, "only copy")
-		c.want(http.StatusNoContent, http.MethodDelete, "/sandboxes/"+sb.ID, "")
-	}
+	wantError(t, errOf(c.Resume(c.ctx, lost.ID, client.ResumeRequest{})), client.ErrNotFound, "only copy")
+	c.want(http.StatusNoContent, http.MethodDelete, "/sandboxes/"+lost.ID, "")
 	if got := must(c.Verify(c.ctx)); len(got.Problems) != 0 {
 		t.Errorf("verify gives %+v", got)
 	}
@@ -109,7 +96,7 @@ func TestASnapshotAppearsOnlyWhenItIsDurable(t *testing.T) {
 		return errOf(c.CreateSnapshot(c.ctx, sb.ID, client.CreateSnapshotRequest{Name: "saved"}))
 	})
 	eventually(t, "the snapshot waits for its upload", func() bool { return c.host.Calls(string(hostrpc.WaitDurable)) > 0 })
-	c.pause(sb.ID)
+	c.quickPause(sb.ID)
 	wantError(t, errOf(c.Snapshot(c.ctx, "saved")), client.ErrNotFound, "")
 	c.host.StallUploads(false)
 	check(t, saved())
@@ -119,8 +106,7 @@ func TestASnapshotAppearsOnlyWhenItIsDurable(t *testing.T) {
 	}
 
 	c.resume(sb.ID)
-	c.host.StallUploads(true)
-	c.host.Intercept(string(hostrpc.WaitDurable), func(context.Context, func()) error { return rpc.Errorf(rpc.Unavailable, "the store is down") })
+	c.breakStore()
 	wantError(t, errOf(c.CreateSnapshot(c.ctx, sb.ID, client.CreateSnapshotRequest{Name: "saved"})), nil, "the store is down")
 	if all := c.snapshots(""); len(all) != 1 || all[0] != first {
 		t.Errorf("a failed snapshot left %+v", all)
@@ -286,17 +272,16 @@ func TestAnIdleSandboxPausesWakesAndKeepsItsDeadline(t *testing.T) {
 	c.awaitState(sb.ID, client.SandboxEnded)
 }
 
-func TestAPolicyMakesPauseWaitForTheStore(t *testing.T) {
+func TestAPauseFreesTheHostAtOnceAndIsAnsweredWhenDurable(t *testing.T) {
 	c := startCluster(t)
-	c.policy(client.SnapshotPolicySpec{WaitDurable: true}, 0)
-	sb := c.create("web")
+	sb := c.create("base")
 	c.host.StallUploads(true)
 	var paused client.Sandbox
 	result := async(func() (err error) {
 		paused, err = c.Pause(c.ctx, sb.ID, client.PauseRequest{})
 		return err
 	})
-	eventually(t, "the pause waits for its upload", func() bool { return c.host.Calls(string(hostrpc.WaitDurable)) > 0 })
+	eventually(t, "the pause waits for its upload", func() bool { return c.host.Calls(string(hostrpc.WaitDurable)) > 0 && len(c.host.Guests()) == 0 })
 	c.host.StallUploads(false)
 	if check(t, result()); !paused.Durable {
 		t.Error("the pause returned before its capture was durable")

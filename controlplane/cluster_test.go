@@ -142,6 +142,10 @@ func (c *cluster) pause(id string) client.Sandbox {
 	return must(c.Pause(c.ctx, id, client.PauseRequest{}))
 }
 
+func (c *cluster) quickPause(id string) client.Sandbox {
+	return must(c.Pause(c.ctx, id, client.PauseRequest{Quick: true}))
+}
+
 func (c *cluster) resume(id string) client.Sandbox {
 	return must(c.Resume(c.ctx, id, client.ResumeRequest{}))
 }

@@ -56,7 +56,7 @@ func TestADrainLosesNoWriteAndFailsNoRequest(t *testing.T) {
 	paused := c.create("base")
 	c.write(paused, "asleep")
 	c.host.StallUploads(true)
-	c.pause(paused.ID)
+	c.quickPause(paused.ID)
 	other := c.join(simhost.Config{})
 
 	var stop atomic.Bool

@@ -67,7 +67,7 @@ func TestAPoolsRulesBindAllThatComesFromItsTemplate(t *testing.T) {
 	c.wantEgress("resumed after the pool's change", c.get(c.resume(s.SandboxID).ID), loose)
 
 	check(t, c.DeletePool(c.ctx, pool.ID))
-	c.wantEgress("without the pool", child, hostrpc.Egress{})
+	c.wantEgress("without the pool", child, hostrpc.Egress{Within: limit})
 }
 
 func TestASandboxThatStartsDuringAPoolsChangeGetsTheNewRules(t *testing.T) {

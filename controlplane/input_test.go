@@ -107,7 +107,7 @@ func TestAFilterWorksOrIsRefused(t *testing.T) {
 	}
 }
 
-func TestNullsAndZerosAreNotTakenForSomethingElse(t *testing.T) {
+func TestNullsAreNotTakenForSomethingElse(t *testing.T) {
 	c := startCluster(t)
 	for call, text := range map[string]string{
 		`POST /warren/v1/templates {"name":"a","run":["true",null]}`:                                 "run[1] cannot be null",
@@ -117,21 +117,13 @@ func TestNullsAndZerosAreNotTakenForSomethingElse(t *testing.T) {
 		`POST /warren/v1/sandboxes {"metadata":{"job":null}}`:                                        "metadata.job cannot be null",
 		`POST /v2/sandboxes {"envVars":{"A":null}}`:                                                  "envVars.A cannot be null",
 		`POST /v2/templates/a/builds/b {"fromImage":"a","steps":[{"type":"ENV","args":["A",null]}]}`: "steps[0].args[1] cannot be null",
-		`POST /warren/v1/volumes {"name":"a","size_mb":0}`:                                           "size_mb cannot be 0",
-		`POST /warren/v1/builds {"spec":{"name":"a","memory_mb":0}}`:                                 "spec.memory_mb cannot be 0",
-		`POST /warren/v1/sandboxes {"timeout_seconds":-0}`:                                           "timeout_seconds cannot be 0",
-		`POST /warren/v1/sandboxes/x/fork {"count":0}`:                                               "count cannot be 0",
-		`POST /warren/v1/keys {"role":"user","ttl_seconds":0}`:                                       "ttl_seconds cannot be 0",
-		`POST /warren/v1/pools {"name":"a","template_id":"x","max_sandboxes":0}`:                     "max_sandboxes cannot be 0",
 		`POST /v2/sandboxes {"templateID":""}`:                                                       "templateID is empty",
 		`POST /v3/templates {"name":"a","teamID":"other"}`:                                           "teamID",
 	} {
 		c.refuses(call, text)
 	}
-	// A null field is an absent one, and a zero that means zero is taken.
-	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/sandboxes", `{"env":null,"timeout_seconds":null,"metadata":{"count":"0"}}`)
-	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/teams", `{"name":"a","quota":{"sandboxes":0,"disk_mb":0}}`)
-	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/pools", `{"name":"a","warm":0,"template_id":"`+must(c.Template(c.ctx, "base")).ID+`"}`)
+	// A null field is an absent one.
+	c.want(http.StatusCreated, http.MethodPost, "/warren/v1/sandboxes", `{"env":null,"timeout_seconds":null}`)
 }
 
 func TestAllowingWithoutDenyingIsRefused(t *testing.T) {

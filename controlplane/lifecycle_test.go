@@ -142,7 +142,7 @@ func TestARestartInMidOperationLosesNothingAndLeavesNothing(t *testing.T) {
 	c.write(pausing, "one")
 	c.write(resuming, "two")
 	c.host.StallUploads(true)
-	c.pause(resuming.ID)
+	c.quickPause(resuming.ID)
 	results := []func() error{async(func() error { return errOf(c.CreateSnapshot(c.ctx, saving.ID, client.CreateSnapshotRequest{})) })}
 	eventually(t, "the snapshot waits for its upload", func() bool {
 		_, held := c.host.Holdings()

@@ -115,8 +115,8 @@ func TestALostHostsSandboxesEndWithThatReasonAndCollectionGoesOn(t *testing.T) {
 	running, durable, local, leased := c.saved("base"), c.saved("base"), c.saved("base"), c.saved("web")
 	must(c.Pause(c.ctx, durable.ID, client.PauseRequest{WaitDurable: true}))
 	c.host.StallUploads(true)
-	c.pause(local.ID)
-	c.pause(leased.ID)
+	c.quickPause(local.ID)
+	c.quickPause(leased.ID)
 	c.join(simhost.Config{})
 	c.host.Down()
 
@@ -130,6 +130,7 @@ func TestALostHostsSandboxesEndWithThatReasonAndCollectionGoesOn(t *testing.T) {
 	}
 
 	check(t, c.host.Up())
+	c.host.StallUploads(false)
 	c.awaitIdleHost(0)
 	c.wantEnded(running, "was lost")
 }

@@ -12,7 +12,7 @@ func TestSandboxesThatAHostEvictsComeBack(t *testing.T) {
 	idle, busy := c.create("base"), c.create("base")
 	c.write(idle, "idle")
 	c.write(busy, "busy")
-	epoch := c.guest(busy).Epoch
+	c.host.SetMemoryShort(true)
 	c.host.Evict(idle.ID, hostrpc.EvictIdle)
 	c.host.Evict(busy.ID, hostrpc.EvictBusy)
 
@@ -20,10 +20,13 @@ func TestSandboxesThatAHostEvictsComeBack(t *testing.T) {
 	if !c.get(idle.ID).Dozing {
 		t.Error("the idle sandbox is not marked as dozing")
 	}
-	eventually(t, "the busy sandbox runs again without a request", func() bool {
+	eventually(t, "only the busy sandbox runs again, without a request", func() bool {
 		guests := c.host.Guests()
-		return len(guests) == 1 && guests[0].Sandbox == busy.ID && guests[0].Epoch > epoch && guests[0].Resume
+		return len(guests) == 1 && guests[0].Sandbox == busy.ID && guests[0].Epoch > busy.Epoch
 	})
+	c.restart()
+	c.host.SetMemoryShort(false)
+	c.awaitState(idle.ID, client.SandboxRunning)
 	c.wantGuest(busy, "busy", "busy")
 	c.wantGuest(idle, "idle", "idle")
 	if got := c.get(idle.ID); !got.Deadline.Equal(idle.Deadline) {

@@ -240,9 +240,6 @@ func (g *generator) addFields(s *schema, typ reflect.Type) {
 		case f.IsExported() && tag[0] != "-":
 			s.Properties[tag[0]] = g.schemaOf(f.Type)
 			s.Properties[tag[0]].Description = strings.Replace(comments[f.Name], f.Name+" ", "`"+tag[0]+"` ", 1)
-			if f.Type.Kind() == reflect.Int && slices.Contains(tag, "omitempty") { // the client leaves a zero out, and the API refuses one
-				s.Properties[tag[0]].Description = strings.ReplaceAll(s.Properties[tag[0]].Description, "Zero ", "Absent ")
-			}
 			if !slices.Contains(tag, "omitempty") && !slices.Contains(tag, "omitzero") {
 				s.Required = append(s.Required, tag[0])
 			}

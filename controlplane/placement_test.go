@@ -70,7 +70,7 @@ func TestForksAndResumesSpillToOtherHosts(t *testing.T) {
 	// The resume has to wait for the upload.
 	c.host.StallUploads(true)
 	c.write(source, "paused")
-	c.pause(source.ID)
+	c.quickPause(source.ID)
 	must(c.CordonHost(c.ctx, c.host.ID()))
 	asked := c.host.Calls(string(hostrpc.WaitDurable))
 	resumed := async(func() error { return errOf(c.Resume(c.ctx, source.ID, client.ResumeRequest{})) })

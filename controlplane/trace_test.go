@@ -20,7 +20,7 @@ func TestOperationsGiveTheirPhasesToCallerAndMetrics(t *testing.T) {
 	for _, op := range []struct{ name, path, body, phases string }{
 		{"create", "/warren/v1/sandboxes", `{"template":"base"}`, "confirm request queue place host_call commit"},
 		{"create_warm", "/v2/sandboxes", `{"templateID":"web"}`, "confirm request queue place host_call commit"},
-		{"pause", "/warren/v1/sandboxes/" + id + "/pause", `{}`, "confirm request queue host_call commit"},
+		{"pause", "/warren/v1/sandboxes/" + id + "/pause", `{}`, "confirm request queue host_call commit upload"},
 		{"resume", "/warren/v1/sandboxes/" + id + "/resume", `{}`, "confirm request queue place host_call commit"},
 	} {
 		res := c.send("POST", op.path, op.body)

@@ -49,14 +49,14 @@ func TestKillingADaemonInAPauseOrItsUploadLosesNothingPromised(t *testing.T) {
 		k := newKeeper(t, d, client.CreateSandboxRequest{})
 		k.change(t)
 		await := d.KillAt(t, victim, point)
-		_, err := d.Client.Pause(harness.Context(t), k.ID, client.PauseRequest{})
+		_, err := d.Client.Pause(harness.Context(t), k.ID, client.PauseRequest{Quick: true})
 		await()
 
 		// Without an acknowledgement the sandbox may run or be paused. Pausing again settles it.
 		if err != nil {
 			var now client.Sandbox
 			harness.Eventually(t, func() error {
-				_, err := d.Client.Pause(harness.Context(t), k.ID, client.PauseRequest{})
+				_, err := d.Client.Pause(harness.Context(t), k.ID, client.PauseRequest{Quick: true})
 				if now = k.record(t); now.State == client.SandboxRunning {
 					return fmt.Errorf("pause again: %w", err)
 				}

@@ -23,7 +23,7 @@ func TestADrainMovesARunningAndAPausedSandbox(t *testing.T) {
 	paused := &witness{Sandbox: d.Attach(t, *children[0].Sandbox), api: d.Client}
 	wantEqual(t, "the fork's host", paused.Host, from)
 	paused.change(t)
-	_, err = d.Client.Pause(ctx, paused.ID, client.PauseRequest{})
+	_, err = d.Client.Pause(ctx, paused.ID, client.PauseRequest{Quick: true})
 	must(t, err)
 
 	wantEqual(t, "the drain's result", d.Warren(t, "host", "drain", from).OK(t), from+" is drained")

@@ -45,7 +45,7 @@ func rounds(t *testing.T, k *keeper, n int, beforePause func(round int)) {
 			freeToBalloon(t, k)
 		}
 		beforePause(round)
-		k.pause(t, client.PauseRequest{})
+		k.pause(t, client.PauseRequest{Quick: true})
 		k.resume(t)
 		if round%10 == 9 {
 			k.check(t)

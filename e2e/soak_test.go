@@ -82,7 +82,7 @@ func soakRound(t *testing.T, d *harness.Dev, round int) {
 	parent := d.Create(t, client.CreateSandboxRequest{})
 	const sum = "cat /dev/shm/data ~/data | cksum"
 	want := parent.Sh(t, fmt.Sprintf("head -c 1M /dev/urandom >/dev/shm/data && (echo %d; cat /dev/shm/data) >~/data && sync && %s", round, sum))
-	_, err := d.Client.Pause(ctx, parent.ID, client.PauseRequest{WaitDurable: round%2 == 0})
+	_, err := d.Client.Pause(ctx, parent.ID, client.PauseRequest{Quick: round%2 == 0})
 	must(t, err)
 	_, err = d.Client.Resume(ctx, parent.ID, client.ResumeRequest{TimeoutSeconds: 3600})
 	must(t, err)

@@ -71,7 +71,7 @@ func TestRequestsOnTheWire(t *testing.T) {
 
 	policy := client.SnapshotPolicySpec{Name: "n", Interval: "5m", KeepLast: 3, MaxAge: "1h", PauseAfterIdle: "2m", WaitDurable: true, OnHostLoss: "end"}
 	check(second(c.CreateSnapshotPolicy(ctx, policy)), `POST ~/snapshot-policies {"name":"n","interval":"5m","keep_last":3,`+
-		`"max_age":"1h","pause_after_idle":"2m","wait_durable":true,"on_host_loss":"end"}`)
+		`"max_age":"1h","pause_after_idle":"2m","on_host_loss":"end","wait_durable":true}`)
 	check(second(c.SnapshotPolicy(ctx, "p")), "GET ~/snapshot-policies/p")
 	check(second(c.SnapshotPolicies(ctx)), "GET ~/snapshot-policies")
 	check(second(c.UpdateSnapshotPolicy(ctx, "p", client.SnapshotPolicySpec{Name: "n"})), `PUT ~/snapshot-policies/p {"name":"n"}`)

@@ -99,8 +99,10 @@ func (c *Client) ConfirmRestore(ctx context.Context) (Store, error) {
 
 // PauseAllRequest is the argument of [Client.PauseAll].
 type PauseAllRequest struct {
-	// WaitDurable returns only once the captures are in the store.
+	// WaitDurable is as in a single pause.
 	WaitDurable bool `json:"wait_durable,omitempty"`
+	// Quick sends wait_durable as false.
+	Quick bool `json:"-"`
 }
 
 // PauseAllResult is the outcome of [Client.PauseAll].

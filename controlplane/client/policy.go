@@ -19,8 +19,11 @@ type SnapshotPolicySpec struct {
 	MaxAge string `json:"max_age,omitempty"`
 	// PauseAfterIdle pauses a sandbox that has had no open request for this long.
 	PauseAfterIdle string `json:"pause_after_idle,omitempty"`
-	// WaitDurable makes every pause wait until its capture is in the store.
+	// WaitDurable makes every pause wait until its capture is in the store. Set to false in JSON, it
+	// lets only those wait that ask to. Left out, all wait but those that ask not to.
 	WaitDurable bool `json:"wait_durable,omitempty"`
+	// QuickPause stands for wait_durable given as false.
+	QuickPause bool `json:"-"`
 	// OnHostLoss is what becomes of a sandbox whose host is lost: "end", the default, or "restore",
 	// which brings it back on another host from its last durable capture.
 	OnHostLoss string `json:"on_host_loss,omitempty"`

@@ -157,12 +157,15 @@ func (c *Client) DeleteSandbox(ctx context.Context, id string) error {
 type PauseRequest struct {
 	// DiskOnly keeps no memory, so that the sandbox boots when it is resumed.
 	DiskOnly bool `json:"disk_only,omitempty"`
-	// WaitDurable returns only once the capture is in the store.
+	// WaitDurable returns only once the capture is in the store, which is the default. Set to false
+	// in JSON, it returns once the capture is on the host's disk, unless the policy has it as true.
 	WaitDurable bool `json:"wait_durable,omitempty"`
+	// Quick sends wait_durable as false. The loss of the host can then undo the pause.
+	Quick bool `json:"-"`
 }
 
 // Pause captures a running sandbox and gives back its CPU and memory. It returns once the capture
-// is on the host's disk. A sandbox that is not running is ErrConflict.
+// is in the store. A sandbox that is not running is ErrConflict.
 //
 // POST /warren/v1/sandboxes/{id}/pause, 200.
 func (c *Client) Pause(ctx context.Context, id string, req PauseRequest) (Sandbox, error) {

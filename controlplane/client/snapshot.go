@@ -17,7 +17,9 @@ type Snapshot struct {
 	// ParentID is the snapshot that the sandbox last started from, rolled back to or took, if any.
 	ParentID string `json:"parent_id,omitempty"`
 	// PolicyID is set if a policy took the snapshot, and may prune it.
-	PolicyID  string    `json:"policy_id,omitempty"`
+	PolicyID string `json:"policy_id,omitempty"`
+	// ExpiresAt is set if Warren made the snapshot when it lost the sandbox, and will delete it then.
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
 	CaptureID string    `json:"capture_id"`
 	DiskOnly  bool      `json:"disk_only,omitempty"`
 	CreatedAt time.Time `json:"created_at"`

@@ -30,7 +30,7 @@ func measureChain(ctx context.Context, r *run) error {
 		return err
 	}
 	if err := r.chain(ctx, "restore", func(ctx context.Context, id string) error {
-		if _, err := r.api.Pause(ctx, id, client.PauseRequest{WaitDurable: true}); err != nil {
+		if _, err := r.api.Pause(ctx, id, client.PauseRequest{}); err != nil {
 			return err
 		}
 		_, err := r.api.Resume(ctx, id, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds})

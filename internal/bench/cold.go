@@ -49,21 +49,28 @@ func (r *run) useS3() (stop func(), err error) {
 	if err != nil {
 		return nil, err
 	}
+	err = setAWS([]string{
+		"AWS_ENDPOINT_URL=http://" + address, "AWS_ACCESS_KEY_ID=bench", "AWS_SECRET_ACCESS_KEY=bench",
+		"AWS_EC2_METADATA_DISABLED=true", "AWS_CONFIG_FILE=" + os.DevNull, "AWS_SHARED_CREDENTIALS_FILE=" + os.DevNull,
+	})
+	if r.config.Store = "s3://bench/store"; err != nil {
+		stop()
+	}
+	return stop, err
+}
+
+// setAWS replaces all the variables of AWS that the cluster will inherit.
+func setAWS(env []string) (err error) {
 	for _, entry := range os.Environ() {
 		if name, _, _ := strings.Cut(entry, "="); strings.HasPrefix(name, "AWS_") {
 			err = errors.Join(err, os.Unsetenv(name))
 		}
 	}
-	for name, value := range map[string]string{
-		"AWS_ENDPOINT_URL": "http://" + address, "AWS_ACCESS_KEY_ID": "bench", "AWS_SECRET_ACCESS_KEY": "bench",
-		"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull,
-	} {
+	for _, entry := range env {
+		name, value, _ := strings.Cut(entry, "=")
 		err = errors.Join(err, os.Setenv(name, value))
 	}
-	if r.config.Store = "s3://bench/store"; err != nil {
-		stop()
-	}
-	return stop, err
+	return err
 }
 
 func measureCold(ctx context.Context, r *run) error {

@@ -115,7 +115,7 @@ func measureDensity(ctx context.Context, r *run) error {
 
 	if err := r.eachTenant(ctx, "paused and resumed", tenants, func(ctx context.Context, t *tenant, _ record) (err error) {
 		// Or an upload could still be running at the measurement.
-		if _, err := r.api.Pause(ctx, t.ID, client.PauseRequest{WaitDurable: true}); err != nil {
+		if _, err := r.api.Pause(ctx, t.ID, client.PauseRequest{}); err != nil {
 			return err
 		}
 		if t.Sandbox, err = r.api.Resume(ctx, t.ID, client.ResumeRequest{TimeoutSeconds: densityLifetime}); err != nil {

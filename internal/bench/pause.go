@@ -35,14 +35,14 @@ func measurePause(ctx context.Context, r *run) error {
 	r.report.compare("checkpoint_ratio", medianRatio, "checkpoint_stop", "floor_snapshot")
 	r.report.compare("heavy_disk_ratio", medianRatio, "heavy_disk_pause", "pause")
 	r.report.compare("resume_overhead_ms", medianDifference, "resume", "floor_resume")
-	return nil
+	return measureDurablePause(ctx, r)
 }
 
-// pause times the call, and then waits for the upload, which would disturb the next step.
+// pause times the quick call, and then waits for the upload, which would disturb the next step.
 func (r *run) pause(ctx context.Context, sb client.Sandbox, keep record, series string) error {
 	began := r.settleForWrites(ctx)
 	ctx = trace.Start(ctx)
-	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{}); err != nil {
+	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{Quick: true}); err != nil {
 		return err
 	}
 	keep.traced(ctx, series, time.Since(began))

@@ -83,7 +83,7 @@ func (r *run) timeResumes(series string, count int, slots bool) trial {
 		all, _, err := r.burst(ctx, count)
 		if err == nil {
 			_, err = together(count, func(i int) (time.Time, error) {
-				_, err := r.api.Pause(ctx, all[i].ID, client.PauseRequest{WaitDurable: true})
+				_, err := r.api.Pause(ctx, all[i].ID, client.PauseRequest{})
 				return time.Time{}, err
 			})
 		}

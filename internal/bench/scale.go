@@ -147,7 +147,7 @@ func (r *run) live(ctx context.Context, sb client.Sandbox, file string) error {
 	if err := look(); err != nil {
 		return err
 	}
-	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{}); err != nil {
+	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{Quick: true}); err != nil {
 		return err
 	}
 	if _, err := r.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {

@@ -22,6 +22,7 @@ var targets = []Target{
 	{"pause", "ratio", 1.25, false},
 	{"pause", "checkpoint_ratio", 1.25, false},
 	{"pause", "heavy_disk_ratio", 1.2, false},
+	{"pause", "durable_ratio", 1.5, false},
 	{"pause", "resume_overhead_ms", 20, false},
 	{"resume", "ratio", 1.1, false},
 	{"fork", "ratio", 1.1, false},

@@ -97,7 +97,7 @@ func (a *app) policy() *cobra.Command {
 		{"Keep-last", func(p T) any { return bound(p.Spec.KeepLast) }},
 		{"Max-age", func(p T) any { return p.Spec.MaxAge }},
 		{"Pause-after-idle", func(p T) any { return p.Spec.PauseAfterIdle }},
-		{"Wait-durable", func(p T) any { return p.Spec.WaitDurable }},
+		{"Wait-durable", func(p T) any { return !p.Spec.QuickPause }},
 		{"On-host-loss", func(p T) any { return p.Spec.OnHostLoss }},
 	}
 	return group("policy", "Inspect snapshot policies",

@@ -159,11 +159,13 @@ func (a *app) timeout() *cobra.Command {
 
 func (a *app) pause() *cobra.Command {
 	var req client.PauseRequest
-	cmd := a.remote("pause SANDBOX", "Capture a sandbox and give back its CPU and memory", func(ctx context.Context, args []string) error {
+	var cmd *cobra.Command
+	cmd = a.remote("pause SANDBOX", "Capture a sandbox and give back its CPU and memory", func(ctx context.Context, args []string) error {
+		req.Quick, req.WaitDurable = !req.WaitDurable, req.WaitDurable && cmd.Flags().Changed("wait-durable")
 		return a.changed(a.api.Pause(ctx, args[0], req))
 	})
 	cmd.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "keep no memory, so that the sandbox boots when resumed")
-	cmd.Flags().BoolVar(&req.WaitDurable, "wait-durable", false, "return only once the capture is in the store")
+	cmd.Flags().BoolVar(&req.WaitDurable, "wait-durable", true, "return only once the capture is in the store; with =false, once it is on the host")
 	return cmd
 }
 

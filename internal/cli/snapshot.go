@@ -16,6 +16,7 @@ var snapshotColumns = []column[client.Snapshot]{
 	{"Memory", func(s client.Snapshot) any { return !s.DiskOnly }},
 	{"Policy", func(s client.Snapshot) any { return s.PolicyID }},
 	{"Created", func(s client.Snapshot) any { return s.CreatedAt }},
+	{"Expires", func(s client.Snapshot) any { return s.ExpiresAt }},
 }
 
 func (a *app) snapshot() *cobra.Command {

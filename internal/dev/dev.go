@@ -200,7 +200,7 @@ func (c *Cluster) giveUp(err error) bool {
 func (c *Cluster) PauseAll(ctx context.Context) error {
 	const attempts = 10 // enough for a child that has just died to come back
 	for attempt := 1; ; attempt++ {
-		result, err := c.Client.PauseAll(ctx, client.PauseAllRequest{})
+		result, err := c.Client.PauseAll(ctx, client.PauseAllRequest{Quick: true})
 		if result.Paused > 0 {
 			c.log.Info("paused the running sandboxes", "count", result.Paused)
 		}

@@ -170,10 +170,10 @@ func (l *Load) create() *tracked {
 	return sb
 }
 
-func (l *Load) pause(sb *tracked, waitDurable bool) {
+func (l *Load) pause(sb *tracked, quick bool) {
 	_ = l.step("pause", func(ctx context.Context) error {
-		paused, err := l.cluster.Client.Pause(ctx, sb.ID, client.PauseRequest{WaitDurable: waitDurable})
-		sb.durable = paused.Durable
+		paused, err := l.cluster.Client.Pause(ctx, sb.ID, client.PauseRequest{Quick: quick})
+		sb.durable = paused.Durable || err == nil && !quick
 		return err
 	})
 }

@@ -44,6 +44,8 @@ type BuildRequest struct {
 	Steps   []Step  `json:"steps,omitempty"`
 	// Drives are attached before the steps.
 	Drives []Drive `json:"drives,omitempty"`
+	// Egress binds the steps and the start command.
+	Egress Egress `json:"egress,omitzero"`
 	// Defaults are the template's. Nil keeps those of From.
 	Defaults *Defaults `json:"defaults,omitempty"`
 	// StartCommand is left running in the capture. From's start command does not run unless it is

@@ -66,6 +66,9 @@ type SweepRequest struct {
 	// to delete it. With none, all that is unreferenced is deleted. Now is by the leader's clock.
 	Grace time.Duration `json:"grace,omitempty"`
 	Now   time.Time     `json:"now,omitzero"`
+	// HostsLostAt has a time for each lost host that may yet hand in what it had. Such a host cannot
+	// name the layers that it has uploaded, so all that the first sweep after that time found is kept.
+	HostsLostAt []time.Time `json:"hosts_lost_at,omitempty"`
 }
 
 // SweepResult is the reply of Sweep.

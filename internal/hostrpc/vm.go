@@ -60,6 +60,10 @@ type CaptureRequest struct {
 	Pause bool `json:"pause,omitempty"`
 	// Soon, with Pause, says that the next start may well be on this host, and soon.
 	Soon bool `json:"soon,omitempty"`
+	// Resume, with Pause, is repeated in the VM's End.
+	Resume bool `json:"resume,omitempty"`
+	// Hurry says that a caller will wait for the capture to be durable, so its upload starts at once.
+	Hurry bool `json:"hurry,omitempty"`
 	// Grace is how long to wait, with new requests held, for those in flight to finish.
 	Grace time.Duration `json:"grace,omitempty"`
 }

@@ -62,6 +62,13 @@ func (h *Host) Evict(sandbox string, kind hostrpc.Eviction) {
 	}
 }
 
+// SetMemoryShort makes the host refuse all starts but resumes, or ends that.
+func (h *Host) SetMemoryShort(short bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.memoryShort = short
+}
+
 // End ends the sandbox's VMs.
 func (h *Host) End(sandbox string, cause hostrpc.Cause, reason string) {
 	h.mu.Lock()

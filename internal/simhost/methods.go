@@ -58,7 +58,7 @@ func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 		return none, err
 	case h.stopped[req.VM]:
 		return none, rpc.Errorf(rpc.Conflict, "the VM was stopped")
-	case len(h.guests()) >= h.cfg.MaxVMs:
+	case len(h.guests()) >= h.cfg.MaxVMs, h.memoryShort && !req.Resume:
 		return none, rpc.Errorf(rpc.Busy, "the host is full")
 	case boot:
 		img.memory, img.class = "", h.class()
@@ -89,7 +89,7 @@ func (h *Host) capture(req hostrpc.CaptureRequest) (none rpc.Empty, _ error) {
 	}
 	h.hold(req.Capture, image{class: v.class, disk: v.Disk, memory: v.Memory, diskOnly: req.DiskOnly})
 	if req.Pause {
-		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly}
+		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume}
 	}
 	return none, nil
 }

@@ -83,6 +83,7 @@ type Host struct {
 	held    map[string]image
 	// stalled keeps captures from reaching the store.
 	stalled      bool
+	memoryShort  bool
 	otherClasses []hostrpc.Class
 	refusesLoad  func(capture string) bool
 	// muted keeps reports from being sent. reportErr is the outcome of the last that was.

@@ -79,7 +79,7 @@ func decodeStrictly(data []byte, path string, into any) error {
 	} else if err != nil {
 		return invalidf("bad request body: %.200s", strings.TrimPrefix(err.Error(), "json: "))
 	}
-	return checkBlanks(data, reflect.TypeOf(into), path)
+	return checkNulls(data, reflect.TypeOf(into), path)
 }
 
 // fields maps the keys of an object in E2B's API to where their values go: a pointer, the fields

@@ -186,7 +186,7 @@ func (a *api) e2bPause(r request) (reply, error) {
 	if err := r.decodeFields(fields{"memory": &memory}); err != nil {
 		return reply{}, err
 	}
-	_, err := pause(r, !memory, false)
+	_, err := pause(r, !memory, nil)
 	return noContent, err
 }
 

@@ -102,7 +102,7 @@ func e2bSteps(data json.RawMessage) (steps []state.Step, _ error) {
 		if err := json.Unmarshal(data, &given); err != nil {
 			return nil, invalidf("steps must be a list of objects with a type and a list of strings as args")
 		}
-		if err := checkBlanks(data, reflect.TypeOf(given), "steps"); err != nil {
+		if err := checkNulls(data, reflect.TypeOf(given), "steps"); err != nil {
 			return nil, err
 		}
 	}

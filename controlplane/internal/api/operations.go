@@ -33,7 +33,7 @@ func create(r request, source string, settings state.Settings) (state.Sandbox, e
 	return sb, err
 }
 
-func pause(r request, diskOnly, waitDurable bool) (state.Sandbox, error) {
+func pause(r request, diskOnly bool, waitDurable *bool) (state.Sandbox, error) {
 	release, err := r.leader.PromisePause(r.team, r.param("id"))
 	if err != nil {
 		return state.Sandbox{}, err

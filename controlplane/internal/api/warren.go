@@ -89,7 +89,9 @@ func (a *api) collect(r request) (reply, error) {
 }
 
 func (a *api) pauseAll(r request) (reply, error) {
-	var req client.PauseAllRequest
+	var req struct {
+		WaitDurable *bool `json:"wait_durable"`
+	}
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
 	}

@@ -182,21 +182,30 @@ func (a *api) deletePool(r request) (reply, error) {
 func wirePolicy(p state.Policy) client.SnapshotPolicy {
 	return client.SnapshotPolicy{ID: p.ID, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt, Spec: client.SnapshotPolicySpec{
 		Name: p.Name, Interval: string(p.Interval), KeepLast: p.KeepLast, MaxAge: string(p.MaxAge),
-		PauseAfterIdle: string(p.PauseAfterIdle), WaitDurable: p.WaitDurable, OnHostLoss: p.OnHostLoss,
+		PauseAfterIdle: string(p.PauseAfterIdle), WaitDurable: p.WaitDurable, QuickPause: p.QuickPause, OnHostLoss: p.OnHostLoss,
 	}}
 }
 
 func (a *api) putPolicy(r request) (reply, error) {
+	// The spec decodes itself, and would let unknown fields pass.
+	type fields client.SnapshotPolicySpec
 	var s client.SnapshotPolicySpec
-	if err := r.decode(&s); err != nil {
+	body := struct {
+		*fields
+		WaitDurable *bool `json:"wait_durable"`
+	}{fields: (*fields)(&s)}
+	if err := r.decode(&body); err != nil {
 		return reply{}, err
+	}
+	if wait := body.WaitDurable; wait != nil {
+		s.WaitDurable, s.QuickPause = *wait, !*wait
 	}
 	if err := checkPolicy(s); err != nil {
 		return reply{}, err
 	}
 	p, err := r.leader.PutPolicy(r.param("ref"), state.Policy{
 		Team: r.team, Name: s.Name, Interval: state.Duration(s.Interval), KeepLast: s.KeepLast, MaxAge: state.Duration(s.MaxAge),
-		PauseAfterIdle: state.Duration(s.PauseAfterIdle), WaitDurable: s.WaitDurable, OnHostLoss: s.OnHostLoss,
+		PauseAfterIdle: state.Duration(s.PauseAfterIdle), WaitDurable: s.WaitDurable, QuickPause: s.QuickPause, OnHostLoss: s.OnHostLoss,
 	})
 	r.made(p.ID)
 	return reply{putStatus(r, http.StatusCreated), wirePolicy(p)}, err

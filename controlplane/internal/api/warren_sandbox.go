@@ -92,7 +92,10 @@ func (a *api) setTimeout(r request) (reply, error) {
 }
 
 func (a *api) pause(r request) (reply, error) {
-	var req client.PauseRequest
+	var req struct {
+		DiskOnly    bool  `json:"disk_only"`
+		WaitDurable *bool `json:"wait_durable"`
+	}
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
 	}
@@ -149,7 +152,7 @@ func (a *api) wireSnapshot(s state.Snapshot) client.Snapshot {
 	c, _ := view.Capture(s.Capture)
 	w := client.Snapshot{
 		ID: s.ID, Name: s.Name, SandboxID: s.SandboxID, TemplateID: s.RootTemplateID, PolicyID: s.PolicyID,
-		CaptureID: s.Capture, DiskOnly: c.DiskOnly, CreatedAt: s.CreatedAt,
+		CaptureID: s.Capture, DiskOnly: c.DiskOnly, CreatedAt: s.CreatedAt, ExpiresAt: s.ExpiresAt,
 	}
 	for parent := range view.Ancestors(s) {
 		w.ParentID = parent.ID

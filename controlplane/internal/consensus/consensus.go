@@ -244,13 +244,26 @@ func (n *Node) Lead(ctx context.Context, lead func(ctx context.Context, term uin
 			stepDown = func() { cancel(); <-done }
 			go func() {
 				defer close(done)
-				if err := n.serveTerm(termCtx, lead); err != nil && !errors.Is(err, ErrNotLeader) && !errors.Is(err, ErrUnknownOutcome) {
+				if err := n.serveLeadership(termCtx, lead); err != nil {
 					select {
 					case failed <- err:
 					default:
 					}
 				}
 			}()
+		}
+	}
+}
+
+// serveLeadership tries to serve for as long as this node leads. A commit can fail although Raft
+// keeps the node as its leader, and then nothing else would make it try again.
+func (n *Node) serveLeadership(ctx context.Context, lead func(context.Context, uint64) error) error {
+	for {
+		if err := n.serveTerm(ctx, lead); !errors.Is(err, ErrNotLeader) && !errors.Is(err, ErrUnknownOutcome) {
+			return err
+		}
+		if !await.Sleep(ctx, heartbeatTimeout/10) {
+			return nil
 		}
 	}
 }

@@ -71,6 +71,23 @@ func TestANodeStopsAtAnEntryThatItCannotRead(t *testing.T) {
 	}
 }
 
+func TestALeaderWhoseFirstCommitFailsStillServes(t *testing.T) {
+	n := ensure.Value(Open(t.TempDir(), state.NewStore(), NewStream("127.0.0.1:1001"), slog.New(slog.DiscardHandler)))
+	defer n.Close()
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	failures := []error{ErrNotLeader, ErrUnknownOutcome}
+	served := errors.New("served")
+	err := n.Lead(ctx, func(context.Context, uint64) (err error) {
+		if len(failures) == 0 {
+			return served
+		}
+		err, failures = failures[0], failures[1:]
+		return err
+	})
+	ensure.Error(t, err, served, "")
+}
+
 func TestOnlyNodesSpeakRaft(t *testing.T) {
 	authority := ensure.Value(pki.NewAuthority("c"))
 	listening := NewStream("")

@@ -50,6 +50,9 @@ func CapturedSandbox(captureID string) (string, bool) {
 	return captureID[len(captured):][:length], true
 }
 
+// KeptSnapshot returns the ID of the snapshot that is kept of a sandbox that the platform has ended.
+func KeptSnapshot(sandboxID string) string { return string(Snapshot) + sandboxID[len(Sandbox):] }
+
 func random(n int) string { return strings.ToLower(rand.Text()[:n]) }
 
 // NewToken returns a secret of 40 hexadecimal digits.

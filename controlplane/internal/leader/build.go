@@ -276,7 +276,7 @@ func (l *Leader) classCapture(t state.Template, selector hostrpc.Labels) *job {
 				return cmp.Or(l.loads.giveUp(src.captures),
 					rpc.Errorf(rpc.Unavailable, "template %q was built for %s, and no such host is ready", t.Name, from.Class.Arch))
 			}
-			req := forTemplate(hostrpc.BuildRequest{From: from.ID}, t.Active.Traits)
+			req := forTemplate(hostrpc.BuildRequest{From: from.ID, Egress: within(l.store.View(), t.Team, src.Lineage, hostrpc.Egress{})}, t.Active.Traits)
 			return l.buildOn(ctx, hosts[i], t.Team, req, nil, func(c state.Capture, result hostrpc.BuildResult) error {
 				if result.Failure != "" {
 					return rpc.Errorf(rpc.Internal, "template %q does not start on %s: %s", t.Name, hosts[i].Class, result.Failure)

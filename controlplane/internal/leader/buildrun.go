@@ -28,6 +28,8 @@ type buildRun struct {
 	// disks holds the result of each stage that has run.
 	disks  map[*plan.Stage]string
 	drives newDrives
+	// lineage is that of all the snapshots and templates that the plan reads.
+	lineage state.Lineage
 }
 
 // run builds the template, and calls record with the result while the host still holds it.
@@ -44,7 +46,7 @@ func (r *buildRun) run(record func(state.Capture, state.Traits) error) error {
 	if err != nil {
 		return err
 	}
-	traits.BuildEnv = last.BuildEnv
+	traits.BuildEnv, traits.Lineage = last.BuildEnv, r.lineage
 	if err := r.pullDrives(last); err != nil {
 		return err
 	}
@@ -73,8 +75,11 @@ func (r *buildRun) Arch() (string, error) {
 func (r *buildRun) host(arch string) (fleet.Status, error) {
 	ctx, cancel := context.WithTimeout(r.try, buildHostTimeout)
 	defer cancel()
-	host, err := r.awaitHost(ctx, func(h fleet.Status) bool { return arch == "" || h.Class.Arch == arch })
-	if err != nil {
+	selector := selectorFor(r.store.View(), r.template.Team, r.lineage)
+	host, err := r.awaitHost(ctx, func(h fleet.Status) bool { return (arch == "" || h.Class.Arch == arch) && h.Labels.Match(selector) })
+	if err != nil && len(selector) > 0 {
+		return host, fmt.Errorf("no host with the labels %s could run the build within %v", selector, buildHostTimeout)
+	} else if err != nil {
 		return host, fmt.Errorf("no host could run the build within %v", buildHostTimeout)
 	}
 	return host, nil
@@ -85,6 +90,9 @@ func (r *buildRun) Template(ref string) (plan.Base, error) {
 	// Only the recipe's own parent is known not to be waiting for this build in turn.
 	parent, err := r.awaitParent(r.try, r.template, ref, ref == r.template.Attempt.Parent)
 	if err != nil {
+		return plan.Base{}, err
+	}
+	if r.lineage, err = r.lineage.With(parent.Lineage); err != nil {
 		return plan.Base{}, err
 	}
 	traits := state.Traits{Machine: parent.captures[0].Machine}
@@ -288,7 +296,7 @@ func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []laye
 	if err != nil {
 		return err
 	}
-	req.Drives = r.drivesFor(s, req.From)
+	req.Drives, req.Egress = r.drivesFor(s, req.From), within(r.store.View(), r.template.Team, r.lineage, hostrpc.Egress{})
 	for _, step := range steps {
 		req.Steps = append(req.Steps, step.Step)
 	}

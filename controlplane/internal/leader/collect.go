@@ -172,7 +172,7 @@ func (l *Leader) collect(ctx context.Context, grace time.Duration) (result hostr
 	if err := l.checkAbsentHosts(view, hosts); err != nil {
 		return result, err
 	}
-	sweep := hostrpc.SweepRequest{Collection: pass, Roots: view.WithBackedUp(durableCaptures(view)), Grace: grace, Now: now()}
+	sweep := hostrpc.SweepRequest{Collection: pass, Roots: view.WithBackedUp(durableCaptures(view)), Grace: grace, Now: now(), HostsLostAt: lossTimes(view)}
 	crashpoint.Reach("collect-marked")
 
 	var mu sync.Mutex

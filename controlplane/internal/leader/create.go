@@ -3,7 +3,6 @@ package leader
 import (
 	"context"
 	"errors"
-	"fmt"
 	"maps"
 	"time"
 
@@ -45,10 +44,10 @@ func findSource(view state.View, team, ref string) (src source, err error) {
 	ref = state.PlainName(team, ref)
 	if src.template, err = view.Template(team, ref); err == nil {
 		t := src.template
-		src.Origin = state.Origin{TemplateID: t.ID, TemplateName: t.Name, RootTemplateID: t.ID, BuildID: t.Active.ID}
+		src.Origin = state.Origin{TemplateID: t.ID, TemplateName: t.Name, RootTemplateID: t.ID, BuildID: t.Active.ID, Lineage: t.Active.Traits.Lineage}
 		captures, src.replaceable = t.Active.Captures, true
 	} else if s, noSnapshot := view.Snapshot(team, ref); noSnapshot == nil {
-		src.Origin = state.Origin{TemplateID: s.ID, TemplateName: s.Name, RootTemplateID: s.RootTemplateID, BuildID: s.BuildID}
+		src.Origin = state.Origin{TemplateID: s.ID, TemplateName: s.Name, RootTemplateID: s.RootTemplateID, BuildID: s.BuildID, Lineage: view.SnapshotLineage(s)}
 		src.snapshot, captures = s, []string{s.Capture}
 	} else {
 		return src, err
@@ -59,6 +58,14 @@ func findSource(view state.View, team, ref string) (src source, err error) {
 		src.captures = append(src.captures, c)
 	}
 	return src, nil
+}
+
+// originAt returns the origin of a sandbox that is created from the source at an epoch.
+func (src source) originAt(epoch uint64) state.Origin {
+	if t := src.template; t.ID != "" {
+		src.Lineage = append(state.Lineage{{Template: t.ID, Of: t.Of, Since: epoch}}, src.Lineage...)
+	}
+	return src.Origin
 }
 
 // unbuilt says why nothing can start from a template that has no active build.
@@ -154,7 +161,7 @@ func handOver(sb *state.Sandbox, timeout time.Duration) {
 
 func (l *Leader) startNew(queue context.Context, src source, req CreateRequest) (state.Sandbox, error) {
 	trace.Name(l.ctx, "create")
-	sb := newSandbox(req.Team, src.Origin)
+	sb := newSandbox(req.Team, src.originAt(l.newEpoch()))
 	sb.Settings, sb.IdempotencyKey, sb.RequestHash, sb.Snapshot = req.Settings, req.IdempotencyKey, req.RequestHash, src.snapshot.ID
 	sb.Env, sb.Machine = mergeEnv(src.snapshot.Env, sb.Env), src.captures[0].Machine
 	release, err := l.prepare(sb)
@@ -252,7 +259,8 @@ func (l *Leader) claim(src source, req CreateRequest) (state.Sandbox, error) {
 	return state.Sandbox{}, errNoneWarm
 }
 
-// claimOne returns state.ErrStale if the sandbox is not to be had.
+// claimOne returns state.ErrStale if the sandbox is not to be had, and errNoneWarm if the next would
+// fare no better.
 func (l *Leader) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, error) {
 	isWarm := func() bool {
 		current, _ := l.store.View().SandboxByID(sb.ID)
@@ -281,21 +289,23 @@ func (l *Leader) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, e
 	} else if status, inspectErr := l.inspect(sb); inspectErr != nil {
 		return sb, inspectErr
 	} else if status.End != nil {
-		err = errors.New(status.End.Reason)
+		err = rpc.NotFound
 	}
 	trace.Mark(l.ctx, "host_call")
 	if err == nil {
 		handOver(&sb, sb.Timeout)
-		if err = l.commit(state.ClaimSandbox{Sandbox: sb}); err == nil || !update || !isRefusal(err) {
-			return sb, err
+		if err = l.commit(state.ClaimSandbox{Sandbox: sb}); err != nil && update {
+			l.setUnsynced(sb.ID, true) // it has settings that the next claimant must not get
 		}
+		return sb, err
 	}
-	// The VM is dead, or has settings that the next claimant must not get.
+	// The VM is dead, or the call may yet reach it.
 	if err := l.end(warm, state.PlatformFault, ""); err != nil {
 		return sb, err
 	}
-	if errors.Is(err, rpc.Unavailable) {
-		return sb, hostError("claim a warm sandbox", sb.Host, err)
+	if errors.Is(err, rpc.NotFound) {
+		return sb, state.ErrStale
 	}
-	return sb, fmt.Errorf("%w: %v", state.ErrStale, err) //nolint:errorlint // the host's code must not reach the user
+	l.logger.Warn("cannot give a warm sandbox its settings", "host", sb.Host, "error", err)
+	return sb, errNoneWarm
 }

@@ -90,7 +90,7 @@ func (l *Leader) move(id, from string) error {
 	}
 	var ahead state.Capture
 	if err := step(func(sb state.Sandbox) (err error) {
-		if ahead, err = l.capture(sb, false, false); err != nil {
+		if ahead, err = l.capture(sb, hostrpc.CaptureRequest{}); err != nil {
 			return err
 		}
 		return l.log.Apply(state.RecordCapture{VM: sb.VM(), Capture: ahead})
@@ -123,7 +123,7 @@ func (l *Leader) checkDestination(sb state.Sandbox) error {
 func (l *Leader) switchHosts(sb state.Sandbox) error {
 	release, _ := l.traffic.hold(sb.ID)
 	defer release()
-	c, err := l.captureAs(sb, hostrpc.CaptureRequest{Pause: true, Grace: moveGrace})
+	c, err := l.capture(sb, hostrpc.CaptureRequest{Pause: true, Grace: moveGrace})
 	if err != nil {
 		return err
 	}
@@ -131,13 +131,13 @@ func (l *Leader) switchHosts(sb state.Sandbox) error {
 	if err := l.log.Apply(state.RecordCapture{VM: sb.VM(), Capture: c}); err != nil {
 		return err
 	}
-	failure := l.rerun(l.ctx, sb, launch{captures: []state.Capture{c}}, "", 0)
+	failure := l.rerun(l.ctx, sb, launch{captures: []state.Capture{c}}, state.Snapshot{}, 0)
 	if failure == nil {
 		return nil
 	}
 	// It is better off where it was than nowhere. If this fails too, reconciliation takes over.
 	if current, _ := l.store.View().SandboxByID(sb.ID); wants(current, sb.Host, sb.VM()) && l.ctx.Err() == nil {
-		if err := l.rerun(l.ctx, sb, launch{captures: []state.Capture{c}, only: sb.Host, orCordoned: true}, "", 0); err != nil {
+		if err := l.rerun(l.ctx, sb, launch{captures: []state.Capture{c}, only: sb.Host, orCordoned: true}, state.Snapshot{}, 0); err != nil {
 			return errors.Join(failure, err)
 		}
 	}

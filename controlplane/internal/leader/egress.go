@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"reflect"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
@@ -12,11 +13,18 @@ import (
 // maxRuleUpdates bounds the calls that a change of a pool's rules has in flight.
 const maxRuleUpdates = 16
 
-// egressOf returns the rules that a sandbox's VM should have now.
-func (l *Leader) egressOf(sb state.Sandbox) hostrpc.Egress {
-	e := hostEgress(sb.Egress)
-	if limit := poolEgress(l.store.View(), sb); !limit.IsZero() {
-		e.Within = new(hostEgress(limit))
+// egressOf returns the rules that a sandbox's VM should have.
+func egressOf(view state.View, sb state.Sandbox) hostrpc.Egress {
+	return within(view, sb.Team, view.LineageOf(sb.Origin), hostEgress(sb.Egress))
+}
+
+// within narrows rules by those of the pools that bind the lineage.
+func within(view state.View, team string, lineage state.Lineage, e hostrpc.Egress) hostrpc.Egress {
+	for _, rules := range view.RulesOf(team, lineage) {
+		if !rules.Egress.IsZero() {
+			limit := hostEgress(rules.Egress)
+			limit.Within, e.Within = e.Within, &limit
+		}
 	}
 	return e
 }
@@ -32,21 +40,9 @@ func hostEgress(rules state.Egress) hostrpc.Egress {
 	return e
 }
 
-// poolEgress returns the rules of the sandbox's pool. They also bind sandboxes that were created
-// from snapshots of the pool's, or taking a snapshot would be a way out.
-func poolEgress(view state.View, sb state.Sandbox) state.Egress { return bindingPool(view, sb).Egress }
-
-func bindingPool(view state.View, sb state.Sandbox) state.Pool {
-	pool, ok := view.PoolOf(sb.Team, sb.TemplateID)
-	if !ok {
-		pool, _ = view.PoolOf(sb.Team, sb.RootTemplateID)
-	}
-	return pool
-}
-
-// spreadRules gives VMs the rules of the pools of some templates, which have just changed. A VM
-// that cannot be reached gets them when its host next reports.
-func (l *Leader) spreadRules(team string, templates ...string) {
+// spreadRules updates the team's VMs whose rules a change to a pool has altered. A VM that cannot be
+// reached gets them when its host next reports.
+func (l *Leader) spreadRules(team string, before state.View) {
 	// A VM that is starting is not in the view yet. commitStarted takes care of it.
 	l.mu.Lock()
 	l.rulesEpoch = l.newEpoch()
@@ -55,7 +51,7 @@ func (l *Leader) spreadRules(team string, templates ...string) {
 	view := l.store.View()
 	for _, phase := range []state.Phase{state.Warm, state.Running} {
 		for sb := range view.SandboxesIn(phase) {
-			if sb.Team == team && (slices.Contains(templates, sb.TemplateID) || slices.Contains(templates, sb.RootTemplateID)) {
+			if sb.Team == team && !reflect.DeepEqual(egressOf(before, sb), egressOf(view, sb)) {
 				l.setUnsynced(sb.ID, true)
 				affected = append(affected, sb)
 			}

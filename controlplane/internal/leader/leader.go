@@ -132,12 +132,10 @@ func New(ctx context.Context, term uint64, cfg Config) (*Leader, error) {
 	l.homes = newHomes(l)
 	view := l.store.View()
 	l.expectHosts(view)
-	// The last leader may have died between loosening a VM's rules and recording that, or before it
-	// had passed on a change to a pool's.
+	// The last leader may have died between changing a VM's rules and recording that, or before it
+	// had passed on a change to a pool's. So a VM can have rules even if its record has none.
 	for sb := range view.SandboxesIn(state.Running) {
-		if !sb.Egress.IsZero() || !poolEgress(view, sb).IsZero() {
-			l.unsynced[sb.ID] = true
-		}
+		l.unsynced[sb.ID] = true
 	}
 	// Nobody was told of these, and nobody waits to publish them.
 	var abandoned []string
@@ -162,6 +160,7 @@ func (l *Leader) Run() {
 	wg.Go(func() { l.repeat(100*time.Millisecond, l.applyPolicies) })
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.drainHosts) })
 	wg.Go(func() { l.repeat(20*time.Millisecond, l.wakeDisplaced) })
+	wg.Go(func() { l.repeat(time.Second, l.expireKept) })
 	wg.Go(l.watchHosts)
 	wg.Go(func() { l.repeat(100*time.Millisecond, l.homes.tendAll) })
 	wg.Go(l.collectRegularly)

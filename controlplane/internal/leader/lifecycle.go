@@ -1,8 +1,10 @@
 package leader
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -73,7 +75,9 @@ func (l *Leader) setUnsynced(id string, unsynced bool) {
 }
 
 // Pause captures a running sandbox and ends its VM. It is rpc.Conflict if the sandbox is paused.
-func (l *Leader) Pause(ctx context.Context, team, id string, diskOnly, waitDurable bool) (state.Sandbox, error) {
+// waitDurable is nil if the caller has not said whether to wait for the store.
+func (l *Leader) Pause(ctx context.Context, team, id string, diskOnly bool, waitDurable *bool) (state.Sandbox, error) {
+	wait := waitsForStore(l.store.View(), id, waitDurable)
 	trace.Name(l.ctx, "pause")
 	sb, err := l.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
 		if !sb.Awake() {
@@ -85,26 +89,43 @@ func (l *Leader) Pause(ctx context.Context, team, id string, diskOnly, waitDurab
 				return err
 			}
 		}
-		return l.pause(sb, diskOnly, false)
+		return l.pause(sb, hostrpc.CaptureRequest{DiskOnly: diskOnly, Hurry: wait}, false)
 	})
-	if err != nil || !waitDurable && !l.store.View().PolicyOf(team, sb.TemplateID).WaitDurable {
+	// SDKs take "already paused" for success, and a call that repeats a failed one gets that answer.
+	if !wait || err != nil && (!errors.Is(err, rpc.Conflict) || sb.Phase != state.Paused) {
 		return sb, err
 	}
 	if err := l.waitDurable(ctx, sb.Capture); err != nil {
-		return sb, err
+		return state.Sandbox{}, err
 	}
-	return l.store.View().Sandbox(team, id)
+	after, ended := l.store.View().Sandbox(team, id)
+	if after.Restored.Count > sb.Restored.Count {
+		return after, rpc.Errorf(rpc.Internal, "the sandbox was set back before its pause was durable: %s", after.Restored.Reason)
+	}
+	return after, cmp.Or(ended, err)
+}
+
+// waitsForStore reports whether a pause is answered only once it is durable. It is, unless the call
+// or the sandbox's policy says no and the other does not say yes.
+func waitsForStore(view state.View, id string, asked *bool) bool {
+	sb, _ := view.SandboxByID(id)
+	policy := view.PolicyOf(sb.Team, sb.TemplateID)
+	if asked == nil {
+		return !policy.QuickPause
+	}
+	return *asked || policy.WaitDurable
 }
 
 // pause is the one path of every pause: by hand, by deadline, by policy and before a shutdown.
 // The sandbox is locked and awake.
-func (l *Leader) pause(sb state.Sandbox, diskOnly, dozing bool) error {
+func (l *Leader) pause(sb state.Sandbox, req hostrpc.CaptureRequest, dozing bool) error {
 	if sb.Phase == state.Paused {
 		return l.log.Apply(state.KeepPaused{VM: sb.VM()})
 	}
 	release, _ := l.traffic.hold(sb.ID)
 	defer release()
-	c, err := l.capture(sb, diskOnly, true)
+	req.Pause, req.Soon = true, true
+	c, err := l.capture(sb, req)
 	if err != nil {
 		return err
 	}
@@ -124,7 +145,7 @@ func (l *Leader) recordPause(sb state.Sandbox, c state.PauseSandbox) error {
 
 // PauseAll pauses every running sandbox of every team, as before a shutdown. It returns the
 // number that it paused, and the errors of the others by ID.
-func (l *Leader) PauseAll(ctx context.Context, waitDurable bool) (paused int, failed map[string]error) {
+func (l *Leader) PauseAll(ctx context.Context, waitDurable *bool) (paused int, failed map[string]error) {
 	failed = map[string]error{}
 	var mu sync.Mutex
 	var g errgroup.Group
@@ -158,7 +179,7 @@ func (l *Leader) Connect(ctx context.Context, team, id string, timeout time.Dura
 		if resumed = sb.Phase == state.Paused; resumed {
 			trace.Name(l.ctx, "resume")
 			// To its owner a dozing sandbox runs, and a running one keeps its memory.
-			return l.resume(ctx, sb, timeout, boot && !sb.Dozing)
+			return l.resume(ctx, sb, timeout, launch{boot: boot && !sb.Dozing})
 		}
 		if deadline := now().Add(timeout); deadline.After(sb.Deadline) {
 			return l.log.Apply(state.SetDeadline{VM: sb.VM(), Deadline: deadline})
@@ -176,27 +197,37 @@ func (l *Leader) wake(ctx context.Context, sb state.Sandbox) (state.Sandbox, err
 	if !sb.Dozing {
 		return sb, errPaused(sb)
 	}
-	if err := l.resume(ctx, sb, 0, false); err != nil {
+	if err := l.resume(ctx, sb, 0, launch{}); err != nil {
 		return sb, err
 	}
 	return l.store.View().Sandbox(sb.Team, sb.ID)
 }
 
-func (l *Leader) resume(ctx context.Context, sb state.Sandbox, timeout time.Duration, boot bool) error {
+// resume starts a locked, paused sandbox from its capture. If that fails, the sandbox stays paused.
+func (l *Leader) resume(ctx context.Context, sb state.Sandbox, timeout time.Duration, la launch) error {
 	c, ok := l.store.View().Capture(sb.Capture)
 	if !ok {
 		return state.ErrStale
 	}
 	// To its owner a dozing sandbox runs, so a cordon must not keep it from waking.
-	err := l.rerun(ctx, sb, launch{captures: []state.Capture{c}, boot: boot, near: sb.Host, orCordoned: sb.Dozing}, "", timeout)
+	la.captures, la.near, la.orCordoned = []state.Capture{c}, sb.Host, sb.Dozing
+	err := l.rerun(ctx, sb, la, state.Snapshot{}, timeout)
 	if errors.Is(err, rpc.Damaged) {
-		return errors.Join(err, l.end(sb, state.PlatformFault, "its only copy is lost or damaged: "+err.Error()))
+		return fmt.Errorf("%w; the sandbox stays paused, and can resume once the store has that again, "+
+			`or boot from its disk if that is whole (resume it with "memory": false, or disk-only)`, err)
 	}
 	return err
 }
 
-// rerun gives a locked sandbox a new VM, and then stops the one that it had.
-func (l *Leader) rerun(ctx context.Context, old state.Sandbox, la launch, snapshot string, timeout time.Duration) error {
+// rerun gives a locked sandbox a new VM, and then stops the one that it had. For a rollback, snapshot has an ID.
+func (l *Leader) rerun(ctx context.Context, old state.Sandbox, la launch, snapshot state.Snapshot, timeout time.Duration) (err error) {
+	sb, run := old, state.RunSandbox{VM: old.VM(), Snapshot: snapshot.ID}
+	if view := l.store.View(); snapshot.ID != "" {
+		if run.Lineage, err = view.LineageOf(old.Origin).With(view.SnapshotLineage(snapshot)); err != nil {
+			return err
+		}
+		sb.Lineage = run.Lineage
+	}
 	if old.Phase == state.Paused {
 		unreserve, err := l.reserve(old)
 		if err != nil {
@@ -206,24 +237,22 @@ func (l *Leader) rerun(ctx context.Context, old state.Sandbox, la launch, snapsh
 	}
 	queue, cancel := context.WithTimeout(ctx, queueTimeout)
 	defer cancel()
-	sb := old
 	if err := l.start(queue, &sb, la); err != nil {
 		return err
 	}
 	crashpoint.Reach("resume-started")
-	if snapshot != "" && old.HasVM() {
+	if snapshot.ID != "" && old.HasVM() {
 		defer l.reopenIfCurrent(old)
 		if err := l.closeVM(old); err != nil {
 			l.stop(sb)
 			return err
 		}
 	}
-	at := now()
-	deadline := at.Add(timeout)
-	if old.Awake() {
-		deadline = latest(deadline, old.Deadline)
+	run.Run, run.At = sb.Run, now()
+	if run.Deadline = run.At.Add(timeout); old.Awake() {
+		run.Deadline = latest(run.Deadline, old.Deadline)
 	}
-	if err := l.commitStarted(state.RunSandbox{VM: old.VM(), Run: sb.Run, Snapshot: snapshot, Deadline: deadline, At: at}, sb); err != nil {
+	if err := l.commitStarted(run, sb); err != nil {
 		return err
 	}
 	crashpoint.Reach("resume-recorded")
@@ -260,7 +289,7 @@ func (l *Leader) Rollback(ctx context.Context, team, id, snapshot string) (state
 		if !ok {
 			return state.ErrCaptureGone
 		}
-		return l.rerun(ctx, sb, launch{captures: []state.Capture{c}, near: sb.Host, orCordoned: sb.Awake()}, s.ID, wakeTimeout(sb))
+		return l.rerun(ctx, sb, launch{captures: []state.Capture{c}, near: sb.Host, orCordoned: sb.Awake()}, s, wakeTimeout(sb))
 	})
 }
 
@@ -281,8 +310,8 @@ func (l *Leader) Route(ctx context.Context, id string, wake bool, refused uint64
 				return err
 			}
 		}
-		if sb.Displaced || sb.Phase == state.Paused && wake && (sb.Dozing || sb.AutoResume) {
-			return l.resume(ctx, sb, wakeTimeout(sb), false)
+		if sb.Displaced && !sb.Idle || sb.Phase == state.Paused && wake && (sb.Dozing || sb.AutoResume) {
+			return l.resume(ctx, sb, wakeTimeout(sb), launch{})
 		}
 		return nil
 	})
@@ -315,7 +344,7 @@ func (l *Leader) expire(sb state.Sandbox) error {
 	case !sb.Awake() || sb.Deadline.After(now()):
 		return nil
 	case sb.AutoPause:
-		return l.pause(sb, sb.AutoPauseDiskOnly, false)
+		return l.pause(sb, hostrpc.CaptureRequest{DiskOnly: sb.AutoPauseDiskOnly}, false)
 	}
 	return l.end(sb, state.TimedOut, "it reached its deadline")
 }

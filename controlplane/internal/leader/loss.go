@@ -2,12 +2,15 @@ package leader
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
@@ -59,12 +62,15 @@ func (l *Leader) watchHosts() {
 func (l *Leader) giveUp(host string, forGood bool, reason string) {
 	l.fleet.Sever(host)
 	view := l.store.View()
+	kept := keep(!view.Removed(host))
 	for sb := range view.SandboxesOn(host) {
 		switch {
 		case view.Restorable(sb):
 			l.jobs.start("restore "+sb.ID, func() error { return l.restoreIfFrozen(sb, reason) })
 		case forGood:
-			l.jobs.start("write off "+sb.ID, func() error { return l.end(sb, state.PlatformFault, reason) })
+			l.jobs.start("write off "+sb.ID, func() error {
+				return l.commitEnd(sb, state.EndSandbox{VM: sb.VM(), End: state.End{Cause: state.PlatformFault, Reason: reason, At: now()}, Keep: kept})
+			})
 		}
 	}
 	if !forGood {
@@ -72,9 +78,23 @@ func (l *Leader) giveUp(host string, forGood bool, reason string) {
 	}
 	for c := range view.CapturesHeldBy(host) {
 		l.jobs.start("write off "+c.ID, func() error {
-			return l.log.Apply(state.LoseCapture{Capture: c.ID, Reason: reason + ", and had the only copy of its last capture", At: now()})
+			if l.isInStore(c.ID) {
+				return l.log.Apply(state.MarkDurable{Captures: []string{c.ID}})
+			}
+			return l.log.Apply(state.LoseCapture{Capture: c.ID, Reason: reason + ", and had the only copy of its last capture", At: now(), Keep: kept})
 		})
 	}
+}
+
+// isInStore asks any host whether a capture's upload ended before its holder could report that.
+func (l *Leader) isInStore(capture string) bool {
+	ctx, cancel := context.WithTimeout(l.ctx, probeTimeout)
+	defer cancel()
+	host, err := l.anyHost(ctx)
+	if err == nil {
+		_, err = fleet.Call(ctx, l.fleet, host, hostrpc.WaitDurable, hostrpc.CaptureRef{Capture: capture})
+	}
+	return err == nil
 }
 
 // restore sets a sandbox whose VM cannot run any more back to its last durable capture. It is woken
@@ -92,11 +112,11 @@ func (l *Leader) restore(sb state.Sandbox, reason string) error {
 // wakeDisplaced is the duty that gives displaced sandboxes their VMs.
 func (l *Leader) wakeDisplaced(view state.View, _ time.Time) time.Time {
 	for sb := range view.Displaced() {
-		l.tend("wake", sb.ID, func(sb state.Sandbox) (err error) {
-			if sb.Displaced {
-				_, err = l.wake(l.ctx, sb)
+		l.tend("wake", sb.ID, func(sb state.Sandbox) error {
+			if !sb.Displaced {
+				return nil
 			}
-			return err
+			return l.resume(l.ctx, sb, 0, launch{unhurried: sb.Idle})
 		})
 	}
 	return time.Time{}

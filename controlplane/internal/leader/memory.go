@@ -6,7 +6,7 @@ import (
 )
 
 // evict takes a locked sandbox off a host that is short of memory, if the host still asks for that.
-// To its owner the sandbox goes on running.
+// To its owner the sandbox goes on running, so it is resumed as soon as there is room.
 func (l *Leader) evict(sb state.Sandbox) error {
 	if !sb.HasVM() {
 		return nil
@@ -20,9 +20,9 @@ func (l *Leader) evict(sb state.Sandbox) error {
 	case sb.Phase == state.Warm:
 		return l.retire(sb)
 	}
-	c, err := l.captureAs(sb, hostrpc.CaptureRequest{Pause: true})
+	c, err := l.capture(sb, hostrpc.CaptureRequest{Pause: true, Resume: true})
 	if err != nil {
 		return err
 	}
-	return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: status.Evict == hostrpc.EvictBusy})
+	return l.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: true, Idle: status.Evict == hostrpc.EvictIdle})
 }

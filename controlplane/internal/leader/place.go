@@ -29,6 +29,8 @@ type launch struct {
 	replaceable bool
 	boot        bool
 	shared      bool
+	// unhurried says that nobody waits for a paused sandbox, so no host should make room for it.
+	unhurried bool
 	// only, if set, is the one host that may be used.
 	only string
 	// near, orCordoned and spread are as in fleet.Need.
@@ -69,10 +71,24 @@ func needAny(selector hostrpc.Labels) fleet.Need {
 	return fleet.Need{Selector: selector, CaptureFor: func(fleet.Status) (string, bool) { return "", true }}
 }
 
-// selectorOf returns the labels that the sandbox's host must have. Like a pool's outbound rules,
-// they also bind sandboxes that were created from snapshots of the pool's.
+// selectorOf returns the labels that the sandbox's host must have.
 func selectorOf(view state.View, sb state.Sandbox) hostrpc.Labels {
-	return bindingPool(view, sb).HostSelector
+	return selectorFor(view, sb.Team, view.LineageOf(sb.Origin))
+}
+
+// selectorFor joins the selectors of the pools that bind a lineage. Where two of them disagree, the
+// label gets a value that names both, and that no host can have.
+func selectorFor(view state.View, team string, lineage state.Lineage) hostrpc.Labels {
+	all := hostrpc.Labels{}
+	for _, rules := range view.RulesOf(team, lineage) {
+		for name, value := range rules.HostSelector {
+			if other := all[name]; other != "" && other != value {
+				value = other + " and " + value
+			}
+			all[name] = value
+		}
+	}
+	return all
 }
 
 // start places and starts a VM for the sandbox, whose lock the caller holds. It sets the sandbox's
@@ -128,12 +144,17 @@ func (l *Leader) start(queue context.Context, sb *state.Sandbox, la launch) erro
 				return errOtherClass
 			}
 			failure = nil
-		case (errors.Is(err, rpc.Busy) || errors.Is(err, rpc.Unavailable) || errors.Is(err, rpc.Unloadable)) && len(refused)+1 < maxRefusals && queue.Err() == nil:
+		case mayWorkElsewhere(err) && len(refused)+1 < maxRefusals && queue.Err() == nil:
 			refused = append(refused, last)
 		default:
 			return failure
 		}
 	}
+}
+
+// mayWorkElsewhere reports whether a start's error can be the host's own.
+func mayWorkElsewhere(err error) bool {
+	return errors.Is(err, rpc.Busy) || errors.Is(err, rpc.Unavailable) || errors.Is(err, rpc.Unloadable) || errors.Is(err, rpc.Damaged)
 }
 
 // awaitSpill waits until hosts other than its holder can read the capture.
@@ -170,7 +191,7 @@ func (l *Leader) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sand
 		}
 	}
 	defer l.logins.give(next.Host, next.Team, l.store.View().LinksOf(next.Capture))()
-	req := hostrpc.StartRequest{VM: next.VM(), Settings: l.settingsOf(next), Capture: next.Capture, Boot: la.boot, Shared: la.shared, Resume: sb.Phase == state.Paused}
+	req := hostrpc.StartRequest{VM: next.VM(), Settings: l.settingsOf(next), Capture: next.Capture, Boot: la.boot, Shared: la.shared, Resume: sb.Phase == state.Paused && !la.unhurried}
 	if _, err := callOnce(l, next.Host, hostrpc.Start, req); err != nil {
 		return err
 	}

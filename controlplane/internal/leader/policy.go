@@ -93,12 +93,12 @@ func (l *Leader) checkpoint(sb state.Sandbox) error {
 	if due := checkpointDue(sb, policy); due.IsZero() || due.After(began) {
 		return nil
 	}
-	c, err := l.capture(sb, false, false)
+	c, err := l.capture(sb, hostrpc.CaptureRequest{})
 	if err != nil {
 		return err
 	}
 	crashpoint.Reach("checkpoint-captured")
-	s := state.Snapshot{ID: ids.New(ids.Snapshot), PolicyID: policy.ID, CreatedAt: c.CreatedAt}
+	s := state.Snapshot{ID: ids.New(ids.Snapshot), PolicyID: policy.ID, Lineage: l.store.View().LineageOf(sb.Origin), CreatedAt: c.CreatedAt}
 	return l.log.Apply(state.RecordCapture{VM: sb.VM(), Capture: c, Snapshot: s, KeepLast: policy.KeepLast})
 }
 
@@ -124,5 +124,5 @@ func (l *Leader) pauseIfIdle(sb state.Sandbox) error {
 	if err != nil || !isIdle(l.store.View(), sb, status) {
 		return err
 	}
-	return l.pause(sb, false, true)
+	return l.pause(sb, hostrpc.CaptureRequest{}, true)
 }

@@ -18,13 +18,17 @@ const refillBatch = 4
 
 // PutPool adds a pool or, if ref is not empty, replaces that one. It fills in the background.
 func (l *Leader) PutPool(ref string, p state.Pool) (state.Pool, error) {
+	unlock, err := l.lock(l.ctx, "pools "+p.Team)
+	if err != nil {
+		return p, err
+	}
+	defer unlock()
 	view := l.store.View()
 	p.ID, p.UpdatedAt = ids.New(ids.Pool), now()
 	p.CreatedAt = p.UpdatedAt
-	var old state.Pool
 	if ref != "" {
-		var err error
-		if old, err = view.Pool(p.Team, ref); err != nil {
+		old, err := view.Pool(p.Team, ref)
+		if err != nil {
 			return p, err
 		}
 		p.ID, p.CreatedAt = old.ID, old.CreatedAt
@@ -36,23 +40,28 @@ func (l *Leader) PutPool(ref string, p state.Pool) (state.Pool, error) {
 	if policy, err := view.Policy(p.Team, p.PolicyID); err == nil && policy.ID != p.PolicyID {
 		return p, rpc.Errorf(rpc.Invalid, "snapshot_policy_id must be an ID: policy %q has the ID %s", policy.Name, policy.ID)
 	}
-	if err := l.log.Apply(state.PutPool{Pool: p, Replace: ref != ""}); err != nil {
+	if err := l.log.Apply(state.PutPool{Pool: p, Replace: ref != "", Epoch: l.newEpoch()}); err != nil {
 		return p, err
 	}
-	if !old.Egress.IsZero() || !p.Egress.IsZero() {
-		l.spreadRules(p.Team, old.TemplateID, p.TemplateID)
+	if !p.Egress.IsZero() || view.HasRules(p.Team) {
+		l.spreadRules(p.Team, view)
 	}
 	return p, nil
 }
 
-// DeletePool deletes a pool and its warm sandboxes. Those in use live on, without its rules.
+// DeletePool deletes a pool and its warm sandboxes. Those in use live on, under its last rules.
 func (l *Leader) DeletePool(team, ref string) error {
+	unlock, err := l.lock(l.ctx, "pools "+team)
+	if err != nil {
+		return err
+	}
+	defer unlock()
 	before := l.store.View()
 	p, err := before.Pool(team, ref)
 	if err != nil {
 		return err
 	}
-	if err := l.log.Apply(state.DeletePool{Team: team, ID: p.ID}); err != nil {
+	if err := l.log.Apply(state.DeletePool{Team: team, ID: p.ID, Epoch: l.newEpoch()}); err != nil {
 		return err
 	}
 	after := l.store.View()
@@ -60,9 +69,7 @@ func (l *Leader) DeletePool(team, ref string) error {
 		_, claimed := after.SandboxByID(sb.ID)
 		return claimed
 	})...)
-	if !p.Egress.IsZero() {
-		l.spreadRules(team, p.TemplateID)
-	}
+	l.spreadRules(team, before)
 	return nil
 }
 
@@ -114,7 +121,7 @@ func (l *Leader) refill(team, id string) error {
 	var g errgroup.Group
 	for range min(pool.Warm-view.Count(pool, state.Warm), refillBatch) {
 		g.Go(func() error {
-			sb := newSandbox(team, src.Origin)
+			sb := newSandbox(team, src.originAt(l.newEpoch()))
 			return l.locked(sb.ID, func(state.Sandbox) error {
 				if err := l.start(l.ctx, &sb, src.launch); err != nil {
 					return err
@@ -126,7 +133,7 @@ func (l *Leader) refill(team, id string) error {
 	}
 	switch err := g.Wait(); {
 	case errors.Is(err, errOtherClass):
-		return l.awaitClassCapture(l.ctx, src.template, pool.HostSelector)
+		return l.awaitClassCapture(l.ctx, src.template, selectorOf(view, newSandbox(team, src.originAt(l.newEpoch()))))
 	case errors.Is(err, state.ErrStale), errors.Is(err, state.ErrCaptureGone):
 		return nil // the pool or its build changed meanwhile
 	default:

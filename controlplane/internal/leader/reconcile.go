@@ -33,6 +33,9 @@ func (l *Leader) Observe(host string, r hostrpc.Report) (hostrpc.ReportReply, er
 	view := l.store.View()
 	l.reconcileVMs(view, host, r.VMs)
 	l.reconcileCaptures(view, host, r)
+	if r.Fault == "" && !view.Unconfirmed() {
+		l.handInAll(view, host)
+	}
 	return l.renew(host, r.VMs)
 }
 
@@ -69,7 +72,8 @@ func (l *Leader) reconcileVMs(view state.View, host string, vms []hostrpc.VMStat
 }
 
 func (l *Leader) stopStray(sb state.Sandbox, host string, vm hostrpc.VM) error {
-	if wants(sb, host, vm) || keptUntilConfirmed(l.store.View(), sb, vm) {
+	view := l.store.View()
+	if s, _ := view.Stranded(host, vm.Sandbox); wants(sb, host, vm) || s.VM() == vm || keptUntilConfirmed(view, sb, vm) {
 		return nil
 	}
 	// A run that the record has reached and left never comes back. Any other could be the work of a
@@ -156,15 +160,20 @@ func (l *Leader) releaseDurable(host string, captures []string) error {
 
 // forgetLater makes the host let go of a capture, once it is sure that nothing will record it.
 func (l *Leader) forgetLater(host, id string) *job {
-	forget := func() error {
+	wanted := func() bool {
+		view := l.store.View()
+		_, recorded := view.Capture(id)
 		// To a restored cluster, all that was captured after the backup is unrecorded.
-		if _, recorded := l.store.View().Capture(id); recorded || l.store.View().Unconfirmed() {
+		return recorded || view.Unconfirmed() || hasStranded(view, host)
+	}
+	forget := func() error {
+		if wanted() {
 			return nil
 		}
 		if err := l.log.Barrier(); err != nil {
 			return err
 		}
-		if _, recorded := l.store.View().Capture(id); recorded {
+		if wanted() {
 			return nil
 		}
 		defer l.noteGarbage()
@@ -202,7 +211,7 @@ func (l *Leader) probeCapture(c state.Capture) error {
 		return l.log.Apply(state.MarkDurable{Captures: []string{c.ID}})
 	case errors.Is(err, rpc.NotFound), errors.Is(err, rpc.Damaged):
 		reason := fmt.Sprintf("its only copy was lost on host %s before it reached the store: %v", c.Holder, err)
-		return l.log.Apply(state.LoseCapture{Capture: c.ID, Reason: reason, At: now()})
+		return l.log.Apply(state.LoseCapture{Capture: c.ID, Reason: reason, At: now(), Keep: keep(false)})
 	default:
 		return nil // it is still uploading, or the next report will tell
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/rpc"
 	"github.com/warren-vm/warren/internal/trace"
 )
@@ -36,7 +37,7 @@ func (l *Leader) Fork(ctx context.Context, team, id string, count int, timeout t
 		if err := cmp.Or(view.CheckRoom(team, source.TemplateID, 1), view.CheckQuota(team, state.Usage{}, source.Usage())); err != nil {
 			return err
 		}
-		c, err := l.capture(source, false, false)
+		c, err := l.capture(source, hostrpc.CaptureRequest{})
 		if err != nil {
 			return err
 		}
@@ -105,13 +106,13 @@ func (l *Leader) Snapshot(ctx context.Context, team, id, name string, diskOnly b
 			if sb, err = l.wake(ctx, sb); err != nil {
 				return err
 			}
-			if c, err = l.capture(sb, diskOnly, false); err != nil {
+			if c, err = l.capture(sb, hostrpc.CaptureRequest{DiskOnly: diskOnly, Hurry: true}); err != nil {
 				return err
 			}
 			crashpoint.Reach("snapshot-captured")
 			record.Capture = c
 		}
-		record.VM, record.Snapshot.CreatedAt = sb.VM(), now()
+		record.VM, record.Snapshot.CreatedAt, record.Snapshot.Lineage = sb.VM(), now(), view.LineageOf(sb.Origin)
 		if err = l.commit(record); err == nil {
 			capture = c.ID
 		}

@@ -30,7 +30,7 @@ func hostError(action, host string, err error) error {
 }
 
 func (l *Leader) settingsOf(sb state.Sandbox) hostrpc.Settings {
-	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: l.egressOf(sb), Mounts: mountsOf(sb), Lease: sb.Lease}
+	return hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: egressOf(l.store.View(), sb), Mounts: mountsOf(sb), Lease: sb.Lease}
 }
 
 // commit applies a command on the path of a traced operation.
@@ -148,17 +148,25 @@ func (l *Leader) recordEnd(sb state.Sandbox, end hostrpc.End) error {
 
 // end ends the sandbox's present run, and the sandbox with it. Losing a race with a delete is fine.
 func (l *Leader) end(sb state.Sandbox, cause state.Cause, reason string) error {
-	err := l.log.Apply(state.EndSandbox{VM: sb.VM(), End: state.End{Cause: cause, Reason: reason, At: now()}})
+	c := state.EndSandbox{VM: sb.VM(), End: state.End{Cause: cause, Reason: reason, At: now()}}
+	if cause == state.PlatformFault {
+		c.Keep = keep(false)
+	}
+	return l.commitEnd(sb, c)
+}
+
+func (l *Leader) commitEnd(sb state.Sandbox, c state.EndSandbox) error {
+	err := l.log.Apply(c)
 	if errors.Is(err, rpc.NotFound) {
 		return nil
 	} else if err != nil {
 		return err
 	}
 	l.setUnsynced(sb.ID, false)
-	if cause != state.TimedOut && sb.Phase != state.Warm {
-		l.logger.Warn("sandbox ended", "sandbox", sb.ID, "cause", cause, "reason", reason)
+	if c.End.Cause != state.TimedOut && sb.Phase != state.Warm {
+		l.logger.Warn("sandbox ended", "sandbox", sb.ID, "cause", c.End.Cause, "reason", c.End.Reason)
 	}
-	if sb.HasVM() && l.fleet.Status(sb.Host).Expected() {
+	if sb.HasVM() && !c.Keep.HostMayReturn && l.fleet.Status(sb.Host).Expected() {
 		l.stopLater(sb.Host, sb.VM())
 	}
 	return nil
@@ -167,17 +175,13 @@ func (l *Leader) end(sb state.Sandbox, cause state.Cause, reason string) error {
 func newCapture(sb state.Sandbox, id string, diskOnly bool) state.Capture {
 	return state.Capture{
 		ID: id, Team: sb.Team, Class: sb.Class, Machine: sb.Machine,
-		Holder: sb.Host, DiskOnly: diskOnly, Parent: sb.Capture, CreatedAt: now(),
+		Holder: sb.Host, DiskOnly: diskOnly, Parent: sb.Capture, KeepsFallback: true, CreatedAt: now(),
 	}
 }
 
-// capture is the one way in which a running sandbox is captured. The caller holds its lock, and
-// records the result.
-func (l *Leader) capture(sb state.Sandbox, diskOnly, pause bool) (state.Capture, error) {
-	return l.captureAs(sb, hostrpc.CaptureRequest{DiskOnly: diskOnly, Pause: pause, Soon: pause})
-}
-
-func (l *Leader) captureAs(sb state.Sandbox, req hostrpc.CaptureRequest) (state.Capture, error) {
+// capture is the one way in which a running sandbox is captured. It fills in the request's VM and
+// capture. The caller holds the sandbox's lock, and records the result.
+func (l *Leader) capture(sb state.Sandbox, req hostrpc.CaptureRequest) (state.Capture, error) {
 	for try := 1; ; try++ {
 		req.VM, req.Capture = sb.VM(), ids.NewCapture(sb.ID)
 		_, failure := callOnce(l, sb.Host, hostrpc.Capture, req)

@@ -13,7 +13,7 @@ type RecordCapture struct {
 	VM hostrpc.VM `json:"vm"`
 	// Capture has no ID if the sandbox is paused, and the snapshot is of the capture that it has.
 	Capture Capture `json:"capture,omitzero"`
-	// Snapshot, if it has an ID, gets its other fields from the sandbox.
+	// Snapshot, if it has an ID, gets its other fields from the sandbox, but for its lineage.
 	Snapshot Snapshot `json:"snapshot,omitzero"`
 	// KeepLast, unless it is 0, prunes the sandbox's checkpoints to that many in the same step.
 	KeepLast int `json:"keep_last,omitempty"`
@@ -68,6 +68,7 @@ type LoseCapture struct {
 	Capture string    `json:"capture"`
 	Reason  string    `json:"reason"`
 	At      time.Time `json:"at"`
+	Keep    Keep      `json:"keep,omitzero"`
 }
 
 func (c LoseCapture) apply(tx *tx) error {
@@ -82,9 +83,10 @@ func (c LoseCapture) apply(tx *tx) error {
 	}
 	for _, sb := range slices.Collect(sandboxes.where(tx.txn, byCapture, c.Capture)) {
 		if sb.Phase == Paused && tx.Restorable(sb) {
+			tx.strand(sb, c.Keep, c.At)
 			tx.setBack(sb, c.Reason, c.At)
 		} else if sb.Phase == Paused {
-			tx.endSandbox(sb, End{Cause: PlatformFault, Reason: c.Reason, At: c.At})
+			tx.endKeeping(sb, End{Cause: PlatformFault, Reason: c.Reason, At: c.At}, c.Keep)
 		}
 	}
 	return nil

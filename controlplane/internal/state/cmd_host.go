@@ -103,13 +103,11 @@ func (v View) Restorable(sb Sandbox) bool {
 // Displaced yields the sandboxes that Warren has paused and owes a new VM.
 func (v View) Displaced() iter.Seq[Sandbox] { return sandboxes.under(v.txn, byPending, "") }
 
-// keepFallback holds on to a leased sandbox's last durable capture while a later one uploads.
+// keepFallback holds on to a sandbox's last durable capture while a later one uploads.
 // Pruning would otherwise leave it with nothing in the store.
 func (tx *tx) keepFallback(old Sandbox, sb *Sandbox) {
 	tx.dropped = append(tx.dropped, old.Fallback)
-	if sb.Lease == 0 {
-		sb.Fallback = ""
-	} else if c, ok := tx.Capture(sb.Capture); !ok || c.Durable() {
+	if c, ok := tx.Capture(sb.Capture); !ok || c.Durable() || sb.Lease == 0 && !c.KeepsFallback {
 		sb.Fallback = ""
 	} else if before, ok := tx.Capture(old.Capture); ok && before.Durable() {
 		sb.Fallback = before.ID

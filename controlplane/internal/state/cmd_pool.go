@@ -6,6 +6,8 @@ import "github.com/warren-vm/warren/internal/rpc"
 type PutPool struct {
 	Pool    Pool `json:"pool"`
 	Replace bool `json:"replace,omitempty"`
+	// Epoch is for the FormerPool, if the pool changes its template.
+	Epoch uint64 `json:"epoch,omitempty"`
 }
 
 func (c PutPool) apply(tx *tx) error {
@@ -17,6 +19,7 @@ func (c PutPool) apply(tx *tx) error {
 		}
 		if p.CreatedAt = old.CreatedAt; old.TemplateID != p.TemplateID {
 			tx.dropWarm(old)
+			tx.leaveRules(old, c.Epoch)
 		}
 	}
 	if other, err := tx.Pool(p.Team, p.Name); err == nil && other.ID != p.ID {
@@ -34,6 +37,7 @@ func (c PutPool) apply(tx *tx) error {
 			return err
 		}
 	}
+	tx.forgetFormerPool(p.Team, t.ID)
 	old, _ := tx.Pool(p.Team, p.ID)
 	if pools.put(tx.txn, p); p.Warm <= old.Warm && p.TemplateID == old.TemplateID {
 		return nil
@@ -45,6 +49,8 @@ func (c PutPool) apply(tx *tx) error {
 type DeletePool struct {
 	Team string `json:"team"`
 	ID   string `json:"id"`
+	// Epoch is for the FormerPool.
+	Epoch uint64 `json:"epoch,omitempty"`
 }
 
 func (c DeletePool) apply(tx *tx) error {
@@ -53,6 +59,7 @@ func (c DeletePool) apply(tx *tx) error {
 		return err
 	}
 	tx.dropWarm(p)
+	tx.leaveRules(p, c.Epoch)
 	pools.delete(tx.txn, p)
 	return nil
 }

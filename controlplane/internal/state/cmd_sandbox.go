@@ -135,6 +135,7 @@ type PauseSandbox struct {
 	Dozing  bool       `json:"dozing,omitempty"`
 	// Displaced asks for a dozing sandbox to be woken as soon as it can be.
 	Displaced bool `json:"displaced,omitempty"`
+	Idle      bool `json:"idle,omitempty"`
 }
 
 func (c PauseSandbox) apply(tx *tx) error {
@@ -143,7 +144,7 @@ func (c PauseSandbox) apply(tx *tx) error {
 		return err
 	}
 	tx.addCapture(c.Capture)
-	sb.Displaced = c.Displaced
+	sb.Displaced, sb.Idle = c.Displaced, c.Idle
 	sb.Phase, sb.Dozing, sb.Capture, sb.PausedAt = Paused, c.Dozing, c.Capture.ID, c.Capture.CreatedAt
 	tx.putSandbox(sb)
 	return nil
@@ -170,8 +171,10 @@ type RunSandbox struct {
 	VM       hostrpc.VM `json:"vm"`
 	Run      Run        `json:"run"`
 	Snapshot string     `json:"snapshot,omitempty"`
-	Deadline time.Time  `json:"deadline"`
-	At       time.Time  `json:"at"`
+	// Lineage is the sandbox's after a rollback.
+	Lineage  Lineage   `json:"lineage,omitempty"`
+	Deadline time.Time `json:"deadline"`
+	At       time.Time `json:"at"`
 }
 
 func (c RunSandbox) apply(tx *tx) error {
@@ -194,7 +197,7 @@ func (c RunSandbox) apply(tx *tx) error {
 			return err
 		}
 		sb.Capture, sb.Snapshot, sb.RootTemplateID, sb.BuildID = s.Capture, s.ID, s.RootTemplateID, s.BuildID
-		sb.CheckpointedAt = c.At
+		sb.CheckpointedAt, sb.Lineage = c.At, c.Lineage
 	}
 	sb.Phase, sb.Dozing, sb.Run = Running, false, c.Run
 	sb.Deadline, sb.RunningSince, sb.PausedAt = c.Deadline, c.At, time.Time{}
@@ -204,8 +207,9 @@ func (c RunSandbox) apply(tx *tx) error {
 
 // EndSandbox ends a sandbox for a cause that concerns one run of it.
 type EndSandbox struct {
-	VM  hostrpc.VM `json:"vm"`
-	End End        `json:"end"`
+	VM   hostrpc.VM `json:"vm"`
+	End  End        `json:"end"`
+	Keep Keep       `json:"keep,omitzero"`
 }
 
 func (c EndSandbox) apply(tx *tx) error {
@@ -213,7 +217,7 @@ func (c EndSandbox) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	tx.endSandbox(sb, c.End)
+	tx.endKeeping(sb, c.End, c.Keep)
 	return nil
 }
 

@@ -16,7 +16,7 @@ import (
 
 // FormatVersion is written in every log entry and snapshot. A release reads its own version and
 // all earlier ones. Raise it when an older release would misread what this one writes.
-const FormatVersion = 1
+const FormatVersion = 2
 
 // Command is one change to the state.
 type Command interface {
@@ -71,6 +71,7 @@ var commandTypes = map[string]reflect.Type{
 	"forget_volume":         reflect.TypeFor[ForgetVolume](),
 	"put_pool":              reflect.TypeFor[PutPool](),
 	"delete_pool":           reflect.TypeFor[DeletePool](),
+	"forget_former_pool":    reflect.TypeFor[ForgetFormerPool](),
 	"put_policy":            reflect.TypeFor[PutPolicy](),
 	"delete_policy":         reflect.TypeFor[DeletePolicy](),
 	"add_sandboxes":         reflect.TypeFor[AddSandboxes](),
@@ -85,6 +86,7 @@ var commandTypes = map[string]reflect.Type{
 	"record_capture":        reflect.TypeFor[RecordCapture](),
 	"mark_durable":          reflect.TypeFor[MarkDurable](),
 	"lose_capture":          reflect.TypeFor[LoseCapture](),
+	"hand_in":               reflect.TypeFor[HandIn](),
 	"publish_snapshot":      reflect.TypeFor[PublishSnapshot](),
 	"delete_snapshots":      reflect.TypeFor[DeleteSnapshots](),
 }

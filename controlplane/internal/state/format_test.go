@@ -42,8 +42,9 @@ func wantLines(t *testing.T, got, want []byte) {
 	t.Helper()
 	parse := func(data []byte) (lines []any) {
 		for line := range bytes.Lines(data) {
-			var v any
+			var v map[string]any
 			ensure.NoError(t, json.Unmarshal(line, &v))
+			delete(v, "version") // a release writes its own
 			lines = append(lines, v)
 		}
 		return lines
@@ -81,7 +82,7 @@ func TestEachStoredLogGivesItsStoredSnapshot(t *testing.T) {
 
 func TestUnreadableDataIsRefusedWhole(t *testing.T) {
 	for entry, want := range map[string]string{
-		`{"version":2,"type":"add_key","body":{}}`:        "version 2",
+		`{"version":3,"type":"add_key","body":{}}`:        "version 3",
 		`{"version":1,"type":"add_moon","body":{}}`:       "newer release",
 		`{"version":1,"type":"add_key","body":{"key":1}}`: "add_key",
 	} {
@@ -92,7 +93,7 @@ func TestUnreadableDataIsRefusedWhole(t *testing.T) {
 	s := withTemplate(t)
 	before := save(s.View())
 	for snapshot, want := range map[string]string{
-		`{"version":2}{"end":true}`:                             "version 2",
+		`{"version":3}{"end":true}`:                             "version 3",
 		`{"version":1}{"table":"moon","record":{}}{"end":true}`: "newer release",
 		`{"version":1}{"table":"host","record":{"id":"h"}}`:     "EOF",
 	} {

@@ -44,7 +44,7 @@ func (s Sandbox) Usage() Usage {
 
 // snapshotUsage needs the record of the snapshot's capture, which lasts at least as long as the snapshot.
 func (v View) snapshotUsage(s Snapshot) Usage {
-	if s.PolicyID != "" {
+	if s.PolicyID != "" || !s.ExpiresAt.IsZero() {
 		return Usage{}
 	}
 	c, _ := v.Capture(s.Capture)

@@ -59,8 +59,10 @@ type Capture struct {
 	// Links decides which of the team's registry logins a host gets along with the capture.
 	Links Links `json:"links,omitempty"`
 	// Parent is the capture that this one follows. Its record may be gone.
-	Parent    string    `json:"parent,omitempty"`
-	CreatedAt time.Time `json:"created_at"`
+	Parent string `json:"parent,omitempty"`
+	// KeepsFallback gives its sandbox a Fallback even without a lease. Captures of version 1 lack it.
+	KeepsFallback bool      `json:"keeps_fallback,omitempty"`
+	CreatedAt     time.Time `json:"created_at"`
 }
 
 // Durable reports whether the capture is in the store.
@@ -143,6 +145,8 @@ type Traits struct {
 	Drives []Drive `json:"drives,omitempty"`
 	// BuildEnv holds the variables that only steps and the start and ready commands see.
 	BuildEnv map[string]string `json:"build_env,omitempty"`
+	// Lineage is that of the snapshots that the template was built from.
+	Lineage Lineage `json:"lineage,omitempty"`
 }
 
 // Build is one making of a template.
@@ -206,6 +210,7 @@ type Policy struct {
 	MaxAge         Duration  `json:"max_age,omitempty"`
 	PauseAfterIdle Duration  `json:"pause_after_idle,omitempty"`
 	WaitDurable    bool      `json:"wait_durable,omitempty"`
+	QuickPause     bool      `json:"quick_pause,omitempty"` // wait_durable was given as false
 	OnHostLoss     string    `json:"on_host_loss,omitempty"`
 	CreatedAt      time.Time `json:"created_at"`
 	UpdatedAt      time.Time `json:"updated_at"`
@@ -233,7 +238,7 @@ type Sandbox struct {
 	Settings
 	// Capture is the one that the sandbox last started from or made.
 	Capture string `json:"capture,omitempty"`
-	// Fallback is a leased sandbox's last durable capture, for as long as Capture is not durable.
+	// Fallback is the sandbox's last durable capture, for as long as Capture is not durable.
 	Fallback string `json:"fallback,omitempty"`
 	// Snapshot is the nearest snapshot that the sandbox descends from.
 	Snapshot     string `json:"snapshot,omitempty"`
@@ -253,9 +258,11 @@ type Sandbox struct {
 	// its deadline and wakes on its next request.
 	Dozing bool `json:"dozing,omitempty"`
 	// Displaced marks a dozing sandbox that has lost its place. It wakes without a request.
-	Displaced bool     `json:"displaced,omitempty"`
-	Restored  Restored `json:"restored,omitzero"`
-	End       End      `json:"end,omitzero"`
+	Displaced bool `json:"displaced,omitempty"`
+	// Idle marks a displaced sandbox that waits for room, and has no other paused to make it.
+	Idle     bool     `json:"idle,omitempty"`
+	Restored Restored `json:"restored,omitzero"`
+	End      End      `json:"end,omitzero"`
 }
 
 // VM names the sandbox's present or last run.
@@ -285,6 +292,8 @@ type Origin struct {
 	// RootTemplateID and BuildID name the template's build at the root of the ancestry.
 	RootTemplateID string `json:"root_template_id"`
 	BuildID        string `json:"build_id"`
+	// Lineage is read with View.LineageOf.
+	Lineage Lineage `json:"lineage,omitempty"`
 }
 
 // Settings are what the owner chose. They last through pause, resume and rollback.
@@ -351,10 +360,14 @@ type Snapshot struct {
 	Parent         string `json:"parent,omitempty"`
 	RootTemplateID string `json:"root_template_id"`
 	BuildID        string `json:"build_id"`
+	// Lineage is read with View.SnapshotLineage.
+	Lineage Lineage `json:"lineage,omitempty"`
 	// Env holds the sandbox's own variables, which its processes in the capture have seen.
 	Env map[string]string `json:"env,omitempty"`
 	// PolicyID marks a checkpoint: a policy took it and may prune it, and it ends with its sandbox.
 	PolicyID string `json:"policy_id,omitempty"`
+	// ExpiresAt marks a snapshot that Warren made when it lost the sandbox.
+	ExpiresAt time.Time `json:"expires_at,omitzero"`
 	// Pending hides a snapshot until its capture is durable.
 	Pending   bool      `json:"pending,omitempty"`
 	CreatedAt time.Time `json:"created_at"`

@@ -20,6 +20,7 @@ const (
 	byPending     = "pending"
 	byPhase       = "phase"
 	byPolicy      = "policy"
+	byRules       = "rules"
 	byTemplate    = "template"
 )
 
@@ -45,6 +46,7 @@ var (
 		byName:     func(p *Pool) []string { return keyIf(true, p.Team, p.Name) },
 		byTemplate: func(p *Pool) []string { return keyIf(true, p.TemplateID, p.Team) },
 		byPolicy:   func(p *Pool) []string { return []string{p.PolicyID} },
+		byRules:    func(p *Pool) []string { return keyIf(!p.Rules().none(), p.Team) },
 	}}
 
 	policies = table[Policy]{name: "policy", id: func(p *Policy) string { return p.ID }, indexes: map[string]func(*Policy) []string{
@@ -70,12 +72,13 @@ var (
 		byCreation:   func(s *Snapshot) []string { return keyIf(!s.Pending, s.Team, timeKey(s.CreatedAt), s.ID) },
 		byCheckpoint: func(s *Snapshot) []string { return keyIf(s.PolicyID != "", s.SandboxID, timeKey(s.CreatedAt)) },
 		byPending:    func(s *Snapshot) []string { return keyIf(s.Pending, s.ID) },
+		byDeadline:   func(s *Snapshot) []string { return keyIf(!s.ExpiresAt.IsZero(), timeKey(s.ExpiresAt)) },
 	}}
 
 	// counters follow from the other tables, and are not stored.
 	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
 
-	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, registryLogins, hosts, keys, captures, cached, templates, formerNames, pools, policies, sandboxes, snapshots, volumes, nodes, removals, joinTokens, backups}
+	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, registryLogins, hosts, keys, captures, cached, templates, formerNames, pools, formerPools, policies, sandboxes, stranded, snapshots, volumes, nodes, removals, joinTokens, backups}
 )
 
 type counter struct {

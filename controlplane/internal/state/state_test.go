@@ -228,6 +228,11 @@ func checkInvariants(v View) error {
 	for c := range v.CachedByExpiry() {
 		used[c.Capture] = true
 	}
+	for s := range v.AllStranded() {
+		if s.Base != "" {
+			used[s.Base] = true
+		}
+	}
 	var parents []string
 	for s := range snapshots.under(v.txn, byID, "") {
 		used[s.Capture], parents = true, append(parents, s.Parent)

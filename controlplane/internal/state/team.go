@@ -129,6 +129,7 @@ func (c DeleteTeam) apply(tx *tx) error {
 	if what := tx.belongings(c.Name); what != "" {
 		return rpc.Errorf(rpc.Conflict, "team %q still has %s", c.Name, what)
 	}
+	tx.purgeKept(c.Name)
 	tx.purgeTeam(c.Name)
 	teams.put(tx.txn, Team{Name: c.Name, Deleted: true})
 	return nil

@@ -28,7 +28,7 @@ type tx struct {
 // releaseCaptures removes the records that nothing refers to any more.
 func (tx *tx) releaseCaptures() (released bool) {
 	for _, id := range tx.dropped {
-		if cached.has(tx.txn, byCapture, id) {
+		if cached.has(tx.txn, byCapture, id) || stranded.has(tx.txn, byCapture, id) {
 			continue
 		}
 		c, ok := tx.Capture(id)
@@ -70,6 +70,7 @@ func (tx *tx) putSandbox(sb Sandbox) {
 		tx.keepFallback(old, &sb)
 	}
 	sb.Displaced = sb.Displaced && sb.Dozing
+	sb.Idle = sb.Idle && sb.Displaced
 	tx.count(sb.counterKey(), 1)
 	tx.use(sb.Team, 1, sb.Usage())
 	sandboxes.put(tx.txn, sb)

@@ -63,6 +63,9 @@ func (v View) CaptureUsers(id string) []string {
 	if cached.has(v.txn, byCapture, id) {
 		users = append(users, "the build cache")
 	}
+	for s := range stranded.where(v.txn, byCapture, id) {
+		users = append(users, "the state of sandbox "+s.Snapshot.SandboxID+" on lost host "+s.Host)
+	}
 	for s := range snapshots.where(v.txn, byCapture, id) {
 		users = append(users, "snapshot "+s.ID)
 	}

@@ -188,7 +188,7 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 	}
 
 	restore := parent.FreshFrom == b.host.Kernel.ID && parent.Machine == req.Machine && parent.Class == b.host.Class
-	spec := microvm.Spec{Source: source, Boot: !restore, Guest: microvm.Guest{VM: hostrpc.VM{Sandbox: "build"}}}
+	spec := microvm.Spec{Source: source, Boot: !restore, Egress: req.Egress, Guest: microvm.Guest{VM: hostrpc.VM{Sandbox: "build"}}}
 	vm, err := b.host.Start(ctx, spec)
 	if errors.Is(err, rpc.Unloadable) {
 		spec.Boot = true // the restore was only a shortcut

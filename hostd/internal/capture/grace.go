@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -35,11 +34,24 @@ type grace struct {
 	// before is what the last sweep kept, and after what this one keeps. What is referenced again is
 	// not in after, so its period starts anew if it is ever condemned again.
 	before, after map[string]int64
+	// awaited holds the times of the sweeps whose finds a lost host may yet need.
+	awaited map[int64]bool
+}
+
+// await keeps what the first sweep after a host's loss has found, which may be this one.
+func (g *grace) await(lostAt time.Time) {
+	first := g.now.UnixMilli()
+	for _, since := range g.before {
+		if since >= lostAt.UnixMilli() {
+			first = min(first, since)
+		}
+	}
+	g.awaited[first] = true
 }
 
 // keeps reports whether an unreferenced object is still in its grace period.
 func (g *grace) keeps(o store.Object) bool {
-	if g.period <= 0 || o.Partial() {
+	if o.Partial() {
 		return false
 	}
 	name, _, _ := strings.Cut(o.Key, ".")
@@ -47,7 +59,7 @@ func (g *grace) keeps(o store.Object) bool {
 	if !ok {
 		since = g.now.UnixMilli()
 	}
-	if g.now.Sub(time.UnixMilli(since)) >= g.period {
+	if !g.awaited[since] && (g.period <= 0 || g.now.Sub(time.UnixMilli(since)) >= g.period) {
 		return false
 	}
 	g.after[name] = since
@@ -55,11 +67,13 @@ func (g *grace) keeps(o store.Object) bool {
 }
 
 // due is when the first of the kept objects may be deleted. It is zero if none is kept.
-func (g *grace) due() time.Time {
-	if len(g.after) == 0 {
-		return time.Time{}
+func (g *grace) due() (first time.Time) {
+	for _, since := range g.after {
+		if at := time.UnixMilli(since).Add(g.period); !g.awaited[since] && (first.IsZero() || at.Before(first)) {
+			first = at
+		}
 	}
-	return time.UnixMilli(slices.Min(slices.Collect(maps.Values(g.after)))).Add(g.period)
+	return first
 }
 
 // readCondemned returns nothing for a record that it cannot use, which only lengthens the periods.

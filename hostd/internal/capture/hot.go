@@ -62,11 +62,31 @@ func (k *Keeper) Attach(ctx context.Context, id string, diskOnly bool) (*Capture
 		k.collection.notePin(pin)
 		return true
 	})
+	if diskOnly && errors.Is(err, rpc.Damaged) {
+		c, err = k.attachDrives(ctx, id, pin)
+	}
 	if err != nil {
 		pin.Close()
 		return nil, nil, err
 	}
 	return c, pin, nil
+}
+
+// attachDrives opens the drives alone, so that a capture whose memory is damaged can boot.
+func (k *Keeper) attachDrives(ctx context.Context, id string, pin *Pin) (*Capture, error) {
+	m, err := k.Describe(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	c, err := k.assemble(ctx, &Manifest{ID: id, Drives: m.Drives})
+	if err != nil {
+		return nil, err
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	pin.opening, pin.drives = "", m.Drives
+	k.collection.notePin(pin)
+	return c, nil
 }
 
 // await loads more of a capture until ready, which runs under mu, is satisfied.

@@ -62,7 +62,7 @@ func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.S
 }
 
 func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, error) {
-	s := &sweep{pinned: newNames(), kept: newNames(), grace: grace{period: req.Grace, now: req.Now, after: map[string]int64{}}}
+	s := &sweep{pinned: newNames(), kept: newNames(), grace: grace{period: req.Grace, now: req.Now, after: map[string]int64{}, awaited: map[int64]bool{}}}
 	for _, id := range append(req.Pins.Captures, req.Roots...) {
 		if err := CheckID(id); err != nil {
 			return nil, err
@@ -87,10 +87,13 @@ func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, er
 	if err != nil {
 		return nil, err
 	}
-	if req.Grace > 0 {
+	if req.Grace > 0 || len(req.HostsLostAt) > 0 {
 		if s.grace.before, err = k.readCondemned(ctx); err != nil {
 			return nil, err
 		}
+	}
+	for _, at := range req.HostsLostAt {
+		s.grace.await(at)
 	}
 	if err := k.mark(ctx, s.kept, req.Roots, true); err != nil {
 		return nil, err

@@ -187,6 +187,15 @@ func (k *Keeper) WaitDurable(ctx context.Context, id string) error {
 	return err
 }
 
+// Hurry starts a held capture's upload now and at full speed, as if someone already waited for it.
+func (k *Keeper) Hurry(id string) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if h := k.held[id]; h != nil && !h.durable && k.ctx.Err() == nil {
+		k.work.Go(func() { _ = k.awaitUpload(k.ctx, h) }) // WaitDurable gives the outcome
+	}
+}
+
 func (k *Keeper) awaitUpload(ctx context.Context, h *hold) error {
 	h.hurry()
 	defer k.cfg.Pacer.Hurry()()

@@ -26,6 +26,8 @@ type CaptureOptions struct {
 	DiskOnly bool
 	// Shared says that many VMs will start from the capture, so its layers must stay as they are.
 	Shared bool
+	// Hurry starts the upload with the commit.
+	Hurry bool
 	// Final, if set, leaves the vCPUs stopped, and is called once the capture is committed. If it
 	// fails, so does the capture.
 	Final func() error
@@ -103,7 +105,7 @@ func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
 	}
 	crashpoint.Reach("capture-sealed")
 
-	commit := volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared}
+	commit := volumeapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared, Hurry: o.Hurry}
 	if loan, ok := pages.(*layer.Loan); ok {
 		commit.Receipt = loan.Receipt()
 	}

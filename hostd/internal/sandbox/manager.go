@@ -272,10 +272,10 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 		defer in.holdTraffic()()
 		in.awaitQuiet(req.Grace)
 		trace.Mark(ctx, "hold")
-		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly}
+		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly, Hurry: req.Hurry}
 		if req.Pause {
 			o.Final = func() error {
-				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: in.pauseWanted.Load()}
+				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume || in.pauseWanted.Load()}
 				if err := m.records.put(record{VM: req.VM, End: &end}); err != nil {
 					return err
 				}

@@ -203,6 +203,8 @@ type CommitRequest struct {
 	// Shared says that many lineages will start from this capture, as from a template. None of
 	// them then compacts its layers away. An import is always shared.
 	Shared bool `json:"shared,omitempty"`
+	// Hurry starts the upload at once.
+	Hurry bool `json:"hurry,omitempty"`
 }
 
 // ImportRequest is the argument of Import.

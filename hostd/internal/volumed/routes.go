@@ -76,7 +76,11 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 		return s.withSlot(req.Name, (*slot).seal)
 	})
 	command(s, mux, volumeapi.Commit, func(ctx context.Context, st *storage, req volumeapi.CommitRequest) error {
-		return s.withSlot(req.Name, func(slot *slot) error { return slot.commit(ctx, st, req) })
+		err := s.withSlot(req.Name, func(slot *slot) error { return slot.commit(ctx, st, req) })
+		if req.Hurry {
+			st.Hurry(req.Capture)
+		}
+		return err
 	})
 }
 

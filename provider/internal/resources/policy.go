@@ -44,10 +44,11 @@ func NewSnapshotPolicy() resource.Resource {
 			"max_age":          durationAttribute("How long a snapshot is kept."),
 			"pause_after_idle": durationAttribute("Pauses a sandbox that has had no open request for this long."),
 			"wait_durable": schema.BoolAttribute{
-				MarkdownDescription: "Makes every pause wait until its capture is in the store, where it survives the host. Defaults to `false`.",
-				Optional:            true,
-				Computed:            true,
-				Default:             booldefault.StaticBool(false),
+				MarkdownDescription: "Whether a pause is answered only once its capture is in the store, where it survives the host. " +
+					"Defaults to `true`. With `false` it is answered sooner, and the loss of the host can undo it.",
+				Optional: true,
+				Computed: true,
+				Default:  booldefault.StaticBool(true),
 			},
 			"on_host_loss": schema.StringAttribute{
 				MarkdownDescription: "What becomes of a sandbox whose host is lost: `end`, the default, or `restore`, which brings it back " +
@@ -78,6 +79,7 @@ func (m policyModel) spec() client.SnapshotPolicySpec {
 		MaxAge:         m.MaxAge.ValueString(),
 		PauseAfterIdle: m.PauseAfterIdle.ValueString(),
 		WaitDurable:    m.WaitDurable.ValueBool(),
+		QuickPause:     !m.WaitDurable.ValueBool(),
 		OnHostLoss:     m.OnHostLoss.ValueString(),
 	}
 }
@@ -89,7 +91,7 @@ func (m policyModel) from(p client.SnapshotPolicy) policyModel {
 	m.KeepLast = optionalInt(m.KeepLast, p.Spec.KeepLast)
 	m.MaxAge = optionalString(m.MaxAge, p.Spec.MaxAge)
 	m.PauseAfterIdle = optionalString(m.PauseAfterIdle, p.Spec.PauseAfterIdle)
-	m.WaitDurable = types.BoolValue(p.Spec.WaitDurable)
+	m.WaitDurable = types.BoolValue(!p.Spec.QuickPause)
 	m.OnHostLoss = types.StringValue(cmp.Or(p.Spec.OnHostLoss, defaultOnHostLoss))
 	return m
 }

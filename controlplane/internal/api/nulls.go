@@ -7,14 +7,11 @@ import (
 	"reflect"
 	"slices"
 	"strings"
-
-	"github.com/warren-vm/warren/controlplane/client"
 )
 
-// checkBlanks refuses the values that decoding has turned into something else than they say: a null in
-// a list or a map, which becomes an empty string, and a 0 in a field where Go's zero stands for
-// "absent". The data has been decoded into a value of the type t.
-func checkBlanks(data []byte, t reflect.Type, path string) error {
+// checkNulls refuses a null in a list or a map, which decoding has turned into an empty string. The
+// data has been decoded into a value of the type t.
+func checkNulls(data []byte, t reflect.Type, path string) error {
 	var value any
 	if err := json.Unmarshal(data, &value); err != nil {
 		return invalidf("bad request body: %.200v", err)
@@ -62,15 +59,9 @@ func checkMember(value any, of reflect.Type, key, path string) error {
 		return checkElement(value, of.Elem(), path)
 	}
 	for _, field := range reflect.VisibleFields(of) {
-		name, options, _ := strings.Cut(field.Tag.Get("json"), ",")
-		if !strings.EqualFold(name, key) {
-			continue
+		if name, _, _ := strings.Cut(field.Tag.Get("json"), ","); strings.EqualFold(name, key) {
+			return checkValue(value, field.Type, path)
 		}
-		isQuota := of == reflect.TypeFor[client.Resources]() // where 0 is how a caller says "no limit"
-		if value == 0.0 && field.Type.Kind() == reflect.Int && options == "omitempty" && !isQuota {
-			return invalidf("%.200s cannot be 0; leave it out for the default", path)
-		}
-		return checkValue(value, field.Type, path)
 	}
 	return nil
 }

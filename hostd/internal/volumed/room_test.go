@@ -1,6 +1,7 @@
 package volumed
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"os"
@@ -49,13 +50,17 @@ func (h *host) wantNoFault() {
 }
 
 // writeInBackground fills the start of the drive with noise.
-func (v *vm) writeInBackground(bytes int) <-chan error {
-	data, f, result := noise(v.rand.Uint64(), bytes), v.open("disk0", os.O_WRONLY), make(chan error, 1)
+func (v *vm) writeInBackground(size int) <-chan error {
+	return v.writeAllInBackground(noise(v.rand.Uint64(), size))
+}
+
+func (v *vm) writeAllInBackground(data []byte) <-chan error {
+	f, result := v.open("disk0", os.O_WRONLY), make(chan error, 1)
 	copy(v.now.disk, data)
 	go func() {
 		var err error
-		for off := 0; off < bytes && err == nil; off += 128 << 10 {
-			_, err = f.WriteAt(data[off:min(off+128<<10, bytes)], int64(off))
+		for off := 0; off < len(data) && err == nil; off += 128 << 10 {
+			_, err = f.WriteAt(data[off:min(off+128<<10, len(data))], int64(off))
 		}
 		result <- err
 	}()
@@ -144,13 +149,12 @@ func TestNothingIsMovedToAStoreOnTheSameDisk(t *testing.T) {
 	h := startHost(t, onSmallDisk, func(h *host) { h.config.Store = h.local("store") })
 	template := h.template()
 	greedy, bystander := h.greedy(template), h.restore(template)
-	stored := total(files(h.config.Store))
-	written := greedy.writeInBackground(greedyBytes)
+	written := greedy.writeAllInBackground(bytes.Repeat([]byte("text"), greedyBytes/4)) // so that a move would show, by succeeding
 	h.awaitHeld(1)
-	if grown := total(files(h.config.Store)) - stored; grown > mib {
-		t.Fatalf("the store has grown by %d bytes", grown)
-	}
 	h.wantCapture(h.waitDurable(bystander.pause()))
+	if moved := h.stats().Disk.MovedBytes; moved > 0 {
+		t.Fatalf("%d bytes were moved", moved)
+	}
 	greedy.remove()
 	ensure.Error(t, <-written, nil, "")
 }

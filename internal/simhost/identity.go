@@ -10,7 +10,7 @@ import (
 	"github.com/warren-vm/warren/internal/rpc"
 )
 
-// Unnamed, as Config.StoreAt, makes a host whose volume server does not say which store it has.
+// Unnamed is the Config.StoreAt of a host whose volume server does not say which store it has.
 const Unnamed = "-"
 
 // SetStore changes the host's store, or its way to it.

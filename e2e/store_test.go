@@ -45,7 +45,7 @@ func TestStoreOnS3(t *testing.T) {
 	t.Run("a full disk fails a capture, and the next is right", s.testFullDisk)
 	t.Run("outages and cut replies are waited out", s.testShortOutages)
 	t.Run("a long outage ends a sandbox", s.testLongOutage)
-	t.Run("a damaged chunk is an error", s.testDamage)
+	t.Run("a damaged chunk is an error, until it is mended", s.testDamage)
 
 	must(t, s.Client.DeleteTemplate(harness.Context(t), template.ID))
 	harness.Eventually(t, func() error {
@@ -207,9 +207,11 @@ func (s *onS3) testDamage(t *testing.T) {
 	before := s.minio.Keys(t, storePrefix)
 	k.pause(t, client.PauseRequest{WaitDurable: true})
 	var damaged []string
+	whole := map[string][]byte{}
 	for key := range s.minio.Keys(t, storePrefix) {
 		if _, old := before[key]; !old && strings.HasSuffix(key, ".pack") {
 			pack := s.minio.Get(t, storePrefix+"/"+key)
+			whole[key] = slices.Clone(pack)
 			for i := len(pack) / 2; i < len(pack); i += 1000 {
 				pack[i] ^= 1
 			}
@@ -223,14 +225,28 @@ func (s *onS3) testDamage(t *testing.T) {
 	if report.Code == 0 || !slices.ContainsFunc(damaged, func(key string) bool { return strings.Contains(report.Stdout, key) }) {
 		t.Errorf("with %v damaged, verify gave %+v", damaged, report)
 	}
+	// The damage is met by the restore, or by the guest afterwards. Neither loses the capture.
+	source := k.ID
 	if _, err := s.Client.Resume(harness.Context(t), k.ID, client.ResumeRequest{}); err == nil {
-		_, body := k.Get(t, keeperPort, "/reread")
-		t.Log(body)
-	} else {
-		t.Log(err)
+		k.Get(t, keeperPort, "/reread")
+		end := k.awaitState(t, client.SandboxEnded).End
+		if end.Cause != "platform" || !strings.Contains(end.Reason, "damaged") {
+			t.Fatalf("the sandbox ended with %+v", end)
+		}
+		source = end.Reason[strings.LastIndex(end.Reason, " ")+1:]
+	} else if !strings.Contains(err.Error(), "damaged") {
+		t.Errorf("the resume gave %v", err)
 	}
-	if end := k.awaitState(t, client.SandboxEnded).End; end.Cause != "platform" || !strings.Contains(end.Reason, "damaged") {
-		t.Errorf("the sandbox ended with %+v", end)
+	collect(t, s.Dev)
+	for key, pack := range whole {
+		s.minio.Put(t, storePrefix+"/"+key, pack)
+	}
+	if source == k.ID {
+		k.resume(t)
+		k.check(t)
+	} else {
+		k.twin(s.Create(t, client.CreateSandboxRequest{Template: source}), k.kept).check(t)
+		must(t, s.Client.DeleteSnapshot(harness.Context(t), source))
 	}
 	k.Delete(t)
 }

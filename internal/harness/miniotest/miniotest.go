@@ -76,9 +76,3 @@ func (s *Server) Put(t testing.TB, key string, data []byte) {
 	t.Helper()
 	ensure.NoError(t, s.minio.Put(t.Context(), key, data))
 }
-
-// Delete deletes the object with a key within the bucket.
-func (s *Server) Delete(t testing.TB, key string) {
-	t.Helper()
-	ensure.NoError(t, s.minio.Delete(t.Context(), key))
-}

@@ -18,6 +18,9 @@ func neighbour(t *testing.T, device, prefix string) *testnet.Namespace {
 	ensure.Value(lan.Attach(ns, "eth0", prefix+".2/24"))
 	ensure.NoError(t, ns.Do(func() error { return testnet.Configure("eth0", prefix+".1") }))
 	t.Cleanup(func() { ensure.NoError(t, deleteLink(device), ns.Close(), lan.Close()) })
+	// A new link drops its first packets, and a datagram that waits for ARP would be overtaken.
+	address := at(prefix+".1", hostEcho(t))
+	ensure.NoError(t, ns.Do(func() error { return fromHost.echoes("tcp4", address) }))
 	return ns
 }
 

@@ -186,7 +186,7 @@ func network(w io.Writer) {
 	req.AddData(&nl.Nfgenmsg{})
 	const generationEnd = 12 // the reply goes on to name the thread that asked
 	if replies, _ := req.Execute(unix.NETLINK_NETFILTER, 0); len(replies) > 0 && len(replies[0]) >= generationEnd {
-		fmt.Fprintln(w, replies[0][:generationEnd])
+		fmt.Fprintf(w, "%x\n", replies[0][:generationEnd])
 	}
 	contents(w, "/proc/net/ip*_tables_names")
 }

@@ -190,8 +190,8 @@ func endStep(ctx context.Context) error {
 }
 
 // readState implements agentapi.ReadState.
-func readState(context.Context, rpc.Empty) (map[string]string, error) {
-	state := kernelstate.Read()
+func readState(_ context.Context, scope agentapi.StateScope) (map[string]string, error) {
+	state := kernelstate.Read(scope.FilesOnly)
 	var run unix.Stat_t
 	err := unix.Stat("/run", &run)
 	state["the size or mode of /run"] = fmt.Sprint(boot.FitsInMemory("/run"), run.Mode, run.Uid, run.Gid)

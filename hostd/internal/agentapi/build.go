@@ -12,7 +12,7 @@ const (
 	// removes ScriptDir, writes the files that a boot writes, and saves those of /run to the disk.
 	EndStep rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/end-step"
 	// ReadState returns a digest of each part of the guest's state that only a boot resets, by its name.
-	ReadState rpc.Method[rpc.Empty, map[string]string] = "/warren/v1/read-state"
+	ReadState rpc.Method[StateScope, map[string]string] = "/warren/v1/read-state"
 )
 
 // Paths that take a POST, with their argument as JSON in the query parameter ArgumentParameter. They
@@ -32,6 +32,12 @@ const StepTag = "warren-build-step"
 
 // ScriptDir is where a step may keep a file that must not reach the disk.
 const ScriptDir = "/dev/.warren-step"
+
+// StateScope is the argument of ReadState.
+type StateScope struct {
+	// FilesOnly leaves out the parts that only a program can change.
+	FilesOnly bool `json:"files_only,omitempty"`
+}
 
 // NewUser is the argument of AddUser. See hostrpc.AddUser.
 type NewUser struct {

@@ -9,42 +9,44 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/hostd/internal/microvm"
 	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // guest is the VM of a build. The cache keeps only disks, so what follows a step has to find the guest as
 // a boot from that step's disk would leave it. Most steps leave it so. After the others it is replaced.
 type guest struct {
 	*microvm.VM
-	// booted is the guest's state before its first step.
+	// booted is the guest's state before its first step. It has only the files' parts until whole is set.
 	booted map[string]string
+	whole  bool
 	// bootFrom is the capture of a step that changed that state, until the guest has been replaced.
 	bootFrom string
 }
 
-func (g *guest) readState(ctx context.Context) (map[string]string, error) {
+// readState reads the parts of the state that the step can change.
+func (g *guest) readState(ctx context.Context, step hostrpc.Step) (map[string]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, endTimeout)
 	defer cancel()
-	return ask(ctx, g.VM, agentapi.ReadState, rpc.Empty{})
+	return ask(ctx, g.VM, agentapi.ReadState, agentapi.StateScope{FilesOnly: step.Run == nil})
 }
 
 // noteBootState reads the state that steps are compared with, unless that is known.
-func (g *guest) noteBootState(ctx context.Context) (err error) {
-	if g.booted == nil {
-		g.booted, err = g.readState(ctx)
+func (g *guest) noteBootState(ctx context.Context, step hostrpc.Step) (err error) {
+	if g.booted == nil || step.Run != nil && !g.whole {
+		g.booted, err = g.readState(ctx, step)
+		g.whole = step.Run != nil
 	}
 	return err
 }
 
 // checkState follows a step, and has the guest replaced if the step changed its state.
-func (g *guest) checkState(ctx context.Context, r runner, capture string) error {
-	now, err := g.readState(ctx)
+func (g *guest) checkState(ctx context.Context, r runner, step hostrpc.Step) error {
+	now, err := g.readState(ctx, step)
 	if err != nil {
 		return err
 	}
 	changed := slices.DeleteFunc(slices.Sorted(maps.Keys(now)), func(part string) bool { return now[part] == g.booted[part] })
 	if len(changed) > 0 {
-		g.bootFrom = capture
+		g.bootFrom = step.Capture
 		r.log("This step changed " + strings.Join(changed, ", ") + ". Only files outlast a step, so the guest boots again. Use the start command for the rest.")
 	}
 	return nil

@@ -30,10 +30,17 @@ var parts = map[string]func(io.Writer){
 	"keys":            keys,
 }
 
-// Read returns a digest of each part of the state, under a name that suits a build's log.
-func Read() map[string]string {
+// fileParts are those that can change when files and directories are made, and no program runs.
+var fileParts = []string{"files in /dev", "cgroups"}
+
+// Read returns a digest of each part of the state, under a name that suits a build's log. With filesOnly it
+// reads only what making files can change, which is much quicker.
+func Read(filesOnly bool) map[string]string {
 	digests := map[string]string{}
 	for name, describe := range parts {
+		if filesOnly && !slices.Contains(fileParts, name) {
+			continue
+		}
 		hash := sha256.New()
 		describe(hash)
 		digests[name] = hex.EncodeToString(hash.Sum(nil))

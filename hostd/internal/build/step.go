@@ -23,7 +23,7 @@ var errIncomplete = errors.New("an optional step failed")
 
 // runStep runs a step and captures the disk. The step's own failure is a *stepError, unless the step is optional.
 func (b *Builder) runStep(ctx context.Context, g *guest, r runner, step hostrpc.Step) (incomplete bool, _ error) {
-	if err := g.noteBootState(ctx); err != nil {
+	if err := g.noteBootState(ctx, step); err != nil {
 		return false, r.vm.Explain(err)
 	}
 	// The variables stay out of the capture, since a build's arguments can be secrets.
@@ -38,7 +38,7 @@ func (b *Builder) runStep(ctx context.Context, g *guest, r runner, step hostrpc.
 	ending, cancel := context.WithTimeout(ctx, endTimeout)
 	defer cancel()
 	if _, err = ask(ending, r.vm, agentapi.EndStep, rpc.Empty{}); err == nil {
-		err = g.checkState(ctx, r, step.Capture)
+		err = g.checkState(ctx, r, step)
 	}
 	if err != nil {
 		return false, blame(ctx, r.vm, step, err)

@@ -42,7 +42,7 @@ linters:
             - github.com/hashicorp/terraform-plugin-
             - github.com/warren-vm/warren/controlplane/client
             # Reads a Dockerfile's context on the user's machine, as the CLI does.
-            - github.com/warren-vm/warren/internal/buildcontext
+            - github.com/warren-vm/warren/internal/contract/buildcontext
             - github.com/warren-vm/warren/internal/flagenv
             - github.com/warren-vm/warren/internal/version
             - github.com/warren-vm/warren/provider
@@ -59,7 +59,7 @@ linters:
           list-mode: lax
           deny:
             - pkg: github.com/warren-vm/warren/hostd
-              desc: the control plane and hostd meet only at internal/hostrpc
+              desc: the control plane and hostd meet only at internal/contract/hostrpc
             - pkg: github.com/warren-vm/warren/provider
               desc: the provider is a client of the control plane
         hostd:
@@ -67,11 +67,11 @@ linters:
           list-mode: lax
           deny:
             - pkg: github.com/warren-vm/warren/controlplane
-              desc: the control plane and hostd meet only at internal/hostrpc
+              desc: the control plane and hostd meet only at internal/contract/hostrpc
             - pkg: github.com/warren-vm/warren/provider
               desc: the provider is a client of the control plane
         cli:
-          files: ["**/cmd/warren/**", "**/internal/cli/**", "**/internal/dev/**", "**/internal/bench/**"]
+          files: ["**/cmd/warren/**", "**/cli/**", "**/bench/*.go"]
           list-mode: lax
           deny:
             - pkg: github.com/warren-vm/warren/hostd
@@ -87,9 +87,9 @@ linters:
             - github.com/warren-vm/warren/hostd/guest
             - github.com/warren-vm/warren/hostd/internal/agent
             - github.com/warren-vm/warren/internal/await
-            - github.com/warren-vm/warren/internal/envd
-            - github.com/warren-vm/warren/internal/hostrpc
-            - github.com/warren-vm/warren/internal/rpc
+            - github.com/warren-vm/warren/internal/contract/envd
+            - github.com/warren-vm/warren/internal/contract/hostrpc
+            - github.com/warren-vm/warren/internal/contract/rpc
             - github.com/warren-vm/warren/internal/version
             - golang.org/x/
             - google.golang.org/protobuf

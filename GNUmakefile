@@ -21,9 +21,9 @@ TEST_TIMEOUT := 20m
 # `make lint` vets. Doing so here too would add minutes to a run from cold caches.
 GO_TEST = scripts/isolate.sh go test -count=1 -vet=off -timeout $(TEST_TIMEOUT)
 # The longest come first, so that the others run beside them.
-PACKAGES := ./e2e ./hostd/internal/vmm ./...
+PACKAGES := ./e2e ./hostd/internal/vm/vmm ./...
 # With RACE=1 all but these run under the race detector. They spend their time in other processes.
-UNRACED := ./e2e/... ./hostd/internal/vmm ./provider/... ./cmd/...
+UNRACED := ./e2e/... ./hostd/internal/vm/vmm ./provider/... ./cmd/...
 
 .PHONY: build deps demo lint cross test test-full test-lab test-soak test-bin docs docs-check dist clean root
 
@@ -69,7 +69,7 @@ endif
 LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer|Ublk)
 # The quickstart, a build, an image, a persistent volume, a drain and memory pressure.
 LAB_FEATURES := ^Test(QuickstartOnFirecracker|ARebuildRuns|AnImageStartsByName|AMountLasts|ADrainMoves|GuestsThatWantTwice)
-LAB_DRIVES = $(RUN_LAB) -run 'FrontEnds|Ublk' ./hostd/internal/volumed ./hostd/internal/volumefs
+LAB_DRIVES = $(RUN_LAB) -run 'FrontEnds|Ublk' ./hostd/internal/storage ./hostd/internal/storage/fusefs
 LAB_DEB := $(TOOLS)/dist/warren_0.1.0_amd64.deb
 LAB_SYSTEMD = QUICK=1 scripts/dist.sh 0.1.0 '$(TOOLS)/dist' && WARREN_TEST_DEB='$(LAB_DEB)' $(RUN_LAB) -systemd -with '$(LAB_DEB)' ./e2e/systemd
 test-full: export WARREN_TEST_FULL := 1
@@ -78,7 +78,7 @@ test-full: cross test-bin
 	@scripts/deps.sh examples validators dist
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
-		{ $(RUN_LAB) ./hostd/internal/vmm/... ./hostd/internal/cgroup ./hostd/internal/network && \
+		{ $(RUN_LAB) ./hostd/internal/vm/vmm/... ./hostd/internal/vm/cgroup ./hostd/internal/vm/network && \
 			$(LAB_DRIVES) && $(RUN_LAB) -run '$(LAB_E2E)|$(LAB_FEATURES)' ./e2e && $(LAB_SYSTEMD); } >'$(TOOLS)/lab.log' 2>&1 & lab=$$!; \
 		echo "The lab's output goes to $(TOOLS)/lab.log, and is shown at the end."; \
 	fi; \

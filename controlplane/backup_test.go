@@ -11,9 +11,9 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 func TestABackupRestoresOntoAnEmptyCluster(t *testing.T) {

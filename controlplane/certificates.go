@@ -15,8 +15,8 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const (

@@ -16,8 +16,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 func TestMain(m *testing.M) {

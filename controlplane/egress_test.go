@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 func (c *cluster) wantEgress(when string, sb client.Sandbox, want hostrpc.Egress) {

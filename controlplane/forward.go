@@ -17,8 +17,8 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/relay"
-	"github.com/warren-vm/warren/internal/rpc"
 	"github.com/warren-vm/warren/internal/trace"
 )
 

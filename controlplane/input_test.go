@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // refuses checks that a call, written as "METHOD PATH BODY", gets 400 with the text.

@@ -18,9 +18,9 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/testsize"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/testkit/simhost"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // trial is three nodes and two hosts whose calls can be lost, with a template "web" that is restored.

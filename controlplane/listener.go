@@ -7,9 +7,9 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // maxJoinBytes bounds a request from a caller that has proved nothing yet.

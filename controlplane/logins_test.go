@@ -9,10 +9,10 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 func TestAHostGetsOnlyTheLoginsThatItsWorkNeeds(t *testing.T) {

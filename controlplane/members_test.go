@@ -10,9 +10,9 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // as returns a client of a node's cluster listener that has the identity.

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 func TestSandboxesThatAHostEvictsComeBack(t *testing.T) {

@@ -13,8 +13,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 func withMetrics(cfg *controlplane.Config) { cfg.MetricsListen = "127.0.0.1:0" }

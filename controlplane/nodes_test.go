@@ -18,7 +18,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 // nodes is a control plane of several nodes in this process. The embedded cluster's client has all

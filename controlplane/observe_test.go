@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 func TestMetricsCoverTheSandboxsLifeAndWakeNothing(t *testing.T) {

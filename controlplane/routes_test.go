@@ -14,7 +14,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/api"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 // scope says what a route acts on, and so what another team's admin gets from it.

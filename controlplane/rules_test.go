@@ -7,9 +7,9 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 // wantBound checks the host of a sandbox, and the ranges that pools deny it.

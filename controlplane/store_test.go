@@ -13,8 +13,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/testkit/simhost"
 )
 
 // joinWith adds a host that has the store at that location, and does not wait for it to be ready.

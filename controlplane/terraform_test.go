@@ -20,9 +20,9 @@ import (
 	"github.com/hashicorp/terraform-plugin-testing/terraform"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/testsize"
-	"github.com/warren-vm/warren/internal/simhost"
 	"github.com/warren-vm/warren/provider" //nolint:depguard // only tests in this tree can have simulated hosts
+	"github.com/warren-vm/warren/testkit/simhost"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // onBothCLIs runs the steps that test returns against a cluster of their own, and destroys what is

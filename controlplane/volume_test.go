@@ -14,10 +14,10 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/testsize"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
-	"github.com/warren-vm/warren/internal/simhost"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/simhost"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func (c *cluster) volume(name string) client.Volume {

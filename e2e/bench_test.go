@@ -6,9 +6,9 @@ import (
 	"os/exec"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/bench"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/bench"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
 )
 
 func TestEveryBenchmarkRunsOnThisDriver(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // openDevices returns the flags with which a process has each block device open, by its name.

@@ -12,9 +12,9 @@ import (
 	"github.com/hashicorp/terraform-plugin-testing/terraform"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func writeFiles(t *testing.T, dir string, files map[string]string) {

@@ -16,9 +16,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // digest stands for a long stream.

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // crashes runs f for each daemon at each of the points. At the small size it runs the sample,

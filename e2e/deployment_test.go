@@ -15,9 +15,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // startInBackground runs a program until stop is called or the test ends, and shows the end of its

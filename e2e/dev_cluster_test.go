@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func TestDevRunsSeveralNodesAndHosts(t *testing.T) {

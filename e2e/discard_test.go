@@ -14,9 +14,9 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // storedDriveMiB returns the size of the layers that each drive of a capture has in the store, above

@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // startOnSmallDisk returns an instance whose volume server has a file system of its own, and the default cache.

@@ -5,9 +5,9 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func TestDrivesSurviveEveryKindOfCapture(t *testing.T) {

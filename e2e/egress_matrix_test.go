@@ -5,9 +5,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func TestEachEgressRuleAllowsAndDeniesAlsoAfterResumeAndFork(t *testing.T) {

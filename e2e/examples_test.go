@@ -13,10 +13,10 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/harness"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
+	"github.com/warren-vm/warren/testkit/harness"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // exampleDir returns a working directory that holds an example's configuration.

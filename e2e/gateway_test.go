@@ -15,8 +15,8 @@ import (
 
 	"golang.org/x/net/websocket"
 
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // selfSigned returns a certificate and its key, in PEM.

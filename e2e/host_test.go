@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // awaitRunningVMs waits until the host reports that many VMs, warm ones included.

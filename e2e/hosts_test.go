@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // hostTrial is a cluster of two hosts. The faults hit the victim.

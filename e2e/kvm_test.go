@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
 )
 
 func TestWithoutKVMHostdRefusesToStartAndSetupAndDoctorSaySo(t *testing.T) {

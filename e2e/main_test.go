@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 func TestMain(m *testing.M) { os.Exit(harness.Main(m)) }

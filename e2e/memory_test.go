@@ -13,9 +13,9 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // hog fills memory with blocks that differ, holds them until it is told to go on, and then sums

@@ -4,8 +4,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 func TestAMountOverAFileIsTheCallersError(t *testing.T) {

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 func TestMetricsAndLogsDescribeTheGuest(t *testing.T) {

@@ -10,10 +10,10 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/overlaybdtest"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/harness"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/overlaybdtest"
 )
 
 // overlaybdImage has BusyBox and a large /filler in an LZ4 layer, and /greeting in a zstd layer.

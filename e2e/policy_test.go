@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // ruledKeeper returns a keeper under a policy, and a function that replaces the policy.

@@ -14,9 +14,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // overlay sends what is written below a directory elsewhere, until the test ends. Only the tests'

@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // inventory describes all that the cluster has recorded.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // The programs use the published SDKs, and know of Warren only what `warren env` prints.

@@ -20,9 +20,9 @@ import (
 	"github.com/hashicorp/terraform-plugin-testing/tfjsonpath"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/provider"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // terraformCLI is findTerraform for a test that the lab leaves out.

@@ -13,11 +13,11 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/testsize"
 	"github.com/warren-vm/warren/internal/pki"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/harness"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // filled is what a cluster of the first release was given.

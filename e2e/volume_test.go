@@ -14,8 +14,8 @@ import (
 	"github.com/hashicorp/terraform-plugin-testing/plancheck"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // volume reaches a persistent volume through the content API.

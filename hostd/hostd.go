@@ -8,7 +8,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/command"
 	"github.com/warren-vm/warren/hostd/internal/daemon"
-	"github.com/warren-vm/warren/hostd/internal/platform"
+	"github.com/warren-vm/warren/hostd/internal/setup/platform"
 )
 
 // Config holds the main settings of warren-hostd, under the names of its flags. A zero field has

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // A path in the table is `dir` or `dir/{a,b}`.

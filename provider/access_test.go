@@ -18,7 +18,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // controlPlane starts a real one. Teams, keys and logins need no host.

@@ -9,7 +9,7 @@ import (
 	"github.com/hashicorp/terraform-plugin-testing/helper/resource"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func TestAContextLeavesOutStateAndWhatItsDockerfileIgnores(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"context"
 	"os"
 
-	"github.com/warren-vm/warren/internal/cli"
+	"github.com/warren-vm/warren/cli"
 )
 
 func main() {

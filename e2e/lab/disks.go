@@ -14,7 +14,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
 )
 
 // payloadDir is where the machine mounts what stagePayload gathered.

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/initramfs"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
+	"github.com/warren-vm/warren/internal/machine/initramfs"
 )
 
 // The program's name tells it its role.

@@ -12,8 +12,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func wantParts(t *testing.T, text string, parts ...string) {
@@ -79,7 +79,7 @@ func TestLab(t *testing.T) {
 		status int
 		want   []string
 	}{
-		{"has KVM", []string{"-where=vm", "-v", "../../internal/kvm", "../../internal/emulation"}, 0,
+		{"has KVM", []string{"-where=vm", "-v", "../../internal/machine/kvm", "../../internal/machine/emulation"}, 0,
 			[]string{"PASS: TestTheLabHasUsableKVM", "PASS: TestActiveInTheLab"}},
 		{"delivers all output and the status", []string{"-where=vm", "-sh", offline + "seq 200000; exit 7"}, 7,
 			[]string{"links: lo, routes: 0.", "\n199999\n200000\n"}},

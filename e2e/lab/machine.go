@@ -14,9 +14,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/emulation"
-	"github.com/warren-vm/warren/internal/initramfs"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
+	"github.com/warren-vm/warren/internal/machine/emulation"
+	"github.com/warren-vm/warren/internal/machine/initramfs"
 )
 
 // The machine's drives, in the order of their PCI slots.

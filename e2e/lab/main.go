@@ -22,11 +22,11 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/kvm"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
+	"github.com/warren-vm/warren/internal/machine/kvm"
 )
 
-var defaultPackages = []string{"./hostd/internal/vmm/...", "./hostd/internal/cgroup", "./hostd/internal/network", "./e2e"}
+var defaultPackages = []string{"./hostd/internal/vm/vmm/...", "./hostd/internal/vm/cgroup", "./hostd/internal/vm/network", "./e2e"}
 
 // labFailure is the exit status when the lab fails, as opposed to what ran in it.
 const labFailure = 125

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
 )
 
 // systemdPackages are systemd, and what Warren's .deb needs beyond the base image.

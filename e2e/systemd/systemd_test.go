@@ -12,8 +12,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/assetdir"
-	"github.com/warren-vm/warren/internal/harness"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
+	"github.com/warren-vm/warren/testkit/harness"
 )
 
 // shell is root's, without the lab's own copies of the programs.

@@ -6,10 +6,13 @@ ENV CGO_ENABLED=0 GOTOOLCHAIN=auto
 WORKDIR /src
 COPY go.mod go.sum ./
 RUN go mod download
+COPY bench bench
+COPY cli cli
 COPY cmd cmd
 COPY controlplane controlplane
 COPY hostd hostd
 COPY internal internal
+COPY testkit testkit
 ARG VERSION=0.0.0-dev
 RUN go build -trimpath -ldflags "-s -w -X github.com/warren-vm/warren/internal/version.Version=$VERSION" \
     -o /out/ ./cmd/warren ./cmd/warren-hostd ./cmd/warren-guest

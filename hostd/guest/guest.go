@@ -11,14 +11,14 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/hostd/internal/agent/boot"
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
-	"github.com/warren-vm/warren/hostd/internal/agent/treefs"
+	"github.com/warren-vm/warren/hostd/internal/agent/volumefs"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 )
 
 // Main boots the guest and serves its agent. It does not return. Anywhere but as the first process
 // of an initramfs or as a mount's helper, it changes nothing and exits with status 2.
 func Main() {
-	treefs.RunIfHelper()
+	volumefs.RunIfHelper()
 	if !boot.IsInit() {
 		fmt.Fprintln(os.Stderr, "warren-guest runs only as a sandbox's first process; warren-hostd starts it")
 		os.Exit(2)
@@ -49,7 +49,7 @@ func run(log *slog.Logger) error {
 		Peer:      netip.MustParseAddr(agentapi.GatewayIP),
 		DialHosts: []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback(), guestIP},
 		Machine:   machine,
-		Trees:     &treefs.Table{Address: guestIP, Peer: netip.MustParseAddr(agentapi.GatewayIP), MountPoint: boot.MakeMountPoint},
+		Trees:     &volumefs.Table{Address: guestIP, Peer: netip.MustParseAddr(agentapi.GatewayIP), MountPoint: boot.MakeMountPoint},
 		EtcDir:    "/etc",
 		RunDir:    boot.RunDir,
 		EnvSocket: boot.RunDir + "/env",

@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 
 	"github.com/warren-vm/warren/internal/atomicfile"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const (

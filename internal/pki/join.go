@@ -18,7 +18,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Join is served by the control plane, to callers without a certificate.

@@ -11,9 +11,9 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func serve(t *testing.T, config *tls.Config, h http.Handler) string {

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Renew is served by the control plane, to hosts whose certificate is still valid.

@@ -15,8 +15,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/monitor"
-	"github.com/warren-vm/warren/internal/rpc"
 	"github.com/warren-vm/warren/internal/trace"
 )
 

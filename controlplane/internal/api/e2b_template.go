@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const maxTagsInCall = 32

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // E2B's Python client fails on a reply that lacks any field without omitempty here.

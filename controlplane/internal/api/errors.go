@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 func statusErrorf(status int, errorCode, format string, args ...any) error {

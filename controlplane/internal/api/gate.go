@@ -4,7 +4,7 @@ import (
 	"net/http"
 	"sync"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // DefaultMaxRequests is the default of Config.MaxRequests.

@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // Limits on what a request may ask for. docs/api.md lists them.

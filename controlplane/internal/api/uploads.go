@@ -16,8 +16,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const (

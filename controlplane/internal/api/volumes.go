@@ -8,7 +8,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 const maxVolumeMiB = 16 << 20

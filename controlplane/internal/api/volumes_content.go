@@ -13,9 +13,9 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/relay"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // contentRoutes take a volume's token. The volume's home does the work.

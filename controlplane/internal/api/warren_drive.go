@@ -9,8 +9,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/imageref"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
 )
 
 const maxMountPointBytes = 1024

@@ -5,8 +5,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/imageref"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
 )
 
 // maxCredentialsBytes leaves room for a cloud's token, or for the key file of a service account.

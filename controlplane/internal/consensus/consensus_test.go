@@ -17,9 +17,9 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // leadOnce opens a node, calls f once it leads, and closes it.

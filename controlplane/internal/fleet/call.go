@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // ErrHostDown means that no connection to the host could be made, so it did not get the call.

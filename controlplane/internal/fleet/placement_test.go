@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 var roomy = hostrpc.Report{CPUs: 64, MemoryMiB: 1 << 20, MemoryAvailableMiB: 1 << 20}

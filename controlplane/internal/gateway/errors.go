@@ -5,7 +5,7 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // E2B's SDKs match these two texts.

@@ -15,7 +15,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 var sandboxes = map[string]Sandbox{

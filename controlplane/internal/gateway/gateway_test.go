@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 func TestRequestsReachTheTargetThatTheyName(t *testing.T) {

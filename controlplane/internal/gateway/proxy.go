@@ -9,8 +9,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/relay"
 )
 

@@ -4,7 +4,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 func TestACaptureThatAHostNamedIsTracedToItsSandbox(t *testing.T) {

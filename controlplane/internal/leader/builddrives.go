@@ -7,8 +7,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // inheritDrives returns the parent's drives with a recipe's own, which replace those at the same path.

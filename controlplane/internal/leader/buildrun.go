@@ -12,8 +12,8 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // layerVersion is part of every layer's key. Raise it when a step comes to mean something else.

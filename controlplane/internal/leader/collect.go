@@ -16,9 +16,9 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/crashpoint"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // expectHosts tells the fleet what Raft knows of hosts, at the start of a term.

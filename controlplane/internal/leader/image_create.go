@@ -12,9 +12,9 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/imageref"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // This file creates sandboxes from images that no template names.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/imageref"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Defaults of ImageLimits' fields.

@@ -7,9 +7,9 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/imageref"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // An overlaybd image has no layers to convert: its disk is a link to its blobs. Nobody downloads

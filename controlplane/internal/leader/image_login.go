@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // loan is a login that a caller gave for one build. It never reaches Raft or a disk.

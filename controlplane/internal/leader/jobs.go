@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const (

@@ -2,7 +2,7 @@ package leader
 
 import (
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // evict takes a locked sandbox off a host that is short of memory, if the host still asks for that.

@@ -5,7 +5,7 @@ import (
 	"errors"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/trace"
 )
 

@@ -10,8 +10,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // NewBase returns the record of the built-in template, whose build waits for a host.

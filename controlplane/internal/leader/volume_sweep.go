@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // sweep is the volumes' part of a collection. It frees those that were deleted a grace period ago and

@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // This file gives the steps of E2B's template builder their meaning.

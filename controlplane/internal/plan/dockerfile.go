@@ -10,8 +10,8 @@ import (
 	"github.com/moby/buildkit/frontend/dockerfile/parser"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/buildcontext"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/buildcontext"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // templatePrefix begins the name of a template where a Dockerfile expects an image.

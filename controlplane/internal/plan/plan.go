@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // MaxSteps bounds the instructions of a Dockerfile, and the steps of E2B's builder.

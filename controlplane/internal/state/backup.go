@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // MaxBackups bounds the backups that are kept at once. Changing it changes what a stored log means.

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // BenchmarkCreateAndDelete is what every node does for one sandbox, once it has all the records of

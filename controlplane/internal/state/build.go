@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // This file holds what E2B's template builder adds to templates: tags, and builds that wait for their steps.

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func TestTheCatalogAgreesWithAMap(t *testing.T) {

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // RecordCapture records a capture of a sandbox that keeps running, a snapshot of it, or both.

@@ -3,7 +3,7 @@ package state
 import (
 	"slices"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // InitCluster is a cluster's first command.

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 func leased(id string) Sandbox {

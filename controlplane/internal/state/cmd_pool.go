@@ -1,6 +1,6 @@
 package state
 
-import "github.com/warren-vm/warren/internal/rpc"
+import "github.com/warren-vm/warren/internal/contract/rpc"
 
 // PutPool adds a pool or, with Replace, changes one.
 type PutPool struct {

@@ -3,8 +3,8 @@ package state
 import (
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // ErrStale refuses a command about a run or a phase that the sandbox has left.

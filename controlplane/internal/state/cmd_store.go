@@ -3,8 +3,8 @@ package state
 import (
 	"slices"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // ErrStoreChanged refuses a change that was decided on an earlier record of the store.

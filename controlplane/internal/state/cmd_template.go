@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // ErrBuildGone refuses a command about a build that was replaced, or whose template was deleted.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // The files in testdata are logs and snapshots as releases wrote them. They are never edited: a new

@@ -4,7 +4,7 @@ import (
 	"iter"
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // Image says what one team's reference resolved to. There can be millions, so it holds hashes and

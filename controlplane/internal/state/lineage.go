@@ -5,8 +5,8 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // MaxLineage bounds the templates in a Lineage.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // Keep says what is kept of a sandbox that the platform has failed. The zero value keeps nothing.

@@ -4,8 +4,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/internal/imageref"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // This file tells the names of templates from those of images. "node:v1" can be either, and a name

@@ -3,8 +3,8 @@ package state
 import (
 	"slices"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Usage counts what a team has. As a quota, a zero field sets no limit.

@@ -4,9 +4,9 @@ import (
 	"bytes"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 const diskMiB = hostrpc.BaseDiskMiB

@@ -3,7 +3,7 @@ package state
 import (
 	"time"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // The JSON of every record is a stored format. Fields are only added, never renamed or reused.

@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 var origin = time.Date(2027, 1, 2, 3, 4, 5, 6, time.UTC)

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Bounds that are part of what a stored log means.

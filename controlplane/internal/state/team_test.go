@@ -5,9 +5,9 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func TestQuotasHoldAtTheCommit(t *testing.T) {

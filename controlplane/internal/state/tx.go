@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Bounds on the records of ended sandboxes. Changing one changes what a stored log means.

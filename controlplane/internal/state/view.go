@@ -5,7 +5,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // View is the state at one instant. Methods that take a team are for users' requests: they see only

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // MaxVolumes bounds a team's persistent volumes. Changing it changes what a stored log means.

@@ -7,7 +7,7 @@ import (
 	"os"
 	"strings"
 
-	"github.com/warren-vm/warren/internal/harness/tree"
+	"github.com/warren-vm/warren/testkit/tree"
 )
 
 func main() {

@@ -17,9 +17,9 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent/files"
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
 	"github.com/warren-vm/warren/hostd/internal/agent/serve"
-	"github.com/warren-vm/warren/hostd/internal/agent/treefs"
+	"github.com/warren-vm/warren/hostd/internal/agent/volumefs"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 const controlPrefix = "/warren/"
@@ -41,7 +41,7 @@ type Config struct {
 	// DialHosts are tried in order for agentapi.DialPath.
 	DialHosts []netip.Addr
 	Machine   Machine
-	Trees     *treefs.Table
+	Trees     *volumefs.Table
 	// EtcDir holds passwd and group.
 	EtcDir string
 	// RunDir receives the identity file.

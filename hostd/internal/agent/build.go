@@ -23,8 +23,8 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent/kernelstate"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const streamBufferBytes = 256 << 10

@@ -12,10 +12,10 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/harness/testsize"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 func TestCommandReportsBothOutputsAndItsExit(t *testing.T) {

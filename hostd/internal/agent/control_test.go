@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 var entropy = strings.Repeat("e", 32)

@@ -7,7 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func TestEnvSocketGivesThePresentVariables(t *testing.T) {

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func TestStatSpeaksTheWireFormat(t *testing.T) {

@@ -19,10 +19,10 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/testnet"
 )
 
 const patience = 2 * time.Minute

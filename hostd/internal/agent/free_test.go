@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/testnet"
 )
 
 func runTool(t *testing.T, name string, args ...string) {

@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/harness/testnet"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/ensure"
+	"github.com/warren-vm/warren/testkit/testnet"
 )
 
 // withCgroup gives commands cgroups, as in a guest.

@@ -1,6 +1,6 @@
 package agentapi
 
-import "github.com/warren-vm/warren/internal/rpc"
+import "github.com/warren-vm/warren/internal/contract/rpc"
 
 // Methods for builds. They need no program in the image. A build always runs the host's own agent.
 const (

@@ -1,6 +1,6 @@
 package agentapi
 
-import "github.com/warren-vm/warren/internal/rpc"
+import "github.com/warren-vm/warren/internal/contract/rpc"
 
 // MountDrive mounts an extra drive. It is called only after a boot, and so on this release's agent.
 const MountDrive rpc.Method[Mount, rpc.Empty] = "/warren/v1/mount-drive"

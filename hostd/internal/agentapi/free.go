@@ -1,6 +1,6 @@
 package agentapi
 
-import "github.com/warren-vm/warren/internal/rpc"
+import "github.com/warren-vm/warren/internal/contract/rpc"
 
 // The methods by which hostd learns of deleted files' blocks. The first release's agent has neither.
 const (

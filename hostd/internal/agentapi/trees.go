@@ -1,8 +1,8 @@
 package agentapi
 
 import (
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // MountTrees makes these the guest's only persistent volumes, and leaves alone those that it has

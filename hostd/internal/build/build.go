@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // baseUser is the base image's default account.
@@ -27,7 +27,7 @@ const importSuffix = "importedbase"
 
 // Private reports whether a capture is the builder's own, which the control plane must not hear of.
 func Private(capture string) bool {
-	return strings.HasSuffix(capture, importSuffix) || volumeapi.IsScratch(capture)
+	return strings.HasSuffix(capture, importSuffix) || storageapi.IsScratch(capture)
 }
 
 // Builder implements hostrpc's methods for builds.
@@ -163,7 +163,7 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 		from = req.Capture + importSuffix
 		defer b.forget(ctx, from)
 		meta := microvm.Meta{Machine: hostrpc.Machine{DiskMiB: hostrpc.BaseDiskMiB}, Defaults: agentapi.Defaults{User: baseUser}}
-		_, err := volumeapi.Import.Call(ctx, b.host.Volumes, volumeapi.ImportRequest{Capture: from, Path: b.baseImage, Meta: meta.Encode()})
+		_, err := storageapi.Import.Call(ctx, b.host.Volumes, storageapi.ImportRequest{Capture: from, Path: b.baseImage, Meta: meta.Encode()})
 		if err != nil {
 			return nil, fmt.Errorf("import the base image: %w", err)
 		}
@@ -205,7 +205,7 @@ func (b *Builder) forget(ctx context.Context, captures ...string) {
 }
 
 // Tidy discards what builds left when an earlier hostd died. Call it before any Build.
-func (b *Builder) Tidy(ctx context.Context, served volumeapi.Status) {
+func (b *Builder) Tidy(ctx context.Context, served storageapi.Status) {
 	for _, s := range served.Slots {
 		if strings.HasPrefix(s.Name, slotPrefix) {
 			b.removeSlot(ctx, s.Slot)

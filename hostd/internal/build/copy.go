@@ -16,8 +16,8 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 const (

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // guest is the VM of a build. The cache keeps only disks, so what follows a step has to find the guest as

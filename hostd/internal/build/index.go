@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 const (

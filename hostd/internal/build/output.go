@@ -5,7 +5,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 const (

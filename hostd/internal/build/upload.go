@@ -20,9 +20,9 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // An upload is a disk-only capture whose drive holds a plain tar, padded to whole blocks. So it is
@@ -59,7 +59,7 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 	}
 	defer os.Remove(file.Name())
 	defer file.Close()
-	room := volumeapi.FileRoom{Volumes: b.host.Volumes}
+	room := storageapi.FileRoom{Volumes: b.host.Volumes}
 	size, err := spool(file, body, hostrpc.MaxUploadBytes, func(bytes int) error { return room.Take(ctx, bytes) })
 	if errors.As(err, new(*fs.PathError)) {
 		return fmt.Errorf("keep the upload: %w", err)
@@ -70,7 +70,7 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 		return err
 	}
 	meta, _ := json.Marshal(uploadMeta{uploadVersion, size}) // no field can fail
-	if _, err := volumeapi.Import.Call(ctx, b.host.Volumes, volumeapi.ImportRequest{Capture: capture, Path: file.Name(), Meta: meta}); err != nil {
+	if _, err := storageapi.Import.Call(ctx, b.host.Volumes, storageapi.ImportRequest{Capture: capture, Path: file.Name(), Meta: meta}); err != nil {
 		return err
 	}
 	_, err = hostrpc.WaitDurable.Call(ctx, b.host.Volumes, hostrpc.CaptureRef{Capture: capture})
@@ -116,7 +116,7 @@ func (w spoolWriter) Write(p []byte) (int, error) {
 // openUpload reads an upload through a slot of its own, until release.
 func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, release func(), err error) {
 	volumes := b.host.Volumes
-	described, err := volumeapi.Describe.Call(ctx, volumes, hostrpc.CaptureRef{Capture: capture})
+	described, err := storageapi.Describe.Call(ctx, volumes, hostrpc.CaptureRef{Capture: capture})
 	if err != nil {
 		return nil, nil, fmt.Errorf("read upload %s: %w", capture, err)
 	}
@@ -124,7 +124,7 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 	if err := json.Unmarshal(described.Meta, &meta); err != nil || meta.Upload != uploadVersion {
 		return nil, nil, rpc.Errorf(rpc.Invalid, "capture %s is not an upload that this host can read", capture)
 	}
-	slot := volumeapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
+	slot := storageapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
 	var file *os.File
 	remove := func() {
 		_ = file.Close() // only read, and perhaps never opened
@@ -132,11 +132,11 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 	}
 	var files *index
 	// Were this call abandoned, the slot could appear after its removal.
-	if _, err = volumeapi.AddSlot.Call(context.WithoutCancel(ctx), volumes, volumeapi.AddSlotRequest{Slot: slot}); err == nil {
-		_, err = volumeapi.Attach.Call(ctx, volumes, volumeapi.AttachRequest{Slot: slot, Capture: capture})
+	if _, err = storageapi.AddSlot.Call(context.WithoutCancel(ctx), volumes, storageapi.AddSlotRequest{Slot: slot}); err == nil {
+		_, err = storageapi.Attach.Call(ctx, volumes, storageapi.AttachRequest{Slot: slot, Capture: capture})
 	}
 	if err == nil {
-		file, err = os.Open(filepath.Join(b.dataDir, volumeapi.MountName, slot.Name, volumeapi.DriveFile(0)))
+		file, err = os.Open(filepath.Join(b.dataDir, storageapi.MountName, slot.Name, storageapi.DriveFile(0)))
 	}
 	if err == nil {
 		files, err = readIndex(io.NewSectionReader(contextReader{ctx, file}, 0, meta.Bytes))
@@ -148,8 +148,8 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 	return files, remove, nil
 }
 
-func (b *Builder) removeSlot(ctx context.Context, slot volumeapi.Slot) {
-	if _, err := volumeapi.RemoveSlot.Call(context.WithoutCancel(ctx), b.host.Volumes, slot); err != nil {
+func (b *Builder) removeSlot(ctx context.Context, slot storageapi.Slot) {
+	if _, err := storageapi.RemoveSlot.Call(context.WithoutCancel(ctx), b.host.Volumes, slot); err != nil {
 		b.host.Logger.Warn("cannot remove the slot of an upload", "slot", slot.Name, "error", err)
 	}
 }

@@ -14,8 +14,8 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // tarOf takes entries written as "dir/", "file=content", "symlink>target" and "hardlink~target".

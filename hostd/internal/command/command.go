@@ -12,10 +12,10 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/warren-vm/warren/hostd/internal/assets"
 	"github.com/warren-vm/warren/hostd/internal/daemon"
-	"github.com/warren-vm/warren/hostd/internal/platform"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/setup/assets"
+	"github.com/warren-vm/warren/hostd/internal/setup/platform"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/internal/flagenv"
 	"github.com/warren-vm/warren/internal/version"
 )
@@ -68,8 +68,8 @@ func assetsFlag(f *pflag.FlagSet, dir *string) {
 	f.StringVar(dir, "assets-dir", assets.DefaultDir, "directory of the guest kernel, the base image and Firecracker")
 }
 
-func blockFlag(f *pflag.FlagSet, block *volumeapi.Block) {
-	*block = volumeapi.Auto
+func blockFlag(f *pflag.FlagSet, block *storageapi.Block) {
+	*block = storageapi.Auto
 	f.Var(block, "block", "front end for drives: auto, fuse or ublk")
 }
 

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/hostd/internal/daemon"
-	"github.com/warren-vm/warren/hostd/internal/network"
-	"github.com/warren-vm/warren/hostd/internal/volumed"
+	"github.com/warren-vm/warren/hostd/internal/storage"
+	"github.com/warren-vm/warren/hostd/internal/vm/network"
 	"github.com/warren-vm/warren/internal/monitor"
 )
 
@@ -101,7 +101,7 @@ func daemonFlags(cmd *cobra.Command) (config func() (daemon.Config, error)) {
 }
 
 func newVolumesCommand() *cobra.Command {
-	var cfg volumed.Config
+	var cfg storage.Config
 	var newLogger func(io.Writer) (*slog.Logger, error)
 	cmd := &cobra.Command{
 		Use:   "volumes",
@@ -115,7 +115,7 @@ Stopping it ends the host's running sandboxes, so run "warren-hostd pause" first
 			if cfg.Logger, err = newLogger(os.Stderr); err != nil {
 				return err
 			}
-			return volumed.Run(cmd.Context(), cfg)
+			return storage.Run(cmd.Context(), cfg)
 		},
 	}
 	dataDirFlag(cmd.Flags(), &cfg.DataDir)

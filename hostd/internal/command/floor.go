@@ -3,7 +3,7 @@ package command
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/warren-vm/warren/hostd/internal/floor"
+	"github.com/warren-vm/warren/hostd/internal/bench/floor"
 )
 
 func newFloorCommand() *cobra.Command {

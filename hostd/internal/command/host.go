@@ -11,12 +11,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/warren-vm/warren/hostd/internal/assets"
 	"github.com/warren-vm/warren/hostd/internal/daemon"
-	"github.com/warren-vm/warren/hostd/internal/hostcheck"
-	"github.com/warren-vm/warren/hostd/internal/platform"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/assetdir"
+	"github.com/warren-vm/warren/hostd/internal/setup/assets"
+	"github.com/warren-vm/warren/hostd/internal/setup/hostcheck"
+	"github.com/warren-vm/warren/hostd/internal/setup/platform"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/machine/assetdir"
 )
 
 func newSetupCommand() *cobra.Command {
@@ -55,7 +55,7 @@ func newDoctorCommand() *cobra.Command {
 	var host platform.Options
 	var maxSandboxes int
 	var output, dataDir string
-	var block volumeapi.Block
+	var block storageapi.Block
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Say what this host can run, and how to mend what it cannot",

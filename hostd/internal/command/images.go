@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/warren-vm/warren/hostd/internal/image"
-	"github.com/warren-vm/warren/hostd/internal/registry"
+	"github.com/warren-vm/warren/hostd/internal/image/registry"
 )
 
 // imageFlags adds the flags about images, which fill o before the command runs.

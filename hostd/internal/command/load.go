@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/warren-vm/warren/hostd/internal/diskload"
+	"github.com/warren-vm/warren/hostd/internal/bench/diskload"
 )
 
 // newLoadCommand is what `warren bench disk` runs in a guest, on a copy of this program.

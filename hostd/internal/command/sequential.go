@@ -6,17 +6,17 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/warren-vm/warren/hostd/internal/block"
-	"github.com/warren-vm/warren/hostd/internal/floor"
-	"github.com/warren-vm/warren/hostd/internal/slot"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/bench/floor"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/block"
+	"github.com/warren-vm/warren/hostd/internal/vm/slot"
 )
 
 // newSequentialCommand is what `warren bench cold` runs beside a host, to read a drive with no guest.
 func newSequentialCommand() *cobra.Command {
 	var dataDir string
-	front := volumeapi.Auto
-	served := func() slot.Served { return slot.Served{Dir: dataDir, Client: volumeapi.NewClient(dataDir)} }
+	front := storageapi.Auto
+	served := func() slot.Served { return slot.Served{Dir: dataDir, Client: storageapi.NewClient(dataDir)} }
 	cmd := &cobra.Command{Use: "sequential", Short: "Time a drive's sequential reads for `warren bench cold`", Hidden: true}
 	cmd.PersistentFlags().StringVar(&dataDir, "data-dir", "", "the host's data directory")
 	cmd.PersistentFlags().Var(&front, "block", "the host's front end for drives")

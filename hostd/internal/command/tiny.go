@@ -3,7 +3,7 @@ package command
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/warren-vm/warren/hostd/internal/vmmbench"
+	"github.com/warren-vm/warren/hostd/internal/bench/vmmbench"
 )
 
 func newTinyGuestsCommand() *cobra.Command {

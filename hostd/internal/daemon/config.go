@@ -11,11 +11,11 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/image"
-	"github.com/warren-vm/warren/hostd/internal/network"
-	"github.com/warren-vm/warren/hostd/internal/platform"
-	"github.com/warren-vm/warren/hostd/internal/slot"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/setup/platform"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/network"
+	"github.com/warren-vm/warren/hostd/internal/vm/slot"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // Defaults of Config's fields.
@@ -44,7 +44,7 @@ type Config struct {
 	MetricsListen string
 	Store         string
 	CacheBytes    int64
-	Block         volumeapi.Block
+	Block         storageapi.Block
 	PersistentDir string
 	CgroupParent  string
 	SandboxNet    netip.Prefix

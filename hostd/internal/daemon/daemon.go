@@ -16,25 +16,25 @@ import (
 	"sync"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/block"
 	"github.com/warren-vm/warren/hostd/internal/build"
-	"github.com/warren-vm/warren/hostd/internal/cgroup"
-	"github.com/warren-vm/warren/hostd/internal/filetree"
-	"github.com/warren-vm/warren/hostd/internal/hostcheck"
 	"github.com/warren-vm/warren/hostd/internal/image"
-	"github.com/warren-vm/warren/hostd/internal/lease"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/network"
-	"github.com/warren-vm/warren/hostd/internal/platform"
-	"github.com/warren-vm/warren/hostd/internal/pressure"
 	"github.com/warren-vm/warren/hostd/internal/sandbox"
-	"github.com/warren-vm/warren/hostd/internal/slot"
-	"github.com/warren-vm/warren/hostd/internal/treelink"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/setup/hostcheck"
+	"github.com/warren-vm/warren/hostd/internal/setup/platform"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/block"
+	"github.com/warren-vm/warren/hostd/internal/vm/cgroup"
+	"github.com/warren-vm/warren/hostd/internal/vm/lease"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/hostd/internal/vm/network"
+	"github.com/warren-vm/warren/hostd/internal/vm/slot"
+	"github.com/warren-vm/warren/hostd/internal/volume"
+	"github.com/warren-vm/warren/hostd/internal/volume/volumelink"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/filelock"
-	"github.com/warren-vm/warren/internal/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // ErrStopVMs makes Run end every VM and undo its changes to the host, when it is the cause of the
@@ -57,7 +57,7 @@ type daemon struct {
 	builder   *build.Builder
 	images    *image.Converter
 	sandboxes *sandbox.Manager
-	trees     *filetree.Site
+	trees     *volume.Site
 
 	watched
 
@@ -144,8 +144,8 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 		return err
 	}
 	d.volumes = &volumeLink{
-		client: volumeapi.NewClient(cfg.DataDir), logger: cfg.Logger,
-		config: volumeapi.Config{ClusterID: d.identity.ClusterID, Store: cfg.Store, CacheBytes: cfg.CacheBytes},
+		client: storageapi.NewClient(cfg.DataDir), logger: cfg.Logger,
+		config: storageapi.Config{ClusterID: d.identity.ClusterID, Store: cfg.Store, CacheBytes: cfg.CacheBytes},
 	}
 	served, err := d.volumes.connect(ctx, isFinal)
 	if err != nil {
@@ -179,15 +179,15 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	}
 	// The network's rules have loaded the module that tracks connections, so its limits exist now.
 	platform.RaiseLimits(hostcheck.SysctlDir, hostcheck.Limits(d.platform.Driver.Class().VMM, cfg.MaxSandboxes), cfg.Logger)
-	if d.trees, err = filetree.Open(filetree.Config{
-		Dir: filepath.Join(cfg.PersistentDir, d.identity.ClusterID), Host: d.identity.Name, Store: volumeapi.Objects{Client: d.volumes.client}, Logger: cfg.Logger,
+	if d.trees, err = volume.Open(volume.Config{
+		Dir: filepath.Join(cfg.PersistentDir, d.identity.ClusterID), Host: d.identity.Name, Store: storageapi.Objects{Client: d.volumes.client}, Logger: cfg.Logger,
 	}); err != nil {
 		return fmt.Errorf("open --persistent-dir: %w", err)
 	}
 	d.slots = slot.NewPool(d.maker, cfg.SpareSlots, cfg.ResumeSlots)
 	d.host = &microvm.Host{
 		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Volumes: d.volumes.client, Logger: cfg.Logger,
-		Trees: &treelink.Router{Site: d.trees, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},
+		Trees: &volumelink.Router{Site: d.trees, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},
 	}
 	d.builder = build.New(d.host, d.platform.BaseImage, cfg.DataDir, max(2, runtime.NumCPU()/2))
 	d.builder.Tidy(ctx, served)
@@ -252,7 +252,7 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 	return errors.Join(serveErr, pauseErr)
 }
 
-func (d *daemon) volumesChanged(status volumeapi.Status) {
+func (d *daemon) volumesChanged(status storageapi.Status) {
 	faults := map[string]string{}
 	for _, s := range status.Slots {
 		if s.Fault != "" {

@@ -4,9 +4,9 @@ import (
 	"context"
 	"sync"
 
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // relayLogins gives the volume server the logins that overlaybd images need, until ctx ends.
@@ -21,9 +21,9 @@ func (d *daemon) relayLogins(ctx context.Context) {
 	var answers sync.WaitGroup
 	defer answers.Wait()
 	for {
-		access := volumeapi.RegistryAccess{Mirrors: mirrors, Allowed: allowed}
+		access := storageapi.RegistryAccess{Mirrors: mirrors, Allowed: allowed}
 		if retry(ctx, d.cfg.Logger, "the volume server", func(error) bool { return false }, func() (err error) {
-			access.LoginRef, err = volumeapi.AwaitLoginWanted.Call(ctx, d.volumes.client, rpc.Empty{})
+			access.LoginRef, err = storageapi.AwaitLoginWanted.Call(ctx, d.volumes.client, rpc.Empty{})
 			return err
 		}) != nil {
 			return
@@ -31,7 +31,7 @@ func (d *daemon) relayLogins(ctx context.Context) {
 		answers.Go(func() {
 			var err error
 			if access.Login, err = hostrpc.ReadLogin.Call(ctx, d.link.client, access.LoginRef); err == nil {
-				_, err = volumeapi.GiveLogin.Call(ctx, d.volumes.client, access)
+				_, err = storageapi.GiveLogin.Call(ctx, d.volumes.client, access)
 			}
 			if err != nil && ctx.Err() == nil { // the volume server asks again
 				d.cfg.Logger.Warn("cannot get a registry's login for the volume server", "registry", access.Registry, "error", err)

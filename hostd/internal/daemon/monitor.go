@@ -8,8 +8,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/monitor"
 )
 
@@ -76,7 +76,7 @@ func (d *daemon) sample(emit monitor.Emit) {
 	emit("warren_host_memory_max_committed_bytes", "The most that they may be configured with.", float64(memory.MaxCommitted))
 	emit("warren_host_memory_pressure", "0 normal, 1 reclaiming, 2 refusing, 3 pausing, 4 freezing.", float64(memory.Level))
 
-	status, err := volumeapi.Watch.Call(ctx, d.volumes.client, volumeapi.WatchRequest{})
+	status, err := storageapi.Watch.Call(ctx, d.volumes.client, storageapi.WatchRequest{})
 	if emit("warren_host_volume_server_up", "Whether the volume server answers.", monitor.Bool(err == nil)); err != nil {
 		return
 	}

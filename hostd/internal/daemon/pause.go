@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/build"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
@@ -42,7 +42,7 @@ const (
 // for their uploads. It asks hostd to do that. If none runs, it acts as hostd until that is done.
 // Only then does it need more of cfg than DataDir, and fail with cfgErr if that is not nil.
 func Pause(ctx context.Context, cfg Config, cfgErr error) error {
-	status, err := volumeapi.Watch.Call(ctx, volumeapi.NewClient(cfg.DataDir), volumeapi.WatchRequest{})
+	status, err := storageapi.Watch.Call(ctx, storageapi.NewClient(cfg.DataDir), storageapi.WatchRequest{})
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("pausing a host's sandboxes needs root: %w", err)
@@ -113,7 +113,7 @@ func (d *daemon) awaitHandover(ctx context.Context) error {
 	}
 	var last progress
 	for changedAt := time.Now(); ; {
-		status, err := volumeapi.Watch.Call(ctx, d.volumes.client, volumeapi.WatchRequest{})
+		status, err := storageapi.Watch.Call(ctx, d.volumes.client, storageapi.WatchRequest{})
 		if err != nil {
 			return fmt.Errorf("wait for the uploads: %w", err)
 		}

@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/build"
-	"github.com/warren-vm/warren/hostd/internal/pressure"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // reportGap keeps a stream of changes from becoming a stream of reports.
@@ -65,7 +65,7 @@ func (d *daemon) snapshot() hostrpc.Report {
 		return r
 	}
 	disk := status.Stats.Disk
-	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= volumeapi.DiskRefusing
+	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= storageapi.DiskRefusing
 	if r.Store = status.Store; r.Store.Location != "" { // a volume server that names no store cannot keep trees in it
 		r.Trees = d.trees.Report()
 	}

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // isFinal reports whether an error at start-up comes from the configuration.

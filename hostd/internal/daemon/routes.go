@@ -5,9 +5,9 @@ import (
 	"errors"
 	"net/http"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/monitor"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 var errNoVolumes = rpc.Errorf(rpc.Unavailable, "the host's volume server is not running")

@@ -3,7 +3,7 @@ package daemon
 import (
 	"net/http"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // storeRoutes passes on the calls by which the control plane judges the host's store.

@@ -5,26 +5,26 @@ import (
 	"log/slog"
 	"sync/atomic"
 
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // volumeLink follows the volume server, which is a process of its own and can be restarted.
 type volumeLink struct {
 	client rpc.Client
-	config volumeapi.Config
+	config storageapi.Config
 	logger *slog.Logger
 
-	status atomic.Pointer[volumeapi.Status] // nil while the server is down
+	status atomic.Pointer[storageapi.Status] // nil while the server is down
 }
 
 // connect waits for the server and configures it.
-func (l *volumeLink) connect(ctx context.Context, final func(error) bool) (status volumeapi.Status, err error) {
+func (l *volumeLink) connect(ctx context.Context, final func(error) bool) (status storageapi.Status, err error) {
 	err = retry(ctx, l.logger, "the volume server", final, func() error {
-		if _, err := volumeapi.Configure.Call(ctx, l.client, l.config); err != nil {
+		if _, err := storageapi.Configure.Call(ctx, l.client, l.config); err != nil {
 			return err
 		}
-		status, err = volumeapi.Watch.Call(ctx, l.client, volumeapi.WatchRequest{})
+		status, err = storageapi.Watch.Call(ctx, l.client, storageapi.WatchRequest{})
 		return err
 	})
 	if err == nil {
@@ -35,10 +35,10 @@ func (l *volumeLink) connect(ctx context.Context, final func(error) bool) (statu
 
 // watch calls changed with each new status, lost when the server dies and back when it has
 // returned. It follows a successful connect, and returns when ctx ends.
-func (l *volumeLink) watch(ctx context.Context, changed func(volumeapi.Status), lost, back func()) {
+func (l *volumeLink) watch(ctx context.Context, changed func(storageapi.Status), lost, back func()) {
 	for status := *l.status.Load(); ; {
 		changed(status)
-		next, err := volumeapi.Watch.Call(ctx, l.client, volumeapi.WatchRequest{Version: status.Version})
+		next, err := storageapi.Watch.Call(ctx, l.client, storageapi.WatchRequest{Version: status.Version})
 		if ctx.Err() != nil {
 			return
 		}

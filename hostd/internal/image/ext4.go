@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const (
@@ -69,7 +69,7 @@ func (c *Converter) makeEmpty(ctx context.Context, capture string) (meta diskMet
 	}
 	meta.Usage = &used
 	// The file must outlive the call.
-	_, err = volumeapi.Import.Call(context.WithoutCancel(ctx), c.volumes, volumeapi.ImportRequest{Capture: capture, Path: disk.Name(), Meta: meta.encode()})
+	_, err = storageapi.Import.Call(context.WithoutCancel(ctx), c.volumes, storageapi.ImportRequest{Capture: capture, Path: disk.Name(), Meta: meta.encode()})
 	return meta, volumesError(err)
 }
 

@@ -19,11 +19,11 @@ import (
 	"sync/atomic"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/registry"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/image/registry"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Version is part of every converted layer's key. Raise it when a layer would give another tree
@@ -61,7 +61,7 @@ type progress struct{ downloaded, unpacked atomic.Int64 }
 
 // Open returns a converter, having discarded what an earlier hostd left half done. The slots are
 // those that the volume server has.
-func Open(ctx context.Context, o Options, dataDir string, volumes rpc.Client, slots []volumeapi.SlotStatus, logger *slog.Logger) (*Converter, error) {
+func Open(ctx context.Context, o Options, dataDir string, volumes rpc.Client, slots []storageapi.SlotStatus, logger *slog.Logger) (*Converter, error) {
 	o.MaxLayerBytes = cmp.Or(o.MaxLayerBytes, DefaultMaxLayerBytes)
 	o.MaxLayerFiles = cmp.Or(o.MaxLayerFiles, DefaultMaxLayerFiles)
 	c := &Converter{
@@ -195,7 +195,7 @@ func (m diskMeta) encode() json.RawMessage {
 
 // describe returns the Meta of a result of Convert.
 func (c *Converter) describe(ctx context.Context, capture string) (meta diskMeta, err error) {
-	d, err := volumeapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: capture})
+	d, err := storageapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: capture})
 	if err != nil {
 		return meta, volumesError(err)
 	}

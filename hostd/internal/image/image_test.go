@@ -19,14 +19,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/registry"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/hostd/internal/volumed"
-	"github.com/warren-vm/warren/internal/harness/ensure"
-	it "github.com/warren-vm/warren/internal/harness/imagetest"
-	"github.com/warren-vm/warren/internal/harness/testnet"
-	"github.com/warren-vm/warren/internal/harness/testsize"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/image/registry"
+	"github.com/warren-vm/warren/hostd/internal/storage"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/testkit/ensure"
+	it "github.com/warren-vm/warren/testkit/imagetest"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 const cacheBytes = 256 << 20
@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
-	if err := volumed.Run(ctx, volumed.Config{DataDir: os.Args[1]}); err != nil {
+	if err := storage.Run(ctx, storage.Config{DataDir: os.Args[1]}); err != nil {
 		log.Print(err)
 	}
 }
@@ -61,9 +61,9 @@ func newRig(t *testing.T) *rig {
 	server.Env = append(os.Environ(), "IMAGE_TEST_SERVE=1")
 	ensure.NoError(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Signal(syscall.SIGTERM), server.Wait() })
-	volumes := volumeapi.NewClient(dir)
+	volumes := storageapi.NewClient(dir)
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(10 * time.Millisecond) {
-		_, err := volumeapi.Configure.Call(t.Context(), volumes, volumeapi.Config{ClusterID: "cluster", Store: r.store, CacheBytes: cacheBytes})
+		_, err := storageapi.Configure.Call(t.Context(), volumes, storageapi.Config{ClusterID: "cluster", Store: r.store, CacheBytes: cacheBytes})
 		if err == nil {
 			break
 		} else if time.Now().After(deadline) {

@@ -9,12 +9,12 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/warren-vm/warren/hostd/internal/registry"
-	"github.com/warren-vm/warren/hostd/internal/unpack"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/image/registry"
+	"github.com/warren-vm/warren/hostd/internal/image/unpack"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/counting"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 // addLayer commits the parent's disk with the layer applied, grown if the layer needs it.
@@ -70,7 +70,7 @@ func (c *Converter) download(ctx context.Context, src hostrpc.LayerSource, keep 
 	err = c.registry.Download(ctx, src, func(r io.Reader) error {
 		p.downloaded.Store(0)
 		r = counting.Reader(r, &p.downloaded)
-		room := volumeapi.FileRoom{Volumes: c.volumes}
+		room := storageapi.FileRoom{Volumes: c.volumes}
 		spool := &spool{file: keep, takeRoom: func(bytes int) error { return volumesError(room.Take(ctx, bytes)) }}
 		r = io.TeeReader(r, spool)
 		layer, err := unpack.Decompress(r)

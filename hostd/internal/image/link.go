@@ -5,9 +5,9 @@ import (
 	"errors"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // Link implements hostrpc.LinkImage. The result has no usage, so the host never mounts it.
@@ -18,25 +18,25 @@ func (c *Converter) Link(ctx context.Context, req hostrpc.LinkRequest) (result h
 	}
 	defer done()
 	// The metadata has the disk's size, which is known only once the layers have been opened.
-	bare := volumeapi.NewScratchID()
+	bare := storageapi.NewScratchID()
 	defer func() {
 		if _, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), c.volumes, hostrpc.CaptureList{Captures: []string{bare}}); err != nil {
 			c.logger.Warn("cannot discard a scratch capture", "capture", bare, "error", err)
 		}
 	}()
-	if _, err := volumeapi.Link.Call(ctx, c.volumes, volumeapi.LinkRequest{Capture: bare, Image: req.Image}); errors.As(err, new(*rpc.Error)) {
+	if _, err := storageapi.Link.Call(ctx, c.volumes, storageapi.LinkRequest{Capture: bare, Image: req.Image}); errors.As(err, new(*rpc.Error)) {
 		return result, err // a verdict on the image
 	} else if err != nil {
 		return result, volumesError(err)
 	}
-	disk, err := volumeapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: bare})
+	disk, err := storageapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: bare})
 	if err != nil {
 		return result, volumesError(err)
 	}
 	var meta diskMeta
 	meta.Machine.DiskMiB = int(disk.DiskBytes >> 20)
 	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env}
-	if _, err := volumeapi.Compose.Call(ctx, c.volumes, volumeapi.ComposeRequest{Capture: req.Capture, From: bare, Meta: meta.encode()}); err != nil {
+	if _, err := storageapi.Compose.Call(ctx, c.volumes, storageapi.ComposeRequest{Capture: req.Capture, From: bare, Meta: meta.encode()}); err != nil {
 		return result, volumesError(err)
 	}
 	return c.finish(ctx, req.Capture, meta)

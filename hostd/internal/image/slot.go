@@ -8,9 +8,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/crashpoint"
-	"github.com/warren-vm/warren/internal/rpc"
 )
 
 const (
@@ -25,34 +25,34 @@ func isOwnSlot(name string) bool { return strings.HasPrefix(name, slotPrefix) }
 // also change meta, except for the disk's size. The result's layers are never compacted, since
 // other images share them.
 func (c *Converter) derive(ctx context.Context, parent, capture string, meta *diskMeta, change func(drive string) error) error {
-	slot := volumeapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
+	slot := storageapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
 	defer c.removeSlot(ctx, slot)
 	// Were this call abandoned, the slot could appear after its removal.
-	_, err := volumeapi.AddSlot.Call(context.WithoutCancel(ctx), c.volumes, volumeapi.AddSlotRequest{Slot: slot})
+	_, err := storageapi.AddSlot.Call(context.WithoutCancel(ctx), c.volumes, storageapi.AddSlotRequest{Slot: slot})
 	if err == nil {
-		_, err = volumeapi.Attach.Call(ctx, c.volumes, volumeapi.AttachRequest{Slot: slot, Capture: parent, DiskBytes: int64(meta.Machine.DiskMiB) << 20})
+		_, err = storageapi.Attach.Call(ctx, c.volumes, storageapi.AttachRequest{Slot: slot, Capture: parent, DiskBytes: int64(meta.Machine.DiskMiB) << 20})
 	}
 	if err != nil {
 		return volumesError(err)
 	}
 	// Writes can wait for room without end, and the unmount with them. Removing the slot fails them.
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(unmountGrace, func() { c.removeSlot(ctx, slot) }) })()
-	if err := change(filepath.Join(c.dataDir, volumeapi.MountName, slot.Name, volumeapi.DriveFile(0))); err != nil {
+	if err := change(filepath.Join(c.dataDir, storageapi.MountName, slot.Name, storageapi.DriveFile(0))); err != nil {
 		return err
 	}
 	crashpoint.Reach("image-unpacked")
-	_, err = volumeapi.BeginCapture.Call(ctx, c.volumes, volumeapi.BeginCaptureRequest{Slot: slot, DiskOnly: true})
+	_, err = storageapi.BeginCapture.Call(ctx, c.volumes, storageapi.BeginCaptureRequest{Slot: slot, DiskOnly: true})
 	if err == nil {
-		_, err = volumeapi.Seal.Call(ctx, c.volumes, slot)
+		_, err = storageapi.Seal.Call(ctx, c.volumes, slot)
 	}
 	if err == nil {
-		_, err = volumeapi.Commit.Call(ctx, c.volumes, volumeapi.CommitRequest{Slot: slot, Capture: capture, Meta: meta.encode(), Shared: true})
+		_, err = storageapi.Commit.Call(ctx, c.volumes, storageapi.CommitRequest{Slot: slot, Capture: capture, Meta: meta.encode(), Shared: true})
 	}
 	return volumesError(err)
 }
 
-func (c *Converter) removeSlot(ctx context.Context, slot volumeapi.Slot) {
-	if _, err := volumeapi.RemoveSlot.Call(context.WithoutCancel(ctx), c.volumes, slot); err != nil {
+func (c *Converter) removeSlot(ctx context.Context, slot storageapi.Slot) {
+	if _, err := storageapi.RemoveSlot.Call(context.WithoutCancel(ctx), c.volumes, slot); err != nil {
 		c.logger.Warn("cannot remove the slot of a conversion", "slot", slot.Name, "error", err)
 	}
 }

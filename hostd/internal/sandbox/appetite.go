@@ -5,9 +5,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/pressure"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 const (

@@ -3,7 +3,7 @@ package sandbox
 import (
 	"sync"
 
-	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
 )
 
 // brake freezes a VMM for lack of memory. It lets go during an operation, which needs the VMM or

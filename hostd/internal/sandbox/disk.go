@@ -5,19 +5,19 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // SetDisk gives the manager the state of the host's disk, which admission goes by.
-func (m *Manager) SetDisk(disk volumeapi.Disk) { m.disk.Store(&disk) }
+func (m *Manager) SetDisk(disk storageapi.Disk) { m.disk.Store(&disk) }
 
 // admitDisk is rpc.Busy while the host's disk is short of room. A sandbox that exists already is let in for longer.
 func (m *Manager) admitDisk(req hostrpc.StartRequest) error {
 	disk := m.disk.Load()
-	if disk == nil || disk.Level < volumeapi.DiskRefusing || req.Resume && disk.Level < volumeapi.DiskFull {
+	if disk == nil || disk.Level < storageapi.DiskRefusing || req.Resume && disk.Level < storageapi.DiskFull {
 		return nil
 	}
 	m.cfg.Logger.Info("refused a sandbox for lack of disk", "sandbox", req.Sandbox)
@@ -40,8 +40,8 @@ func (m *Manager) captureMakingRoom(ctx context.Context, vm *microvm.VM, id stri
 		return err
 	}
 	reserve := func(bytes int64) error {
-		req := volumeapi.ReserveRequest{Slot: volumeapi.Slot{Name: vm.Slot()}, Bytes: bytes}
-		_, err := volumeapi.ReserveRoom.Call(ctx, m.cfg.Host.Volumes, req)
+		req := storageapi.ReserveRequest{Slot: storageapi.Slot{Name: vm.Slot()}, Bytes: bytes}
+		_, err := storageapi.ReserveRoom.Call(ctx, m.cfg.Host.Volumes, req)
 		return err
 	}
 	if reserve(int64(vm.Meta.Machine.MemoryMiB)<<20) != nil {

@@ -5,11 +5,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/lease"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
+	"github.com/warren-vm/warren/hostd/internal/vm/lease"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // thawWait is how long a request or an operation waits for a frozen VM's lease to be renewed.

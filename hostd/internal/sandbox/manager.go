@@ -15,13 +15,13 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/warren-vm/warren/hostd/internal/lease"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/pressure"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/lease"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/crashpoint"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
 	"github.com/warren-vm/warren/internal/trace"
 )
 
@@ -50,7 +50,7 @@ type Manager struct {
 	records  records
 	watchers sync.WaitGroup
 	governor governor
-	disk     atomic.Pointer[volumeapi.Disk] // nil until SetDisk
+	disk     atomic.Pointer[storageapi.Disk] // nil until SetDisk
 
 	mu         sync.Mutex
 	instances  map[hostrpc.VM]*instance

@@ -12,12 +12,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/pressure"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/hostrpc"
-	"github.com/warren-vm/warren/internal/rpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 const (
@@ -270,7 +270,7 @@ func (m *Manager) publish(ctx context.Context, plan pressure.Plan, now time.Time
 		g.chores.Go(func() {
 			ctx, cancel := context.WithTimeout(ctx, shedInterval)
 			defer cancel()
-			_, _ = volumeapi.Shed.Call(ctx, m.cfg.Host.Volumes, rpc.Empty{}) // a server that is down holds nothing
+			_, _ = storageapi.Shed.Call(ctx, m.cfg.Host.Volumes, rpc.Empty{}) // a server that is down holds nothing
 		})
 	}
 }

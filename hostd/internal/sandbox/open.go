@@ -9,15 +9,15 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/hostd/internal/slot"
-	"github.com/warren-vm/warren/hostd/internal/volumeapi"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/hostd/internal/vm/slot"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // Open adopts the VMs that an earlier hostd left running, and clears away whatever else it left.
 // served lists the volume server's slots.
-func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []volumeapi.SlotStatus) (*Manager, error) {
+func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []storageapi.SlotStatus) (*Manager, error) {
 	m := &Manager{
 		cfg: cfg, records: records(cfg.Dir),
 		instances: map[hostrpc.VM]*instance{}, tombstones: map[hostrpc.VM]time.Time{},

@@ -12,8 +12,8 @@ import (
 	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/relay"
 )
 

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/microvm"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 const recordVersion = 1

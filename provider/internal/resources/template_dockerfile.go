@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/terraform-plugin-framework/types"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/buildcontext"
+	"github.com/warren-vm/warren/internal/contract/buildcontext"
 )
 
 // DockerfileModel is the part of a template that a Dockerfile needs. The framework reads only

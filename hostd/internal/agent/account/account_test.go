@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 func TestLookupTakesEveryFormOfUser(t *testing.T) {

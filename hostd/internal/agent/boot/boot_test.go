@@ -5,7 +5,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/warren-vm/warren/internal/harness/ensure"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 func TestOrdinaryProcessIsNotInit(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // The range of a Protobuf timestamp, in Unix seconds: the years 1 to 9999.

@@ -16,7 +16,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
 	"github.com/warren-vm/warren/hostd/internal/agent/serve"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 const (

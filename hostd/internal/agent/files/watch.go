@@ -5,7 +5,7 @@ import (
 	"crypto/rand"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/serve"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 const maxWatchers = 256

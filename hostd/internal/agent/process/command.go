@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // killGrace is how long a stream waits for a timed-out command to die and for its last output.

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
-	"github.com/warren-vm/warren/internal/envd"
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // maxEventText bounds the text of one event, in bytes.

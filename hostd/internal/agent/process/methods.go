@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/serve"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 const maxSignal = 64

@@ -4,7 +4,7 @@ import (
 	"sort"
 	"sync"
 
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // Bounds on one command's output. Each run of one kind of output counts chunkOverhead more bytes.

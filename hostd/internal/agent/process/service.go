@@ -10,7 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
 	"github.com/warren-vm/warren/hostd/internal/agent/serve"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // Bounds on what is remembered of ended commands, all together. The oldest go first.

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // maxPipeBytes is the most that a pipe can hold, and so the most that an ended command has left unread.

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // Classify gives an error its code.

@@ -12,7 +12,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 // MaxRequestBytes bounds one message of a request.

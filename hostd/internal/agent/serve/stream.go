@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/warren-vm/warren/internal/envd"
+	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
 const defaultKeepalive = 90 * time.Second

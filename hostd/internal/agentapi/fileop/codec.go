@@ -5,7 +5,7 @@ import (
 	"errors"
 	"io"
 
-	"github.com/warren-vm/warren/internal/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // A message is its length in four bytes, its fixed part, its names, each after a byte with its

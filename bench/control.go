@@ -1,0 +1,265 @@
+package bench
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"runtime"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane"
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+)
+
+// ControlName is the benchmark of the control plane, which has no VMs.
+const ControlName = "control"
+
+const (
+	// smallCatalog is the number of images that the large catalog is compared with.
+	smallCatalog = 1000
+	// chores is how often a Raft snapshot and a collection are each timed.
+	chores = 3
+	// aging is how many samples' worth of sandboxes come and go before the measurement.
+	aging = 8
+)
+
+// ControlSizes are the sizes of the benchmark of the control plane.
+type ControlSizes struct {
+	Hosts   int `json:"hosts"`
+	Clients int `json:"clients"`
+	// Images is the number of records in the large catalog, and Contents that of their different disks.
+	Images   int `json:"images"`
+	Contents int `json:"contents"`
+	// Calls is the number of creates, and of deletes, in one sample. The floor makes as many commits as both.
+	Calls int `json:"calls"`
+}
+
+// DefaultControlSizes are those of the published figures.
+var DefaultControlSizes = ControlSizes{Hosts: 1000, Clients: 64, Images: 1_500_000, Contents: smallCatalog, Calls: 1280}
+
+// control is the state of that benchmark.
+type control struct {
+	*run
+	ControlSizes
+	key   string
+	floor *raftFloor
+	// backup is of a cluster that has the hosts, and as many records of ended sandboxes as it keeps.
+	backup bytes.Buffer
+}
+
+func measureControl(ctx context.Context, r *run) (err error) {
+	c := &control{run: r, ControlSizes: r.Control}
+	if r.Small {
+		c.ControlSizes = ControlSizes{Hosts: 5, Clients: 4, Images: 3000, Contents: 10, Calls: 16}
+	}
+	if min(c.Hosts, c.Clients, c.Images, c.Contents) < 1 || c.Calls < c.Clients {
+		return errors.New("the numbers of hosts, clients, images and contents must be positive, and that of calls at least that of clients")
+	}
+	r.report.Sizes = c.ControlSizes
+	if c.floor, err = startRaftFloor(filepath.Join(r.dataDir, "floor"), c.Clients); err != nil {
+		return fmt.Errorf("start the floor: %w", err)
+	}
+	defer c.floor.close()
+	small, large := c.newNodeSet("small"), c.newNodeSet("large")
+	defer small.stop()
+	defer large.stop()
+	if err := c.found(ctx, small, large); err != nil {
+		return err
+	}
+	if err := c.restore(ctx, large, "large_", c.Images); err != nil {
+		return err
+	}
+	if err := c.restore(ctx, small, "", smallCatalog); err != nil {
+		return err
+	}
+	if err := c.alternate(ctx, "round", c.turn(small, large, "", smallCatalog), c.turn(large, small, "large_", c.Images), c.timeFloor); err != nil {
+		return err
+	}
+	small.stop()
+	large.hosts.mute(false)
+	if err := large.awaitHosts(ctx); err != nil {
+		return err
+	}
+	if err := c.measureUpkeep(ctx, large); err != nil {
+		return large.explain(err)
+	}
+
+	for _, name := range []string{"create_rate", "large_create_rate"} {
+		rates := c.report.series(name)
+		rates.Values = rates.Values[1:] // the warm-up's
+	}
+	report, worse := &r.report, "create"
+	if median(report.series("delete").Values) > median(report.series("create").Values) {
+		worse = "delete"
+	}
+	report.compare("ratio", medianRatio, worse, "floor")
+	report.compare("catalog_ratio", medianRatio, "large_create", "create")
+	for _, figure := range [][2]string{
+		{"creates_per_second", "create_rate"}, {"create_p99_ms", "large_create_p99"},
+		{"snapshot_create_p99_ms", "snapshot_create_p99"}, {"collection_create_p99_ms", "collection_create_p99"},
+		{"restart_ms", "restart"}, {"catch_up_ms", "large_catch_up"},
+	} {
+		report.compare(figure[0], medianAlone, figure[1], figure[1])
+	}
+	report.compare("peak_memory_mib", func(values, _ []float64) float64 { return quantile(values, 1) }, "peak_memory", "peak_memory")
+	return nil
+}
+
+// found makes the cluster that the two others are restored from, and gives each its hosts.
+func (c *control) found(ctx context.Context, one, other *nodeSet) error {
+	nodes := c.newNodeSet("first")
+	defer nodes.stop()
+	if err := nodes.start(ctx); err != nil {
+		return err
+	}
+	c.say("joining %d simulated hosts", c.Hosts)
+	token, err := nodes.api.CreateJoinToken(ctx, client.JoinTokenRequest{Role: "host"})
+	if err != nil {
+		return err
+	}
+	if one.hosts, err = joinHosts(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), nodes.all[0].at.Cluster, token.Token); err != nil {
+		return nodes.explain(err)
+	}
+	if err := nodes.awaitHosts(ctx); err != nil {
+		return err
+	}
+	hosts, err := nodes.api.Hosts(ctx)
+	if err != nil {
+		return err
+	}
+	c.report.Environment = describe(hosts[0], client.Template{})
+	c.report.Environment.Arch, c.report.Environment.CPUCount, c.report.Environment.MemoryMB = runtime.GOARCH, runtime.NumCPU(), kilobytes("/proc/meminfo", "MemTotal")>>10
+	if _, err := c.churn(ctx, nodes.api, func() string { return "base" }, upTo(aging*c.Calls)); err != nil {
+		return nodes.explain(err)
+	}
+	if _, err = nodes.api.CreateBackup(ctx, &c.backup); err != nil {
+		return err
+	}
+	one.hosts.mute(true)
+	if other.hosts, err = one.hosts.twin(ctx); err == nil {
+		other.hosts.mute(true)
+	}
+	return err
+}
+
+// restore starts three nodes that have that many images.
+func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, images int) error {
+	c.say("restoring a cluster with %d images", images)
+	r, w := io.Pipe()
+	go func() {
+		w.CloseWithError(nodes.hosts.addCatalog(w, bytes.NewReader(c.backup.Bytes()), images, c.Contents))
+	}()
+	_, err := controlplane.Restore(nodes.dirOf(0), r)
+	if _ = r.Close(); err != nil {
+		return err
+	}
+	if err := nodes.start(ctx); err != nil {
+		return err
+	}
+	for range 2 {
+		elapsed, err := nodes.join(ctx)
+		if err != nil {
+			return err
+		}
+		c.report.addTime(prefix+"catch_up", elapsed)
+	}
+	if err := nodes.awaitHosts(ctx); err != nil {
+		return err
+	}
+	// This makes the leader connect to every host, as it would have in its first minutes.
+	_, err = nodes.api.Collect(ctx)
+	return nodes.explain(err)
+}
+
+// turn times one cluster. Only its hosts report meanwhile, so the machine bears one fleet at a time.
+func (c *control) turn(nodes, other *nodeSet, prefix string, images int) trial {
+	return func(ctx context.Context, keep record) error {
+		other.hosts.mute(true)
+		nodes.hosts.mute(false)
+		time.Sleep(hostrpc.ReportInterval * 5 / 4)
+		began := time.Now()
+		took, err := c.churn(ctx, nodes.api, anyImage(images), upTo(c.Calls))
+		if err != nil {
+			return nodes.explain(err)
+		}
+		keep(prefix+"create", took.quantile(0, 0.5))
+		keep(prefix+"delete", took.quantile(1, 0.5))
+		keep(prefix+"create_p99", took.quantile(0, 0.99))
+		c.report.add(prefix+"create_rate", "1/s", float64(len(took[0]))/time.Since(began).Seconds())
+		return nil
+	}
+}
+
+func (c *control) timeFloor(ctx context.Context, keep record) error {
+	took, err := c.load(ctx, upTo(2*c.Calls), func(ctx context.Context, _ *string) error { return c.floor.commit(ctx) })
+	if err == nil {
+		keep("floor", took.quantile(0, 0.5))
+		keep("floor_p99", took.quantile(0, 0.99))
+	}
+	return err
+}
+
+func anyImage(images int) func() string {
+	return func() string { return catalogImage(rand.N(images)).String() }
+}
+
+// measureUpkeep times what a large state makes slow.
+func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
+	for _, chore := range []struct {
+		name string
+		do   func() error
+	}{
+		{"snapshot", func() error { return nodes.api.Compact(ctx) }},
+		{"collection", func() error { _, err := nodes.api.Collect(ctx); return err }},
+	} {
+		for range chores {
+			var over atomic.Bool
+			var elapsed time.Duration
+			failed, first := make(chan error, 1), upTo(c.Clients)
+			go func() {
+				began := time.Now()
+				err := chore.do()
+				elapsed = time.Since(began)
+				over.Store(true)
+				failed <- err
+			}()
+			took, err := c.churn(ctx, nodes.api, anyImage(c.Images), func() bool { return first() || !over.Load() })
+			if err := errors.Join(err, <-failed); err != nil {
+				return fmt.Errorf("during a %s: %w", chore.name, err)
+			}
+			c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", chore.name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
+			c.report.addTime(chore.name, elapsed)
+			c.report.addTime(chore.name+"_create_p99", took.quantile(0, 0.99))
+		}
+	}
+	peaks := func() {
+		for _, n := range nodes.all {
+			c.report.add("peak_memory", unitMiB, float64(kilobytes(fmt.Sprintf("/proc/%d/status", n.cmd.Process.Pid), "VmHWM"))/1024)
+		}
+	}
+	peaks()
+	elapsed, err := nodes.restartLeader(ctx)
+	if err != nil {
+		return err
+	}
+	c.say("the leader was killed, and was a follower again after %.0f ms", milliseconds(elapsed))
+	c.report.addTime("restart", elapsed)
+	peaks()
+	return nil
+}
+
+// kilobytes reads a field of a file in /proc. It is 0 if there is none.
+func kilobytes(path, field string) (n int) {
+	data, _ := os.ReadFile(path)
+	if _, rest, ok := bytes.Cut(data, []byte(field+":")); ok {
+		_, _ = fmt.Sscan(string(rest), &n)
+	}
+	return n
+}

@@ -1,0 +1,101 @@
+package cli
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/warren-vm/warren/bench"
+)
+
+const smallUsage = "run at the smallest sizes, only to see that it works"
+
+var benchHostFlags = []string{"vmm", "kernel", "assets-dir", "block"}
+
+func (a *app) bench() *cobra.Command {
+	var commands []*cobra.Command
+	for _, b := range bench.All() {
+		cfg := bench.Config{Progress: a.stderr}
+		var given func() map[string]string
+		cmd := local(b.Name, b.Summary, func(cmd *cobra.Command) error {
+			ctx, stop := interruptible(cmd.Context())
+			defer stop()
+			inside, code, err := bench.Isolate(ctx)
+			if err != nil {
+				return err
+			}
+			if !inside {
+				return exitCode(code)
+			}
+			cfg.HostFlags = given()
+			report, err := b.Run(ctx, cfg)
+			if report != nil { // even if the clean-up failed
+				err = errors.Join(err, a.printReport(report))
+			}
+			return err
+		})
+		cmd.Flags().IntVar(&cfg.Samples, "samples", b.Samples, "number of samples")
+		cmd.Flags().BoolVar(&cfg.Small, "small", false, smallUsage)
+		if b.Name == bench.DensityName {
+			cmd.Flags().IntVar(&cfg.Density.Sandboxes, "sandboxes", bench.DefaultDensitySizes.Sandboxes, "number of sandboxes")
+			cmd.Flags().DurationVar(&cfg.Density.Idle, "idle", bench.DefaultDensitySizes.Idle, "how long the sandboxes idle before each measurement")
+		}
+		if b.Name == bench.ControlName {
+			given = hostFlags(cmd.Flags())
+			controlFlags(cmd.Flags(), &cfg.Control)
+		} else {
+			given = hostFlags(cmd.Flags(), benchHostFlags...)
+		}
+		commands = append(commands, cmd)
+	}
+	commands = append(commands, a.benchAll(),
+		a.benchRender("report FILE...", "Print a report in Markdown from saved JSON results", func(r *bench.Results) (string, error) { return r.Markdown(), nil }),
+		a.benchRender("chart FILE...", "Print a chart in SVG from saved JSON results", (*bench.Results).Chart))
+	return group("bench", "Measure Warren against the bare VMM", commands...)
+}
+
+func controlFlags(flags *pflag.FlagSet, sizes *bench.ControlSizes) {
+	full := bench.DefaultControlSizes
+	flags.IntVar(&sizes.Hosts, "hosts", full.Hosts, "number of simulated hosts")
+	flags.IntVar(&sizes.Clients, "clients", full.Clients, "number of clients")
+	flags.IntVar(&sizes.Images, "images", full.Images, "number of image records in the large catalog")
+	flags.IntVar(&sizes.Contents, "contents", full.Contents, "number of different disks that the images have")
+	flags.IntVar(&sizes.Calls, "calls", full.Calls, "number of creates in one sample")
+}
+
+func (a *app) printReport(r *bench.Report) error {
+	figures := [][]any{{"FIGURE", "VALUE", "95% INTERVAL", "TARGET"}}
+	for _, f := range r.Figures {
+		var verdict string
+		if target, ok := bench.TargetOf(r.Benchmark, f.Key); ok && !r.Small {
+			verdict = fmt.Sprintf("%s: %s", target, target.Verdict(f.Value))
+		}
+		figures = append(figures, []any{f.Key, f.Value, fmt.Sprintf("%v to %v", f.Low, f.High), verdict})
+	}
+	series := [][]any{{"SERIES", "P50", "P99", "UNIT", "SAMPLES"}}
+	phases := [][]any{{"SERIES", "PHASE", "P50 (MS)", "MEAN"}}
+	for _, s := range r.Series {
+		sum := s.Summary()
+		series = append(series, []any{s.Name, sum.P50, sum.P99, sum.Unit, sum.Samples})
+		for _, p := range sum.Phases {
+			phases = append(phases, []any{s.Name, p.Name, p.P50, p.Mean})
+		}
+	}
+	lines := []string{align(figures), "", align(series), ""}
+	if len(phases) > 1 {
+		lines = append(lines, align(phases), "")
+	}
+	if r.Sizes != nil {
+		sizes, _ := json.Marshal(r.Sizes) // they are numbers
+		lines = append(lines, "Sizes: "+string(sizes))
+	}
+	e := r.Environment
+	machine := fmt.Sprintf("%s, Linux %s", e, e.Kernel)
+	if e.VMM != "" {
+		machine += fmt.Sprintf("; guests of %d vCPUs and %d MiB", e.GuestCPUCount, e.GuestMemoryMB)
+	}
+	return a.result(r, append(lines, machine)...)
+}

@@ -1,0 +1,131 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"unicode"
+
+	"github.com/spf13/cobra"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/contract/buildcontext"
+)
+
+func (a *app) build() *cobra.Command {
+	var req client.BuildRequest
+	var file string
+	var buildArgs []string
+	var quiet bool
+	cmd := a.remote("build [CONTEXT]", "Build a template from a Dockerfile, and print its ID", func(ctx context.Context, args []string) (err error) {
+		dir := "."
+		if len(args) > 0 {
+			dir = args[0]
+		}
+		if req.Spec.Name == "" {
+			return errors.New("--name is missing")
+		}
+		req.Spec.BuildArgs = map[string]string{}
+		for _, arg := range buildArgs {
+			name, value, given := strings.Cut(arg, "=")
+			if !given {
+				value, given = os.LookupEnv(name)
+			}
+			if given {
+				req.Spec.BuildArgs[name] = value
+			}
+		}
+		file = cmp.Or(file, filepath.Join(dir, "Dockerfile"))
+		if req.Spec.Dockerfile, err = a.readDockerfile(file); err != nil {
+			return err
+		}
+		files, err := buildcontext.Open(dir, file+buildcontext.IgnoreName)
+		if err != nil {
+			return err
+		}
+		a.working("Reading the context", nil)
+		if req.Spec.Context, err = files.Hash(ctx); err != nil {
+			return err
+		}
+		a.working("Sending the context", nil)
+		if err := files.Upload(ctx, a.api, req.Spec.Context); err != nil {
+			return err
+		}
+		return a.runBuild(ctx, req, quiet)
+	})
+	flags := cmd.Flags()
+	flags.StringVar(&req.Spec.Name, "name", "", "the template's `name`; one that exists is built anew")
+	flags.StringVarP(&file, "file", "f", "", "the Dockerfile's `path`, or - for the standard input (default CONTEXT/Dockerfile)")
+	flags.StringArrayVar(&buildArgs, "build-arg", nil, "set an ARG, as `NAME=VALUE`, or as NAME from the environment")
+	flags.StringVar(&req.Spec.Target, "target", "", "the `stage` to build (default the last)")
+	flags.BoolVar(&req.NoCache, "no-cache", false, "run every step again")
+	flags.IntVar(&req.Spec.CPUCount, "cpus", 0, "the `number` of virtual CPUs (default 2, or the base template's)")
+	flags.IntVar(&req.Spec.MemoryMB, "memory", 0, "the memory in `MiB` (default 512, or the base template's)")
+	flags.IntVar(&req.Spec.DiskMB, "disk", 0, "the disk's size in `MiB` (default the base's)")
+	flags.StringVar(&req.Spec.StartCommand, "start-command", "", "a shell `command` that is left running in every sandbox")
+	flags.StringVar(&req.Spec.ReadyCommand, "ready-command", "", "a shell `command` that succeeds once the template is ready")
+	flags.BoolVarP(&quiet, "quiet", "q", false, "do not show the build's log")
+	return cmd
+}
+
+func (a *app) readDockerfile(name string) (text string, err error) {
+	if name == "-" {
+		text, err = buildcontext.ReadText("the standard input", a.stdin)
+	} else if f, openErr := os.Open(name); openErr != nil {
+		return "", fmt.Errorf("read the Dockerfile: %w", openErr)
+	} else {
+		defer f.Close()
+		text, err = buildcontext.ReadText(name, f)
+	}
+	if err == nil && text == "" {
+		err = errors.New("the Dockerfile is empty")
+	}
+	return text, err
+}
+
+func (a *app) runBuild(ctx context.Context, req client.BuildRequest, quiet bool) error {
+	t, err := a.api.StartBuild(ctx, req)
+	if err != nil {
+		return err
+	}
+	a.working("Building", nil)
+	b, err := a.api.FollowBuild(ctx, t.ID, t.Build.ID, func(line string) {
+		if !quiet {
+			a.showBuildLine(line)
+		}
+	})
+	switch {
+	case ctx.Err() != nil:
+		return fmt.Errorf("the build goes on; `warren template get %s` shows how it ends", t.Spec.Name)
+	case err != nil:
+		return err
+	case b.Status != client.BuildReady && quiet:
+		return errors.New(withoutControls(b.Failure))
+	case b.Status != client.BuildReady:
+		cause, _, _ := strings.Cut(b.Failure, "\n") // the rest is output, which the log has shown
+		return errors.New(withoutControls(cause))
+	}
+	if t, err = a.api.Template(ctx, t.ID); err != nil {
+		return err
+	}
+	return a.result(t, t.ID)
+}
+
+func (a *app) showBuildLine(line string) {
+	a.say("%s", withoutControls(line))
+	a.working("Building", nil)
+}
+
+// withoutControls keeps a guest's output from driving the user's terminal.
+func withoutControls(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) && r != '\t' && r != '\n' {
+			return -1
+		}
+		return r
+	}, text)
+}

@@ -1,0 +1,188 @@
+// Package capture keeps captures: it records them on this host, uploads them, opens them, and
+// collects what nothing refers to.
+//
+// The store is written from the leaves up (packs, index, manifest) and deleted from the root down,
+// so a manifest that is there has all its layers, wherever a process dies.
+package capture
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/warren-vm/warren/hostd/internal/storage/cache"
+	"github.com/warren-vm/warren/hostd/internal/storage/layer"
+	"github.com/warren-vm/warren/hostd/internal/storage/layered"
+	"github.com/warren-vm/warren/hostd/internal/storage/store"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+)
+
+// A held capture's manifest is a file named by its ID, with one of these endings.
+const (
+	pendingSuffix = ".pending"
+	durableSuffix = ".durable"
+	partialSuffix = ".tmp"
+)
+
+// Config is what a Keeper needs.
+type Config struct {
+	// Dir holds the folders "captures" and "layers".
+	Dir     string
+	Store   *store.Store
+	Cluster string
+	Cache   *cache.Cache
+	BootID  string
+	Pacer   *layer.Pacer
+	Logger  *slog.Logger
+	// OpenRemote is layer.Config's field of that name.
+	OpenRemote func(origin []byte) (layer.Remote, error)
+	// Changed is called when Held would give a new answer.
+	Changed func()
+}
+
+// Keeper is this host's captures.
+type Keeper struct {
+	cfg  Config
+	dir  string
+	lib  *layer.Library
+	pool *layered.Pool
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	work    sync.WaitGroup
+	uploads chan struct{}
+	stall   atomic.Pointer[stall]
+
+	mu         sync.Mutex
+	held       map[string]*hold
+	committing map[string]bool
+	hot        map[string]*hot
+	pins       map[*Pin]bool
+	collection *collection
+	condemned  map[string]bool // the captures of the last sweep
+
+	workingSets map[layer.ID]*WorkingSet
+}
+
+// Open recovers the captures that an earlier process held, and resumes their uploads.
+func Open(cfg Config) (*Keeper, error) {
+	k := &Keeper{
+		cfg: cfg, dir: filepath.Join(cfg.Dir, "captures"), uploads: make(chan struct{}, parallelUploads),
+		held: map[string]*hold{}, committing: map[string]bool{}, hot: map[string]*hot{}, pins: map[*Pin]bool{},
+		workingSets: map[layer.ID]*WorkingSet{},
+	}
+	if err := k.readHolds(); err != nil {
+		return nil, fmt.Errorf("recover the held captures: %w", err)
+	}
+	wanted := map[layer.ID]bool{}
+	for _, h := range k.held {
+		for _, id := range h.layerIDs() {
+			if !h.durable {
+				wanted[id] = true
+			}
+		}
+	}
+	lib, local, err := layer.OpenLibrary(layer.Config{
+		Dir: filepath.Join(cfg.Dir, "layers"), Store: cfg.Store, Cache: cfg.Cache,
+		BootID: cfg.BootID, Pacer: cfg.Pacer, Logger: cfg.Logger, OpenRemote: cfg.OpenRemote,
+	}, wanted)
+	if err != nil {
+		return nil, err
+	}
+	k.lib, k.pool = lib, layered.NewPool(lib, cfg.Logger)
+	k.ctx, k.cancel = context.WithCancel(context.Background())
+	for _, h := range k.held {
+		if h.durable {
+			continue
+		}
+		for _, id := range h.layerIDs() {
+			if l := local[id]; l != nil {
+				h.local = append(h.local, l)
+			}
+		}
+		lib.Retain(h.local...)
+		k.startUpload(h)
+	}
+	for _, l := range local {
+		lib.Release(l)
+	}
+	k.work.Go(k.expire)
+	return k, nil
+}
+
+func (k *Keeper) readHolds() error {
+	if err := os.MkdirAll(k.dir, 0o700); err != nil {
+		return err
+	}
+	entries, err := os.ReadDir(k.dir)
+	if err != nil {
+		return err
+	}
+	for _, e := range entries {
+		name, suffix := filepath.Join(k.dir, e.Name()), filepath.Ext(e.Name())
+		switch id := strings.TrimSuffix(e.Name(), suffix); suffix {
+		case partialSuffix:
+			if err := os.Remove(name); err != nil {
+				return err
+			}
+		case pendingSuffix, durableSuffix:
+			h := &hold{id: id, recovered: true, durable: suffix == durableSuffix}
+			if h.encoded, err = os.ReadFile(name); err != nil {
+				return err
+			}
+			if h.manifest, err = decodeManifest(id, h.encoded); errors.Is(err, layer.ErrVersion) {
+				return err // going on would delete its layers
+			} else if err != nil {
+				k.cfg.Logger.Warn("A held capture's manifest is damaged", "capture", id, "error", err)
+			}
+			k.held[id] = h
+		}
+	}
+	return nil
+}
+
+// Close stops the uploads, and syncs what they had not finished. All stacks and volumes must have
+// been released.
+func (k *Keeper) Close() {
+	k.mu.Lock()
+	k.cancel()
+	k.mu.Unlock()
+	k.work.Wait()
+	k.mu.Lock()
+	for id := range k.hot {
+		k.cool(id)
+	}
+	k.mu.Unlock()
+	k.pool.Close()
+	k.lib.Close()
+}
+
+// Pool returns the maker of stacks and volumes that Commit accepts.
+func (k *Keeper) Pool() *layered.Pool { return k.pool }
+
+// Library returns the maker of the layers in those stacks.
+func (k *Keeper) Library() *layer.Library { return k.lib }
+
+// PendingBytes is the size, before compression, of the sealed data that is only on this host.
+func (k *Keeper) PendingBytes() int64 { return k.lib.LocalBytes() }
+
+// Held lists the captures that were committed here and are not forgotten.
+func (k *Keeper) Held() []hostrpc.CaptureStatus {
+	k.mu.Lock()
+	list := make([]hostrpc.CaptureStatus, 0, len(k.held))
+	for id, h := range k.held {
+		list = append(list, hostrpc.CaptureStatus{ID: id, Durable: h.durable})
+	}
+	k.mu.Unlock()
+	slices.SortFunc(list, func(a, b hostrpc.CaptureStatus) int { return strings.Compare(a.ID, b.ID) })
+	return list
+}
+
+func (k *Keeper) path(id, suffix string) string { return filepath.Join(k.dir, id+suffix) }

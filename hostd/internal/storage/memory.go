@@ -1,0 +1,54 @@
+package storage
+
+import (
+	"context"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	trimInterval = 10 * time.Second
+	// coldTime is how long data that is also on the disk stays in the host's memory unread.
+	coldTime = time.Minute
+	// heapTime is how often pooled buffers are let go. A server that is never idle would otherwise keep
+	// as many as its busiest moment needed, and as much again in garbage.
+	heapTime = time.Minute
+)
+
+// trimMemory gives back the memory that a busy spell has left behind, until ctx ends.
+func (s *server) trimMemory(ctx context.Context) {
+	tick := time.NewTicker(trimInterval)
+	defer tick.Stop()
+	for ticks := 1; ; ticks++ {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick.C:
+		}
+		if st := s.storage.Load(); st != nil {
+			st.cache.Trim(uint32(coldTime / trimInterval))
+		}
+		if ticks%int(heapTime/trimInterval) == 0 {
+			freeHeap()
+		}
+	}
+}
+
+// uncacheLater drops the pages of a file that has been read through, once it is cold.
+func uncacheLater(path string) {
+	time.AfterFunc(coldTime, func() {
+		if f, err := os.Open(path); err == nil {
+			_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) // only advice
+			_ = f.Close()
+		}
+	})
+}
+
+func freeHeap() {
+	runtime.GC() // pooled buffers outlast one collection
+	debug.FreeOSMemory()
+}

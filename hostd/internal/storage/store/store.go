@@ -1,0 +1,197 @@
+// Package store keeps named, immutable objects in S3 or in a shared directory.
+//
+// Every error wraps rpc.Damaged, if the store answered and the object is missing or of the wrong
+// length, or rpc.Unavailable, if the store did not answer or is not the cluster's.
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+// ErrNotFound means that the store answered, and has no such object.
+var ErrNotFound = rpc.Errorf(rpc.Damaged, "the object is missing from the store")
+
+var errLength = rpc.Errorf(rpc.Damaged, "the object in the store has the wrong length")
+
+const (
+	// transferTimeout bounds one request for a whole object or for a page of a listing.
+	transferTimeout = 2 * time.Minute
+	parallelDeletes = 16
+	// deleteBatch is how many objects are deleted on the strength of one CheckMayDelete.
+	deleteBatch = 256
+)
+
+// Object is an entry of a listing.
+type Object struct {
+	Key   string
+	Bytes int64
+}
+
+// Partial reports whether the object is a write that has not finished, and may never.
+func (o Object) Partial() bool { return strings.HasSuffix(o.Key, partialSuffix) }
+
+// backend is one kind of store. A key is a name, or a folder, a slash and a name.
+type backend interface {
+	put(ctx context.Context, key string, data []byte) error
+	// create stores one of the store's own records, unless it is there.
+	create(ctx context.Context, key string, data []byte) error
+	get(ctx context.Context, key string, maxBytes int64) ([]byte, error)
+	readAt(ctx context.Context, key string, p []byte, off int64) error
+	list(ctx context.Context, prefix string) ([]Object, error)
+	remove(ctx context.Context, key string) error
+	// location tells this way to a store from others.
+	location() string
+	nearlyFull() bool
+}
+
+// Store is an open store. Each method makes one attempt; see Retry.
+type Store struct {
+	backend           backend
+	url               string
+	outageLimit       time.Duration
+	fetched, uploaded atomic.Int64
+	known             knowledge
+}
+
+// Open prepares the store at an absolute directory or at s3://bucket/prefix, without reaching it.
+// Retry gives up on an outage after outageLimit.
+func Open(ctx context.Context, url string, outageLimit time.Duration) (*Store, error) {
+	s := &Store{url: url, outageLimit: outageLimit}
+	switch location, isS3 := strings.CutPrefix(url, "s3://"); {
+	case isS3:
+		b, err := openBucket(ctx, location)
+		if err != nil {
+			return nil, rpc.Errorf(rpc.Invalid, "store %q: %v", url, err)
+		}
+		s.backend = b
+	case filepath.IsAbs(url):
+		s.backend = directory(filepath.Clean(url))
+	default:
+		return nil, rpc.Errorf(rpc.Invalid, "store %q is neither an absolute directory nor s3://bucket/prefix", url)
+	}
+	s.known.status.Location = s.backend.location()
+	return s, nil
+}
+
+// Put stores an object whole or not at all. Once it returns, the object survives a power loss.
+func (s *Store) Put(ctx context.Context, key string, data []byte) error {
+	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+	defer cancel()
+	if err := s.CheckAgain(ctx); err != nil {
+		return err
+	}
+	// Checking alongside the write adds nothing to its time.
+	var check errgroup.Group
+	check.Go(func() error { return s.checkIdentity(ctx) })
+	err := s.backend.put(ctx, key, data)
+	s.noteWrite(err)
+	if err := cmp.Or(check.Wait(), s.wrap("write", key, err)); err != nil {
+		return err
+	}
+	s.uploaded.Add(int64(len(data)))
+	return nil
+}
+
+// Get reads a whole object of at most maxBytes.
+func (s *Store) Get(ctx context.Context, key string, maxBytes int64) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+	defer cancel()
+	data, err := s.backend.get(ctx, key, maxBytes)
+	s.fetched.Add(int64(len(data)))
+	return data, s.readError(ctx, key, err)
+}
+
+// ReadAt fills p from an object.
+func (s *Store) ReadAt(ctx context.Context, key string, p []byte, off int64) error {
+	ctx, cancel := context.WithTimeout(ctx, s.attemptTimeout())
+	defer cancel()
+	if err := s.backend.readAt(ctx, key, p, off); err != nil {
+		return s.readError(ctx, key, err)
+	}
+	s.fetched.Add(int64(len(p)))
+	return nil
+}
+
+// readError calls an object missing only if it is the cluster's store that lacks it.
+func (s *Store) readError(ctx context.Context, key string, err error) error {
+	if errors.Is(err, ErrNotFound) {
+		if err := s.checkIdentity(ctx); err != nil {
+			return err
+		}
+	}
+	return s.wrap("read", key, err)
+}
+
+// List returns the objects of one folder whose keys start with prefix, partial ones included.
+func (s *Store) List(ctx context.Context, prefix string) ([]Object, error) {
+	objects, err := s.ListUnchecked(ctx, prefix)
+	if err != nil {
+		return nil, err
+	} else if len(objects) == 0 {
+		return nil, s.checkIdentity(ctx)
+	}
+	return objects, s.CheckAgain(ctx)
+}
+
+// ListUnchecked is List for a store that need not be the cluster's.
+func (s *Store) ListUnchecked(ctx context.Context, prefix string) ([]Object, error) {
+	objects, err := s.backend.list(ctx, prefix)
+	return objects, s.wrap("list", prefix, err)
+}
+
+// Delete removes objects, in any order. Missing ones are ignored. It fails as CheckMayDelete does.
+func (s *Store) Delete(ctx context.Context, objects []Object) error {
+	for batch := range slices.Chunk(objects, deleteBatch) {
+		if err := s.CheckMayDelete(ctx); err != nil {
+			return err
+		}
+		if err := s.remove(ctx, batch); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Store) remove(ctx context.Context, objects []Object) error {
+	g, ctx := errgroup.WithContext(ctx)
+	g.SetLimit(parallelDeletes)
+	for _, o := range objects {
+		g.Go(func() error {
+			return s.Retry(ctx, func(ctx context.Context) error {
+				return s.wrap("delete", o.Key, s.backend.remove(ctx, o.Key))
+			})
+		})
+	}
+	return g.Wait()
+}
+
+// FetchedBytes counts the bytes read since Open.
+func (s *Store) FetchedBytes() int64 { return s.fetched.Load() }
+
+// UploadedBytes counts the bytes written since Open.
+func (s *Store) UploadedBytes() int64 { return s.uploaded.Load() }
+
+// OutageLimit is how long Retry waits out an outage.
+func (s *Store) OutageLimit() time.Duration { return s.outageLimit }
+
+func (s *Store) wrap(action, key string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, rpc.Damaged):
+		return fmt.Errorf("%s %s: %w", action, key, err)
+	}
+	return rpc.Errorf(rpc.Unavailable, "%s %s in the store %s: %v", action, key, s.url, err)
+}

@@ -1,0 +1,87 @@
+package storageapi
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net/url"
+	"strconv"
+
+	"github.com/warren-vm/warren/hostd/internal/storage/store"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+// These reach the objects of persistent volumes, and no others. Each makes one attempt.
+const (
+	// PutObjectPath takes a POST of the object with the parameter key.
+	PutObjectPath = "/volumes/v1/put-object"
+	// GetObjectPath answers a POST with the object that has the parameter key. That is the whole object,
+	// of at most max bytes, or else length bytes from offset.
+	GetObjectPath = "/volumes/v1/get-object"
+
+	// ListObjects takes a prefix.
+	ListObjects   rpc.Method[string, []store.Object]    = "/volumes/v1/list-objects"
+	DeleteObjects rpc.Method[[]store.Object, rpc.Empty] = "/volumes/v1/delete-objects"
+	// CheckMayDelete answers Conflict if the cluster may not delete in its store.
+	CheckMayDelete rpc.Method[rpc.Empty, rpc.Empty] = "/volumes/v1/check-may-delete"
+)
+
+// Objects has the methods of a store.Store, for a process without the store's credentials.
+type Objects struct {
+	Client rpc.Client
+}
+
+// asOutage makes the store's kind of error out of a failure to reach the volume server.
+func asOutage(err error) error {
+	if err != nil && !errors.As(err, new(*rpc.Error)) {
+		return rpc.Errorf(rpc.Unavailable, "the host's volume server does not answer: %v", err)
+	}
+	return err
+}
+
+func (o Objects) post(ctx context.Context, path string, query url.Values, body []byte) ([]byte, error) {
+	reply, err := o.Client.Post(ctx, path+"?"+query.Encode(), bytes.NewReader(body))
+	if err != nil {
+		return nil, asOutage(err)
+	}
+	defer reply.Close()
+	data, err := io.ReadAll(reply)
+	return data, asOutage(err)
+}
+
+// Put is store.Store's.
+func (o Objects) Put(ctx context.Context, key string, data []byte) error {
+	_, err := o.post(ctx, PutObjectPath, url.Values{"key": {key}}, data)
+	return err
+}
+
+// Get is store.Store's.
+func (o Objects) Get(ctx context.Context, key string, maxBytes int64) ([]byte, error) {
+	return o.post(ctx, GetObjectPath, url.Values{"key": {key}, "max": {strconv.FormatInt(maxBytes, 10)}}, nil)
+}
+
+// ReadAt is store.Store's.
+func (o Objects) ReadAt(ctx context.Context, key string, p []byte, off int64) error {
+	data, err := o.post(ctx, GetObjectPath, url.Values{"key": {key}, "offset": {strconv.FormatInt(off, 10)}, "length": {strconv.Itoa(len(p))}}, nil)
+	copy(p, data)
+	return err
+}
+
+// List is store.Store's.
+func (o Objects) List(ctx context.Context, prefix string) ([]store.Object, error) {
+	objects, err := ListObjects.Call(ctx, o.Client, prefix)
+	return objects, asOutage(err)
+}
+
+// Delete is store.Store's.
+func (o Objects) Delete(ctx context.Context, objects []store.Object) error {
+	_, err := DeleteObjects.Call(ctx, o.Client, objects)
+	return asOutage(err)
+}
+
+// CheckMayDelete is store.Store's.
+func (o Objects) CheckMayDelete(ctx context.Context) error {
+	_, err := CheckMayDelete.Call(ctx, o.Client, rpc.Empty{})
+	return asOutage(err)
+}

@@ -1,0 +1,145 @@
+// Package block chooses the front end of a host's drives.
+package block
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/bench/diskload"
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/slot"
+	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/version"
+)
+
+const (
+	recordFile = "block.json"
+	areaBytes  = 8 << 20
+	rounds     = 3
+	// worthwhile is the most time that ublk may take, against FUSE. A tie goes to FUSE, which needs
+	// no device and no thread for each drive.
+	worthwhile = 0.9
+)
+
+// record remembers a measurement, for as long as its key holds.
+type record struct {
+	key
+	// Ratio is ublk's time over FUSE's.
+	Ratio float64 `json:"ratio"`
+}
+
+type key struct {
+	Version int    `json:"version"`
+	Kernel  string `json:"kernel"`
+	Warren  string `json:"warren"`
+}
+
+// Choose returns what slots are to ask for, given hostd's flag. Auto leaves the choice to the
+// volume server's flag, and then to a measurement.
+func Choose(ctx context.Context, volumes slot.Served, flag storageapi.Block, log *slog.Logger) (storageapi.Block, error) {
+	chosen := func(block storageapi.Block, why string) {
+		log.Info("chose the front end for drives", "block", block, "reason", why)
+	}
+	if flag == storageapi.FUSE {
+		chosen(flag, "--block")
+		return flag, nil
+	}
+	support, err := storageapi.DescribeBlock.Call(ctx, volumes.Client, rpc.Empty{})
+	if err != nil { // hostd can be newer than the volume server
+		support.NoUblk = "the volume server does not offer ublk: " + err.Error()
+	}
+	switch forced := flag == storageapi.Ublk || support.Block == storageapi.Ublk; {
+	case forced && support.NoUblk != "":
+		return "", fmt.Errorf("--block ublk: %s", support.NoUblk)
+	case forced:
+		chosen(storageapi.Ublk, "--block")
+		return storageapi.Ublk, nil
+	case support.NoUblk != "":
+		chosen(storageapi.FUSE, support.NoUblk)
+		return storageapi.FUSE, nil
+	}
+	ratio, err := remembered(filepath.Join(volumes.Dir, recordFile), func() (float64, error) { return compare(ctx, volumes) })
+	if err != nil {
+		chosen(storageapi.FUSE, "the measurement failed: "+err.Error())
+		return storageapi.FUSE, ctx.Err()
+	}
+	why := fmt.Sprintf("ublk takes %.2f of FUSE's time", ratio)
+	if ratio > worthwhile {
+		chosen(storageapi.FUSE, why)
+		return storageapi.FUSE, nil
+	}
+	chosen(storageapi.Ublk, why)
+	return storageapi.Auto, nil
+}
+
+// remembered measures only once for each kernel and release of Warren.
+func remembered(path string, measure func() (float64, error)) (float64, error) {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // fails only for a bad pointer
+	now := key{Version: 1, Kernel: unix.ByteSliceToString(name.Release[:]) + " " + unix.ByteSliceToString(name.Version[:]), Warren: version.String()}
+	var r record
+	if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &r) == nil && r.key == now && r.Ratio > 0 {
+		return r.Ratio, nil
+	}
+	ratio, err := measure()
+	if err != nil {
+		return 0, err
+	}
+	data, err := json.Marshal(record{now, ratio})
+	if err != nil {
+		return 0, err
+	}
+	return ratio, atomicfile.Write(path, data, 0o600)
+}
+
+// compare returns the geometric mean, over diskload's cases, of ublk's best time over FUSE's.
+func compare(ctx context.Context, volumes slot.Served) (float64, error) {
+	best := map[storageapi.Block]map[string]time.Duration{storageapi.FUSE: {}, storageapi.Ublk: {}}
+	for range rounds {
+		for block, least := range best {
+			volumes.Block = block
+			blank := storageapi.AttachRequest{Blank: true, DiskBytes: diskload.Areas * areaBytes}
+			err := WithSlot(ctx, volumes, blank, func(_ storageapi.Slot, drive string) error {
+				target := diskload.Target{Path: drive, AreaBytes: areaBytes, Threads: true}
+				if err := target.WriteLayer(0, 1); err != nil {
+					return err
+				}
+				times, err := target.Measure()
+				for name, t := range times {
+					least[name] = min(t, cmp.Or(least[name], t))
+				}
+				return err
+			})
+			if err != nil {
+				return 0, err
+			}
+		}
+	}
+	var sum float64
+	for name, t := range best[storageapi.Ublk] {
+		sum += math.Log(float64(t) / float64(best[storageapi.FUSE][name]))
+	}
+	return math.Exp(sum / float64(len(best[storageapi.Ublk]))), nil
+}
+
+// Tidy removes the slots of a measurement that an earlier hostd did not finish.
+func Tidy(ctx context.Context, volumes slot.Served, slots []storageapi.SlotStatus) (err error) {
+	for _, s := range slots {
+		if strings.HasPrefix(s.Name, scratchPrefix) {
+			err = errors.Join(err, volumes.Remove(ctx, s.Name))
+		}
+	}
+	return err
+}

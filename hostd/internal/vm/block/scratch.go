@@ -1,0 +1,27 @@
+package block
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"strings"
+
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/slot"
+)
+
+const scratchPrefix = "measure-"
+
+// WithSlot calls f with a slot that has no VM, and with the path of its root drive.
+func WithSlot(ctx context.Context, volumes slot.Served, req storageapi.AttachRequest, f func(s storageapi.Slot, drive string) error) (err error) {
+	req.Name = scratchPrefix + strings.ToLower(rand.Text())
+	defer func() { err = errors.Join(err, volumes.Remove(context.WithoutCancel(ctx), req.Name)) }()
+	// Were this call abandoned, the slot could appear after its removal.
+	if err := volumes.Add(context.WithoutCancel(ctx), req.Name, 0); err != nil {
+		return err
+	}
+	if err := volumes.Attach(ctx, req); err != nil {
+		return err
+	}
+	return f(req.Slot, volumes.Path(req.Name)+"/"+storageapi.DriveFile(0))
+}

@@ -1,0 +1,246 @@
+// Package slot makes, ahead of time, everything that a VM needs from its host: a uid, a network
+// namespace, a cgroup, a directory of volumes and a VMM.
+package slot
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/cgroup"
+	"github.com/warren-vm/warren/hostd/internal/vm/network"
+	"github.com/warren-vm/warren/hostd/internal/vm/vmm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/trace"
+)
+
+// FirstUID is the uid of index 0. It lies above the ranges that distributions hand out.
+const FirstUID = 1_900_000_000
+
+// destroyTimeout bounds the wait for a killed VMM, which can be stuck in a read of the store.
+const destroyTimeout = 5 * time.Minute
+
+// Slot is the place of one VM. It is used once.
+type Slot struct {
+	// Name is also the name of its directory of volumes.
+	Name  string
+	Net   *network.Namespace
+	Group *cgroup.Group
+	VM    vmm.VM
+	Jail  vmm.Jail
+
+	index int
+}
+
+// Maker makes and destroys slots. It is safe for concurrent use.
+type Maker struct {
+	// Dir is the host's data directory.
+	Dir    string
+	Driver vmm.Driver
+	// OtherDrivers are other releases of the same VMM, which only restore what they captured.
+	OtherDrivers map[hostrpc.Class]vmm.Driver
+	Network      *network.Host
+	Cgroups      *cgroup.Parent
+	Volumes      Volumes
+	Logger       *slog.Logger
+
+	nextIndex atomic.Int64
+}
+
+// Volumes provides slots with their files.
+type Volumes interface {
+	// Add makes a slot's directory.
+	Add(ctx context.Context, slot string, uid int) error
+	// Attach fills it.
+	Attach(ctx context.Context, req storageapi.AttachRequest) error
+	// Remove discards it, and succeeds if there is none.
+	Remove(ctx context.Context, slot string) error
+	// Path returns where it is.
+	Path(slot string) string
+}
+
+func (m *Maker) slotsDir() string { return filepath.Join(m.Dir, vmm.JailsDir) }
+
+// newSlot describes a slot without touching the system.
+func (m *Maker) newSlot(name string, index int) *Slot {
+	s := &Slot{Name: name, index: index}
+	s.Jail = vmm.Jail{
+		Dir:     filepath.Join(m.slotsDir(), name),
+		Volumes: m.Volumes.Path(name),
+		UID:     FirstUID + index,
+		Tap:     network.TapName,
+		Enter: func(attr *syscall.SysProcAttr) (func(), error) {
+			if err := s.Net.Enter(); err != nil {
+				return nil, err
+			}
+			return s.Group.Enter(attr)
+		},
+	}
+	return s
+}
+
+func groupName(index int) string { return fmt.Sprintf("slot-%d", index) }
+
+// Make returns an empty slot.
+func (m *Maker) Make(ctx context.Context) (*Slot, error) { return m.makeFor(ctx, m.Driver) }
+
+func (m *Maker) makeFor(ctx context.Context, driver vmm.Driver) (*Slot, error) {
+	name := strings.ToLower(rand.Text()[:16])
+	index, err := m.claim(name)
+	if err != nil {
+		return nil, err
+	}
+	s := m.newSlot(name, index)
+	if err := m.furnish(ctx, s, driver); err != nil {
+		m.Destroy(s)
+		return nil, fmt.Errorf("make a slot: %w", err)
+	}
+	return s, nil
+}
+
+func (m *Maker) furnish(ctx context.Context, s *Slot, driver vmm.Driver) (err error) {
+	if err := os.MkdirAll(s.Jail.Dir, 0o700); err != nil {
+		return err
+	}
+	if s.Group, err = m.Cgroups.Group(groupName(s.index)); err != nil {
+		return err
+	}
+	if s.Net, err = m.Network.Add(s.index, s.Jail.UID); err != nil {
+		return err
+	}
+	if err := m.Volumes.Add(ctx, s.Name, s.Jail.UID); err != nil {
+		return err
+	}
+	s.VM, err = driver.Open(ctx, s.Jail)
+	return err
+}
+
+// Load says what a slot is to run.
+type Load struct {
+	Capture string
+	Machine hostrpc.Machine
+	// Boot leaves the capture's memory out.
+	Boot bool
+}
+
+// Limits returns what a VMM may use on behalf of a guest.
+func Limits(m hostrpc.Machine, t vmm.Traits) cgroup.Limits {
+	return cgroup.Limits{
+		// The extra half core is for devices, and the 64th of the memory for page tables.
+		MilliCPUs:   m.CPUs*1000 + 500,
+		MemoryBytes: int64(m.MemoryMiB+m.MemoryMiB/64+t.OverheadMiB) << 20,
+		PIDs:        m.CPUs + 256,
+	}
+}
+
+// Fill attaches the load's volumes to an empty slot, and leaves it ready for Boot or Restore.
+func (m *Maker) Fill(ctx context.Context, s *Slot, l Load) error {
+	traits := m.Driver.Traits()
+	if err := s.Group.SetLimits(Limits(l.Machine, traits)); err != nil {
+		return err
+	}
+	req := storageapi.AttachRequest{
+		Slot: storageapi.Slot{Name: s.Name}, Capture: l.Capture, LenientMemory: traits.LenientMemory,
+	}
+	trace.Mark(ctx, "slot")
+	if l.Boot {
+		req.BlankMemoryBytes, req.DiskBytes = int64(l.Machine.MemoryMiB)<<20, int64(l.Machine.DiskMiB)<<20
+		return m.Volumes.Attach(ctx, req)
+	}
+	if err := m.Volumes.Attach(ctx, req); err != nil {
+		return err
+	}
+	trace.Mark(ctx, "attach")
+	defer trace.Mark(ctx, "launch")
+	return s.VM.Prepare(ctx, l.Machine)
+}
+
+// Kill ends the slot's VMM, if it has one, and does not wait.
+func (s *Slot) Kill() {
+	if p := s.process(); p != nil {
+		p.Kill()
+	}
+}
+
+func (s *Slot) process() *vmm.Process {
+	if s.VM == nil {
+		return nil
+	}
+	return s.VM.Process()
+}
+
+// dead reports whether the slot's VMM was launched and has exited.
+func (s *Slot) dead() bool {
+	p := s.process()
+	if p == nil {
+		return false
+	}
+	select {
+	case <-p.Done():
+		return true
+	default:
+		return false
+	}
+}
+
+// stuckAfter is the time after which a killed VMM is taken to wait for one of its drives.
+const stuckAfter = 2 * time.Second
+
+// Destroy kills the VMM and removes all of the slot, however much of it was made. If a part
+// cannot be removed, the slot keeps its index, and the next Recover tries again.
+func (m *Maker) Destroy(s *Slot) {
+	ctx, cancel := context.WithTimeout(context.Background(), destroyTimeout)
+	defer cancel()
+	var errs []error
+	if p := s.process(); p != nil {
+		// A VMM cannot exit while a request to its block device waits for the store or for room. This ends such waits.
+		stuck := time.AfterFunc(stuckAfter, func() { _ = m.Volumes.Remove(ctx, s.Name) })
+		errs = append(errs, kill(ctx, p))
+		stuck.Stop()
+	}
+	s.Abandon()
+	if s.Group != nil {
+		errs = append(errs, s.Group.Remove())
+	}
+	// A volume server that does not answer has died, and its slots with it.
+	if err := m.Volumes.Remove(ctx, s.Name); errors.As(err, new(*rpc.Error)) && !errors.Is(err, rpc.Unavailable) {
+		errs = append(errs, err)
+	}
+	err := errors.Join(append(errs, os.RemoveAll(s.Jail.Dir))...)
+	if err == nil {
+		err = unclaim(s.index)
+	}
+	if err != nil {
+		m.Logger.Error("cannot remove a slot", "slot", s.Name, "error", err)
+	}
+}
+
+func kill(ctx context.Context, p *vmm.Process) error {
+	p.Kill()
+	select {
+	case <-p.Done():
+		return nil
+	case <-ctx.Done():
+		return fmt.Errorf("process %d outlives SIGKILL", p.PID)
+	}
+}
+
+// Abandon closes hostd's handles on the slot, and leaves its VMM running for Recover.
+func (s *Slot) Abandon() {
+	if s.VM != nil {
+		s.VM.Close()
+	}
+	if s.Net != nil {
+		_ = s.Net.Close() // only descriptors are closed
+	}
+}

@@ -1,0 +1,80 @@
+package volumelink
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"log/slog"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
+	"github.com/warren-vm/warren/hostd/internal/volume"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+const (
+	// patience is how long a request waits for its tree's home. The guest waits a little longer.
+	patience = 90 * time.Second
+	// tryTimeout gives up on a node or a home that has vanished in mid-call.
+	tryTimeout = 20 * time.Second
+)
+
+// Router takes guests' requests to their trees' homes.
+type Router struct {
+	Site *volume.Site
+	// Nodes reaches any node of the control plane.
+	Nodes  rpc.Client
+	Logger *slog.Logger
+
+	// warned is the Unix time of the last warning. A guest can cause them at will.
+	warned atomic.Int64
+}
+
+// Call waits out a home that restarts or moves. The reply is ESTALE if the volume was deleted.
+func (r *Router) Call(ctx context.Context, tree, session string, req fileop.Request) fileop.Reply {
+	limited, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	for delay := (backoff{}); ; {
+		reply, err := r.local(limited, tree, session, req)
+		again := false
+		// A host that cannot reach the store does not learn that the volume has moved.
+		if errors.Is(err, volume.ErrElsewhere) || errors.Is(err, rpc.Unavailable) {
+			reply, err = r.relay(limited, tree, session, req)
+			again = errors.Is(err, rpc.Unavailable) || !errors.As(err, new(*rpc.Error))
+		}
+		switch {
+		case err == nil:
+			return reply
+		case errors.Is(err, rpc.NotFound):
+			return fileop.Failure(req.ID, syscall.ESTALE)
+		case again && delay.wait(limited):
+			continue
+		}
+		if now := time.Now().Unix(); ctx.Err() == nil && r.warned.Swap(now) != now {
+			r.Logger.Warn("a guest's use of a persistent volume failed", "volume", tree, "error", err)
+		}
+		return fileop.Failure(req.ID, syscall.EIO)
+	}
+}
+
+func (r *Router) local(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {
+	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
+	defer cancel()
+	return r.Site.Call(ctx, tree, session, req)
+}
+
+func (r *Router) relay(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {
+	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
+	defer cancel()
+	body, err := r.Nodes.Post(ctx, hostrpc.TreeRelayPath+tree+"/"+session, bytes.NewReader(req.Encode()))
+	if err != nil {
+		return fileop.Reply{}, err
+	}
+	defer body.Close()
+	reply, err := fileop.ReadReply(body)
+	_, _ = body.Read(make([]byte, 1)) // seeing the end frees the connection for the next call
+	return reply, err
+}

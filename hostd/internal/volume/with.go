@@ -1,7 +1,0 @@
-package volume
-
-import "github.com/warren-vm/warren/hostd/internal/layer"
-
-// With returns a reference to the stack with one more layer on top. If share is set, that stack's layers
-// are never compacted.
-func (s *Stack) With(top *layer.Layer, share bool) *Stack { return s.next([]*layer.Layer{top}, share) }

@@ -1,0 +1,84 @@
+package simhost
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+// registerBuilds serves builds. An upload is any text, which is also the digest of all its selections.
+func (h *Host) registerBuilds(mux *http.ServeMux) {
+	hostrpc.Build.Handle(mux, func(_ context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (hostrpc.BuildResult, error) {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		return h.build(req, emit)
+	})
+	locked(h, mux, hostrpc.ReadDefaults, func(ref hostrpc.CaptureRef) (hostrpc.Defaults, error) {
+		_, err := h.open(ref.Capture)
+		return hostrpc.Defaults{User: "user"}, err
+	})
+	locked(h, mux, hostrpc.DigestFiles, func(req hostrpc.DigestRequest) (digests []hostrpc.FilesDigest, _ error) {
+		upload, err := h.open(req.Upload)
+		for range req.Selections {
+			digests = append(digests, hostrpc.FilesDigest{Digest: upload.disk})
+		}
+		return digests, err
+	})
+	mux.HandleFunc("POST "+hostrpc.UploadPath+"{capture}", func(w http.ResponseWriter, r *http.Request) {
+		text, err := io.ReadAll(r.Body)
+		if err != nil {
+			rpc.WriteError(w, err)
+			return
+		}
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.publish(r.PathValue("capture"), image{disk: string(text)})
+	})
+}
+
+func (h *Host) publish(id string, img image) {
+	h.hold(id, img)
+	h.cfg.Store.put(id, img)
+}
+
+// build appends each command, and in brackets each copy's source, to the disk. It fails at a command
+// that begins with "fail". The start command becomes the memory.
+func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (result hostrpc.BuildResult, err error) {
+	h.builds = append(h.builds, req)
+	img := image{disk: "base"}
+	if req.From != "" {
+		if img, err = h.open(req.From); err != nil {
+			return result, err
+		}
+	}
+	for i, step := range req.Steps {
+		emit(hostrpc.BuildOutput{Step: i, Title: true, Lines: []string{step.Title}})
+		if step.Run != nil && !step.Run.Optional {
+			command := step.Run.Argv[len(step.Run.Argv)-1]
+			if emit(hostrpc.BuildOutput{Step: i, Lines: []string{command}}); strings.HasPrefix(command, "fail") {
+				result.Failure = "a step failed: " + command
+				return result, nil
+			}
+			img.disk += " " + command
+		} else if step.Run != nil && h.FailOptionalSteps.Load() {
+			result.Incomplete = append(result.Incomplete, i)
+		} else if step.Copy != nil && step.Copy.Text == nil {
+			source, err := h.open(step.Copy.Upload + step.Copy.Disk)
+			if err != nil {
+				return result, err
+			}
+			img.disk += " [" + source.disk + "]"
+		}
+		if result.Done++; step.Capture != "" {
+			h.publish(step.Capture, image{disk: img.disk})
+		}
+	}
+	if req.Capture != "" {
+		h.publish(req.Capture, image{class: h.class(), disk: img.disk, memory: req.StartCommand})
+	}
+	return result, nil
+}

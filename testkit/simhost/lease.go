@@ -1,0 +1,71 @@
+package simhost
+
+import (
+	"context"
+	"time"
+
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+// send reports, and takes in the renewals.
+func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report) {
+	h.mu.Lock()
+	muted := h.muted
+	h.mu.Unlock()
+	if muted {
+		return
+	}
+	sent := time.Now()
+	reply, err := hostrpc.SendReport.Call(ctx, client, r)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.reportErr = err
+	for _, id := range reply.Renewed {
+		if v := h.vms[id]; v != nil && sent.Add(v.Lease-reply.Age).After(v.expiry) {
+			v.expiry = sent.Add(v.Lease - reply.Age)
+		}
+	}
+}
+
+func (h *Host) frozen(v *vm) bool {
+	return v.Lease > 0 && time.Now().After(v.expiry) && !h.cfg.Unfenced
+}
+
+// addressee needs h.mu. It returns the VM that traffic goes to, or else the refusal.
+func (h *Host) addressee(id hostrpc.VM) (_ *vm, refusal string) {
+	switch v, err := h.running(id); {
+	case err != nil || v.closed && !h.cfg.Unfenced:
+		return nil, hostrpc.RefusalNoVM
+	case h.frozen(v):
+		return nil, hostrpc.RefusalFrozen
+	default:
+		return v, ""
+	}
+}
+
+// Mute keeps the host's reports from being sent, or lets them through again. It still serves calls.
+func (h *Host) Mute(muted bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.muted = muted
+}
+
+// ReportError returns the error of the last report.
+func (h *Host) ReportError() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.reportErr
+}
+
+// Executes reports whether the host has a VM of the sandbox that is neither ended nor frozen.
+func (h *Host) Executes(sandbox string) bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for id, v := range h.vms {
+		if id.Sandbox == sandbox && v.end == nil && !h.frozen(v) {
+			return true
+		}
+	}
+	return false
+}

@@ -36,7 +36,7 @@ func overlay(t *testing.T, dir string) {
 func quickstartScripts(t *testing.T) (install, dev, use string) {
 	t.Helper()
 	var script string
-	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(textOf(t, harness.Root(t), "docs/quickstart.md"), -1) {
+	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(textOf(t, harness.Root(t), "docs/using/quickstart.md"), -1) {
 		script += block[1]
 	}
 	for _, edit := range [][2]string{

@@ -1,5 +1,5 @@
 # All of Warren on one x86-64 Linux machine with cgroup v2, with MinIO as the store.
-# Everything listens on the machine's loopback. See docs/deployment.md.
+# Everything listens on the machine's loopback. See docs/cluster/deployment.md.
 name: warren
 
 x-warren: &warren

@@ -1,4 +1,4 @@
-# docs/deployment.md has the steps, and the Secrets that they make.
+# docs/cluster/deployment.md has the steps, and the Secrets that they make.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: warren

@@ -12,7 +12,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// Limits on what a request may ask for. docs/api.md lists them.
+// Limits on what a request may ask for. docs/using/api.md lists them.
 const (
 	maxTimeoutSeconds = 365 * 24 * 60 * 60
 	// maxEnvBytes is below Linux's limit on one variable of a program.

@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-// Bounds on what users' requests wait for. docs/api.md lists them.
+// Bounds on what users' requests wait for. docs/using/api.md lists them.
 const (
 	// maxWaiters is for one sandbox or one idempotency key.
 	maxWaiters = 1024

@@ -28,6 +28,9 @@ import (
 // tombstoneLifetime is how long a Stop is remembered, in case it has overtaken its Start.
 const tombstoneLifetime = time.Minute
 
+// uploadHeadStart is the longest that the slot for a resume waits for the pause's upload.
+const uploadHeadStart = 2 * time.Second
+
 // Config is what a Manager works with.
 type Config struct {
 	// Dir holds the VMs' records.
@@ -284,7 +287,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 				in.setEnded(end)
 				vm.Destroy()
 				if req.Soon && !req.DiskOnly {
-					vm.ExpectResume(req.Capture)
+					m.expectResume(ctx, vm, req)
 				}
 				trace.Mark(ctx, "kill")
 				return nil
@@ -294,6 +297,21 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 			return fmt.Errorf("capture sandbox %s: %w", req.Sandbox, err)
 		}
 		return nil
+	})
+}
+
+// expectResume has a slot filled for a VM that was just paused. If the caller waits for the upload,
+// that gets the cores first, since no resume comes before the answer.
+func (m *Manager) expectResume(ctx context.Context, vm *microvm.VM, req hostrpc.CaptureRequest) {
+	if !req.Hurry {
+		vm.ExpectResume(req.Capture)
+		return
+	}
+	m.watchers.Go(func() {
+		ctx, cancel := context.WithTimeout(trace.Without(ctx), uploadHeadStart)
+		defer cancel()
+		_, _ = hostrpc.WaitDurable.Call(ctx, m.cfg.Host.Volumes, hostrpc.CaptureRef{Capture: req.Capture}) // the caller gets the outcome
+		vm.ExpectResume(req.Capture)
 	})
 }
 

@@ -38,7 +38,7 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 	hostrpc.SendReport.Handle(hosts, n.report)
 	hostrpc.ReadLogin.Handle(hosts, n.readLogin)
 	mounts := n.volumeRelay()
-	hosts.Handle(hostrpc.TreeRelayPath, mounts)
+	hosts.Handle(hostrpc.VolumeRelayPath, mounts)
 
 	enlist.Handle(nodes, n.enlist)
 	replaceFileToken.Handle(nodes, withLeader(n, n.replaceFileToken))

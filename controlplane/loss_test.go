@@ -162,8 +162,8 @@ func TestAChangeOfPolicyReachesRunningSandboxes(t *testing.T) {
 		eventually(t, "the VM follows "+onHostLoss, func() bool { return (c.guest(sb).Lease > 0) == (onHostLoss == "restore") })
 	}
 	// The platform's fault is made good once, and not again at once.
-	c.host.End(sb.ID, hostrpc.PlatformFault, "the volume server died")
-	c.awaitRestored(sb, c.host, "the volume server died")
+	c.host.End(sb.ID, hostrpc.PlatformFault, "the storage server died")
+	c.awaitRestored(sb, c.host, "the storage server died")
 	c.host.End(sb.ID, hostrpc.PlatformFault, "it died again")
 	c.wantEnded(sb, "it died again")
 

@@ -127,6 +127,6 @@ func TestWhatRanBeforeAHostsClassWasRenamedCarriesOn(t *testing.T) {
 	c.wantGuest(c.resume(running.ID), "old", "old")
 
 	// This one has only its template's capture to go back to.
-	c.host.End(unsaved.ID, hostrpc.PlatformFault, "the volume server died")
+	c.host.End(unsaved.ID, hostrpc.PlatformFault, "the storage server died")
 	eventually(t, "the sandbox is restored", func() bool { return c.get(unsaved.ID).Restored != nil && c.host.Executes(unsaved.ID) })
 }

@@ -29,19 +29,19 @@ func (c *cluster) content(status int, v client.Volume, header ...string) respons
 	return c.want(status, "PUT", "/volumecontent/"+v.ID+"/file?path=%2Fa+%25", "bytes", append(header, "Authorization", "Bearer "+v.Token)...)
 }
 
-// wantTrees collects, and then counts the trees in the store.
+// wantTrees collects, and then counts the volumes in the store.
 func (c *cluster) wantTrees(want int) {
 	c.t.Helper()
 	must(c.Collect(c.ctx))
-	if trees := c.store.Trees(); len(trees) != want {
-		c.t.Errorf("the store has the trees %v, want %d", trees, want)
+	if volumes := c.store.Volumes(); len(volumes) != want {
+		c.t.Errorf("the store has the volumes %v, want %d", volumes, want)
 	}
 }
 
 func (c *cluster) awaitHome(v client.Volume, h *simhost.Host) {
 	c.t.Helper()
 	eventually(c.t, "the host serves the volume", func() bool {
-		return must(c.Volume(c.ctx, v.ID)).Host == h.ID() && c.store.Trees()[v.ID].Home == h.ID()
+		return must(c.Volume(c.ctx, v.ID)).Host == h.ID() && c.store.Volumes()[v.ID].Home == h.ID()
 	})
 	var echo simhost.Echo
 	if c.content(200, v).into(&echo); echo.Host != h.ID() {
@@ -64,18 +64,18 @@ func TestAVolumeIsCreatedChangedAndDeleted(t *testing.T) {
 	other := c.volume("other")
 	wantError(t, errOf(c.UpdateVolume(c.ctx, "Data_1", other.Spec)), client.ErrConflict, "exists already")
 	v := must(c.UpdateVolume(c.ctx, "Data_1", client.VolumeSpec{Name: "data", SizeMB: 3}))
-	if limit := c.store.Trees()[made.VolumeID].MaxBytes; limit != 3<<20 || v.Token != made.Token || v.Host != c.host.ID() {
+	if limit := c.store.Volumes()[made.VolumeID].MaxBytes; limit != 3<<20 || v.Token != made.Token || v.Host != c.host.ID() {
 		t.Errorf("got %+v, and a limit of %d", v, limit)
 	}
 
 	var echo simhost.Echo
 	c.content(200, v, hostrpc.HeaderSandbox, "x").into(&echo)
-	if want := (simhost.Echo{Host: v.Host, Method: "PUT", URI: hostrpc.TreeContentPath + v.ID + "/file?path=%2Fa+%25", Body: "bytes"}); echo != want {
+	if want := (simhost.Echo{Host: v.Host, Method: "PUT", URI: hostrpc.VolumeContentPath + v.ID + "/file?path=%2Fa+%25", Body: "bytes"}); echo != want {
 		t.Errorf("got %+v, want %+v", echo, want)
 	}
 	c.content(401, client.Volume{ID: v.ID, Token: other.Token})
 	c.content(401, client.Volume{ID: "missing"})
-	c.host.Intercept(hostrpc.TreeContentPath+v.ID+"/file", func(context.Context, func()) error { return rpc.Errorf(rpc.NotFound, "no such path") })
+	c.host.Intercept(hostrpc.VolumeContentPath+v.ID+"/file", func(context.Context, func()) error { return rpc.Errorf(rpc.NotFound, "no such path") })
 	var refusal struct{ Code, Message string }
 	if c.content(404, v).into(&refusal); refusal.Code != "404" || refusal.Message != "no such path" {
 		t.Errorf("got %+v", refusal)
@@ -93,7 +93,7 @@ func TestAVolumeCannotGrowPastItsTeamsQuota(t *testing.T) {
 	v := must(c.CreateVolume(c.ctx, client.VolumeSpec{Name: "data", SizeMB: 1}))
 	c.setQuota(client.Resources{DiskMB: 2})
 	wantError(t, errOf(c.UpdateVolume(c.ctx, v.ID, client.VolumeSpec{Name: "data", SizeMB: 3})), client.ErrForbidden, "MiB of disk")
-	if limit := c.store.Trees()[v.ID].MaxBytes; limit != 1<<20 {
+	if limit := c.store.Volumes()[v.ID].MaxBytes; limit != 1<<20 {
 		t.Errorf("the home has a limit of %d bytes", limit)
 	}
 }
@@ -127,7 +127,7 @@ func TestMountsBelongToASandboxAndItsForks(t *testing.T) {
 			t.Errorf("%s has the mounts %v, want %v", what, got, want)
 		}
 	}
-	mount := hostrpc.Mount{Tree: v.ID, Path: "/mnt/a b"}
+	mount := hostrpc.Mount{Volume: v.ID, Path: "/mnt/a b"}
 	wantMounts("a new sandbox", sb, mount)
 	if body := c.want(http.StatusOK, "GET", "/sandboxes/"+sb.ID, "").body; !strings.Contains(body, `"volumeMounts":[{"name":"data","path":"/mnt/a b"}]`) {
 		t.Errorf("got %s", body)
@@ -143,19 +143,19 @@ func TestMountsBelongToASandboxAndItsForks(t *testing.T) {
 
 func TestFilesAreFreedWhateverIsInterrupted(t *testing.T) {
 	c := startCluster(t)
-	c.host.Intercept(string(hostrpc.PutTree), func(_ context.Context, serve func()) error {
+	c.host.Intercept(string(hostrpc.PutVolume), func(_ context.Context, serve func()) error {
 		serve()
 		return rpc.Errorf(rpc.Internal, "the disk failed")
 	})
 	wantError(t, errOf(c.CreateVolume(c.ctx, client.VolumeSpec{Name: "data"})), nil, "the disk failed")
 	c.wantTrees(0)
 
-	c.host.Intercept(string(hostrpc.PutTree), nil)
+	c.host.Intercept(string(hostrpc.PutVolume), nil)
 	c.volume("data")
-	c.host.Intercept(string(hostrpc.DeleteTree), func(context.Context, func()) error { return rpc.Errorf(rpc.Internal, "the store failed") })
+	c.host.Intercept(string(hostrpc.DeleteVolume), func(context.Context, func()) error { return rpc.Errorf(rpc.Internal, "the store failed") })
 	check(t, c.DeleteVolume(c.ctx, "data"))
 	wantError(t, errOf(c.Collect(c.ctx)), nil, "the store failed")
-	c.host.Intercept(string(hostrpc.DeleteTree), nil)
+	c.host.Intercept(string(hostrpc.DeleteVolume), nil)
 	c.restart()
 	c.awaitHealth()
 	c.wantTrees(0)
@@ -171,11 +171,11 @@ func TestADeletedVolumeIsKeptForTheGracePeriodAndForItsBackups(t *testing.T) {
 	check(t, c.DeleteVolume(c.ctx, "data"), c.DeleteVolume(c.ctx, "newer"))
 	later := must(c.CreateBackup(c.ctx, io.Discard))
 
-	passes := c.host.Calls(string(hostrpc.SweepTrees))
+	passes := c.host.Calls(string(hostrpc.SweepVolumes))
 	c.restart()
-	eventually(t, "a regular pass is made", func() bool { return c.host.Calls(string(hostrpc.SweepTrees)) > passes })
-	if trees := c.store.Trees(); len(trees) != 3 || trees[v.ID].Home != "" {
-		t.Errorf("within the grace period the store has %v", trees)
+	eventually(t, "a regular pass is made", func() bool { return c.host.Calls(string(hostrpc.SweepVolumes)) > passes })
+	if volumes := c.store.Volumes(); len(volumes) != 3 || volumes[v.ID].Home != "" {
+		t.Errorf("within the grace period the store has %v", volumes)
 	}
 	c.wantTrees(2)
 	check(t, c.DeleteBackup(c.ctx, backup))
@@ -193,7 +193,7 @@ func TestADrainMovesVolumesAndTheirFormerHomeCanBeRemoved(t *testing.T) {
 	heir := c.join(simhost.Config{})
 	c.awaitDrained(c.host)
 	c.awaitHome(v, heir)
-	if c.host.Calls(string(hostrpc.ReleaseTree)) == 0 {
+	if c.host.Calls(string(hostrpc.ReleaseVolume)) == 0 {
 		t.Error("the home was not asked to store its last changes")
 	}
 	check(t, c.RemoveHost(c.ctx, v.Host))
@@ -217,9 +217,9 @@ func TestAnotherHostTakesOverOnlyVolumesThatAreInTheStore(t *testing.T) {
 
 	other := c.join(simhost.Config{})
 	c.awaitHome(stored, other)
-	eventually(t, "the other host has been asked for both", func() bool { return other.Calls(string(hostrpc.PutTree)) >= 3 })
-	if host := must(c.Volume(c.ctx, old.ID)).Host; host != c.host.ID() || len(c.store.Trees()) != 1 {
-		t.Fatalf("the volume is on host %s, and the store has %v", host, c.store.Trees())
+	eventually(t, "the other host has been asked for both", func() bool { return other.Calls(string(hostrpc.PutVolume)) >= 3 })
+	if host := must(c.Volume(c.ctx, old.ID)).Host; host != c.host.ID() || len(c.store.Volumes()) != 1 {
+		t.Fatalf("the volume is on host %s, and the store has %v", host, c.store.Volumes())
 	}
 	wantError(t, c.RemoveHost(c.ctx, c.host.ID()), client.ErrConflict, "only copy")
 

@@ -10,7 +10,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// Unnamed is the Config.StoreAt of a host whose volume server does not say which store it has.
+// Unnamed is the Config.StoreAt of a host whose storage server does not say which store it has.
 const Unnamed = "-"
 
 // SetStore changes the host's store, or its way to it.

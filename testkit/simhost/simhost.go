@@ -93,7 +93,7 @@ type Host struct {
 	calls     map[string]int
 	builds    []hostrpc.BuildRequest
 	pass      pass
-	// unserved is for the report about trees.
+	// unserved is for the report about volumes.
 	unserved []string
 	told     hostrpc.ClusterStore
 }
@@ -164,11 +164,11 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		}
 		h.mu.Lock()
 		r := hostrpc.Report{
-			Address: address, Hostname: "simulated", Class: h.class(), OtherClasses: h.otherClasses, Labels: h.cfg.Labels, HasBaseImage: true, Site: h.cfg.Site.ID,
+			Address: address, Hostname: "simulated", Class: h.class(), OtherClasses: h.otherClasses, Labels: h.cfg.Labels, Site: h.cfg.Site.ID,
 			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
 		}
 		r.Store = h.storeStatus()
-		r.Trees = &hostrpc.TreeReport{Unserved: slices.Clone(h.unserved)}
+		r.Volumes = &hostrpc.VolumeReport{Unserved: slices.Clone(h.unserved)}
 		for id, v := range h.vms {
 			r.VMs = append(r.VMs, v.status(id))
 		}
@@ -216,7 +216,7 @@ func (h *Host) handler() http.Handler {
 	hostrpc.WaitDurable.Handle(mux, h.waitDurable)
 	h.handleStore(mux)
 	h.handleImages(mux)
-	h.handleTrees(mux)
+	h.handleVolumes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(hostrpc.HeaderSandbox) != "" {
 			h.serveGuest(w, r)

@@ -29,7 +29,7 @@ type Store struct {
 	full      bool
 	// registry maps references to what is Published.
 	registry sync.Map
-	trees    trees
+	volumes  volumes
 }
 
 func (s *Store) get(id string) (image, bool) {

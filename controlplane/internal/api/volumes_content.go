@@ -47,19 +47,19 @@ func (a *api) serveContent(r request, kind string) error {
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
 	defer context.AfterFunc(a.Stopping, cancel)()
-	return passToHome(r.w, r.WithContext(ctx), a.Fleet.Transport(v.Host), v, hostrpc.TreeContentPath+v.ID+"/"+kind)
+	return passToHome(r.w, r.WithContext(ctx), a.Fleet.Transport(v.Host), v, hostrpc.VolumeContentPath+v.ID+"/"+kind)
 }
 
-// VolumeRelay serves hostrpc.TreeRelayPath, for callers that have proved to be hosts.
+// VolumeRelay serves hostrpc.VolumeRelayPath, for callers that have proved to be hosts.
 type VolumeRelay struct {
 	Store     *state.Store
 	Transport func(host string) http.RoundTripper
 }
 
 func (vr VolumeRelay) parse(r *http.Request) (_ state.Volume, session string, ok bool) {
-	rest, ok := strings.CutPrefix(r.URL.Path, hostrpc.TreeRelayPath)
+	rest, ok := strings.CutPrefix(r.URL.Path, hostrpc.VolumeRelayPath)
 	id, session, _ := strings.Cut(rest, "/")
-	if !ok || !hostrpc.IsTreeName(session) {
+	if !ok || !hostrpc.IsVolumeName(session) {
 		return state.Volume{}, "", false
 	}
 	v, _ := vr.Store.View().VolumeByID(id)
@@ -76,7 +76,7 @@ func (vr VolumeRelay) Knows(r *http.Request) bool {
 func (vr VolumeRelay) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if v, session, ok := vr.parse(r); !ok {
 		rpc.WriteError(w, rpc.Errorf(rpc.NotFound, "the volume was deleted"))
-	} else if err := passToHome(w, r, vr.Transport(v.Host), v, hostrpc.TreeCallPath+v.ID+"/"+session); err != nil {
+	} else if err := passToHome(w, r, vr.Transport(v.Host), v, hostrpc.VolumeCallPath+v.ID+"/"+session); err != nil {
 		rpc.WriteError(w, err)
 	}
 }

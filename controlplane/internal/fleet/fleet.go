@@ -174,7 +174,7 @@ func (f *Fleet) Observe(id string, r hostrpc.Report) {
 		}
 	}
 	h.wake()
-	if !before.Up() || before.Fault != r.Fault || before.Class != r.Class || before.HasBaseImage != r.HasBaseImage || !maps.Equal(before.Labels, r.Labels) {
+	if !before.Up() || before.Fault != r.Fault || before.Class != r.Class || !maps.Equal(before.Labels, r.Labels) {
 		f.notify()
 	}
 }

@@ -47,8 +47,8 @@ func TestPlacementPrefersRoomThenCachedDataThenFreeMemory(t *testing.T) {
 
 func TestAHostsFaultIsTheReasonUntilItMends(t *testing.T) {
 	f := newFleet(t)
-	f.Observe("h", hostrpc.Report{Fault: "the volume server is down"})
-	if err := f.Check(anyHost); !errors.Is(err, rpc.Unavailable) || !strings.Contains(err.Error(), "volume server") {
+	f.Observe("h", hostrpc.Report{Fault: "the storage server is down"})
+	if err := f.Check(anyHost); !errors.Is(err, rpc.Unavailable) || !strings.Contains(err.Error(), "storage server") {
 		t.Errorf("got %v", err)
 	}
 	go f.Observe("h", hostrpc.Report{})

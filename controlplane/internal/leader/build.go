@@ -130,7 +130,7 @@ func (l *Leader) tryBuild(ctx context.Context, t state.Template, log *buildLog, 
 
 // buildBase makes the built-in template from a host's base image.
 func (l *Leader) buildBase(ctx context.Context, t state.Template, record func(state.Capture, state.Traits) error) error {
-	host, err := l.awaitHost(ctx, func(h fleet.Status) bool { return h.HasBaseImage })
+	host, err := l.awaitHost(ctx, func(fleet.Status) bool { return true })
 	if err != nil {
 		return err
 	}
@@ -311,11 +311,7 @@ func (l *Leader) Health() error {
 		}
 		return err
 	}
-	err = l.fleet.Check(fleet.Need{CaptureFor: func(h fleet.Status) (string, bool) { return "", h.HasBaseImage || h.Fault != "" }})
-	switch {
-	case errors.Is(err, fleet.ErrNoMatch):
-		return errors.New("no host has the base image: run `warren setup` on one")
-	case err != nil:
+	if err := l.fleet.Check(needAny(nil)); err != nil {
 		return err
 	}
 	return l.unbuilt(src.template)

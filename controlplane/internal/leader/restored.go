@@ -47,7 +47,7 @@ func (s *Stores) anyHost(ctx context.Context) (string, error) {
 		return "", h.Store.Location != "" || !h.Ready()
 	}})
 	if errors.Is(err, fleet.ErrNoMatch) {
-		return "", rpc.Errorf(rpc.Unavailable, "no ready host says which store it has; restart a volume server, so that it runs this release")
+		return "", rpc.Errorf(rpc.Unavailable, "no ready host says which store it has; restart a storage server, so that it runs this release")
 	} else if err != nil {
 		return "", err
 	}

@@ -112,7 +112,7 @@ func findMounts(view state.View, team string, mounts []state.Mount) ([]state.Mou
 
 func mountsOf(sb state.Sandbox) (mounts []hostrpc.Mount) {
 	for _, m := range sb.Mounts {
-		mounts = append(mounts, hostrpc.Mount{Tree: m.Volume, Path: m.Path})
+		mounts = append(mounts, hostrpc.Mount{Volume: m.Volume, Path: m.Path})
 	}
 	return mounts
 }

@@ -58,7 +58,7 @@ func (h *homes) choose(site string, arriving int) (home string) {
 	defer h.mu.Unlock()
 	view, fewest := h.l.store.View(), 0
 	for _, host := range h.l.fleet.Ready() {
-		if host.Trees == nil || site != "" && host.Site != site || host.Cordoned {
+		if host.Volumes == nil || site != "" && host.Site != site || host.Cordoned {
 			continue
 		}
 		n := h.arriving[host.ID]
@@ -77,8 +77,8 @@ func (h *homes) choose(site string, arriving int) (home string) {
 
 // put makes v.Host the volume's home, and clears v.Site if the store has all of the volume.
 func (h *homes) put(v *state.Volume) error {
-	reply, err := call(h.l, v.Host, hostrpc.PutTree, hostrpc.PutTreeRequest{
-		TreeRef: hostrpc.TreeRef{Tree: v.ID}, Create: v.Phase == state.VolumeCreating, MaxBytes: int64(v.SizeMiB) << 20, Epoch: h.l.newEpoch(),
+	reply, err := call(h.l, v.Host, hostrpc.PutVolume, hostrpc.PutVolumeRequest{
+		VolumeRef: hostrpc.VolumeRef{Volume: v.ID}, Create: v.Phase == state.VolumeCreating, MaxBytes: int64(v.SizeMiB) << 20, Epoch: h.l.newEpoch(),
 	})
 	if err != nil {
 		return hostError("set up the volume", v.Host, err)
@@ -116,19 +116,19 @@ func (h *homes) tendAll(view state.View, at time.Time) (next time.Time) {
 }
 
 func unserved(host fleet.Status) []string {
-	if !host.Ready() || host.Trees == nil {
+	if !host.Ready() || host.Volumes == nil {
 		return nil
 	}
-	return host.Trees.Unserved
+	return host.Volumes.Unserved
 }
 
 func mustUpload(v state.Volume, host fleet.Status) bool {
-	return v.Site != "" && host.Ready() && host.Trees != nil && host.Site == v.Site
+	return v.Site != "" && host.Ready() && host.Volumes != nil && host.Site == v.Site
 }
 
 func (h *homes) mustRelease(v state.Volume) bool {
 	host := h.l.fleet.Status(v.Host)
-	return v.Phase == state.VolumeDeleted && !v.Released && host.Ready() && host.Trees != nil
+	return v.Phase == state.VolumeDeleted && !v.Released && host.Ready() && host.Volumes != nil
 }
 
 // failed reports whether the host has been unable to serve for volumeMoveAfter.
@@ -213,8 +213,8 @@ func (h *homes) move(v state.Volume, site string) error {
 		defer h.mu.Unlock()
 		h.arriving[v.Host]--
 	}()
-	if from.Ready() && from.Trees != nil {
-		if _, err := call(h.l, from.ID, hostrpc.ReleaseTree, hostrpc.TreeRef{Tree: v.ID}); err != nil {
+	if from.Ready() && from.Volumes != nil {
+		if _, err := call(h.l, from.ID, hostrpc.ReleaseVolume, hostrpc.VolumeRef{Volume: v.ID}); err != nil {
 			return hostError("hand over the volume", from.ID, err)
 		}
 	}
@@ -227,7 +227,7 @@ func (h *homes) move(v state.Volume, site string) error {
 
 // release ends the use of a deleted volume by the guests on its home, whose calls pass no node.
 func (h *homes) release(v state.Volume) error {
-	if _, err := call(h.l, v.Host, hostrpc.ReleaseTree, hostrpc.TreeRef{Tree: v.ID}); err != nil {
+	if _, err := call(h.l, v.Host, hostrpc.ReleaseVolume, hostrpc.VolumeRef{Volume: v.ID}); err != nil {
 		return err
 	}
 	v.Released = true

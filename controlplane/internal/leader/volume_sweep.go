@@ -31,12 +31,12 @@ func (h *homes) sweep(grace time.Duration) (total hostrpc.SweepResult, failures 
 	}
 	var hosts []string
 	for first := range view.VolumeHomes() {
-		if host := h.l.fleet.Status(first.Host); host.Ready() && host.Trees != nil {
+		if host := h.l.fleet.Status(first.Host); host.Ready() && host.Volumes != nil {
 			hosts = append(hosts, host.ID)
 		}
 	}
 	add(hostrpc.SweepResult{}, eachHost(slices.Compact(hosts), "sweep the volumes", func(host string) error {
-		result, err := call(h.l, host, hostrpc.SweepTrees, hostrpc.SweepTreesRequest{Grace: grace})
+		result, err := call(h.l, host, hostrpc.SweepVolumes, hostrpc.SweepVolumesRequest{Grace: grace})
 		add(result, nil)
 		return err
 	}))
@@ -72,7 +72,7 @@ func (h *homes) free(id string) (result hostrpc.SweepResult, _ error) {
 	if host == "" {
 		return result, nil // until a host can
 	}
-	if result, err = call(h.l, host, hostrpc.DeleteTree, hostrpc.TreeRef{Tree: id}); err != nil {
+	if result, err = call(h.l, host, hostrpc.DeleteVolume, hostrpc.VolumeRef{Volume: id}); err != nil {
 		return result, hostError("delete a volume's files", host, err)
 	}
 	return result, h.l.log.Apply(state.ForgetVolume{ID: id})

@@ -43,7 +43,7 @@ func (c ClusterStore) Equal(other ClusterStore) bool {
 }
 
 // StoreStatus is what a host last saw of its store. An outage leaves it as it was. It is zero if the
-// volume server is down, or is of a release that does not say.
+// storage server is down, or is of a release that does not say.
 type StoreStatus struct {
 	// Location is the store's directory, or its URL with any endpoint.
 	Location string `json:"location,omitempty"`

@@ -1,7 +1,7 @@
 package hostrpc
 
 // Eviction is a host's request that the control plane pause a VM, because memory is short or its
-// volume server is about to stop.
+// storage server is about to stop.
 type Eviction string
 
 // The kinds.

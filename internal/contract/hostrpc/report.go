@@ -20,12 +20,10 @@ type Report struct {
 	Fault string `json:"fault,omitempty"`
 	// Store is what the host sees of its store. If that is not the cluster's, the leader sets Fault.
 	Store StoreStatus `json:"store,omitzero"`
-	// HasBaseImage says whether a Build with no From can run here.
-	HasBaseImage bool `json:"has_base_image"`
-	// Site is the ID of the directory in which the host keeps trees.
+	// Site is the ID of the directory in which the host keeps volumes.
 	Site string `json:"site,omitempty"`
-	// Trees is nil if the host cannot serve trees from the store.
-	Trees *TreeReport `json:"trees,omitempty"`
+	// Volumes is nil if the host cannot serve volumes from the store.
+	Volumes *VolumeReport `json:"trees,omitempty"`
 
 	CPUs               int `json:"cpus"`
 	MemoryMiB          int `json:"memory_mib"`

@@ -90,7 +90,7 @@ type Cause string
 const (
 	Paused        Cause = "paused"   // by a Capture with Pause; the control plane must record it
 	WorkloadFault Cause = "workload" // the guest's kernel panicked, or the guest shut down
-	PlatformFault Cause = "platform" // the VMM, the volume server, the store or the host failed
+	PlatformFault Cause = "platform" // the VMM, the storage server, the store or the host failed
 )
 
 // End is how a VM ended.

@@ -51,7 +51,7 @@ func (d *daemon) report(ctx context.Context) error {
 
 func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
-		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, HasBaseImage: true, Site: d.trees.ID,
+		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, Site: d.trees.ID,
 		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(), OtherClasses: slices.Collect(maps.Keys(d.maker.OtherDrivers)),
 	}
@@ -67,7 +67,7 @@ func (d *daemon) snapshot() hostrpc.Report {
 	disk := status.Stats.Disk
 	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= storageapi.DiskRefusing
 	if r.Store = status.Store; r.Store.Location != "" { // a volume server that names no store cannot keep trees in it
-		r.Trees = d.trees.Report()
+		r.Volumes = d.trees.Report()
 	}
 	for _, c := range status.Captures {
 		if !build.Private(c.ID) {

@@ -137,7 +137,7 @@ type contentCall struct {
 
 func (s *Site) registerContent(mux *http.ServeMux) {
 	handle := func(method, kind string, serve func(contentCall) error) {
-		mux.HandleFunc(method+" "+hostrpc.TreeContentPath+"{id}/"+kind, func(w http.ResponseWriter, r *http.Request) {
+		mux.HandleFunc(method+" "+hostrpc.VolumeContentPath+"{id}/"+kind, func(w http.ResponseWriter, r *http.Request) {
 			q, err := parseQuery(r.URL.RawQuery)
 			c := contentCall{query: q, w: w, r: r}
 			if err == nil {

@@ -25,7 +25,7 @@ import (
 )
 
 func (h *host) request(method, kind, p, options string, body io.Reader) *http.Response {
-	target := h.rpc.Base + hostrpc.TreeContentPath + treeID + "/" + kind + "?path=" + url.QueryEscape(p) + "&" + options
+	target := h.rpc.Base + hostrpc.VolumeContentPath + treeID + "/" + kind + "?path=" + url.QueryEscape(p) + "&" + options
 	return ensure.Value(h.rpc.HTTP.Do(ensure.Value(http.NewRequest(method, target, body))))
 }
 

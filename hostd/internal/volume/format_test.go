@@ -51,7 +51,7 @@ func TestATreeOfVersion1IsServedWhileItIsUploaded(t *testing.T) {
 	ensure.Error(t, other.put(false, 64<<20), rpc.Damaged, "neither in the store nor on host")
 
 	stored := func() bool {
-		return ensure.Value(hostrpc.PutTree.Call(t.Context(), h.rpc, hostrpc.PutTreeRequest{TreeRef: treeRef, MaxBytes: 64 << 20})).Stored
+		return ensure.Value(hostrpc.PutVolume.Call(t.Context(), h.rpc, hostrpc.PutVolumeRequest{VolumeRef: treeRef, MaxBytes: 64 << 20})).Stored
 	}
 	if stored() {
 		t.Error("the tree counts as stored before its files are")

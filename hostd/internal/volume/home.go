@@ -49,7 +49,7 @@ func (s *Site) reopen(ctx context.Context, id string) (*tree, error) {
 		}
 		s.cfg.Logger.Error("cannot use this host's files of a persistent volume; reading it from the store", "volume", id, "error", err)
 	}
-	return s.takeOver(ctx, id, hostrpc.PutTreeRequest{Epoch: t.claim.Epoch})
+	return s.takeOver(ctx, id, hostrpc.PutVolumeRequest{Epoch: t.claim.Epoch})
 }
 
 // resume carries on with the files that an earlier hostd left.
@@ -69,7 +69,7 @@ func (t *tree) resume() error {
 
 // takeOver claims a tree and reads its index from the store. If the cluster may not take it from
 // its home, the result is a read-only copy.
-func (s *Site) takeOver(ctx context.Context, id string, req hostrpc.PutTreeRequest) (*tree, error) {
+func (s *Site) takeOver(ctx context.Context, id string, req hostrpc.PutVolumeRequest) (*tree, error) {
 	t := s.newTree(id)
 	if !req.Create && !hasLegacy(t.legacyDir) {
 		if whole, err := t.log.Whole(ctx); err != nil {

@@ -21,7 +21,7 @@ import (
 )
 
 var (
-	treeRef = hostrpc.TreeRef{Tree: treeID}
+	treeRef = hostrpc.VolumeRef{Volume: treeID}
 	syncing = fileop.Request{Args: fileop.Args{Op: fileop.Sync, Node: fileop.Root}}
 )
 
@@ -47,7 +47,7 @@ func (h *host) wantFile(path, want string) {
 }
 
 func (h *host) sweepAfter(grace time.Duration) hostrpc.SweepResult {
-	return ensure.Value(hostrpc.SweepTrees.Call(context.Background(), h.rpc, hostrpc.SweepTreesRequest{Grace: grace}))
+	return ensure.Value(hostrpc.SweepVolumes.Call(context.Background(), h.rpc, hostrpc.SweepVolumesRequest{Grace: grace}))
 }
 
 func TestEachCallOfTheContentAPISurvivesItsHome(t *testing.T) {
@@ -117,7 +117,7 @@ func TestAFormerHomeAcknowledgesNothing(t *testing.T) {
 	next.successor().wantBytes(file, "")
 
 	// Nor does a call of a deposed leader give it the tree back.
-	ensure.Error(t, ensure.ErrorOf(hostrpc.PutTree.Call(t.Context(), old.rpc, hostrpc.PutTreeRequest{TreeRef: treeRef, Epoch: 1})), rpc.Unavailable, "another host")
+	ensure.Error(t, ensure.ErrorOf(hostrpc.PutVolume.Call(t.Context(), old.rpc, hostrpc.PutVolumeRequest{VolumeRef: treeRef, Epoch: 1})), rpc.Unavailable, "another host")
 	if left := ensure.Value(os.ReadDir(old.localDir)); len(left) > 0 {
 		t.Errorf("the former home keeps %v", left)
 	}
@@ -127,7 +127,7 @@ func TestAHomeThatReleasesATreeLosesNothingAndIsNotWaitedFor(t *testing.T) {
 	old := newHost(t)
 	file := old.create("f")
 	stamp := stampOf(old.want(0, tracked(appending(file, "kept"), 0)))
-	ensure.Value(hostrpc.ReleaseTree.Call(t.Context(), old.rpc, treeRef))
+	ensure.Value(hostrpc.ReleaseVolume.Call(t.Context(), old.rpc, treeRef))
 	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), treeID, "s", reading(file))), ErrElsewhere, "")
 
 	next := openSite(t, Config{Dir: old.cfg.Dir, Host: "b", Store: old.store, Lease: time.Hour})
@@ -178,7 +178,7 @@ func TestSpaceIsReclaimedAfterTheGracePeriod(t *testing.T) {
 		t.Errorf("within the grace period: %+v", result)
 	}
 	h.store.unconfirmed.Store(true)
-	ensure.Error(t, ensure.ErrorOf(hostrpc.SweepTrees.Call(t.Context(), h.rpc, hostrpc.SweepTreesRequest{})), rpc.Conflict, "not confirmed")
+	ensure.Error(t, ensure.ErrorOf(hostrpc.SweepVolumes.Call(t.Context(), h.rpc, hostrpc.SweepVolumesRequest{})), rpc.Conflict, "not confirmed")
 	h.store.unconfirmed.Store(false)
 	h.kill()
 	h.opened()
@@ -188,7 +188,7 @@ func TestSpaceIsReclaimedAfterTheGracePeriod(t *testing.T) {
 	h = h.successor()
 	h.wantFile("/f", kept)
 
-	ensure.Value(hostrpc.DeleteTree.Call(t.Context(), h.rpc, treeRef))
+	ensure.Value(hostrpc.DeleteVolume.Call(t.Context(), h.rpc, treeRef))
 	ensure.Error(t, h.put(false, 1), rpc.Damaged, "neither in the store nor on host")
 	if left := ensure.Value(os.ReadDir(h.localDir)); len(left)+len(h.store.all()) > 0 {
 		t.Errorf("a deleted tree leaves %v and %q", left, h.store.keys(""))
@@ -221,7 +221,7 @@ func TestARestoredClusterOnlyReadsUntilItIsConfirmed(t *testing.T) {
 	drill.content(rpc.Conflict, "PUT file", "/g", "", "drill")
 	drill.want(syscall.EROFS, removing("f"))
 	drill.sweepAfter(0)
-	ensure.Error(t, ensure.ErrorOf(hostrpc.DeleteTree.Call(t.Context(), drill.rpc, treeRef)), rpc.Conflict, "")
+	ensure.Error(t, ensure.ErrorOf(hostrpc.DeleteVolume.Call(t.Context(), drill.rpc, treeRef)), rpc.Conflict, "")
 	if !maps.EqualFunc(before, live.store.all(), slices.Equal) {
 		t.Errorf("the store had %q, and has %q", slices.Sorted(maps.Keys(before)), live.store.keys(""))
 	}

@@ -19,7 +19,7 @@ import (
 const homeWait = 5 * time.Second
 
 func checkNames(id, session string) error {
-	if !hostrpc.IsTreeName(id) || !hostrpc.IsTreeName(session) {
+	if !hostrpc.IsVolumeName(id) || !hostrpc.IsVolumeName(session) {
 		return rpc.Errorf(rpc.Invalid, "%.80q and %.80q are not a volume's ID and a session", id, session)
 	}
 	return nil
@@ -67,22 +67,22 @@ func (s *Site) awaitTree(ctx context.Context, id string) (*tree, error) {
 }
 
 // Report is for the host's report.
-func (s *Site) Report() *hostrpc.TreeReport {
+func (s *Site) Report() *hostrpc.VolumeReport {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	maps.DeleteFunc(s.unserved, func(_ string, at time.Time) bool { return time.Since(at) > homeWait })
-	return &hostrpc.TreeReport{Unserved: slices.Sorted(maps.Keys(s.unserved))}
+	return &hostrpc.VolumeReport{Unserved: slices.Sorted(maps.Keys(s.unserved))}
 }
 
 // Register serves hostrpc's methods and paths for trees.
 func (s *Site) Register(mux *http.ServeMux) {
-	hostrpc.PutTree.Handle(mux, s.put)
-	hostrpc.ReleaseTree.Handle(mux, func(ctx context.Context, ref hostrpc.TreeRef) (rpc.Empty, error) {
-		return rpc.Empty{}, s.at(ctx, ref.Tree, func(p *place) error { return s.release(ctx, p, ref.Tree) })
+	hostrpc.PutVolume.Handle(mux, s.put)
+	hostrpc.ReleaseVolume.Handle(mux, func(ctx context.Context, ref hostrpc.VolumeRef) (rpc.Empty, error) {
+		return rpc.Empty{}, s.at(ctx, ref.Volume, func(p *place) error { return s.release(ctx, p, ref.Volume) })
 	})
-	hostrpc.DeleteTree.Handle(mux, s.delete)
-	hostrpc.SweepTrees.Handle(mux, s.sweep)
-	mux.HandleFunc("POST "+hostrpc.TreeCallPath+"{id}/{session}", func(w http.ResponseWriter, r *http.Request) {
+	hostrpc.DeleteVolume.Handle(mux, s.delete)
+	hostrpc.SweepVolumes.Handle(mux, s.sweep)
+	mux.HandleFunc("POST "+hostrpc.VolumeCallPath+"{id}/{session}", func(w http.ResponseWriter, r *http.Request) {
 		if reply, err := s.relayed(r); err != nil {
 			rpc.WriteError(w, err)
 		} else {
@@ -105,14 +105,14 @@ func (s *Site) relayed(r *http.Request) (fileop.Reply, error) {
 	return t.call(r.Context(), session, req)
 }
 
-func (s *Site) put(ctx context.Context, req hostrpc.PutTreeRequest) (reply hostrpc.PutTreeReply, _ error) {
+func (s *Site) put(ctx context.Context, req hostrpc.PutVolumeRequest) (reply hostrpc.PutVolumeReply, _ error) {
 	var t *tree
-	err := s.at(ctx, req.Tree, func(p *place) (err error) {
+	err := s.at(ctx, req.Volume, func(p *place) (err error) {
 		if open := p.tree.Load(); open != nil {
 			_ = open.checkClaim(ctx) // ends a tree that another host has had meanwhile; an outage shows below
 		}
-		if t, err = s.open(p, req.Tree); errors.Is(err, ErrElsewhere) {
-			t, err = s.takeOver(s.life, req.Tree, req)
+		if t, err = s.open(p, req.Volume); errors.Is(err, ErrElsewhere) {
+			t, err = s.takeOver(s.life, req.Volume, req)
 			p.tree.Store(t)
 		}
 		return err
@@ -121,7 +121,7 @@ func (s *Site) put(ctx context.Context, req hostrpc.PutTreeRequest) (reply hostr
 		return reply, err
 	}
 	s.mu.Lock()
-	delete(s.unserved, req.Tree)
+	delete(s.unserved, req.Volume)
 	s.opened.Raise()
 	s.mu.Unlock()
 	if !t.readOnly() {
@@ -133,19 +133,19 @@ func (s *Site) put(ctx context.Context, req hostrpc.PutTreeRequest) (reply hostr
 	return reply, err
 }
 
-func (s *Site) delete(ctx context.Context, ref hostrpc.TreeRef) (result hostrpc.SweepResult, err error) {
-	err = s.at(ctx, ref.Tree, func(p *place) error {
+func (s *Site) delete(ctx context.Context, ref hostrpc.VolumeRef) (result hostrpc.SweepResult, err error) {
+	err = s.at(ctx, ref.Volume, func(p *place) error {
 		if err := s.cfg.Store.CheckMayDelete(ctx); err != nil {
 			return err
 		}
-		if err := errors.Join(p.close(), os.RemoveAll(filepath.Join(s.localDir, ref.Tree))); err != nil {
+		if err := errors.Join(p.close(), os.RemoveAll(filepath.Join(s.localDir, ref.Volume))); err != nil {
 			return err
 		}
-		deleted, err := s.log(ref.Tree).Destroy(ctx)
+		deleted, err := s.log(ref.Volume).Destroy(ctx)
 		if count(&result, deleted); err != nil {
 			return err
 		}
-		return removeLegacy(filepath.Join(s.cfg.Dir, ref.Tree))
+		return removeLegacy(filepath.Join(s.cfg.Dir, ref.Volume))
 	})
 	return result, err
 }

@@ -93,7 +93,7 @@ func (s *Site) tidyRegularly(ctx context.Context) {
 	_ = tasks.Wait() // none returns an error
 }
 
-func (s *Site) sweep(ctx context.Context, req hostrpc.SweepTreesRequest) (result hostrpc.SweepResult, _ error) {
+func (s *Site) sweep(ctx context.Context, req hostrpc.SweepVolumesRequest) (result hostrpc.SweepResult, _ error) {
 	var mu sync.Mutex
 	var sweeps errgroup.Group
 	sweeps.SetLimit(parallelTrees)

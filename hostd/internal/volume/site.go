@@ -117,7 +117,7 @@ func siteID(dir, host string) (string, error) {
 
 // at calls f with a tree's place, locked.
 func (s *Site) at(ctx context.Context, id string, f func(*place) error) error {
-	if !hostrpc.IsTreeName(id) {
+	if !hostrpc.IsVolumeName(id) {
 		return rpc.Errorf(rpc.Invalid, "%.80q is not a volume's ID", id)
 	}
 	for {

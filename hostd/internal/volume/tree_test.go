@@ -53,8 +53,8 @@ func openHost(t testing.TB, objects *memoryStore, name string) *host {
 }
 
 func (h *host) put(create bool, maxBytes int64) error {
-	return ensure.ErrorOf(hostrpc.PutTree.Call(context.Background(), h.rpc, hostrpc.PutTreeRequest{
-		TreeRef: hostrpc.TreeRef{Tree: treeID}, Create: create, MaxBytes: maxBytes, Epoch: lastEpoch.Add(1),
+	return ensure.ErrorOf(hostrpc.PutVolume.Call(context.Background(), h.rpc, hostrpc.PutVolumeRequest{
+		VolumeRef: hostrpc.VolumeRef{Volume: treeID}, Create: create, MaxBytes: maxBytes, Epoch: lastEpoch.Add(1),
 	}))
 }
 

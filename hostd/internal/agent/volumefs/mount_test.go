@@ -67,8 +67,8 @@ func (v *storedVolume) takeOver() {
 	site.Register(mux)
 	server := httptest.NewServer(mux)
 	defer server.Close()
-	ensure.Value(hostrpc.PutTree.Call(v.t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
-		hostrpc.PutTreeRequest{TreeRef: hostrpc.TreeRef{Tree: "v"}, Create: v.epoch == 1, MaxBytes: 64 << 20, Epoch: v.epoch}))
+	ensure.Value(hostrpc.PutVolume.Call(v.t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
+		hostrpc.PutVolumeRequest{VolumeRef: hostrpc.VolumeRef{Volume: "v"}, Create: v.epoch == 1, MaxBytes: 64 << 20, Epoch: v.epoch}))
 	v.home.Store(site)
 }
 
@@ -89,7 +89,7 @@ type guest struct {
 func newGuest(t *testing.T, site *storedVolume, session string) *guest {
 	g := &guest{t: t, site: site, dir: t.TempDir()}
 	g.table = &Table{Address: loopback, Peer: loopback, MountPoint: func(path string) (string, error) { return path, nil }}
-	g.port = ensure.Value(g.table.Set([]hostrpc.Mount{{Tree: "v", Path: g.dir}}))[0]
+	g.port = ensure.Value(g.table.Set([]hostrpc.Mount{{Volume: "v", Path: g.dir}}))[0]
 	t.Cleanup(func() {
 		ensure.Value(g.table.Set(nil))
 		g.link.Close()
@@ -269,12 +269,12 @@ func TestARestoredGuestDropsMappedPages(t *testing.T) {
 func TestATableKeepsWhatItHasAndRemovesTheRest(t *testing.T) {
 	g := newGuest(t, newSite(t), "s")
 	log := g.openLog()
-	same := hostrpc.Mount{Tree: "v", Path: g.dir}
+	same := hostrpc.Mount{Volume: "v", Path: g.dir}
 	if ports := ensure.Value(g.table.Set([]hostrpc.Mount{same})); ports[0] != g.port {
 		t.Errorf("the port changed from %d to %d", g.port, ports[0])
 	}
 	ensure.Value(log.WriteString("kept"))
-	if _, err := g.table.Set([]hostrpc.Mount{{Tree: "v", Path: g.path("missing")}}); err == nil || !strings.Contains(err.Error(), "no such file") {
+	if _, err := g.table.Set([]hostrpc.Mount{{Volume: "v", Path: g.path("missing")}}); err == nil || !strings.Contains(err.Error(), "no such file") {
 		t.Errorf("a mount on nothing: %v", err)
 	}
 	if _, err := log.WriteString("lost"); !errors.Is(err, syscall.ENOTCONN) || len(ensure.Value(os.ReadDir(g.dir))) > 0 {

@@ -55,7 +55,7 @@ func readMessage(r io.Reader) ([]byte, error) {
 		return nil, err
 	}
 	n := order.Uint32(length[:])
-	if n > hostrpc.MaxTreeCallBytes-lengthBytes {
+	if n > hostrpc.MaxVolumeCallBytes-lengthBytes {
 		return nil, ErrMalformed
 	}
 	b := make([]byte, n)

@@ -45,7 +45,7 @@ func (v *VM) link(id hostrpc.VM, mounts []Mounted) (all []*volumelink.Link) {
 				Session: session,
 				Dial:    func(ctx context.Context) (net.Conn, error) { return v.slot.Net.Dial(ctx, m.Port) },
 				Call: func(ctx context.Context, req fileop.Request) fileop.Reply {
-					return v.host.Trees.Call(ctx, m.Tree, session, req)
+					return v.host.Trees.Call(ctx, m.Volume, session, req)
 				},
 			})
 		}

@@ -69,7 +69,7 @@ func (r *Router) local(ctx context.Context, tree, session string, req fileop.Req
 func (r *Router) relay(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
 	defer cancel()
-	body, err := r.Nodes.Post(ctx, hostrpc.TreeRelayPath+tree+"/"+session, bytes.NewReader(req.Encode()))
+	body, err := r.Nodes.Post(ctx, hostrpc.VolumeRelayPath+tree+"/"+session, bytes.NewReader(req.Encode()))
 	if err != nil {
 		return fileop.Reply{}, err
 	}

@@ -5,7 +5,7 @@
 #
 # SOURCE is the URL or the directory that holds the files of `make dist`. PREFIX is /usr/local by
 # default. Nothing is started or restarted. Nothing outside PREFIX is written, except a file that keeps
-# needrestart, where it is installed, from restarting the volume server.
+# needrestart, where it is installed, from restarting the storage server.
 set -eu
 
 die() {
@@ -76,7 +76,10 @@ main() {
 	for file in "$work/$programs"/warren*; do
 		put 755 "$file" "$prefix/bin"
 	done
-	put 644 "$work/${provider}_$platform.zip" "$prefix/share/terraform/plugins/registry.terraform.io/warren-vm/warren"
+	# Terraform and OpenTofu read the same mirror, but each looks under its own registry's name.
+	for registry in registry.terraform.io registry.opentofu.org; do
+		put 644 "$work/${provider}_$platform.zip" "$prefix/share/terraform/plugins/$registry/warren-vm/warren"
+	done
 	case $platform in
 	linux_amd64) units='server volumes hostd' settings='server host' ;;
 	linux_arm64) units=server settings=server ;;

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Generates the provider's registry pages, docs/index.md, docs/*resources and docs/data-sources, from the
 # schema of bin/terraform-provider-warren and from examples/. With --check it only fails if they are stale.
+# Either way it validates those examples, and the ones in docs/terraform.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 work=$(mktemp -d)
@@ -10,12 +11,23 @@ scripts/terraformrc.sh >"$work/terraformrc"
 export TF_CLI_CONFIG_FILE=$work/terraformrc
 cp -r examples "$work"
 
-# A page shows only examples that are valid.
+validate() {
+	report=$(terraform -chdir="$1" validate -no-color 2>&1) || { echo "$report" >&2; exit 1; }
+}
+
 for example in "$work"/examples/{resources,ephemeral-resources,data-sources}/*/; do
 	cp examples/provider/provider.tf "$example"
-	report=$(terraform -chdir="$example" validate -no-color 2>&1) || { echo "$report" >&2; exit 1; }
+	validate "$example"
 	rm "$example/provider.tf"
 done
+
+# The blocks in docs/terraform make one configuration, which builds app/Dockerfile.
+mkdir -p "$work/manual/app"
+echo 'FROM base' >"$work/manual/app/Dockerfile"
+for page in docs/terraform/*.md; do
+	sed -n '/^```terraform$/,/^```$/{/^```/!p;}' "$page" >"$work/manual/${page##*/}.tf"
+done
+validate "$work/manual"
 
 # tfplugindocs finds a provider only under its bare name.
 terraform -chdir="$work/examples/provider" providers schema -json |

@@ -29,7 +29,7 @@ type field[O any] struct {
 	get               func(O) attr.Value
 }
 
-// text is null for an empty string.
+// text returns s as an attribute, which is null if s is empty.
 func text(s string) attr.Value {
 	if s == "" {
 		return types.StringNull()

@@ -44,8 +44,8 @@ func (c Common) common() Common { return c }
 // model is the state M of an API object O.
 type model[M, O any] interface {
 	common() Common
-	// from returns the state that describes the object. The receiver, a plan or an earlier state,
-	// decides between spellings that mean the same.
+	// from returns the state that describes the object. Where two spellings mean the same, such as
+	// null and an empty list, it keeps the one in the receiver, which is a plan or an earlier state.
 	from(O) M
 }
 
@@ -157,7 +157,7 @@ func (r *managed[M, O]) Read(ctx context.Context, req resource.ReadRequest, resp
 		object, err := r.read(r.client, call, m.common().ID.ValueString())
 		switch {
 		case errors.Is(err, client.ErrNotFound):
-			// The framework wants an identity even now, and a CLI that keeps none, as OpenTofu 1.11, sent none.
+			// The framework requires an identity even for a removed resource, and OpenTofu 1.11 sends none.
 			resp.Diagnostics.Append(resp.Identity.SetAttribute(ctx, path.Root("id"), m.common().ID)...)
 			resp.State.RemoveResource(ctx)
 		case err != nil:

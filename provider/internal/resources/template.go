@@ -86,7 +86,7 @@ func templateAttributes() map[string]schema.Attribute {
 		"image": schema.StringAttribute{
 			MarkdownDescription: "An OCI image to start with in place of a parent, such as `python:3.12`. Each build asks the registry " +
 				"what the tag means, but a tag that has moved plans no change: name a digest to follow it. " +
-				"A private registry needs `warren registry login` first.",
+				"A private registry needs `warren_registry_credentials` or `warren registry login` first.",
 			Optional:   true,
 			Validators: []validator.String{stringvalidator.LengthBetween(1, 512), stringvalidator.ConflictsWith(path.MatchRoot("from_template"))},
 		},
@@ -186,7 +186,7 @@ func awaitBuild(ctx context.Context, c *client.Client, t client.Template) (clien
 
 // spec expects what an apply's plan holds: no unknown or null element.
 func (m templateModel) spec() client.TemplateSpec {
-	spec := client.TemplateSpec{
+	return client.TemplateSpec{
 		Name:         m.Name.ValueString(),
 		FromTemplate: m.FromTemplate.ValueString(),
 		Image:        m.Image.ValueString(),
@@ -194,14 +194,11 @@ func (m templateModel) spec() client.TemplateSpec {
 		MemoryMB:     int(m.MemoryMB.ValueInt64()),
 		DiskMB:       int(m.DiskMB.ValueInt64()),
 		Env:          mapOf(m.Env),
+		Run:          stringsOf(m.Run),
 		StartCommand: m.StartCommand.ValueString(),
 		ReadyCommand: m.ReadyCommand.ValueString(),
 		Drives:       drivesSpec(m.Drives),
 	}
-	for _, command := range m.Run.Elements() {
-		spec.Run = append(spec.Run, command.(types.String).ValueString())
-	}
-	return spec
 }
 
 func (m templateModel) from(t client.Template) templateModel {

@@ -58,8 +58,9 @@ func optionalSet(prior types.Set, values []string) types.Set {
 	return types.SetValueMust(types.StringType, elements)
 }
 
-func stringsOf(set types.Set) (values []string) {
-	for _, element := range set.Elements() {
+// stringsOf returns the elements of a list or a set.
+func stringsOf(collection interface{ Elements() []attr.Value }) (values []string) {
+	for _, element := range collection.Elements() {
 		if s, ok := element.(types.String); ok {
 			values = append(values, s.ValueString())
 		}

@@ -67,23 +67,23 @@ const (
 	readyTimeout = 10 * time.Minute
 	// stepTimeout bounds a trial, or a wait between trials.
 	stepTimeout = 20 * time.Minute
-	// lifetimeSeconds keeps deadlines out of the way.
+	// lifetimeSeconds is the sandboxes' timeout, long enough that none expires during a step.
 	lifetimeSeconds = 3600
 )
 
 // run is the state of one benchmark.
 type run struct {
 	Config
-	name      string
-	dataDir   string
-	config    dev.Config
-	objects   *objectServer
-	cluster   *dev.Cluster
-	api       *client.Client
-	template  client.Template
-	floor     *floor
-	enclosure *enclosure
-	report    Report
+	name     string
+	dataDir  string
+	config   dev.Config
+	objects  *objectServer
+	cluster  *dev.Cluster
+	api      *client.Client
+	template client.Template
+	floor    *floor
+	cgroup   *memoryCgroup
+	report   Report
 }
 
 // Run starts a Warren in a temporary directory, measures it, and removes it again. The process
@@ -119,10 +119,10 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 		defer stop()
 	}
 	if b.Name == DensityName {
-		if r.enclosure, err = r.enclose(); err != nil {
+		if r.cgroup, err = r.enterCgroup(); err != nil {
 			return nil, err
 		}
-		defer func() { err = errors.Join(err, r.enclosure.remove()) }()
+		defer func() { err = errors.Join(err, r.cgroup.remove()) }()
 	}
 	if r.cluster, err = dev.Start(ctx, r.config); err != nil {
 		return nil, err
@@ -203,7 +203,7 @@ func (r *run) prepare(ctx context.Context) (err error) {
 	return nil
 }
 
-// size returns the size that the run is to have.
+// size returns small in a run with --small, and otherwise usual.
 func (r *run) size(small, usual int) int {
 	if r.Small {
 		return small

@@ -19,17 +19,21 @@ const changeRound = `head -c 512K /dev/urandom >>/dev/shm/chain &&
 	dd if=/dev/urandom of=$HOME/chain bs=512K count=1 iflag=fullblock oflag=direct,append conv=notrunc status=none &&
 	echo done`
 
+// chainBench times a long chain of captures of one sandbox.
+type chainBench struct{ *run }
+
 // measureChain runs ten rounds per sample. With 20 samples it compares rounds 181 to 200 with
 // rounds 2 to 21.
 func measureChain(ctx context.Context, r *run) error {
+	b := chainBench{r}
 	// A checkpoint returns once it is in the store, so a pause is asked to do the same.
-	if err := r.chain(ctx, "checkpoint", func(ctx context.Context, id string) error {
+	if err := b.chain(ctx, "checkpoint", func(ctx context.Context, id string) error {
 		_, err := r.api.CreateSnapshot(ctx, id, client.CreateSnapshotRequest{})
 		return err
 	}); err != nil {
 		return err
 	}
-	if err := r.chain(ctx, "restore", func(ctx context.Context, id string) error {
+	if err := b.chain(ctx, "restore", func(ctx context.Context, id string) error {
 		if _, err := r.api.Pause(ctx, id, client.PauseRequest{}); err != nil {
 			return err
 		}
@@ -42,27 +46,27 @@ func measureChain(ctx context.Context, r *run) error {
 	return nil
 }
 
-func (r *run) chain(ctx context.Context, name string, capture func(ctx context.Context, id string) error) error {
-	rounds := r.size(3, 10) * r.Samples
-	store := growth{dir: dev.StoreDir(r.dataDir), seen: map[string]int64{}}
-	err := r.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
+func (b chainBench) chain(ctx context.Context, name string, capture func(ctx context.Context, id string) error) error {
+	rounds := b.size(3, 10) * b.Samples
+	store := growth{dir: dev.StoreDir(b.dataDir), seen: map[string]int64{}}
+	err := b.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
 		if _, err := store.added(); err != nil {
 			return err
 		}
 		for round := 1; round <= rounds; round++ {
-			windows := r.chainWindows(round, rounds)
-			elapsed, err := r.chainRound(ctx, sb, capture, name, windows)
+			windows := b.chainWindows(round, rounds)
+			elapsed, err := b.chainRound(ctx, sb, capture, name, windows)
 			if err != nil {
 				return fmt.Errorf("%s, round %d: %w", name, round, err)
 			}
-			r.settle(ctx) // so that what compaction writes counts towards this round
+			b.settle(ctx) // so that what compaction writes counts towards this round
 			stored, err := store.added()
 			if err != nil {
 				return err
 			}
-			r.say("%s %d/%d  %.1f ms  %.2f MiB", name, round, rounds, milliseconds(elapsed), stored)
+			b.say("%s %d/%d  %.1f ms  %.2f MiB", name, round, rounds, milliseconds(elapsed), stored)
 			for _, window := range windows {
-				r.report.add(name+"_stored_"+window, unitMiB, stored)
+				b.report.add(name+"_stored_"+window, unitMiB, stored)
 			}
 		}
 		return nil
@@ -70,42 +74,42 @@ func (r *run) chain(ctx context.Context, name string, capture func(ctx context.C
 	if err != nil {
 		return err
 	}
-	r.report.compare(name+"_time_ratio", medianRatio, name+"_time_late", name+"_time_early")
+	b.report.compare(name+"_time_ratio", medianRatio, name+"_time_late", name+"_time_early")
 	// A median would hide compaction, which writes much in few rounds.
-	r.report.compare(name+"_stored_ratio", meanRatio, name+"_stored_late", name+"_stored_early")
+	b.report.compare(name+"_stored_ratio", meanRatio, name+"_stored_late", name+"_stored_early")
 	return nil
 }
 
 // chainWindows names the series that a round belongs to. The first is the warm-up.
-func (r *run) chainWindows(round, rounds int) (windows []string) {
+func (b chainBench) chainWindows(round, rounds int) (windows []string) {
 	if round == 1 {
 		return nil
 	}
-	if round <= r.Samples+1 {
+	if round <= b.Samples+1 {
 		windows = append(windows, "early")
 	}
-	if round > rounds-r.Samples {
+	if round > rounds-b.Samples {
 		windows = append(windows, "late")
 	}
 	return append(windows, "all")
 }
 
 // chainRound changes the sandbox, and times its capture.
-func (r *run) chainRound(ctx context.Context, sb client.Sandbox, capture func(context.Context, string) error, name string, windows []string) (time.Duration, error) {
+func (b chainBench) chainRound(ctx context.Context, sb client.Sandbox, capture func(context.Context, string) error, name string, windows []string) (time.Duration, error) {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	if _, err := r.api.SetTimeout(ctx, sb.ID, client.TimeoutRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
+	if _, err := b.api.SetTimeout(ctx, sb.ID, client.TimeoutRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
 		return 0, err
 	}
-	if _, err := r.command(ctx, sb, changeRound); err != nil {
+	if _, err := b.command(ctx, sb, changeRound); err != nil {
 		return 0, err
 	}
-	began := r.settle(ctx)
+	began := b.settle(ctx)
 	ctx = trace.Start(ctx)
 	err := capture(ctx, sb.ID)
 	elapsed := time.Since(began)
 	for _, window := range windows {
-		record(r.report.addTime).traced(ctx, name+"_time_"+window, elapsed)
+		record(b.report.addTime).traced(ctx, name+"_time_"+window, elapsed)
 	}
 	return elapsed, err
 }

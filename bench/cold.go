@@ -23,7 +23,7 @@ const (
 	coldName       = "cold"
 	coldImageBytes = 2 << 30
 	coldCommand    = "python3 -c 'import json, ssl' && echo done"
-	// coldDelay stands for the distance to a cloud's store.
+	// coldDelay is added to each request to the store, to imitate a cloud's latency.
 	coldDelay = 20 * time.Millisecond
 )
 
@@ -73,21 +73,25 @@ func setAWS(env []string) (err error) {
 	return err
 }
 
+// coldBench times first reads on a host whose cache is empty.
+type coldBench struct{ *run }
+
 func measureCold(ctx context.Context, r *run) error {
-	if err := r.pullLargeImage(ctx); err != nil {
+	b := coldBench{r}
+	if err := b.pullLargeImage(ctx); err != nil {
 		return fmt.Errorf("prepare the image: %w", err)
 	}
-	drive, err := r.storeDrive(ctx)
+	drive, err := b.storeDrive(ctx)
 	if err != nil {
 		return fmt.Errorf("prepare the drive: %w", err)
 	}
-	near := func(ctx context.Context, keep record) error { return r.timeCold(ctx, keep, "cold", 0) }
+	near := func(ctx context.Context, keep record) error { return b.timeCold(ctx, keep, "cold", 0) }
 	far := func(ctx context.Context, keep record) error {
-		if err := r.timeCold(ctx, keep, "cold_delayed", coldDelay); err != nil {
+		if err := b.timeCold(ctx, keep, "cold_delayed", coldDelay); err != nil {
 			return err
 		}
 		// The host has just lost its cache, and no sandbox has this drive.
-		rate, err := r.timeSequential(ctx, drive)
+		rate, err := b.timeSequential(ctx, drive)
 		if err == nil && len(r.report.series("cold_delayed").Values) > 0 { // not the warm-up
 			r.report.add("sequential", "MiB/s", rate)
 		}
@@ -96,56 +100,56 @@ func measureCold(ctx context.Context, r *run) error {
 	if err := r.alternate(ctx, "round", near, far); err != nil {
 		return err
 	}
-	r.report.compare("fetched_mib", medianAlone, "fetched", "fetched")
-	r.report.compare("sequential_mib_per_second", medianAlone, "sequential", "sequential")
-	r.report.compare("cold_ms", medianAlone, "cold", "cold")
-	r.report.compare("cold_delayed_ms", medianAlone, "cold_delayed", "cold_delayed")
+	r.report.addMedian("fetched_mib", "fetched")
+	r.report.addMedian("sequential_mib_per_second", "sequential")
+	r.report.addMedian("cold_ms", "cold")
+	r.report.addMedian("cold_delayed_ms", "cold_delayed")
 	r.report.compare("cold_overhead_ms", medianDifference, "cold", "warm")
 	return nil
 }
 
 // pullLargeImage makes the run's template of Debian, with incompressible data to fill 2 GiB.
-func (r *run) pullLargeImage(ctx context.Context) error {
-	debian, err := imagetest.TarOfDisk(assetdir.DebianIn(cmp.Or(r.HostFlags["assets-dir"], assetdir.Default)).BaseImage())
+func (b coldBench) pullLargeImage(ctx context.Context) error {
+	debian, err := imagetest.TarOfDisk(assetdir.DebianIn(cmp.Or(b.HostFlags["assets-dir"], assetdir.Default)).BaseImage())
 	if err != nil {
 		return err
 	}
-	fill := r.size(1<<20, coldImageBytes-len(debian))
-	r.say("converting an image of %d MiB", (len(debian)+fill)>>20)
+	fill := b.size(1<<20, coldImageBytes-len(debian))
+	b.say("converting an image of %d MiB", (len(debian)+fill)>>20)
 	filler, _ := imagetest.Filler("data", int64(fill))
 	var elapsed time.Duration
-	r.template, elapsed, err = r.buildImage(ctx, client.TemplateSpec{Name: "cold"}, []imagetest.Layer{imagetest.Plain(debian), filler})
-	r.report.addTime("pull", elapsed)
+	b.template, elapsed, err = b.buildImage(ctx, client.TemplateSpec{Name: "cold"}, []imagetest.Layer{imagetest.Plain(debian), filler})
+	b.report.addTime("pull", elapsed)
 	return err
 }
 
 // timeCold times a first sandbox on a host that has lost all its local data, and then a second one.
 // The bytes are all that the store has sent since the host's start.
-func (r *run) timeCold(ctx context.Context, keep record, series string, delay time.Duration) error {
-	err := r.restart(ctx, func() error {
-		r.objects.sentBytes.Store(0)
-		r.objects.requests.Store(0)
-		return os.RemoveAll(filepath.Join(r.dataDir, "host", "volumes"))
+func (b coldBench) timeCold(ctx context.Context, keep record, series string, delay time.Duration) error {
+	err := b.restart(ctx, func() error {
+		b.objects.sentBytes.Store(0)
+		b.objects.requests.Store(0)
+		return os.RemoveAll(filepath.Join(b.dataDir, "host", "volumes"))
 	})
 	if err != nil {
 		return err
 	}
 	timed := func(series string) error {
-		began := r.settle(ctx)
+		began := b.settle(ctx)
 		ctx := trace.Start(ctx)
-		return r.withSandbox(ctx, coldCommand, func(client.Sandbox) error {
+		return b.withSandbox(ctx, coldCommand, func(client.Sandbox) error {
 			keep.traced(ctx, series, time.Since(began))
 			return nil
 		})
 	}
-	r.objects.delay.Store(int64(delay))
+	b.objects.delay.Store(int64(delay))
 	err = timed(series)
-	if r.objects.delay.Store(0); err != nil || delay > 0 {
+	if b.objects.delay.Store(0); err != nil || delay > 0 {
 		return err
 	}
-	if len(r.report.series(series).Values) > 0 { // not the warm-up
-		r.report.add("fetched", unitMiB, float64(r.objects.sentBytes.Load())/(1<<20))
-		r.report.add("requests", "requests", float64(r.objects.requests.Load()))
+	if len(b.report.series(series).Values) > 0 { // not the warm-up
+		b.report.add("fetched", unitMiB, float64(b.objects.sentBytes.Load())/(1<<20))
+		b.report.add("requests", "requests", float64(b.objects.requests.Load()))
 	}
 	return timed("warm")
 }

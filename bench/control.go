@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
-	"os"
 	"path/filepath"
 	"runtime"
 	"sync/atomic"
@@ -24,10 +23,10 @@ const ControlName = "control"
 const (
 	// smallCatalog is the number of images that the large catalog is compared with.
 	smallCatalog = 1000
-	// chores is how often a Raft snapshot and a collection are each timed.
-	chores = 3
-	// aging is how many samples' worth of sandboxes come and go before the measurement.
-	aging = 8
+	// upkeepSamples is how often a Raft snapshot and a collection are each timed.
+	upkeepSamples = 3
+	// warmUpRounds is how many times Calls sandboxes are created and deleted before the measurement.
+	warmUpRounds = 8
 )
 
 // ControlSizes are the sizes of the benchmark of the control plane.
@@ -70,7 +69,7 @@ func measureControl(ctx context.Context, r *run) (err error) {
 	small, large := c.newNodeSet("small"), c.newNodeSet("large")
 	defer small.stop()
 	defer large.stop()
-	if err := c.found(ctx, small, large); err != nil {
+	if err := c.makeBackup(ctx, small, large); err != nil {
 		return err
 	}
 	if err := c.restore(ctx, large, "large_", c.Images); err != nil {
@@ -79,7 +78,7 @@ func measureControl(ctx context.Context, r *run) (err error) {
 	if err := c.restore(ctx, small, "", smallCatalog); err != nil {
 		return err
 	}
-	if err := c.alternate(ctx, "round", c.turn(small, large, "", smallCatalog), c.turn(large, small, "large_", c.Images), c.timeFloor); err != nil {
+	if err := c.alternate(ctx, "round", c.timeCluster(small, large, "", smallCatalog), c.timeCluster(large, small, "large_", c.Images), c.timeFloor); err != nil {
 		return err
 	}
 	small.stop()
@@ -88,7 +87,7 @@ func measureControl(ctx context.Context, r *run) (err error) {
 		return err
 	}
 	if err := c.measureUpkeep(ctx, large); err != nil {
-		return large.explain(err)
+		return large.withLogs(err)
 	}
 
 	for _, name := range []string{"create_rate", "large_create_rate"} {
@@ -106,14 +105,15 @@ func measureControl(ctx context.Context, r *run) (err error) {
 		{"snapshot_create_p99_ms", "snapshot_create_p99"}, {"collection_create_p99_ms", "collection_create_p99"},
 		{"restart_ms", "restart"}, {"catch_up_ms", "large_catch_up"},
 	} {
-		report.compare(figure[0], medianAlone, figure[1], figure[1])
+		report.addMedian(figure[0], figure[1])
 	}
 	report.compare("peak_memory_mib", func(values, _ []float64) float64 { return quantile(values, 1) }, "peak_memory", "peak_memory")
 	return nil
 }
 
-// found makes the cluster that the two others are restored from, and gives each its hosts.
-func (c *control) found(ctx context.Context, one, other *nodeSet) error {
+// makeBackup starts a first cluster and takes the backup that the two measured ones are restored from.
+// It gives each of those its own copy of the hosts.
+func (c *control) makeBackup(ctx context.Context, one, other *nodeSet) error {
 	nodes := c.newNodeSet("first")
 	defer nodes.stop()
 	if err := nodes.start(ctx); err != nil {
@@ -125,7 +125,7 @@ func (c *control) found(ctx context.Context, one, other *nodeSet) error {
 		return err
 	}
 	if one.hosts, err = joinHosts(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), nodes.all[0].at.Cluster, token.Token); err != nil {
-		return nodes.explain(err)
+		return nodes.withLogs(err)
 	}
 	if err := nodes.awaitHosts(ctx); err != nil {
 		return err
@@ -135,15 +135,15 @@ func (c *control) found(ctx context.Context, one, other *nodeSet) error {
 		return err
 	}
 	c.report.Environment = describe(hosts[0], client.Template{})
-	c.report.Environment.Arch, c.report.Environment.CPUCount, c.report.Environment.MemoryMB = runtime.GOARCH, runtime.NumCPU(), kilobytes("/proc/meminfo", "MemTotal")>>10
-	if _, err := c.churn(ctx, nodes.api, func() string { return "base" }, upTo(aging*c.Calls)); err != nil {
-		return nodes.explain(err)
+	c.report.Environment.Arch, c.report.Environment.CPUCount, c.report.Environment.MemoryMB = runtime.GOARCH, runtime.NumCPU(), procField("meminfo", "MemTotal")>>10
+	if _, err := c.createAndDelete(ctx, nodes.api, func() string { return "base" }, upTo(warmUpRounds*c.Calls)); err != nil {
+		return nodes.withLogs(err)
 	}
 	if _, err = nodes.api.CreateBackup(ctx, &c.backup); err != nil {
 		return err
 	}
 	one.hosts.mute(true)
-	if other.hosts, err = one.hosts.twin(ctx); err == nil {
+	if other.hosts, err = one.hosts.clone(ctx); err == nil {
 		other.hosts.mute(true)
 	}
 	return err
@@ -175,19 +175,19 @@ func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, im
 	}
 	// This makes the leader connect to every host, as it would have in its first minutes.
 	_, err = nodes.api.Collect(ctx)
-	return nodes.explain(err)
+	return nodes.withLogs(err)
 }
 
-// turn times one cluster. Only its hosts report meanwhile, so the machine bears one fleet at a time.
-func (c *control) turn(nodes, other *nodeSet, prefix string, images int) trial {
+// timeCluster times one cluster. It mutes the other's hosts, whose reports would take CPU from it.
+func (c *control) timeCluster(nodes, other *nodeSet, prefix string, images int) trial {
 	return func(ctx context.Context, keep record) error {
 		other.hosts.mute(true)
 		nodes.hosts.mute(false)
 		time.Sleep(hostrpc.ReportInterval * 5 / 4)
 		began := time.Now()
-		took, err := c.churn(ctx, nodes.api, anyImage(images), upTo(c.Calls))
+		took, err := c.createAndDelete(ctx, nodes.api, anyImage(images), upTo(c.Calls))
 		if err != nil {
-			return nodes.explain(err)
+			return nodes.withLogs(err)
 		}
 		keep(prefix+"create", took.quantile(0, 0.5))
 		keep(prefix+"delete", took.quantile(1, 0.5))
@@ -210,38 +210,38 @@ func anyImage(images int) func() string {
 	return func() string { return catalogImage(rand.N(images)).String() }
 }
 
-// measureUpkeep times what a large state makes slow.
+// measureUpkeep times a Raft snapshot, a collection and a restart, which all take longer with a large state.
 func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
-	for _, chore := range []struct {
+	for _, task := range []struct {
 		name string
 		do   func() error
 	}{
 		{"snapshot", func() error { return nodes.api.Compact(ctx) }},
 		{"collection", func() error { _, err := nodes.api.Collect(ctx); return err }},
 	} {
-		for range chores {
+		for range upkeepSamples {
 			var over atomic.Bool
 			var elapsed time.Duration
 			failed, first := make(chan error, 1), upTo(c.Clients)
 			go func() {
 				began := time.Now()
-				err := chore.do()
+				err := task.do()
 				elapsed = time.Since(began)
 				over.Store(true)
 				failed <- err
 			}()
-			took, err := c.churn(ctx, nodes.api, anyImage(c.Images), func() bool { return first() || !over.Load() })
+			took, err := c.createAndDelete(ctx, nodes.api, anyImage(c.Images), func() bool { return first() || !over.Load() })
 			if err := errors.Join(err, <-failed); err != nil {
-				return fmt.Errorf("during a %s: %w", chore.name, err)
+				return fmt.Errorf("during a %s: %w", task.name, err)
 			}
-			c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", chore.name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
-			c.report.addTime(chore.name, elapsed)
-			c.report.addTime(chore.name+"_create_p99", took.quantile(0, 0.99))
+			c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", task.name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
+			c.report.addTime(task.name, elapsed)
+			c.report.addTime(task.name+"_create_p99", took.quantile(0, 0.99))
 		}
 	}
 	peaks := func() {
 		for _, n := range nodes.all {
-			c.report.add("peak_memory", unitMiB, float64(kilobytes(fmt.Sprintf("/proc/%d/status", n.cmd.Process.Pid), "VmHWM"))/1024)
+			c.report.add("peak_memory", unitMiB, float64(statusField(n.cmd.Process.Pid, "VmHWM"))/1024)
 		}
 	}
 	peaks()
@@ -253,13 +253,4 @@ func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
 	c.report.addTime("restart", elapsed)
 	peaks()
 	return nil
-}
-
-// kilobytes reads a field of a file in /proc. It is 0 if there is none.
-func kilobytes(path, field string) (n int) {
-	data, _ := os.ReadFile(path)
-	if _, rest, ok := bytes.Cut(data, []byte(field+":")); ok {
-		_, _ = fmt.Sscan(string(rest), &n)
-	}
-	return n
 }

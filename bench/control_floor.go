@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -21,7 +20,7 @@ import (
 )
 
 // raftFloor is an HTTP handler that makes one synced commit of nothing, on three Raft nodes with
-// Warren's log store. It has no TLS and shares the clients' process, which only lowers it.
+// Warren's log store. It has no TLS and shares the clients' process, which can only make it faster.
 type raftFloor struct {
 	url     string
 	http    *http.Client
@@ -62,11 +61,7 @@ func startRaftFloor(dir string, clients int) (_ *raftFloor, err error) {
 	case <-time.After(readyTimeout):
 		return nil, errors.New("it elected no leader")
 	}
-	l, err := new(net.ListenConfig).Listen(context.Background(), "tcp", "127.0.0.1:0")
-	if err != nil {
-		return nil, err
-	}
-	server := &http.Server{ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+	address, stop, err := serve(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		err := raft.ErrNotLeader
 		for _, node := range nodes {
 			if node.State() == raft.Leader {
@@ -77,9 +72,11 @@ func startRaftFloor(dir string, clients int) (_ *raftFloor, err error) {
 		if err != nil {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		}
-	})}
-	go func() { _ = server.Serve(l) }() // Close ends it
-	f.url, f.closers = "http://"+l.Addr().String(), append(f.closers, server.Close)
+	}))
+	if err != nil {
+		return nil, err
+	}
+	f.url, f.closers = "http://"+address, append(f.closers, func() error { stop(); return nil })
 	return f, nil
 }
 

@@ -29,9 +29,9 @@ func joinHosts(ctx context.Context, n int, dir, server, token string) (*simulate
 	return (&simulatedHosts{dir: dir, store: &simhost.Store{}}).up(ctx, n, server, token)
 }
 
-// twin brings up the same hosts again, with a copy of their store, for a second cluster that is
+// clone brings up the same hosts again, with a copy of their store, for a second cluster that is
 // restored from a backup of theirs.
-func (hosts *simulatedHosts) twin(ctx context.Context) (*simulatedHosts, error) {
+func (hosts *simulatedHosts) clone(ctx context.Context) (*simulatedHosts, error) {
 	return (&simulatedHosts{dir: hosts.dir, store: hosts.store.Clone()}).up(ctx, len(hosts.all), *hosts.server.Load(), "")
 }
 

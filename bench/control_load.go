@@ -20,7 +20,7 @@ func (l latencies) quantile(step int, q float64) time.Duration {
 	return time.Duration(quantile(l[step], q))
 }
 
-// upTo returns true n times.
+// upTo returns a function that returns true for its first n calls.
 func upTo(n int) func() bool {
 	var given atomic.Int64
 	return func() bool { return given.Add(1) <= int64(n) }
@@ -31,8 +31,8 @@ func keepAlive(callers int) *http.Client {
 	return &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: callers + 1}}
 }
 
-// load has every client go through the steps, with no rest, for as long as more says. The steps of
-// one pass share a string.
+// load has every client repeat the steps, without pausing, while more returns true. The steps of one
+// pass share a string, in which a create leaves the sandbox's ID for the delete.
 func (c *control) load(ctx context.Context, more func() bool, steps ...func(context.Context, *string) error) (latencies, error) {
 	all := make(latencies, len(steps))
 	var mu sync.Mutex
@@ -62,8 +62,8 @@ func (c *control) load(ctx context.Context, more func() bool, steps ...func(cont
 	return all, err
 }
 
-// churn is a load of two steps: a create, and the delete of that sandbox.
-func (c *control) churn(ctx context.Context, api *client.Client, source func() string, more func() bool) (latencies, error) {
+// createAndDelete is a load of two steps: a create, and the delete of that sandbox.
+func (c *control) createAndDelete(ctx context.Context, api *client.Client, source func() string, more func() bool) (latencies, error) {
 	return c.load(ctx, more,
 		func(ctx context.Context, id *string) error {
 			sb, err := api.CreateSandbox(ctx, client.CreateSandboxRequest{Template: source(), TimeoutSeconds: lifetimeSeconds})

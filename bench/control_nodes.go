@@ -151,19 +151,19 @@ func (s *nodeSet) await(ctx context.Context, what string, holds func() bool) err
 		for _, n := range s.all {
 			select {
 			case <-n.exited:
-				return s.explain(errors.New("a node has exited"))
+				return s.withLogs(errors.New("a node has exited"))
 			default:
 			}
 		}
 		if !await.Sleep(ctx, nodePoll) {
-			return s.explain(fmt.Errorf("wait until %s: %w", what, ctx.Err()))
+			return s.withLogs(fmt.Errorf("wait until %s: %w", what, ctx.Err()))
 		}
 	}
 	return nil
 }
 
-// explain adds the end of each node's log to an error.
-func (s *nodeSet) explain(err error) error {
+// withLogs adds the end of each node's log to an error.
+func (s *nodeSet) withLogs(err error) error {
 	for i := 0; err != nil && i < len(s.all); i++ {
 		log, _ := os.ReadFile(s.all[i].dir + ".log")
 		err = fmt.Errorf("%w\nThe end of node %d's log:\n%s", err, i, log[max(0, len(log)-logTail):])

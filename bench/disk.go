@@ -8,12 +8,10 @@ import (
 	"maps"
 	"os"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/cli/dev"
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/internal/contract/envd"
 	"github.com/warren-vm/warren/internal/contract/floorrpc"
 )
 
@@ -26,18 +24,22 @@ const (
 	batch = 1000
 )
 
+// diskBench times a guest's direct reads and writes.
+type diskBench struct{ *run }
+
 func measureDisk(ctx context.Context, r *run) error {
+	b := diskBench{r}
 	load := floorrpc.DiskLoad{AreaMiB: r.size(4, 64), Layers: r.size(2, 20)}
 	script := fmt.Sprintf("%s disk-load %s --area-mib %d", loadProgram, loadFile, load.AreaMiB)
-	layered, err := r.layeredSnapshot(ctx, script, load)
+	layered, err := b.layeredSnapshot(ctx, script, load)
 	if err != nil {
 		return err
 	}
 	r.template.ID, r.template.CaptureID = layered.ID, layered.CaptureID // both sides start from it
-	return r.withFloor(ctx, func(ctx context.Context, r *run) error { return r.compareDisks(ctx, script, load) })
+	return r.withFloor(ctx, func(ctx context.Context, _ *run) error { return b.compareDisks(ctx, script, load) })
 }
 
-func (r *run) compareDisks(ctx context.Context, script string, load floorrpc.DiskLoad) error {
+func (b diskBench) compareDisks(ctx context.Context, script string, load floorrpc.DiskLoad) error {
 	var times floorrpc.DiskTimes
 	note := func(keep record, prefix, output string) error {
 		if err := json.Unmarshal([]byte(output), &times); err != nil || len(times) == 0 {
@@ -50,9 +52,9 @@ func (r *run) compareDisks(ctx context.Context, script string, load floorrpc.Dis
 	}
 	// Each sample has a new guest, so that its reads come from the layers and its writes are first writes.
 	inSandbox := func(ctx context.Context, keep record) error {
-		return r.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
-			r.settleForWrites(ctx)
-			output, err := r.output(ctx, sb, script)
+		return b.withSandbox(ctx, firstCommand, func(sb client.Sandbox) error {
+			b.settleForWrites(ctx)
+			output, err := b.output(ctx, sb, script)
 			if err != nil {
 				return err
 			}
@@ -60,29 +62,29 @@ func (r *run) compareDisks(ctx context.Context, script string, load floorrpc.Dis
 		})
 	}
 	onFloor := func(ctx context.Context, keep record) error {
-		vm, err := r.floor.restored(ctx, firstCommand)
+		vm, err := b.floor.restored(ctx, firstCommand)
 		if err != nil {
 			return err
 		}
-		r.settleForWrites(ctx)
-		output, err := floorrpc.Output.Call(ctx, r.floor.rpc, floorrpc.OutputRequest{VM: vm, Script: script})
-		if err := errors.Join(err, r.floor.reset(ctx)); err != nil {
+		b.settleForWrites(ctx)
+		output, err := floorrpc.Output.Call(ctx, b.floor.rpc, floorrpc.OutputRequest{VM: vm, Script: script})
+		if err := errors.Join(err, b.floor.reset(ctx)); err != nil {
 			return err
 		}
 		return note(keep, "floor_", output)
 	}
-	if err := r.alternate(ctx, "round", inSandbox, onFloor); err != nil {
+	if err := b.alternate(ctx, "round", inSandbox, onFloor); err != nil {
 		return err
 	}
 	for _, name := range slices.Sorted(maps.Keys(times)) {
-		r.report.compare(name+"_ratio", medianRatio, name, "floor_"+name)
+		b.report.compare(name+"_ratio", medianRatio, name, "floor_"+name)
 	}
-	r.report.leadWithWorst("ratio")
-	return r.timeVolumes(ctx, load)
+	b.report.leadWithWorst("ratio")
+	return b.timeStorageServer(ctx, load)
 }
 
 // layeredSnapshot returns a snapshot in which the load's first area is spread over its layers.
-func (r *run) layeredSnapshot(ctx context.Context, script string, load floorrpc.DiskLoad) (snapshot client.Snapshot, err error) {
+func (b diskBench) layeredSnapshot(ctx context.Context, script string, load floorrpc.DiskLoad) (snapshot client.Snapshot, err error) {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	hostd, err := dev.FindHostd()
@@ -96,17 +98,17 @@ func (r *run) layeredSnapshot(ctx context.Context, script string, load floorrpc.
 	defer program.Close()
 	// Written zeros are blocks of the guest's file system, and holes beneath it.
 	blank := fmt.Sprintf("dd if=/dev/zero of=%s bs=1M count=%d oflag=direct status=none && echo done", loadFile, 4*load.AreaMiB)
-	err = r.withSandbox(ctx, blank, func(sb client.Sandbox) error {
-		r.say("copying the load generator into a guest")
-		if err := r.agent(sb).WriteFile(ctx, "", loadProgram, program); err != nil {
+	err = b.withSandbox(ctx, blank, func(sb client.Sandbox) error {
+		b.say("copying the load generator into a guest")
+		if err := b.agent(sb).WriteFile(ctx, "", loadProgram, program); err != nil {
 			return err
 		}
 		for layer := range load.Layers {
-			r.say("layer %d/%d", layer+1, load.Layers)
-			if _, err := r.output(ctx, sb, fmt.Sprintf("chmod +x %s && %s --layer %d --layers %d && sync", loadProgram, script, layer, load.Layers)); err != nil {
+			b.say("layer %d/%d", layer+1, load.Layers)
+			if _, err := b.output(ctx, sb, fmt.Sprintf("chmod +x %s && %s --layer %d --layers %d && sync", loadProgram, script, layer, load.Layers)); err != nil {
 				return err
 			}
-			if snapshot, err = r.api.CreateSnapshot(ctx, sb.ID, client.CreateSnapshotRequest{}); err != nil {
+			if snapshot, err = b.api.CreateSnapshot(ctx, sb.ID, client.CreateSnapshotRequest{}); err != nil {
 				return err
 			}
 		}
@@ -115,26 +117,12 @@ func (r *run) layeredSnapshot(ctx context.Context, script string, load floorrpc.
 	return snapshot, err
 }
 
-// output runs a script to its end, and returns what it printed.
-func (r *run) output(ctx context.Context, sb client.Sandbox, script string) (string, error) {
-	var stdout strings.Builder
-	var stderr tail
-	exit, err := r.agent(sb).Run(ctx, envd.Shell(script), &stdout, &stderr)
-	if err == nil && exit.Code != 0 {
-		err = fmt.Errorf("%s: %s", exit.Status, stderr.String())
-	}
-	if err != nil {
-		return "", fmt.Errorf("run %q: %w", script, err)
-	}
-	return stdout.String(), nil
-}
-
-// timeVolumes gives the volume server the same load from the host.
-func (r *run) timeVolumes(ctx context.Context, load floorrpc.DiskLoad) error {
-	for round := range r.Samples + 1 {
-		r.say("the volume server alone %d/%d", round, r.Samples)
-		r.settleForWrites(ctx)
-		fronts, err := floorrpc.TimeVolumes.Call(ctx, r.floor.rpc, load)
+// timeStorageServer gives the storage server the same load from the host.
+func (b diskBench) timeStorageServer(ctx context.Context, load floorrpc.DiskLoad) error {
+	for round := range b.Samples + 1 {
+		b.say("the storage server alone %d/%d", round, b.Samples)
+		b.settleForWrites(ctx)
+		fronts, err := floorrpc.TimeVolumes.Call(ctx, b.floor.rpc, load)
 		if err != nil {
 			return err
 		}
@@ -143,7 +131,7 @@ func (r *run) timeVolumes(ctx context.Context, load floorrpc.DiskLoad) error {
 		}
 		for _, front := range slices.Sorted(maps.Keys(fronts)) {
 			for _, name := range slices.Sorted(maps.Keys(fronts[front])) {
-				r.report.add("host_"+front+"_"+name, "IOPS", float64(time.Second)/float64(fronts[front][name]))
+				b.report.add("host_"+front+"_"+name, "IOPS", float64(time.Second)/float64(fronts[front][name]))
 			}
 		}
 	}

@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"net/http"
 	"os/exec"
 	"path/filepath"
-	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/cli/dev"
@@ -27,7 +25,7 @@ type floor struct {
 	stderr tail
 }
 
-// withFloor gives a measurement the floor, for as long as it takes.
+// withFloor starts the floor, calls measure, and stops the floor again.
 func (r *run) withFloor(ctx context.Context, measure func(context.Context, *run) error) (err error) {
 	r.say("starting the floor")
 	if r.floor, err = startFloor(ctx, r, filepath.Join(r.dataDir, "floor.sock")); err != nil {
@@ -43,20 +41,13 @@ func startFloor(ctx context.Context, r *run, socket string) (*floor, error) {
 		return nil, err
 	}
 	args := []string{"floor", "--data-dir", dev.HostDir(r.dataDir), "--capture", r.template.CaptureID, "--socket", socket}
-	f := &floor{rpc: rpc.Client{Base: "http://floor", HTTP: &http.Client{Transport: &http.Transport{
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", socket)
-		},
-	}}}}
+	f := &floor{rpc: rpc.Client{Base: "http://floor", HTTP: &http.Client{Transport: unixTransport(socket)}}}
 	flags := maps.Clone(r.HostFlags)
 	delete(flags, "block") // its drives are plain files
 	var life context.Context
 	life, f.stop = context.WithCancel(ctx)
-	f.cmd = exec.CommandContext(life, hostd, append(args, dev.FlagArgs(flags)...)...)
-	f.cmd.SysProcAttr = dev.ChildAttr(syscall.SIGTERM)
-	f.cmd.Cancel = func() error { return f.cmd.Process.Signal(syscall.SIGTERM) }
-	f.cmd.WaitDelay = time.Minute
-	f.cmd.Stderr = &f.stderr
+	f.cmd = childCommand(life, hostd, append(args, dev.FlagArgs(flags)...)...)
+	f.cmd.Stderr, f.cmd.WaitDelay = &f.stderr, time.Minute
 	stdout, err := f.cmd.StdoutPipe()
 	if err == nil {
 		err = f.cmd.Start()

@@ -65,12 +65,12 @@ func measureGateway(ctx context.Context, r *run) error {
 
 	rate := func(ms, _ []float64) float64 { return float64(mib) / median(ms) * 1000 }
 	r.report.compare("overhead_ms", medianDifference, "request", "floor_request")
-	r.report.compare("request_cpu_ms", medianAlone, "request_cpu", "request_cpu")
+	r.report.addMedian("request_cpu_ms", "request_cpu")
 	for _, way := range []string{"upload", "download"} {
 		r.report.compare(way+"_ratio", medianRatio, way, "floor_"+way)
 		r.report.compare(way+"_mib_per_second", rate, way, way)
 		r.report.compare("floor_"+way+"_mib_per_second", rate, "floor_"+way, "floor_"+way)
-		r.report.compare(way+"_cpu_ms_per_mib", medianAlone, way+"_cpu", way+"_cpu")
+		r.report.addMedian(way+"_cpu_ms_per_mib", way+"_cpu")
 	}
 	return nil
 }

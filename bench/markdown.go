@@ -45,10 +45,10 @@ func (p *page) table(title string, header []string, rows [][]string) {
 	p.WriteString("\n")
 }
 
-// plain keeps text from a saved file from ending a cell or becoming HTML.
+// plain escapes text from a saved file, so that it cannot end a table's cell or become HTML.
 var plain = strings.NewReplacer("|", `\|`, "\n", " ", "<", "&lt;").Replace
 
-// number has three significant digits, or all before the point.
+// number formats v with three significant digits, or with all the digits before the point if those are more.
 func number(v float64) string {
 	decimals := 0
 	for size := math.Abs(v); size > 0 && size < 100 && decimals < 3; size *= 10 {

@@ -22,13 +22,17 @@ func (r *run) changeMemory() string {
 }
 
 // changeDisk writes 1 GiB past the guest's page cache, so that it changes no more memory.
-func (r *run) changeDisk() string {
-	return r.changeMemory() + fmt.Sprintf(` && for i in $(seq %d); do
-		dd if=/dev/shm/changed of=$HOME/changed bs=1M oflag=direct,append conv=notrunc status=none || exit; done`, r.size(1, 16))
+func (b pauseBench) changeDisk() string {
+	return b.changeMemory() + fmt.Sprintf(` && for i in $(seq %d); do
+		dd if=/dev/shm/changed of=$HOME/changed bs=1M oflag=direct,append conv=notrunc status=none || exit; done`, b.size(1, 16))
 }
 
+// pauseBench times pauses, checkpoints and resumes of one sandbox.
+type pauseBench struct{ *run }
+
 func measurePause(ctx context.Context, r *run) error {
-	if err := r.alternate(ctx, "round", r.timePause, r.timeFloorPause, r.timeCheckpoint, r.timeHeavyPause); err != nil {
+	b := pauseBench{r}
+	if err := r.alternate(ctx, "round", b.timePause, b.timeFloorPause, b.timeCheckpoint, b.timeHeavyPause); err != nil {
 		return err
 	}
 	r.report.compare("ratio", medianRatio, "pause", "floor_snapshot")
@@ -52,50 +56,50 @@ func (r *run) pause(ctx context.Context, sb client.Sandbox, keep record, series 
 	})
 }
 
-func (r *run) timePause(ctx context.Context, keep record) error {
-	return r.withSandbox(ctx, r.changeMemory(), func(sb client.Sandbox) error {
-		if err := r.pause(ctx, sb, keep, "pause"); err != nil {
+func (b pauseBench) timePause(ctx context.Context, keep record) error {
+	return b.withSandbox(ctx, b.changeMemory(), func(sb client.Sandbox) error {
+		if err := b.pause(ctx, sb, keep, "pause"); err != nil {
 			return err
 		}
-		began := r.settle(ctx)
+		began := b.settle(ctx)
 		ctx := trace.Start(ctx)
-		if _, err := r.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
+		if _, err := b.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
 			return err
 		}
 		keep("resume_call", time.Since(began))
-		answered, err := r.command(ctx, sb, firstCommand)
+		answered, err := b.command(ctx, sb, firstCommand)
 		keep.traced(ctx, "resume", answered.Sub(began))
 		return err
 	})
 }
 
-func (r *run) timeHeavyPause(ctx context.Context, keep record) error {
-	if err := r.withSandbox(ctx, r.changeDisk(), func(sb client.Sandbox) error {
-		return r.pause(ctx, sb, keep, "heavy_disk_pause")
+func (b pauseBench) timeHeavyPause(ctx context.Context, keep record) error {
+	if err := b.withSandbox(ctx, b.changeDisk(), func(sb client.Sandbox) error {
+		return b.pause(ctx, sb, keep, "heavy_disk_pause")
 	}); err != nil {
 		return err
 	}
-	_, err := r.api.Collect(ctx) // or the store would grow by 1 GiB a round
+	_, err := b.api.Collect(ctx) // or the store would grow by 1 GiB a round
 	return err
 }
 
-func (r *run) timeFloorPause(ctx context.Context, keep record) error {
-	snapshot, err := r.floorSnapshot(ctx, r.changeMemory())
-	if err := errors.Join(err, r.floor.reset(ctx)); err != nil {
+func (b pauseBench) timeFloorPause(ctx context.Context, keep record) error {
+	snapshot, err := b.floorSnapshot(ctx, b.changeMemory())
+	if err := errors.Join(err, b.floor.reset(ctx)); err != nil {
 		return err
 	}
 	keep("floor_snapshot", snapshot.Elapsed)
-	_, elapsed, err := r.floorRestore(ctx, floorrpc.LaunchRequest{Count: 1, FromSnapshot: true})
+	_, elapsed, err := b.floorRestore(ctx, floorrpc.LaunchRequest{Count: 1, FromSnapshot: true})
 	keep("floor_resume", elapsed)
 	return err
 }
 
 // timeCheckpoint takes the guest's stop time from outside, as the longest silence of a heartbeat
 // during a snapshot. That is an upper bound; heartbeat_gap shows how much of it is the method's own.
-func (r *run) timeCheckpoint(ctx context.Context, keep record) error {
-	return r.withSandbox(ctx, r.changeMemory(), func(sb client.Sandbox) error {
-		r.settleForWrites(ctx) // before the heartbeat, which keeps the machine busy
-		agent, command := r.agent(sb), envd.Shell(heartbeat)
+func (b pauseBench) timeCheckpoint(ctx context.Context, keep record) error {
+	return b.withSandbox(ctx, b.changeMemory(), func(sb client.Sandbox) error {
+		b.settleForWrites(ctx) // before the heartbeat, which keeps the machine busy
+		agent, command := b.agent(sb), envd.Shell(heartbeat)
 		command.Stdin = true
 		g, ctx := errgroup.WithContext(ctx)
 		stream, err := agent.Start(ctx, command)
@@ -114,7 +118,7 @@ func (r *run) timeCheckpoint(ctx context.Context, keep record) error {
 			}
 		})
 		g.Go(func() error {
-			if err := r.checkpoint(ctx, sb, &beats, keep); err != nil {
+			if err := b.checkpoint(ctx, sb, &beats, keep); err != nil {
 				return err
 			}
 			close(finished)
@@ -124,7 +128,7 @@ func (r *run) timeCheckpoint(ctx context.Context, keep record) error {
 	})
 }
 
-func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals, keep record) error {
+func (b pauseBench) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals, keep record) error {
 	beatAfter := func(t time.Time) error {
 		return until(ctx, "the heartbeat", func() (bool, error) { return beats.since(t), nil })
 	}
@@ -138,7 +142,7 @@ func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals
 	keep("heartbeat_gap", beats.longestGap(steady, time.Now()))
 
 	began, ctx := time.Now(), trace.Start(ctx)
-	snapshot, err := r.api.CreateSnapshot(ctx, sb.ID, client.CreateSnapshotRequest{})
+	snapshot, err := b.api.CreateSnapshot(ctx, sb.ID, client.CreateSnapshotRequest{})
 	if err != nil {
 		return err
 	}
@@ -148,5 +152,5 @@ func (r *run) checkpoint(ctx context.Context, sb client.Sandbox, beats *arrivals
 	}
 	keep("checkpoint_stop", beats.longestGap(began, ended))
 	keep.traced(ctx, "checkpoint_call", ended.Sub(began))
-	return r.api.DeleteSnapshot(ctx, snapshot.ID)
+	return b.api.DeleteSnapshot(ctx, snapshot.ID)
 }

@@ -32,8 +32,8 @@ func (t tracing) RoundTrip(r *http.Request) (*http.Response, error) {
 	return res, err
 }
 
-// traced takes a sample and the phases of ctx's trace. What they leave of its time, which is the
-// guest's command if there was one, is the phase "rest".
+// traced records a sample and the phases of ctx's trace. The time outside those phases, such as that
+// of a command in the guest, is recorded as the phase "rest".
 func (keep record) traced(ctx context.Context, series string, elapsed time.Duration) {
 	keep(series, elapsed)
 	_, phases := trace.Result(ctx)

@@ -4,13 +4,26 @@ import (
 	"context"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
+
+	"github.com/warren-vm/warren/cli/dev"
 )
 
-// cpuTime sums over a process's threads, whose counts are finer than the ticks of the process's own.
+// childCommand prepares a program that gets SIGTERM when ctx ends or this process dies.
+func childCommand(ctx context.Context, program string, args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(ctx, program, args...)
+	cmd.SysProcAttr = dev.ChildAttr(syscall.SIGTERM)
+	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	return cmd
+}
+
+// cpuTime returns a process's processor time. It adds up the threads' times, which the kernel gives
+// in nanoseconds, because the process's own total is in ticks.
 func cpuTime(pid int) (total time.Duration, err error) {
 	threads, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", pid))
 	if len(threads) == 0 {
@@ -25,17 +38,19 @@ func cpuTime(pid int) (total time.Duration, err error) {
 	return total, nil
 }
 
-// statusField returns a number in /proc/PID/status, or zero if the process has ended.
-func statusField(pid int, name string) (n int) {
-	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	_, rest, _ := strings.Cut(string(data), "\n"+name+":")
+// procField returns the number on a line "name: number" of a file in /proc, or zero if there is none.
+func procField(file, name string) (n int) {
+	data, _ := os.ReadFile("/proc/" + file)
+	_, rest, _ := strings.Cut("\n"+string(data), "\n"+name+":")
 	_, _ = fmt.Sscan(rest, &n)
 	return n
 }
 
+func statusField(pid int, name string) int { return procField(fmt.Sprint(pid, "/status"), name) }
+
 func anonymousMiB(pid int) float64 { return float64(statusField(pid, "RssAnon")) / 1024 }
 
-// daemonsMiB returns the anonymous memory of the server, hostd and the volume server.
+// daemonsMiB returns the anonymous memory of the server, hostd and the storage server.
 func (r *run) daemonsMiB() (mib float64) {
 	for _, pid := range r.cluster.PIDs() {
 		mib += anonymousMiB(pid)
@@ -55,8 +70,8 @@ func (r *run) vmmsMiB() (mib float64, count int) {
 	return mib, count
 }
 
-// watchDaemons samples daemonsMiB until the function that it returns is called. That gives the peak's
-// height above the start.
+// watchDaemons samples daemonsMiB until stop is called, which returns how far the highest sample
+// was above the first.
 func (r *run) watchDaemons(ctx context.Context) (stop func() float64) {
 	ctx, cancel := context.WithCancel(ctx)
 	start, peak := r.daemonsMiB(), make(chan float64, 1)

@@ -85,7 +85,7 @@ func findOrAdd(all *[]*Series, name string) *Series {
 	return (*all)[i]
 }
 
-// addTime takes the name of a series, or one that phaseSeparator divides into series and phase.
+// addTime adds a sample to a series or, if the name is "series/phase", to one of its phases.
 func (r *Report) addTime(name string, elapsed time.Duration) {
 	series, phase, isPhase := strings.Cut(name, phaseSeparator)
 	if !isPhase {
@@ -106,6 +106,16 @@ func (r *Report) compare(key string, stat statistic, series, baseline string) {
 	a, b := r.series(series).Values, r.series(baseline).Values
 	low, high := interval(stat, a, b)
 	r.Figures = append(r.Figures, Figure{key, round(stat(a, b)), round(low), round(high)})
+}
+
+// addMedian adds the median of a series as a figure.
+func (r *Report) addMedian(key, series string) {
+	r.compare(key, func(values, _ []float64) float64 { return median(values) }, series, series)
+}
+
+// addFigure adds a figure that was measured once, so it has no interval around it.
+func (r *Report) addFigure(key string, value float64) {
+	r.Figures = append(r.Figures, Figure{Key: key, Value: round(value), Low: round(value), High: round(value)})
 }
 
 // leadWithWorst repeats the highest figure so far under the key, before the others.

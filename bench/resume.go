@@ -24,7 +24,7 @@ func together(count int, f func(i int) (time.Time, error)) (time.Time, error) {
 	return slices.MaxFunc(times, time.Time.Compare), errors.Join(errs...)
 }
 
-// burst creates sandboxes all at once, and returns when the last one answered the first command.
+// burst creates sandboxes all at once, and returns the time at which the last one answered the first command.
 // Call remove even after an error.
 func (r *run) burst(ctx context.Context, count int) ([]client.Sandbox, time.Time, error) {
 	all := make([]client.Sandbox, count)

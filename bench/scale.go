@@ -27,7 +27,11 @@ type shape struct {
 	MemoryMiB int `json:"guest_mib"`
 }
 
+// scaleBench compares the usual sizes with multiples of them.
+type scaleBench struct{ *run }
+
 func measureScale(ctx context.Context, r *run) error {
+	b := scaleBench{r}
 	sizes := scaleSizes{
 		Factor: r.size(2, 10), Burst: r.size(1, 4), LargeGuestMiB: r.size(1024, 4096),
 		shape: shape{Layers: r.size(1, 10), ImageMiB: r.size(1, 128), MemoryMiB: r.size(256, 512)},
@@ -39,10 +43,10 @@ func measureScale(ctx context.Context, r *run) error {
 		return err
 	}
 	for i := range r.Samples {
-		if err := r.timeBurst(ctx, "usual_burst", sizes.Burst, i); err != nil {
+		if err := b.timeBurst(ctx, "usual_burst", sizes.Burst, i); err != nil {
 			return err
 		}
-		if err := r.timeBurst(ctx, "burst", sizes.Burst*sizes.Factor, i); err != nil {
+		if err := b.timeBurst(ctx, "burst", sizes.Burst*sizes.Factor, i); err != nil {
 			return err
 		}
 	}
@@ -59,7 +63,7 @@ func measureScale(ctx context.Context, r *run) error {
 		{"image", shape{u.Layers, f * u.ImageMiB, u.MemoryMiB}},
 		{"guest", shape{u.Layers, u.ImageMiB, f * u.MemoryMiB}},
 	} {
-		if err := r.timeShape(ctx, c.name, c.shape); err != nil {
+		if err := b.timeShape(ctx, c.name, c.shape); err != nil {
 			return fmt.Errorf("the template %q: %w", c.name, err)
 		}
 		if c.shape != u {
@@ -69,116 +73,116 @@ func measureScale(ctx context.Context, r *run) error {
 		}
 	}
 	r.report.leadWithWorst("ratio")
-	return r.compareLargePause(ctx, sizes.LargeGuestMiB)
+	return b.compareLargePause(ctx, sizes.LargeGuestMiB)
 }
 
-func (r *run) timeBurst(ctx context.Context, series string, count, sample int) error {
+func (b scaleBench) timeBurst(ctx context.Context, series string, count, sample int) error {
 	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
 	memory := func() (float64, int) {
-		vmms, n := r.vmmsMiB()
-		return vmms + r.daemonsMiB(), n
+		vmms, n := b.vmmsMiB()
+		return vmms + b.daemonsMiB(), n
 	}
-	r.settle(ctx)
+	b.settle(ctx)
 	before, _ := memory()
 	began := time.Now()
-	all, answered, err := r.burst(ctx, count)
+	all, answered, err := b.burst(ctx, count)
 	if err == nil {
-		r.settle(ctx) // for the spare slots to be back, as they were before
+		b.settle(ctx) // for the spare slots to be back, as they were before
 		after, vmms := memory()
 		if vmms < count {
 			err = fmt.Errorf("found %d VMMs for %d sandboxes", vmms, count)
 		}
 		elapsed := answered.Sub(began)
-		r.report.addTime(series+"_time", elapsed)
-		r.report.add(series+"_memory", unitMiB, max(1, after-before))
-		r.say("burst of %d, %d/%d  %.0f ms  %.0f MiB", count, sample+1, r.Samples, milliseconds(elapsed), after-before)
+		b.report.addTime(series+"_time", elapsed)
+		b.report.add(series+"_memory", unitMiB, max(1, after-before))
+		b.say("burst of %d, %d/%d  %.0f ms  %.0f MiB", count, sample+1, b.Samples, milliseconds(elapsed), after-before)
 	}
-	return errors.Join(err, r.remove(ctx, all))
+	return errors.Join(err, b.remove(ctx, all))
 }
 
 // timeShape builds a template and takes sandboxes of it through their life, on daemons that have
 // just started, so that no earlier step has grown their heaps.
-func (r *run) timeShape(ctx context.Context, name string, s shape) error {
-	r.say("%s: %d layers, %d MiB of image, %d MiB of memory", name, s.Layers, s.ImageMiB, s.MemoryMiB)
+func (b scaleBench) timeShape(ctx context.Context, name string, s shape) error {
+	b.say("%s: %d layers, %d MiB of image, %d MiB of memory", name, s.Layers, s.ImageMiB, s.MemoryMiB)
 	var layers []imagetest.Layer
 	for i := range s.Layers {
 		layer, _ := imagetest.Filler(fmt.Sprint(name, i), int64(s.ImageMiB)<<20/int64(s.Layers))
 		layers = append(layers, layer)
 	}
-	if err := r.restart(ctx, nil); err != nil {
+	if err := b.restart(ctx, nil); err != nil {
 		return err
 	}
-	r.settle(ctx)
-	added := r.watchDaemons(ctx)
-	defer func() { r.report.add(name+"_memory", unitMiB, max(1, added())) }()
-	template, elapsed, err := r.buildImage(ctx, client.TemplateSpec{Name: name, MemoryMB: s.MemoryMiB}, layers)
+	b.settle(ctx)
+	added := b.watchDaemons(ctx)
+	defer func() { b.report.add(name+"_memory", unitMiB, max(1, added())) }()
+	template, elapsed, err := b.buildImage(ctx, client.TemplateSpec{Name: name, MemoryMB: s.MemoryMiB}, layers)
 	if err != nil {
 		return err
 	}
-	r.report.addTime(name+"_build", elapsed)
-	err = r.alternate(ctx, name, r.from(template, func(ctx context.Context, keep record) error {
-		began := r.settle(ctx)
+	b.report.addTime(name+"_build", elapsed)
+	err = b.alternate(ctx, name, b.withTemplate(template, func(ctx context.Context, keep record) error {
+		began := b.settle(ctx)
 		traced := trace.Start(ctx)
-		sb, err := r.create(traced)
+		sb, err := b.create(traced)
 		if err != nil {
 			return err
 		}
-		err = r.live(traced, sb, "/"+name+"0")
+		err = b.pauseAndResume(traced, sb, "/"+name+"0")
 		keep.traced(traced, name+"_time", time.Since(began))
-		return errors.Join(err, r.api.DeleteSandbox(ctx, sb.ID))
+		return errors.Join(err, b.api.DeleteSandbox(ctx, sb.ID))
 	}))
 	if err == nil {
-		err = r.api.DeleteTemplate(ctx, template.ID)
+		err = b.api.DeleteTemplate(ctx, template.ID)
 	}
 	if err == nil {
-		_, err = r.api.Collect(ctx)
+		_, err = b.api.Collect(ctx)
 	}
 	return err
 }
 
-// live has a sandbox look at a file, before a pause and after the resume.
-func (r *run) live(ctx context.Context, sb client.Sandbox, file string) error {
+// pauseAndResume pauses and resumes a sandbox, and stats a file in it before and after.
+func (b scaleBench) pauseAndResume(ctx context.Context, sb client.Sandbox, file string) error {
 	look := func() error {
 		defer trace.Mark(ctx, "stat")
-		_, err := r.agent(sb).Stat(ctx, "root", file)
+		_, err := b.agent(sb).Stat(ctx, "root", file)
 		return err
 	}
 	if err := look(); err != nil {
 		return err
 	}
-	if _, err := r.api.Pause(ctx, sb.ID, client.PauseRequest{Quick: true}); err != nil {
+	if _, err := b.api.Pause(ctx, sb.ID, client.PauseRequest{Quick: true}); err != nil {
 		return err
 	}
-	if _, err := r.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
+	if _, err := b.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: lifetimeSeconds}); err != nil {
 		return err
 	}
 	return look()
 }
 
-// from makes a trial's sandboxes from another template than the run's.
-func (r *run) from(template client.Template, next trial) trial {
+// withTemplate makes a trial's sandboxes from another template than the run's.
+func (b scaleBench) withTemplate(template client.Template, next trial) trial {
 	return func(ctx context.Context, keep record) error {
-		defer func(own client.Template) { r.template = own }(r.template)
-		r.template = template
+		defer func(own client.Template) { b.template = own }(b.template)
+		b.template = template
 		return next(ctx, keep)
 	}
 }
 
-func (r *run) compareLargePause(ctx context.Context, memoryMiB int) error {
-	r.say("building a template of %d MiB", memoryMiB)
-	large, _, err := r.build(ctx, client.TemplateSpec{Name: "large", FromTemplate: r.template.ID, MemoryMB: memoryMiB})
+func (b scaleBench) compareLargePause(ctx context.Context, memoryMiB int) error {
+	b.say("building a template of %d MiB", memoryMiB)
+	large, _, err := b.build(ctx, client.TemplateSpec{Name: "large", FromTemplate: b.template.ID, MemoryMB: memoryMiB})
 	if err != nil {
 		return err
 	}
 	pause := func(series string) trial {
 		return func(ctx context.Context, keep record) error {
-			return r.withSandbox(ctx, r.changeMemory(), func(sb client.Sandbox) error { return r.pause(ctx, sb, keep, series) })
+			return b.withSandbox(ctx, b.changeMemory(), func(sb client.Sandbox) error { return b.pause(ctx, sb, keep, series) })
 		}
 	}
-	if err := r.alternate(ctx, "pause", pause("pause"), r.from(large, pause("large_guest_pause"))); err != nil {
+	if err := b.alternate(ctx, "pause", pause("pause"), b.withTemplate(large, pause("large_guest_pause"))); err != nil {
 		return err
 	}
-	r.report.compare("large_guest_pause_ratio", medianRatio, "large_guest_pause", "pause")
+	b.report.compare("large_guest_pause_ratio", medianRatio, "large_guest_pause", "pause")
 	return nil
 }

@@ -11,11 +11,15 @@ import (
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-// poolSize is one sandbox whose claim sets off the refill, and one whose claim is timed.
+// poolSize allows two claims: the first starts the pool's refill, and the second is timed.
 const poolSize = 2
 
+// startBench times creates, with and without a pool.
+type startBench struct{ *run }
+
 func measureStart(ctx context.Context, r *run) error {
-	err := r.alternate(ctx, "restore", r.timeStart, func(ctx context.Context, keep record) error {
+	b := startBench{r}
+	err := r.alternate(ctx, "restore", b.timeStart, func(ctx context.Context, keep record) error {
 		_, elapsed, err := r.floorRestore(ctx, floorrpc.LaunchRequest{Count: 1})
 		keep("floor_start", elapsed)
 		return err
@@ -40,7 +44,7 @@ func measureStart(ctx context.Context, r *run) error {
 			return next(ctx, keep)
 		}
 	}
-	if err := r.alternate(ctx, "pool", refilled(r.timeClaim), refilled(r.timeFloorRun)); err != nil {
+	if err := r.alternate(ctx, "pool", refilled(b.timeClaim), refilled(b.timeFloorRun)); err != nil {
 		return err
 	}
 
@@ -49,38 +53,38 @@ func measureStart(ctx context.Context, r *run) error {
 	return nil
 }
 
-func (r *run) timeStart(ctx context.Context, keep record) error {
-	r.settle(ctx)
-	_, err := r.timeCreate(ctx, keep, "start")
+func (b startBench) timeStart(ctx context.Context, keep record) error {
+	b.settle(ctx)
+	_, err := b.timeCreate(ctx, keep, "start")
 	return err
 }
 
 // timeClaim times a create from a pool that is refilling, because another has just taken from it.
-func (r *run) timeClaim(ctx context.Context, keep record) error {
-	r.settle(ctx)
-	first, err := r.create(ctx)
+func (b startBench) timeClaim(ctx context.Context, keep record) error {
+	b.settle(ctx)
+	first, err := b.create(ctx)
 	if err != nil {
 		return err
 	}
-	restored, err := r.timeCreate(ctx, keep, "pool_start")
+	restored, err := b.timeCreate(ctx, keep, "pool_start")
 	if err == nil && restored {
 		err = errors.New("a create restored a sandbox, although the pool had a warm one")
 	}
-	return errors.Join(err, r.api.DeleteSandbox(ctx, first.ID))
+	return errors.Join(err, b.api.DeleteSandbox(ctx, first.ID))
 }
 
 // timeCreate times a create until the first command's output, and says whether it restored a VM.
-func (r *run) timeCreate(ctx context.Context, keep record, series string) (restored bool, err error) {
+func (b startBench) timeCreate(ctx context.Context, keep record, series string) (restored bool, err error) {
 	began := time.Now()
 	ctx = trace.Start(ctx)
-	sb, err := r.create(ctx)
+	sb, err := b.create(ctx)
 	if err != nil {
 		return false, err
 	}
 	keep(series+"_call", time.Since(began))
-	answered, err := r.command(ctx, sb, firstCommand)
+	answered, err := b.command(ctx, sb, firstCommand)
 	keep.traced(ctx, series, answered.Sub(began))
-	return hasPhase(ctx, "load"), errors.Join(err, r.api.DeleteSandbox(ctx, sb.ID))
+	return hasPhase(ctx, "load"), errors.Join(err, b.api.DeleteSandbox(ctx, sb.ID))
 }
 
 // hasPhase reports whether a call in ctx's trace went through a phase.
@@ -89,13 +93,13 @@ func hasPhase(ctx context.Context, name string) bool {
 	return slices.ContainsFunc(phases, func(p trace.Phase) bool { return p.Name == name })
 }
 
-func (r *run) timeFloorRun(ctx context.Context, keep record) error {
-	vm, err := r.floor.restored(ctx, "")
+func (b startBench) timeFloorRun(ctx context.Context, keep record) error {
+	vm, err := b.floor.restored(ctx, "")
 	if err != nil {
 		return err
 	}
-	r.settle(ctx)
-	timing, err := floorrpc.Run.Call(ctx, r.floor.rpc, floorrpc.RunRequest{VMs: []floorrpc.VM{vm}, Script: firstCommand})
+	b.settle(ctx)
+	timing, err := floorrpc.Run.Call(ctx, b.floor.rpc, floorrpc.RunRequest{VMs: []floorrpc.VM{vm}, Script: firstCommand})
 	keep("floor_pool_start", timing.Elapsed)
-	return errors.Join(err, r.floor.reset(ctx))
+	return errors.Join(err, b.floor.reset(ctx))
 }

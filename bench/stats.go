@@ -35,7 +35,6 @@ type statistic func(values, baseline []float64) float64
 
 func medianDifference(values, baseline []float64) float64 { return median(values) - median(baseline) }
 func medianRatio(values, baseline []float64) float64      { return median(values) / median(baseline) }
-func medianAlone(values, _ []float64) float64             { return median(values) }
 func meanRatio(values, baseline []float64) float64        { return mean(values) / mean(baseline) }
 
 // interval returns the statistic's 95% confidence interval, by the percentile bootstrap. The same

@@ -9,10 +9,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os/exec"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/cli/dev"
@@ -46,8 +44,8 @@ type SuiteConfig struct {
 	Program string
 }
 
-// RunSuite runs each benchmark in a process of its own, so that however one fails, it takes no other
-// with it. Once it has begun, it returns the results that it has even with an error.
+// RunSuite runs each benchmark in a process of its own, so that a crash of one loses no other's
+// results. Unless the config is refused, it returns the results so far even with an error.
 func RunSuite(ctx context.Context, cfg SuiteConfig) (*Suite, error) {
 	chosen := All()
 	for _, name := range cfg.Only {
@@ -78,7 +76,7 @@ func RunSuite(ctx context.Context, cfg SuiteConfig) (*Suite, error) {
 			return s, context.Cause(ctx)
 		}
 		_, _ = fmt.Fprintf(cfg.Progress, "all: %d/%d, %s, after %s\n", i+1, len(chosen), b.Name, time.Since(s.Started).Round(time.Second))
-		output, err := cfg.runApart(ctx, b)
+		output, err := cfg.runInChild(ctx, b)
 		if json.Valid(output) {
 			s.Benchmarks[b.Name] = output
 		} else if err == nil {
@@ -107,16 +105,15 @@ func (s *Suite) save(path string) error {
 	return nil
 }
 
-// runApart returns the benchmark's standard output, and the first line of its error.
-func (cfg SuiteConfig) runApart(ctx context.Context, b Benchmark) ([]byte, error) {
+// runInChild runs one benchmark as a child process. It returns the child's standard output, and the first line of its error.
+func (cfg SuiteConfig) runInChild(ctx context.Context, b Benchmark) ([]byte, error) {
 	args := []string{"bench", b.Name, "--output=json", fmt.Sprint("--samples=", cmp.Or(cfg.Samples, b.Samples)), fmt.Sprint("--small=", cfg.Small)}
 	if b.Name != ControlName {
 		args = append(args, dev.FlagArgs(cfg.HostFlags)...)
 	}
 	var stdout bytes.Buffer
-	cmd := exec.CommandContext(ctx, cfg.Program, args...)
-	cmd.Stdout, cmd.SysProcAttr = &stdout, dev.ChildAttr(syscall.SIGTERM)
-	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	cmd := childCommand(ctx, cfg.Program, args...)
+	cmd.Stdout = &stdout
 	stderr, err := cmd.StderrPipe()
 	if err == nil {
 		err = cmd.Start()

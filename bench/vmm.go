@@ -9,9 +9,7 @@ import (
 	"io"
 	"maps"
 	"os"
-	"os/exec"
 	"runtime"
-	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/cli/dev"
@@ -57,9 +55,8 @@ func measureVMM(ctx context.Context, r *run) (err error) {
 	delete(flags, "vmm")
 	delete(flags, "kernel") // it has a guest of its own
 	var log tail
-	cmd := exec.CommandContext(ctx, hostd, append([]string{"tiny-guests", "--data-dir", r.dataDir}, dev.FlagArgs(flags)...)...)
-	cmd.Stderr, cmd.SysProcAttr, cmd.WaitDelay = &log, dev.ChildAttr(syscall.SIGTERM), time.Minute
-	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
+	cmd := childCommand(ctx, hostd, append([]string{"tiny-guests", "--data-dir", r.dataDir}, dev.FlagArgs(flags)...)...)
+	cmd.Stderr, cmd.WaitDelay = &log, time.Minute
 	stdin, inErr := cmd.StdinPipe()
 	stdout, outErr := cmd.StdoutPipe()
 	if err := errors.Join(inErr, outErr); err != nil {
@@ -125,7 +122,7 @@ func (r *run) compareTinyGuests(ctx context.Context, guests tinyGuests) error {
 	compare("repeat_overhead_ms", medianDifference, "large_repeat")
 	for _, series := range []string{"pause", "one_run_pause", "large_pause", "checkpoint", "resume", "start", "unprepared_resume", "large_repeat"} {
 		for _, series := range []string{series, "floor_" + series} {
-			r.report.compare(series+"_ms", medianAlone, series, series)
+			r.report.addMedian(series+"_ms", series)
 		}
 	}
 	return nil

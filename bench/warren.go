@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"strings"
 	"sync"
 	"time"
@@ -37,30 +38,46 @@ func (r *run) agent(sb client.Sandbox) envd.Client {
 	return envd.Client{HTTP: r.cluster.HTTP, Base: base, Header: header}
 }
 
-// command runs a script to its end, and returns when its first output arrived.
+// execute runs a script to its end, and fails unless its exit code is zero.
+func (r *run) execute(ctx context.Context, sb client.Sandbox, script string, stdout io.Writer) error {
+	var stderr tail
+	exit, err := r.agent(sb).Run(ctx, envd.Shell(script), stdout, &stderr)
+	if err == nil && exit.Code != 0 {
+		err = fmt.Errorf("%s: %s", exit.Status, stderr.String())
+	}
+	if err != nil {
+		return fmt.Errorf("run %.80q: %w", script, err)
+	}
+	return nil
+}
+
+// command runs a script to its end, and returns the time at which its first output arrived.
 func (r *run) command(ctx context.Context, sb client.Sandbox, script string) (time.Time, error) {
 	var stdout arrivals
-	var stderr tail
-	exit, err := r.agent(sb).Run(ctx, envd.Shell(script), &stdout, &stderr)
-	switch {
-	case err != nil:
-		return time.Time{}, fmt.Errorf("run %q: %w", script, err)
-	case exit.Code != 0:
-		return time.Time{}, fmt.Errorf("run %q: %s: %s", script, exit.Status, stderr.String())
-	case len(stdout.times) == 0:
+	if err := r.execute(ctx, sb, script, &stdout); err != nil {
+		return time.Time{}, err
+	}
+	if len(stdout.times) == 0 {
 		return time.Time{}, fmt.Errorf("run %q: no output", script)
 	}
 	return stdout.times[0], nil
 }
 
-// until waits, between timed steps, for something that the API only lets one ask about.
+// output runs a script to its end, and returns what it printed.
+func (r *run) output(ctx context.Context, sb client.Sandbox, script string) (string, error) {
+	var stdout strings.Builder
+	err := r.execute(ctx, sb, script, &stdout)
+	return stdout.String(), err
+}
+
+// until polls done until it is true or fails. It is for use between timed steps.
 func until(ctx context.Context, what string, done func() (bool, error)) error {
 	for {
 		began := time.Now()
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		if !await.Sleep(ctx, await.Rest(time.Since(began))) {
+		if !await.Sleep(ctx, await.PollInterval(time.Since(began))) {
 			return fmt.Errorf("wait for %s: %w", what, ctx.Err())
 		}
 	}

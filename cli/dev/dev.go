@@ -1,4 +1,4 @@
-// Package dev runs a whole Warren on one machine: the control plane, hostd and the volume server,
+// Package dev runs a whole Warren on one machine: the control plane, hostd and the storage server,
 // as child processes that it restarts when they die.
 //
 // The data directory holds server/, host/, store/, logs/, a lock, and pids.json, which names the
@@ -144,7 +144,7 @@ func (c *Cluster) WaitReady(ctx context.Context) error {
 		defer cancel()
 		err := c.Client.Health(probe)
 		if err == nil && c.cfg.Nodes+c.cfg.Hosts > 2 {
-			err = c.checkWhole(probe)
+			err = c.checkMembersReady(probe)
 		}
 		if errors.Is(err, client.ErrUnavailable) && err.Error() != reason {
 			reason = err.Error()
@@ -181,7 +181,7 @@ func (c *Cluster) await(ctx context.Context, check func() (done bool, err error)
 			return err
 		case <-ctx.Done():
 			return context.Cause(ctx)
-		case <-time.After(await.Rest(time.Since(began))):
+		case <-time.After(await.PollInterval(time.Since(began))):
 		}
 	}
 }

@@ -16,10 +16,11 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	return ctx.Err() == nil
 }
 
-// Rest returns how long to wait after a look at a condition that took so long: twenty times that, from
-// 20 ms to 1 s. On a slow machine a fixed rate would take the processor from the work that is awaited.
-func Rest(look time.Duration) time.Duration {
-	return min(max(20*look, 20*time.Millisecond), time.Second)
+// PollInterval returns how long to wait before checking a condition again: twenty times as long as the
+// last check took, from 20 ms to 1 s. On a slow machine a fixed rate would take the processor from the
+// work that is awaited.
+func PollInterval(check time.Duration) time.Duration {
+	return min(max(20*check, 20*time.Millisecond), time.Second)
 }
 
 // Signal wakes all who wait. It costs no allocation while nobody does. The zero value is ready.

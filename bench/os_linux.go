@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
 // outerNamespace holds, in the inner process, the network namespace of the outer one.
@@ -54,6 +57,8 @@ func Isolate(ctx context.Context) (inside bool, exitCode int, err error) {
 	}
 	return false, cmd.ProcessState.ExitCode(), nil
 }
+
+func unixTransport(socket string) http.RoundTripper { return unixsocket.Transport(socket) }
 
 func loopbackUp() error {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)

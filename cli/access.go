@@ -39,7 +39,7 @@ func quotaFlags(flags *pflag.FlagSet) func(*client.Resources) {
 	}
 }
 
-func (a *app) team() *cobra.Command {
+func teamCommand(a *app) *cobra.Command {
 	type T = client.Team
 	columns := []column[T]{{"Name", func(t T) any { return t.Spec.Name }}}
 	for _, f := range quotaFields {
@@ -68,7 +68,7 @@ func (a *app) team() *cobra.Command {
 			t, err = a.api.UpdateTeam(ctx, args[0], t.Spec)
 		}
 		if err != nil {
-			return orList(err, "team list")
+			return withListHint(err, "team list")
 		}
 		return printItem(a, t, columns)
 	})
@@ -89,14 +89,14 @@ func (a *app) team() *cobra.Command {
 	})
 	remove := a.remote("delete TEAM", "Delete a team that has nothing left but keys", func(ctx context.Context, args []string) error {
 		if err := a.api.DeleteTeam(ctx, args[0]); err != nil {
-			return orList(err, "team list")
+			return withListHint(err, "team list")
 		}
 		return a.result(map[string]string{"name": args[0]}, args[0])
 	})
 	return group("team", "Manage teams and their quotas", create, listCommand(a, "teams", columns, (*client.Client).Teams), get, update, remove)
 }
 
-func (a *app) key() *cobra.Command {
+func keyCommand(a *app) *cobra.Command {
 	type T = client.Key
 	columns := []column[T]{
 		{"ID", func(k T) any { return k.ID }},
@@ -130,14 +130,14 @@ func (a *app) key() *cobra.Command {
 	})
 	revoke := a.remote("revoke ID", "End a key, at once", func(ctx context.Context, args []string) error {
 		if err := a.api.RevokeKey(ctx, args[0]); err != nil {
-			return orList(err, "key list")
+			return withListHint(err, "key list")
 		}
 		return a.result(map[string]string{"id": args[0]}, args[0])
 	})
 	return group("key", "Manage API keys", create, list, whoami, revoke)
 }
 
-func (a *app) audit() *cobra.Command {
+func auditCommand(a *app) *cobra.Command {
 	const page = 1000
 	type T = client.AuditEntry
 	var f client.AuditFilter

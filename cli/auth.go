@@ -14,14 +14,14 @@ import (
 
 var contextName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)
 
-// contextInfo is what may be shown of a context.
+// contextInfo is a context without its key, for printing.
 type contextInfo struct {
 	Name     string `json:"name"`
 	Endpoint string `json:"endpoint"`
 	Current  bool   `json:"current"`
 }
 
-func (a *app) auth() *cobra.Command {
+func authCommand(a *app) *cobra.Command {
 	command := func(use, short string, run func(ctx context.Context, args []string) error) *cobra.Command {
 		return &cobra.Command{
 			Use: use, Short: short, Args: arguments(use),
@@ -61,7 +61,7 @@ WARREN_ENDPOINT, and the key is standard input or else WARREN_API_KEY. NAME defa
 		}); err != nil {
 			return err
 		}
-		return a.switched(args[0], l)
+		return a.printCurrentContext(args[0], l)
 	})
 
 	remove := command("logout [NAME]", "Forget a context, by default the current one; its key stays valid", func(_ context.Context, args []string) error {
@@ -114,7 +114,7 @@ func (a *app) addContext(ctx context.Context, args []string) error {
 	if err := a.useLogin(l); err != nil {
 		return err
 	}
-	a.working("Checking the key", nil)
+	a.showProgress("Checking the key", nil)
 	me, err := a.api.WhoAmI(ctx)
 	if err != nil {
 		return fmt.Errorf("nothing was stored: %w", err)
@@ -126,11 +126,11 @@ func (a *app) addContext(ctx context.Context, args []string) error {
 		return err
 	}
 	a.say("The key has the role %s in the team %s. It is stored in %s.", me.Role, me.Team, configPath())
-	return a.switched(name, l)
+	return a.printCurrentContext(name, l)
 }
 
-// switched reports a new current context, and any variable that would hide it.
-func (a *app) switched(name string, l login) error {
+// printCurrentContext reports a new current context, and warns of variables that override it.
+func (a *app) printCurrentContext(name string, l login) error {
 	for _, v := range [][2]string{{"context", name}, {"endpoint", l.Endpoint}, {"api-key", l.APIKey}} {
 		if value := flagenv.Lookup(v[0]); value != "" && value != v[1] {
 			a.say("%s is set, and wins over the current context. Unset it, or use --context %s.", flagenv.Name(v[0]), name)

@@ -15,7 +15,7 @@ const smallUsage = "run at the smallest sizes, only to see that it works"
 
 var benchHostFlags = []string{"vmm", "kernel", "assets-dir", "block"}
 
-func (a *app) bench() *cobra.Command {
+func benchCommand(a *app) *cobra.Command {
 	var commands []*cobra.Command
 	for _, b := range bench.All() {
 		cfg := bench.Config{Progress: a.stderr}
@@ -51,9 +51,9 @@ func (a *app) bench() *cobra.Command {
 		}
 		commands = append(commands, cmd)
 	}
-	commands = append(commands, a.benchAll(),
-		a.benchRender("report FILE...", "Print a report in Markdown from saved JSON results", func(r *bench.Results) (string, error) { return r.Markdown(), nil }),
-		a.benchRender("chart FILE...", "Print a chart in SVG from saved JSON results", (*bench.Results).Chart))
+	commands = append(commands, benchAllCommand(a),
+		benchRenderCommand(a, "report FILE...", "Print a report in Markdown from saved JSON results", func(r *bench.Results) (string, error) { return r.Markdown(), nil }),
+		benchRenderCommand(a, "chart FILE...", "Print a chart in SVG from saved JSON results", (*bench.Results).Chart))
 	return group("bench", "Measure Warren against the bare VMM", commands...)
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/bench"
 )
 
-func (a *app) benchAll() *cobra.Command {
+func benchAllCommand(a *app) *cobra.Command {
 	cfg := bench.SuiteConfig{Config: bench.Config{Progress: a.stderr}}
 	var given func() map[string]string
 	cmd := local("all", "Run every benchmark, and print a report in Markdown", func(cmd *cobra.Command) (err error) {
@@ -38,8 +38,8 @@ func (a *app) benchAll() *cobra.Command {
 	return cmd
 }
 
-// benchRender makes a command that prints a document about saved results.
-func (a *app) benchRender(use, short string, render func(*bench.Results) (string, error)) *cobra.Command {
+// benchRenderCommand makes a command that prints a document about saved results.
+func benchRenderCommand(a *app, use, short string, render func(*bench.Results) (string, error)) *cobra.Command {
 	return &cobra.Command{
 		Use:   use,
 		Short: short,

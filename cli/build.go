@@ -16,7 +16,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/buildcontext"
 )
 
-func (a *app) build() *cobra.Command {
+func buildCommand(a *app) *cobra.Command {
 	var req client.BuildRequest
 	var file string
 	var buildArgs []string
@@ -47,11 +47,11 @@ func (a *app) build() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		a.working("Reading the context", nil)
+		a.showProgress("Reading the context", nil)
 		if req.Spec.Context, err = files.Hash(ctx); err != nil {
 			return err
 		}
-		a.working("Sending the context", nil)
+		a.showProgress("Sending the context", nil)
 		if err := files.Upload(ctx, a.api, req.Spec.Context); err != nil {
 			return err
 		}
@@ -63,9 +63,13 @@ func (a *app) build() *cobra.Command {
 	flags.StringArrayVar(&buildArgs, "build-arg", nil, "set an ARG, as `NAME=VALUE`, or as NAME from the environment")
 	flags.StringVar(&req.Spec.Target, "target", "", "the `stage` to build (default the last)")
 	flags.BoolVar(&req.NoCache, "no-cache", false, "run every step again")
-	flags.IntVar(&req.Spec.CPUCount, "cpus", 0, "the `number` of virtual CPUs (default 2, or the base template's)")
-	flags.IntVar(&req.Spec.MemoryMB, "memory", 0, "the memory in `MiB` (default 512, or the base template's)")
-	flags.IntVar(&req.Spec.DiskMB, "disk", 0, "the disk's size in `MiB` (default the base's)")
+	flags.IntVar(&req.Spec.CPUCount, "cpu-count", 0, "the `number` of virtual CPUs (default 2, or the base template's)")
+	flags.IntVar(&req.Spec.MemoryMB, "memory-mb", 0, "the memory, in `MiB` (default 512, or the base template's)")
+	flags.IntVar(&req.Spec.DiskMB, "disk-mb", 0, "the disk, in `MiB` (default the base's)")
+	// These are the first release's names for the three sizes.
+	for alias, name := range map[string]string{"cpus": "cpu-count", "memory": "memory-mb", "disk": "disk-mb"} {
+		flags.VarPF(flags.Lookup(name).Value, alias, "", "").Hidden = true
+	}
 	flags.StringVar(&req.Spec.StartCommand, "start-command", "", "a shell `command` that is left running in every sandbox")
 	flags.StringVar(&req.Spec.ReadyCommand, "ready-command", "", "a shell `command` that succeeds once the template is ready")
 	flags.BoolVarP(&quiet, "quiet", "q", false, "do not show the build's log")
@@ -92,7 +96,7 @@ func (a *app) runBuild(ctx context.Context, req client.BuildRequest, quiet bool)
 	if err != nil {
 		return err
 	}
-	a.working("Building", nil)
+	a.showProgress("Building", nil)
 	b, err := a.api.FollowBuild(ctx, t.ID, t.Build.ID, func(line string) {
 		if !quiet {
 			a.showBuildLine(line)
@@ -117,7 +121,7 @@ func (a *app) runBuild(ctx context.Context, req client.BuildRequest, quiet bool)
 
 func (a *app) showBuildLine(line string) {
 	a.say("%s", withoutControls(line))
-	a.working("Building", nil)
+	a.showProgress("Building", nil)
 }
 
 // withoutControls keeps a guest's output from driving the user's terminal.

@@ -9,7 +9,6 @@ import (
 	"io"
 	"net"
 	"strings"
-	"sync/atomic"
 
 	"github.com/spf13/cobra"
 
@@ -27,19 +26,15 @@ const (
 	exitExecFailure = 125
 )
 
-// app is the state of one invocation.
+// app is what the commands of one invocation share: the console, the global flags and the API's client.
 type app struct {
-	stdin          io.Reader
-	stdout, stderr io.Writer
+	console
 
 	endpoint, apiKey, context string
-	output                    format
-	// api is set before a command of the remote kind runs.
+	// api is set before a command that remote has made runs.
 	api *client.Client
-	// parsed says that the command line was accepted, so that an error is not one of usage.
+	// parsed is set once the command line is accepted. An error before that is shown with the usage.
 	parsed bool
-	// stopProgress is set while a line of progress may be showing.
-	stopProgress atomic.Pointer[func()]
 }
 
 // exitCode ends the program with that code, and no message.
@@ -49,11 +44,11 @@ func (c exitCode) Error() string { return fmt.Sprintf("exit status %d", int(c)) 
 
 // Run carries out a command line, and returns the exit code.
 func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	a := &app{stdin: stdin, stdout: stdout, stderr: stderr, output: formatTable}
-	root := a.root()
+	a := &app{console: console{stdin: stdin, stdout: stdout, stderr: stderr, output: formatTable}}
+	root := rootCommand(a)
 	root.SetArgs(append([]string{}, args...)) // given nil, cobra would read os.Args
 	cmd, err := root.ExecuteContextC(ctx)
-	a.idle()
+	a.clearProgress()
 	if err == nil {
 		return 0
 	}
@@ -74,7 +69,7 @@ func Run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	return code
 }
 
-func (a *app) root() *cobra.Command {
+func rootCommand(a *app) *cobra.Command {
 	root := &cobra.Command{
 		Use:              "warren",
 		Short:            "Linux machines for agents that start, pause and fork in milliseconds",
@@ -102,11 +97,15 @@ func (a *app) root() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Sandboxes", a.start(), a.exec(), a.reconnect(), a.cp(), a.logs(), a.ls(), a.timeout(), a.pause(), a.resume(), a.snapshot(), a.fork(), a.rollback(), a.delete(), a.volume())
-	section("Images and builds", a.build(), a.pull(), a.image(), a.registry())
-	section("Inspection and operations", a.template(), a.pool(), a.policy(), a.host(), a.cluster())
-	section("Access", a.team(), a.key(), a.audit())
-	section("This machine", a.setup(), a.doctor(), a.dev(), a.env(), a.server(), a.bench())
+	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), timeoutCommand(a),
+		pauseCommand(a), resumeCommand(a), snapshotCommand(a), forkCommand(a), rollbackCommand(a), deleteCommand(a), volumeCommand(a))
+	section("Images and builds", buildCommand(a), pullCommand(a), imageCommand(a), registryCommand(a))
+	section("Inspection and operations", templateCommand(a), poolCommand(a), policyCommand(a), hostCommand(a), clusterCommand(a))
+	section("Access", teamCommand(a), keyCommand(a), auditCommand(a))
+	section("This machine",
+		viaHostd("setup", "Prepare the guest kernel, the base image and Firecracker"),
+		viaHostd("doctor", "Say what this host can run, and how to mend what it cannot"),
+		devCommand(a), envCommand(a), serverCommand(a), benchCommand(a))
 	root.AddCommand(&cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
@@ -115,7 +114,7 @@ func (a *app) root() *cobra.Command {
 			return a.result(map[string]string{"version": version.String()}, "warren "+version.String())
 		},
 	})
-	root.AddCommand(a.auth())
+	root.AddCommand(authCommand(a))
 	a.completeArguments(root)
 	return root
 }
@@ -131,8 +130,8 @@ func (a *app) remote(use, short string, run func(ctx context.Context, args []str
 			if err := a.connect(); err != nil {
 				return err
 			}
-			if what := longWork[cmd.CommandPath()]; what != "" {
-				a.working(what, nil)
+			if what := progressLabels[cmd.CommandPath()]; what != "" {
+				a.showProgress(what, nil)
 			}
 			return run(cmd.Context(), args)
 		},
@@ -202,8 +201,8 @@ func (a *app) advice(err error) string {
 	return ""
 }
 
-// orList adds to a not-found error the command that shows what exists.
-func orList(err error, command string) error {
+// withListHint adds to a not-found error the command that shows what exists.
+func withListHint(err error, command string) error {
 	if errors.Is(err, client.ErrNotFound) {
 		return fmt.Errorf("%w\n`warren %s` shows what exists", err, command)
 	}

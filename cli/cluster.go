@@ -14,7 +14,7 @@ import (
 	"github.com/warren-vm/warren/internal/atomicfile"
 )
 
-func (a *app) nodes() *cobra.Command {
+func nodesCommand(a *app) *cobra.Command {
 	type T = client.Node
 	cmd := listCommand(a, "the control plane's nodes", []column[T]{
 		{"ID", func(n T) any { return n.ID }},
@@ -28,7 +28,7 @@ func (a *app) nodes() *cobra.Command {
 	return cmd
 }
 
-func (a *app) joinToken() *cobra.Command {
+func joinTokenCommand(a *app) *cobra.Command {
 	ttl := seconds(3600)
 	cmd := a.remote("token ROLE", `Print a new token that lets a "node" or a "host" join`, func(ctx context.Context, args []string) error {
 		t, err := a.api.CreateJoinToken(ctx, client.JoinTokenRequest{Role: args[0], TTLSeconds: int(ttl)})
@@ -38,20 +38,20 @@ func (a *app) joinToken() *cobra.Command {
 		return a.result(t, t.Token)
 	})
 	cmd.Flags().Var(&ttl, "ttl", "how long the token is valid")
-	cmd.AddCommand(a.listJoinTokens(), a.revokeJoinToken())
+	cmd.AddCommand(listJoinTokensCommand(a), revokeJoinTokenCommand(a))
 	return cmd
 }
 
-func (a *app) removeNode() *cobra.Command {
+func removeNodeCommand(a *app) *cobra.Command {
 	return a.remote("remove NODE", "Take a node, alive or dead, out of the cluster for good", func(ctx context.Context, args []string) error {
 		if err := a.api.RemoveNode(ctx, args[0]); err != nil {
-			return orList(err, "cluster nodes")
+			return withListHint(err, "cluster nodes")
 		}
 		return a.result(map[string]string{"id": args[0]}, "Removed node "+args[0]+".")
 	})
 }
 
-func (a *app) backup() *cobra.Command {
+func backupCommand(a *app) *cobra.Command {
 	type T = client.Backup
 	cmd := a.remote("backup FILE", "Write the control plane's state to a new file, and keep its data in the store", func(ctx context.Context, args []string) error {
 		id, err := a.saveBackup(ctx, args[0])
@@ -69,14 +69,14 @@ func (a *app) backup() *cobra.Command {
 		}, (*client.Client).Backups),
 		a.remote("delete BACKUP", "Stop keeping a backup's data, which makes its file useless", func(ctx context.Context, args []string) error {
 			if err := a.api.DeleteBackup(ctx, args[0]); err != nil {
-				return orList(err, "cluster backup list")
+				return withListHint(err, "cluster backup list")
 			}
 			return a.result(map[string]string{"id": args[0]}, "Deleted backup "+args[0]+".")
 		}))
 	return cmd
 }
 
-// saveBackup leaves a whole file that only its owner can read, or none.
+// saveBackup writes a backup to a new file that only its owner can read. A failure leaves no file.
 func (a *app) saveBackup(ctx context.Context, path string) (id string, err error) {
 	if _, err := os.Lstat(path); err == nil {
 		return "", fmt.Errorf("%s exists already; name a new file", path)
@@ -100,7 +100,7 @@ func (a *app) saveBackup(ctx context.Context, path string) (id string, err error
 	return "", err
 }
 
-func (a *app) restore() *cobra.Command {
+func restoreCommand(a *app) *cobra.Command {
 	var dir string
 	cmd := local("restore FILE", "Make the first node of a cluster from a backup, in an empty data directory", func(cmd *cobra.Command) error {
 		file, err := os.Open(cmd.Flags().Arg(0))

@@ -37,7 +37,7 @@ type login struct {
 	APIKey   string `json:"api_key"`
 }
 
-// configPath is empty for a user without a home.
+// configPath returns the path of the file of contexts, or "" for a user without a home directory.
 func configPath() string {
 	if path := flagenv.Lookup("config"); path != "" {
 		return path
@@ -49,7 +49,7 @@ func configPath() string {
 	return filepath.Join(dir, "warren", "config.json")
 }
 
-// loadConfig takes a missing file for an empty one.
+// loadConfig reads the file of contexts. A missing file gives an empty config.
 func loadConfig() (config, error) {
 	c, path := config{Version: configVersion, Contexts: map[string]login{}}, configPath()
 	f, err := os.Open(path)

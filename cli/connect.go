@@ -10,14 +10,14 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 )
 
-func (a *app) reconnect() *cobra.Command {
+func connectCommand(a *app) *cobra.Command {
 	var user string
 	timeout := defaultTimeout
 	cmd := a.remote("connect SANDBOX", "Open a shell in a sandbox, and resume it if it is paused", func(ctx context.Context, args []string) error {
 		if terminal(a.stdin) == nil {
 			return errors.New("connect needs a terminal on standard input\nRun a script with `warren exec SANDBOX sh`")
 		}
-		a.working("Connecting", nil)
+		a.showProgress("Connecting", nil)
 		sb, err := a.api.Sandbox(ctx, args[0])
 		switch {
 		case err != nil:
@@ -27,7 +27,7 @@ func (a *app) reconnect() *cobra.Command {
 			sb, err = a.api.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: int(timeout)})
 		}
 		if err != nil {
-			return orList(err, "ls")
+			return withListHint(err, "ls")
 		}
 		a.say("Connected to sandbox %s.", sb.ID)
 		return a.shell(ctx, sb, user, timeout)

@@ -26,7 +26,7 @@ import (
 // discardTimeout bounds the removal of what a failed copy has left in the sandbox.
 const discardTimeout = 30 * time.Second
 
-// copier is one run of cp. A file goes through the agent, and a tree through the guest's tar, since
+// copier is one run of cp. A file goes through the agent, and a directory through the guest's tar, since
 // the agent's protocol has no links or modes.
 type copier struct {
 	agent envd.Client
@@ -34,11 +34,11 @@ type copier struct {
 	tally treecopy.Tally
 }
 
-func (a *app) cp() *cobra.Command {
+func cpCommand(a *app) *cobra.Command {
 	var c copier
 	var maxSize, id, local, remote string
 	var upload bool
-	cmd := a.remote("cp SOURCE TARGET", "Copy a file or a tree to or from a sandbox", func(ctx context.Context, _ []string) error {
+	cmd := a.remote("cp SOURCE TARGET", "Copy a file or a directory to or from a sandbox", func(ctx context.Context, _ []string) error {
 		sb, err := a.runnableSandbox(ctx, id)
 		if err != nil {
 			return err
@@ -46,7 +46,7 @@ func (a *app) cp() *cobra.Command {
 		c.agent.Base, c.agent.Header = a.api.Gateway(sb, client.AgentPort)
 		ctx, stop := interruptible(ctx)
 		defer stop()
-		a.working("Copying", &c.tally.Bytes)
+		a.showProgress("Copying", &c.tally.Bytes)
 		if upload {
 			err = c.upload(ctx, local, remote)
 		} else {
@@ -66,8 +66,8 @@ func (a *app) cp() *cobra.Command {
 		return a.result(map[string]int64{"files": c.tally.Files, "bytes": c.tally.Bytes.Load(), "skipped": c.tally.Skipped})
 	})
 	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, args []string) error {
-		from, source := splitPlace(args[0])
-		to, target := splitPlace(args[1])
+		from, source := splitSandboxPath(args[0])
+		to, target := splitSandboxPath(args[1])
 		if (from == "") == (to == "") {
 			return errors.New("exactly one of SOURCE and TARGET must be SANDBOX:PATH; write a local name that has a colon as ./NAME")
 		}
@@ -93,8 +93,8 @@ otherwise takes the target's name. A source that ends in /. stands for its conte
 	return cmd
 }
 
-// splitPlace returns no sandbox for a local path.
-func splitPlace(arg string) (sandbox, name string) {
+// splitSandboxPath splits SANDBOX:PATH. For a local path the sandbox is empty.
+func splitSandboxPath(arg string) (sandbox, name string) {
 	sandbox, name, found := strings.Cut(arg, ":")
 	switch {
 	case !found || sandbox == "" || strings.ContainsAny(sandbox, "./"):
@@ -105,8 +105,9 @@ func splitPlace(arg string) (sandbox, name string) {
 	return sandbox, name
 }
 
-// ownName is what a source is called inside a directory. It comes from the command line, never from the guest.
-func ownName(source string) string {
+// nameInTarget returns the name that a source gets inside a target directory. It comes from the
+// command line, because a name from the guest could lead outside the target.
+func nameInTarget(source string) string {
 	if name := path.Base(source); name != ".." && name != "/" && source != "~" && source != "~/" {
 		return name
 	}
@@ -118,10 +119,10 @@ func (c *copier) download(ctx context.Context, source, target string) error {
 	if err != nil {
 		return err
 	}
-	isTree := entry.Type == envd.TypeDirectory
-	dir, name := target, ownName(source)
+	isDir := entry.Type == envd.TypeDirectory
+	dir, name := target, nameInTarget(source)
 	if info, err := os.Stat(target); err != nil || !info.IsDir() {
-		if !isTree && strings.HasSuffix(target, "/") {
+		if !isDir && strings.HasSuffix(target, "/") {
 			return fmt.Errorf("%s is not a directory", target)
 		}
 		dir, name = filepath.Dir(filepath.Clean(target)), filepath.Base(target)
@@ -135,7 +136,7 @@ func (c *copier) download(ctx context.Context, source, target string) error {
 	if info, err := root.Lstat(name); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
 		return fmt.Errorf("%s is a link or a special file\nRemove it, or name another target", filepath.Join(dir, name))
 	}
-	if !isTree {
+	if !isDir {
 		content, err := c.agent.ReadFile(ctx, c.user, source)
 		if err != nil {
 			return err
@@ -181,7 +182,7 @@ func (c *copier) upload(ctx context.Context, source, target string) error {
 		return err
 	}
 	if entry.Type == envd.TypeDirectory || (!info.IsDir() && strings.HasSuffix(target, "/")) {
-		target = strings.TrimSuffix(target, "/") + "/" + ownName(source)
+		target = strings.TrimSuffix(target, "/") + "/" + nameInTarget(source)
 	}
 	if !info.IsDir() {
 		return c.uploadFile(ctx, source, target, info)

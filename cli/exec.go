@@ -25,7 +25,7 @@ const (
 	controlTimeout = 10 * time.Second
 )
 
-func (a *app) exec() *cobra.Command {
+func execCommand(a *app) *cobra.Command {
 	var (
 		command = envd.Command{Env: pairs{}}
 		timeout seconds
@@ -68,7 +68,7 @@ after --timeout, or 125 if Warren failed.`
 func (a *app) runnableSandbox(ctx context.Context, id string) (client.Sandbox, error) {
 	sb, err := a.api.Sandbox(ctx, id)
 	if err != nil {
-		return sb, orList(err, "ls")
+		return sb, withListHint(err, "ls")
 	}
 	return sb, runnable(sb)
 }
@@ -104,7 +104,7 @@ func (a *app) attach(ctx context.Context, sb client.Sandbox, command envd.Comman
 		a.say("warren: the command was killed after %v", command.Timeout)
 		return exitCode(exitTimedOut)
 	case errors.Is(err, envd.Unavailable):
-		// The control plane knows more than a broken connection does.
+		// Ask the control plane why the connection broke.
 		if now, lookup := a.api.Sandbox(ctx, sb.ID); lookup == nil && runnable(now) != nil {
 			return runnable(now)
 		} else if errors.Is(lookup, client.ErrNotFound) {

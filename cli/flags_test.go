@@ -2,6 +2,7 @@ package cli_test
 
 import (
 	"fmt"
+	"io"
 	"net/http"
 	"strings"
 	"testing"
@@ -42,6 +43,37 @@ func TestLsAsksForJustWhatItsFlagsSay(t *testing.T) {
 		})
 		if o := warren(t, "", strings.Fields(args)...); o.code != 0 || got != want {
 			t.Errorf("%s asks for %q, want %q: %+v", args, got, want, o)
+		}
+	}
+}
+
+func TestPullAndBuildTakeTheSameSizeFlags(t *testing.T) {
+	t.Setenv("DOCKER_CONFIG", t.TempDir())
+	t.Setenv("HOME", t.TempDir())
+	t.Chdir(t.TempDir())
+	for _, args := range []string{
+		"pull registry.invalid/a:1 --cpu-count 3 --memory-mb 700 --disk-mb 9000",
+		"build --name a -f - --cpu-count 3 --memory-mb 700 --disk-mb 9000",
+		"build --name a -f - --cpus 3 --memory 700 --disk 9000",
+	} {
+		var sent []byte
+		server := serve(t, func(w http.ResponseWriter, r *http.Request) {
+			switch {
+			case strings.Contains(r.URL.Path, "/uploads/"):
+				fmt.Fprint(w, "{}")
+			case r.Method == http.MethodPost:
+				sent, _ = io.ReadAll(r.Body)
+				fallthrough
+			default:
+				http.Error(w, `{"code":404,"message":"no such template"}`, http.StatusNotFound)
+			}
+		})
+		o := warren(t, "FROM base", strings.Fields(args)...)
+		server.Close()
+		for _, want := range []string{`"cpu_count":3`, `"memory_mb":700`, `"disk_mb":9000`} {
+			if !strings.Contains(string(sent), want) {
+				t.Errorf("%s sent %s, without %s: %+v", args, sent, want, o)
+			}
 		}
 	}
 }

@@ -16,11 +16,11 @@ import (
 
 const (
 	drainPoll = 250 * time.Millisecond
-	// drainPatience is how long a drain's progress may be unreadable, as during an election.
-	drainPatience = time.Minute
+	// drainOutageLimit is how long followDrain keeps asking an API that fails, as it does during an election.
+	drainOutageLimit = time.Minute
 )
 
-func (a *app) host() *cobra.Command {
+func hostCommand(a *app) *cobra.Command {
 	type T = client.Host
 	columns := []column[T]{
 		{"ID", func(h T) any { return h.ID }},
@@ -43,12 +43,12 @@ func (a *app) host() *cobra.Command {
 	})
 	change := func(use, short string, call func(*client.Client, context.Context, string) (T, error)) *cobra.Command {
 		return a.remote(use, short, func(ctx context.Context, args []string) error {
-			return a.hostChanged(call(a.api, ctx, args[0]))
+			return a.printHostChange(call(a.api, ctx, args[0]))
 		})
 	}
 	remove := a.remote("remove HOST", "Take a drained or lost host out of the cluster for good", func(ctx context.Context, args []string) error {
 		if err := a.api.RemoveHost(ctx, args[0]); err != nil {
-			return orList(err, "host list")
+			return withListHint(err, "host list")
 		}
 		return a.result(map[string]string{"removed": args[0]}, args[0]+" is removed")
 	})
@@ -57,7 +57,7 @@ func (a *app) host() *cobra.Command {
 		getCommand(a, "host", details, (*client.Client).Host),
 		change("cordon HOST", "Keep new sandboxes off a host", (*client.Client).CordonHost),
 		change("uncordon HOST", "Put a cordoned or drained host back into service", (*client.Client).UncordonHost),
-		a.drain(), remove)
+		drainCommand(a), remove)
 }
 
 func hostState(h client.Host) string {
@@ -76,9 +76,9 @@ func hostState(h client.Host) string {
 	return "active"
 }
 
-func (a *app) hostChanged(h client.Host, err error) error {
+func (a *app) printHostChange(h client.Host, err error) error {
 	if err != nil {
-		return orList(err, "host list")
+		return withListHint(err, "host list")
 	}
 	return a.result(h, h.ID+" is "+hostState(h))
 }
@@ -97,14 +97,14 @@ func drainProgress(d *client.Drain) string {
 	return line
 }
 
-func (a *app) drain() *cobra.Command {
+func drainCommand(a *app) *cobra.Command {
 	var detach bool
 	cmd := a.remote("drain HOST", "Cordon a host and move its running sandboxes to others", func(ctx context.Context, args []string) error {
 		h, err := a.api.DrainHost(ctx, args[0])
 		if err == nil && !detach {
 			h, err = a.followDrain(ctx, h)
 		}
-		return a.hostChanged(h, err)
+		return a.printHostChange(h, err)
 	})
 	cmd.Long = cmd.Short + `.
 
@@ -130,7 +130,7 @@ func (a *app) followDrain(ctx context.Context, h client.Host) (client.Host, erro
 		}
 		if next, err := a.api.Host(ctx, h.ID); err == nil {
 			h, read = next, time.Now()
-		} else if errors.Is(err, client.ErrNotFound) || time.Since(read) > drainPatience {
+		} else if errors.Is(err, client.ErrNotFound) || time.Since(read) > drainOutageLimit {
 			return h, err
 		}
 	}

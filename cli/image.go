@@ -16,7 +16,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/imageref"
 )
 
-// maxPasswordBytes is more than the server accepts, so that it can say what the limit is.
+// maxPasswordBytes is above the server's limit, so that a long password is refused there and not cut short here.
 const maxPasswordBytes = 64 << 10
 
 // dockerCredentials returns what Docker's config file or its helpers have for a registry, or nil.
@@ -39,7 +39,7 @@ func dockerCredentials(ctx context.Context, host string) (*client.RegistryCreden
 	return &client.RegistryCredentials{Username: found.Username, Password: found.Password, IdentityToken: found.IdentityToken}, nil
 }
 
-func (a *app) pull() *cobra.Command {
+func pullCommand(a *app) *cobra.Command {
 	var spec client.TemplateSpec
 	cmd := a.remote("pull IMAGE", "Make a template of an OCI image, or bring one up to date", func(ctx context.Context, args []string) error {
 		ref, err := imageref.Parse(args[0])
@@ -49,7 +49,7 @@ func (a *app) pull() *cobra.Command {
 		if spec.Image = args[0]; spec.Name == "" {
 			spec.Name = strings.ReplaceAll(path.Base(ref.Repository), ".", "-")
 		}
-		// The team's login may well do, so a helper that is broken or absent is not the end.
+		// A broken credential helper only gets a warning, because the team's stored login may be enough.
 		if spec.RegistryCredentials, err = dockerCredentials(ctx, ref.Registry); err != nil {
 			a.say("warren: %v", err)
 		}
@@ -75,7 +75,7 @@ func (a *app) pullTemplate(ctx context.Context, spec client.TemplateSpec) error 
 	case err == nil && t.Spec.Image == "":
 		return fmt.Errorf("template %q was not made from an image, and a pull would replace it\nChoose another --name", spec.Name)
 	case err == nil:
-		// All that the command line does not say stays as it is.
+		// Settings that the command line does not give keep their values.
 		was := t.Spec
 		was.Image, was.RegistryCredentials = spec.Image, spec.RegistryCredentials
 		was.CPUCount, was.MemoryMB, was.DiskMB = cmp.Or(spec.CPUCount, was.CPUCount), cmp.Or(spec.MemoryMB, was.MemoryMB), cmp.Or(spec.DiskMB, was.DiskMB)
@@ -100,7 +100,7 @@ func (a *app) pullTemplate(ctx context.Context, spec client.TemplateSpec) error 
 	return a.result(t, t.Spec.Name)
 }
 
-func (a *app) image() *cobra.Command {
+func imageCommand(a *app) *cobra.Command {
 	evict := a.remote("evict IMAGE", "Forget an image that was used by name, and free what only it needs", func(ctx context.Context, args []string) error {
 		if err := a.api.EvictImage(ctx, args[0]); err != nil {
 			return err
@@ -110,7 +110,7 @@ func (a *app) image() *cobra.Command {
 	return group("image", "Manage images that are used by name", evict)
 }
 
-func (a *app) registry() *cobra.Command {
+func registryCommand(a *app) *cobra.Command {
 	type T = client.Registry
 	columns := []column[T]{
 		{"Host", func(r T) any { return r.Host }},
@@ -133,7 +133,7 @@ func (a *app) registry() *cobra.Command {
 	login.Flags().StringVarP(&username, "username", "u", "", "the `name` to log in with")
 	logout := a.remote("logout HOST", "Forget the team's credentials for a registry", func(ctx context.Context, args []string) error {
 		if err := a.api.DeleteRegistry(ctx, args[0]); err != nil {
-			return orList(err, "registry list")
+			return withListHint(err, "registry list")
 		}
 		return a.result(map[string]string{"host": args[0]}, args[0])
 	})

@@ -27,13 +27,13 @@ func getCommand[T any](a *app, noun string, columns []column[T], get func(*clien
 	return a.remote("get "+strings.ToUpper(noun), "Show one "+noun+", by ID or name", func(ctx context.Context, args []string) error {
 		item, err := get(a.api, ctx, args[0])
 		if err != nil {
-			return orList(err, noun+" list")
+			return withListHint(err, noun+" list")
 		}
 		return printItem(a, item, columns)
 	})
 }
 
-func (a *app) template() *cobra.Command {
+func templateCommand(a *app) *cobra.Command {
 	type T = client.Template
 	columns := []column[T]{
 		{"ID", func(t T) any { return t.ID }},
@@ -55,7 +55,7 @@ func (a *app) template() *cobra.Command {
 	logs := a.remote("logs TEMPLATE", "Print the output of a template's latest build", func(ctx context.Context, args []string) error {
 		t, err := a.api.Template(ctx, args[0])
 		if err != nil {
-			return orList(err, "template list")
+			return withListHint(err, "template list")
 		}
 		build, err := a.api.Build(ctx, t.ID, t.Build.ID)
 		if err != nil {
@@ -71,7 +71,7 @@ func (a *app) template() *cobra.Command {
 		getCommand(a, "template", details, (*client.Client).Template), logs)
 }
 
-func (a *app) pool() *cobra.Command {
+func poolCommand(a *app) *cobra.Command {
 	type T = client.Pool
 	columns := []column[T]{
 		{"ID", func(p T) any { return p.ID }},
@@ -79,7 +79,7 @@ func (a *app) pool() *cobra.Command {
 		{"Template", func(p T) any { return p.Spec.TemplateID }},
 		{"Warm", func(p T) any { return fmt.Sprintf("%d/%d", p.Status.Ready, p.Spec.Warm) }},
 		{"In-use", func(p T) any { return p.Status.InUse }},
-		{"Max", func(p T) any { return bound(p.Spec.MaxSandboxes) }},
+		{"Max", func(p T) any { return limitCell(p.Spec.MaxSandboxes) }},
 		{"Policy", func(p T) any { return p.Spec.SnapshotPolicyID }},
 		{"Hosts", func(p T) any { return pairs(p.Spec.HostSelector) }},
 	}
@@ -88,13 +88,13 @@ func (a *app) pool() *cobra.Command {
 		getCommand(a, "pool", columns, (*client.Client).Pool))
 }
 
-func (a *app) policy() *cobra.Command {
+func policyCommand(a *app) *cobra.Command {
 	type T = client.SnapshotPolicy
 	columns := []column[T]{
 		{"ID", func(p T) any { return p.ID }},
 		{"Name", func(p T) any { return p.Spec.Name }},
 		{"Interval", func(p T) any { return p.Spec.Interval }},
-		{"Keep-last", func(p T) any { return bound(p.Spec.KeepLast) }},
+		{"Keep-last", func(p T) any { return limitCell(p.Spec.KeepLast) }},
 		{"Max-age", func(p T) any { return p.Spec.MaxAge }},
 		{"Pause-after-idle", func(p T) any { return p.Spec.PauseAfterIdle }},
 		{"Wait-durable", func(p T) any { return !p.Spec.QuickPause }},
@@ -105,15 +105,15 @@ func (a *app) policy() *cobra.Command {
 		getCommand(a, "policy", columns, (*client.Client).SnapshotPolicy))
 }
 
-// bound shows a limit, where zero means none.
-func bound(n int) any {
+// limitCell shows a limit, where zero means none.
+func limitCell(n int) any {
 	if n == 0 {
 		return ""
 	}
 	return n
 }
 
-func (a *app) cluster() *cobra.Command {
+func clusterCommand(a *app) *cobra.Command {
 	verify := a.remote("verify", "Check that everything referred to is in the store, whole", func(ctx context.Context, _ []string) error {
 		r, err := a.api.Verify(ctx)
 		if err != nil {
@@ -139,5 +139,6 @@ func (a *app) cluster() *cobra.Command {
 		}
 		return a.result(r, fmt.Sprintf("Deleted %d objects, %s.", r.Objects, mib(r.Bytes)))
 	})
-	return group("cluster", "Manage the nodes, backups and the store", a.nodes(), a.joinToken(), a.removeNode(), a.backup(), a.restore(), a.store(), verify, collect)
+	return group("cluster", "Manage the nodes, backups and the store",
+		nodesCommand(a), joinTokenCommand(a), removeNodeCommand(a), backupCommand(a), restoreCommand(a), storeCommand(a), verify, collect)
 }

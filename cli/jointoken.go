@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/internal/pki"
 )
 
-func (a *app) listJoinTokens() *cobra.Command {
+func listJoinTokensCommand(a *app) *cobra.Command {
 	type T = client.JoinToken
 	return listCommand(a, "the join tokens that are valid", []column[T]{
 		{"ID", func(t T) any { return t.ID }},
@@ -19,11 +19,11 @@ func (a *app) listJoinTokens() *cobra.Command {
 	}, (*client.Client).JoinTokens)
 }
 
-func (a *app) revokeJoinToken() *cobra.Command {
+func revokeJoinTokenCommand(a *app) *cobra.Command {
 	return a.remote("revoke TOKEN", "Revoke a join token, given its ID or itself. Members that joined with it stay", func(ctx context.Context, args []string) error {
 		id := pki.TokenID(args[0])
 		if err := a.api.RevokeJoinToken(ctx, id); err != nil {
-			return orList(err, "cluster token list")
+			return withListHint(err, "cluster token list")
 		}
 		return a.result(map[string]string{"id": id}, "Revoked join token "+id+".")
 	})

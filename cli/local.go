@@ -35,14 +35,6 @@ func local(name, short string, run func(*cobra.Command) error) *cobra.Command {
 	}
 }
 
-func (a *app) setup() *cobra.Command {
-	return viaHostd("setup", "Prepare the guest kernel, the base image and Firecracker")
-}
-
-func (a *app) doctor() *cobra.Command {
-	return viaHostd("doctor", "Say what this host can run, and how to mend what it cannot")
-}
-
 // viaHostd makes a command that warren-hostd carries out, in place of this process.
 func viaHostd(name, short string) *cobra.Command {
 	return &cobra.Command{
@@ -95,7 +87,7 @@ func hostFlags(flags *pflag.FlagSet, names ...string) func() map[string]string {
 	}
 }
 
-func (a *app) dev() *cobra.Command {
+func devCommand(a *app) *cobra.Command {
 	cfg := dev.Config{Log: a.stderr}
 	var given func() map[string]string
 	cmd := local("dev", "Run a whole Warren on this machine", func(cmd *cobra.Command) error {
@@ -153,7 +145,7 @@ func (a *app) runDev(parent context.Context, cfg dev.Config) error {
 	return errors.Join(cluster.PauseAll(pausing), cluster.Close())
 }
 
-func (a *app) env() *cobra.Command {
+func envCommand(a *app) *cobra.Command {
 	var dir string
 	cmd := local("env", "Print the variables that point clients and E2B's SDKs at a local Warren", func(*cobra.Command) error {
 		access, err := dev.ReadAccess(dir)

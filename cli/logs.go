@@ -18,15 +18,15 @@ import (
 
 const followInterval = time.Second
 
-func (a *app) logs() *cobra.Command {
+func logsCommand(a *app) *cobra.Command {
 	var follow bool
 	cmd := a.remote("logs SANDBOX", "Show what a sandbox has run, and why it ended", func(ctx context.Context, args []string) error {
 		if follow {
-			return orList(a.followLog(ctx, args[0]), "ls --all")
+			return withListHint(a.followLog(ctx, args[0]), "ls --all")
 		}
 		entries, err := a.api.SandboxLog(ctx, args[0])
 		if err != nil {
-			return orList(err, "ls --all")
+			return withListHint(err, "ls --all")
 		}
 		var lines []string
 		for _, e := range entries {
@@ -39,11 +39,12 @@ func (a *app) logs() *cobra.Command {
 	return cmd
 }
 
-// followLog compares whole answers, since a rollback or a resume can bring entries with earlier times.
+// followLog prints new entries until the sandbox ends. It reads the whole log each time, because a
+// rollback or a resume can add entries with earlier times.
 func (a *app) followLog(ctx context.Context, id string) error {
 	shown := map[string]bool{}
 	for {
-		sb, err := a.api.Sandbox(ctx, id) // first, so that the log has the end if this has
+		sb, err := a.api.Sandbox(ctx, id) // before the log, so that an ended sandbox's log is complete
 		if err != nil {
 			return err
 		}

@@ -4,8 +4,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"text/tabwriter"
 	"time"
 	"unicode"
@@ -30,23 +32,32 @@ func (f *format) Set(s string) error {
 	return nil
 }
 
-// say tells the user something on standard error.
-func (a *app) say(format string, args ...any) {
-	a.idle()
-	_, _ = fmt.Fprintln(a.stderr, escapeLines(fmt.Sprintf(format, args...)))
+// console is the user's side of a command: its results, messages, prompts and line of progress.
+type console struct {
+	stdin          io.Reader
+	stdout, stderr io.Writer
+	output         format
+	// stopProgress is set while a line of progress may be showing.
+	stopProgress atomic.Pointer[func()]
 }
 
-// result prints v for programs, or the lines for people.
-func (a *app) result(v any, lines ...string) error {
-	a.idle()
-	if a.output == formatJSON {
-		enc := json.NewEncoder(a.stdout)
+// say tells the user something on standard error.
+func (c *console) say(format string, args ...any) {
+	c.clearProgress()
+	_, _ = fmt.Fprintln(c.stderr, escapeLines(fmt.Sprintf(format, args...)))
+}
+
+// result prints v as JSON under --output json, and otherwise the lines.
+func (c *console) result(v any, lines ...string) error {
+	c.clearProgress()
+	if c.output == formatJSON {
+		enc := json.NewEncoder(c.stdout)
 		enc.SetIndent("", "  ")
 		enc.SetEscapeHTML(false)
 		return enc.Encode(v)
 	}
 	for _, line := range lines {
-		if _, err := fmt.Fprintln(a.stdout, escapeLines(line)); err != nil {
+		if _, err := fmt.Fprintln(c.stdout, escapeLines(line)); err != nil {
 			return err
 		}
 	}
@@ -94,7 +105,7 @@ func align(rows [][]any) string {
 	return strings.TrimSuffix(b.String(), "\n")
 }
 
-// cell is never empty, so that awk and cut can count columns.
+// cell formats a value for a table. The text is never empty, so that awk and cut can count columns.
 func cell(v any) string {
 	switch v := v.(type) {
 	case bool:
@@ -114,7 +125,7 @@ func cell(v any) string {
 	return "-"
 }
 
-// escape spells out what a terminal would act on. Much of what the CLI shows comes from guests.
+// escape replaces control characters by escapes such as \x1b, because much of what the CLI shows comes from guests.
 func escape(s string) string {
 	var b strings.Builder
 	for _, r := range s { // an invalid byte becomes U+FFFD

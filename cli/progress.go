@@ -10,11 +10,11 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
-// progressTick is also how long work may take before it is worth a line.
+// progressTick is the time between updates of the line of progress. Work that ends sooner shows none.
 const progressTick = 500 * time.Millisecond
 
-// longWork says what the commands that can take long are doing until their first output.
-var longWork = map[string]string{
+// progressLabels says what the commands that can take long are doing until their first output.
+var progressLabels = map[string]string{
 	"warren start":           "Starting the sandbox",
 	"warren pause":           "Pausing",
 	"warren resume":          "Resuming",
@@ -26,11 +26,11 @@ var longWork = map[string]string{
 	"warren cluster collect": "Collecting",
 }
 
-// working shows what is being done, for how long and, unless it is nil, a count of bytes, on one
-// line of a terminal. The line is erased by idle, and so before any other output.
-func (a *app) working(what string, bytes *atomic.Int64) {
-	a.idle()
-	screen := terminal(a.stderr)
+// showProgress keeps one line on a terminal up to date with what is being done, the time so far, and
+// bytes unless that is nil. clearProgress erases the line, and all other output calls that first.
+func (c *console) showProgress(what string, bytes *atomic.Int64) {
+	c.clearProgress()
+	screen := terminal(c.stderr)
 	if screen == nil || os.Getenv("TERM") == "dumb" {
 		return
 	}
@@ -56,11 +56,11 @@ func (a *app) working(what string, bytes *atomic.Int64) {
 			_, _ = fmt.Fprintf(screen, "\r%.*s\x1b[K", int(sizeOf(screen).Cols)-1, line)
 		}
 	})
-	a.stopProgress.Store(new(func() { close(stop); wg.Wait() }))
+	c.stopProgress.Store(new(func() { close(stop); wg.Wait() }))
 }
 
-func (a *app) idle() {
-	if stop := a.stopProgress.Swap(nil); stop != nil {
+func (c *console) clearProgress() {
+	if stop := c.stopProgress.Swap(nil); stop != nil {
 		(*stop)()
 	}
 }

@@ -9,27 +9,27 @@ import (
 )
 
 // askSecret reads a line without showing it, or else all of a standard input that is no terminal.
-func (a *app) askSecret(prompt string) (string, error) {
-	if terminal(a.stdin) != nil {
-		return a.ask(prompt, true)
+func (c *console) askSecret(prompt string) (string, error) {
+	if terminal(c.stdin) != nil {
+		return c.ask(prompt, true)
 	}
-	data, err := io.ReadAll(io.LimitReader(a.stdin, maxPasswordBytes))
+	data, err := io.ReadAll(io.LimitReader(c.stdin, maxPasswordBytes))
 	return string(data), err
 }
 
 // ask reads a line from the terminal on standard input. In raw mode Ctrl-C is a key like any other,
 // so it cannot end the program while the echo is off.
-func (a *app) ask(prompt string, secret bool) (line string, err error) {
-	a.idle()
-	restore, err := makeRaw(terminal(a.stdin))
+func (c *console) ask(prompt string, secret bool) (line string, err error) {
+	c.clearProgress()
+	restore, err := makeRaw(terminal(c.stdin))
 	if err != nil {
 		return "", err
 	}
 	t := term.NewTerminal(struct {
 		io.Reader
 		io.Writer
-	}{oneByOne{a.stdin}, a.stderr}, escape(prompt))
-	size := sizeOf(terminal(a.stdin))
+	}{byteAtATime{c.stdin}, c.stderr}, escape(prompt))
+	size := sizeOf(terminal(c.stdin))
 	_ = t.SetSize(int(size.Cols), int(size.Rows)) // only the wrapping depends on it
 	if secret {
 		line, err = t.ReadPassword(escape(prompt))
@@ -38,13 +38,13 @@ func (a *app) ask(prompt string, secret bool) (line string, err error) {
 	}
 	restore()
 	if errors.Is(err, io.EOF) { // Ctrl-C or Ctrl-D
-		a.say("")
+		c.say("")
 		return "", exitCode(128 + syscall.SIGINT)
 	}
 	return line, err
 }
 
-// oneByOne leaves what was typed ahead to the next prompt.
-type oneByOne struct{ io.Reader }
+// byteAtATime reads one byte in each call, so that a prompt does not consume what was typed for the next one.
+type byteAtATime struct{ io.Reader }
 
-func (r oneByOne) Read(p []byte) (int, error) { return r.Reader.Read(p[:min(len(p), 1)]) }
+func (r byteAtATime) Read(p []byte) (int, error) { return r.Reader.Read(p[:min(len(p), 1)]) }

@@ -22,7 +22,7 @@ var sandboxColumns = []column[client.Sandbox]{
 	{"Note", func(s client.Sandbox) any { return brief(note(s)) }},
 }
 
-// note says what matters most in the sandbox's state.
+// note returns the Note column: why the sandbox ended, whether its pause is durable, or when its deadline is.
 func note(s client.Sandbox) string {
 	left := max(time.Until(s.Deadline), 0).Round(time.Second)
 	switch {
@@ -43,7 +43,7 @@ func note(s client.Sandbox) string {
 	}
 }
 
-func (a *app) start() *cobra.Command {
+func startCommand(a *app) *cobra.Command {
 	var (
 		req     = client.CreateSandboxRequest{Env: pairs{}, Metadata: pairs{}}
 		timeout = defaultTimeout
@@ -59,9 +59,9 @@ func (a *app) start() *cobra.Command {
 		}
 		sb, err := a.api.CreateSandbox(ctx, req)
 		if err != nil {
-			return orList(err, "template list")
+			return withListHint(err, "template list")
 		}
-		// A program that captures the ID wants no shell, even if it has inherited a terminal.
+		// With id=$(warren start), standard input is still a terminal, so standard output is checked too.
 		if detach || a.output == formatJSON || terminal(a.stdin) == nil || terminal(a.stdout) == nil {
 			return a.result(sb, sb.ID)
 		}
@@ -83,7 +83,7 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	return cmd
 }
 
-func (a *app) ls() *cobra.Command {
+func lsCommand(a *app) *cobra.Command {
 	var (
 		filter     = client.SandboxFilter{Metadata: pairs{}}
 		states     []string
@@ -136,10 +136,10 @@ func allPages[T any](get func(token string) (client.Page[T], error)) ([]T, error
 	}
 }
 
-// changed reports the outcome of a call that changes one sandbox.
-func (a *app) changed(sb client.Sandbox, err error) error {
+// printSandboxChange reports the outcome of a call that changes one sandbox.
+func (a *app) printSandboxChange(sb client.Sandbox, err error) error {
 	if err != nil {
-		return orList(err, "ls")
+		return withListHint(err, "ls")
 	}
 	line := fmt.Sprintf("%s is %s", sb.ID, sb.State)
 	if n := note(sb); n != "" {
@@ -148,46 +148,46 @@ func (a *app) changed(sb client.Sandbox, err error) error {
 	return a.result(sb, line)
 }
 
-func (a *app) timeout() *cobra.Command {
+func timeoutCommand(a *app) *cobra.Command {
 	var timeout seconds
 	cmd := a.remote("timeout SANDBOX DURATION", "Set a sandbox's deadline to DURATION from now", func(ctx context.Context, args []string) error {
-		return a.changed(a.api.SetTimeout(ctx, args[0], client.TimeoutRequest{TimeoutSeconds: int(timeout)}))
+		return a.printSandboxChange(a.api.SetTimeout(ctx, args[0], client.TimeoutRequest{TimeoutSeconds: int(timeout)}))
 	})
 	cmd.Args = cobra.MatchAll(cmd.Args, func(_ *cobra.Command, args []string) error { return timeout.Set(args[1]) })
 	return cmd
 }
 
-func (a *app) pause() *cobra.Command {
+func pauseCommand(a *app) *cobra.Command {
 	var req client.PauseRequest
 	var cmd *cobra.Command
 	cmd = a.remote("pause SANDBOX", "Capture a sandbox and give back its CPU and memory", func(ctx context.Context, args []string) error {
 		req.Quick, req.WaitDurable = !req.WaitDurable, req.WaitDurable && cmd.Flags().Changed("wait-durable")
-		return a.changed(a.api.Pause(ctx, args[0], req))
+		return a.printSandboxChange(a.api.Pause(ctx, args[0], req))
 	})
 	cmd.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "keep no memory, so that the sandbox boots when resumed")
 	cmd.Flags().BoolVar(&req.WaitDurable, "wait-durable", true, "return only once the capture is in the store; with =false, once it is on the host")
 	return cmd
 }
 
-func (a *app) resume() *cobra.Command {
+func resumeCommand(a *app) *cobra.Command {
 	var req client.ResumeRequest
 	timeout := defaultTimeout
 	cmd := a.remote("resume SANDBOX", "Restore a paused sandbox", func(ctx context.Context, args []string) error {
 		req.TimeoutSeconds = int(timeout)
-		return a.changed(a.api.Resume(ctx, args[0], req))
+		return a.printSandboxChange(a.api.Resume(ctx, args[0], req))
 	})
 	cmd.Flags().Var(&timeout, "timeout", "time until the sandbox's deadline")
 	cmd.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "drop the captured memory and boot from the disk")
 	return cmd
 }
 
-func (a *app) fork() *cobra.Command {
+func forkCommand(a *app) *cobra.Command {
 	var count int
 	timeout := defaultTimeout
 	cmd := a.remote("fork SANDBOX", "Start copies of a running sandbox, and print their IDs", func(ctx context.Context, args []string) error {
 		results, err := a.api.Fork(ctx, args[0], client.ForkRequest{Count: count, TimeoutSeconds: int(timeout)})
 		if err != nil {
-			return orList(err, "ls")
+			return withListHint(err, "ls")
 		}
 		var ids []string
 		var errs []error
@@ -205,15 +205,15 @@ func (a *app) fork() *cobra.Command {
 	return cmd
 }
 
-func (a *app) rollback() *cobra.Command {
+func rollbackCommand(a *app) *cobra.Command {
 	return a.remote("rollback SANDBOX SNAPSHOT", "Put a sandbox back to a snapshot, keeping its ID", func(ctx context.Context, args []string) error {
-		return a.changed(a.api.Rollback(ctx, args[0], client.RollbackRequest{Snapshot: args[1]}))
+		return a.printSandboxChange(a.api.Rollback(ctx, args[0], client.RollbackRequest{Snapshot: args[1]}))
 	})
 }
 
-func (a *app) delete() *cobra.Command {
+func deleteCommand(a *app) *cobra.Command {
 	cmd := a.remote("delete SANDBOX...", "Delete sandboxes for good", func(ctx context.Context, args []string) error {
-		return orList(a.deleteEach(ctx, args, a.api.DeleteSandbox), "ls")
+		return withListHint(a.deleteEach(ctx, args, a.api.DeleteSandbox), "ls")
 	})
 	cmd.Aliases = []string{"rm"}
 	return cmd

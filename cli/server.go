@@ -18,7 +18,7 @@ import (
 
 const defaultServerDir = "/var/lib/warren-server"
 
-func (a *app) server() *cobra.Command {
+func serverCommand(a *app) *cobra.Command {
 	var cfg controlplane.Config
 	var newLogger func(io.Writer) (*slog.Logger, error)
 	cmd := local("server", "Run the control plane", func(cmd *cobra.Command) (err error) {
@@ -45,7 +45,7 @@ func (a *app) server() *cobra.Command {
 		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
-		defer collectLess()()
+		defer reduceGC()()
 		return controlplane.Run(ctx, cfg)
 	})
 	flags := cmd.Flags()

@@ -19,12 +19,12 @@ var snapshotColumns = []column[client.Snapshot]{
 	{"Expires", func(s client.Snapshot) any { return s.ExpiresAt }},
 }
 
-func (a *app) snapshot() *cobra.Command {
+func snapshotCommand(a *app) *cobra.Command {
 	var req client.CreateSnapshotRequest
 	create := a.remote("create SANDBOX", "Capture a running sandbox, and print the snapshot's ID", func(ctx context.Context, args []string) error {
 		snapshot, err := a.api.CreateSnapshot(ctx, args[0], req)
 		if err != nil {
-			return orList(err, "ls")
+			return withListHint(err, "ls")
 		}
 		return a.result(snapshot, snapshot.ID)
 	})
@@ -53,13 +53,13 @@ func (a *app) snapshot() *cobra.Command {
 	ancestry := a.remote("ancestry SNAPSHOT", "List a snapshot and its ancestors, nearest first", func(ctx context.Context, args []string) error {
 		snapshots, err := a.api.Ancestry(ctx, args[0])
 		if err != nil {
-			return orList(err, "snapshot list")
+			return withListHint(err, "snapshot list")
 		}
 		return printTable(a, snapshots, snapshotColumns)
 	})
 
 	remove := a.remote("delete SNAPSHOT...", "Delete snapshots; what descends from them is unharmed", func(ctx context.Context, args []string) error {
-		return orList(a.deleteEach(ctx, args, a.api.DeleteSnapshot), "snapshot list")
+		return withListHint(a.deleteEach(ctx, args, a.api.DeleteSnapshot), "snapshot list")
 	})
 	remove.Aliases = []string{"rm"}
 

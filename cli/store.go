@@ -11,14 +11,14 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 )
 
-func (a *app) store() *cobra.Command {
+func storeCommand(a *app) *cobra.Command {
 	cmd := a.remote("store", "Show which store is the cluster's, and whether the cluster may delete in it", func(ctx context.Context, _ []string) error {
 		return a.showStore(a.api.Store(ctx))
 	})
 	cmd.AddCommand(
 		a.remote("adopt HOST", "Make a host's store the cluster's, after a move or a mistake on the first host", func(ctx context.Context, args []string) error {
 			s, err := a.api.AdoptStore(ctx, client.AdoptStoreRequest{Host: args[0]})
-			return a.showStore(s, orList(err, "host list"))
+			return a.showStore(s, withListHint(err, "host list"))
 		}),
 		a.remote("confirm", "Let a restored cluster delete what its backup does not know, and no other cluster ever again", func(ctx context.Context, _ []string) error {
 			return a.showStore(a.api.ConfirmRestore(ctx))

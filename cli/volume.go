@@ -20,7 +20,7 @@ var volumeColumns = []column[client.Volume]{
 	{"Created", func(v client.Volume) any { return v.CreatedAt }},
 }
 
-func (a *app) volume() *cobra.Command {
+func volumeCommand(a *app) *cobra.Command {
 	var spec client.VolumeSpec
 	create := a.remote("create NAME", "Make an empty volume, and print its ID", func(ctx context.Context, args []string) error {
 		spec.Name = args[0]
@@ -39,7 +39,7 @@ func (a *app) volume() *cobra.Command {
 			v, err = a.api.UpdateVolume(ctx, v.ID, client.VolumeSpec{Name: cmp.Or(change.Name, v.Spec.Name), SizeMB: cmp.Or(change.SizeMB, v.Spec.SizeMB)})
 		}
 		if err != nil {
-			return orList(err, "volume list")
+			return withListHint(err, "volume list")
 		}
 		return printItem(a, v, volumeColumns)
 	})
@@ -47,7 +47,7 @@ func (a *app) volume() *cobra.Command {
 	update.Flags().IntVar(&change.SizeMB, "size-mb", 0, "most `MiB` that its files may take")
 
 	remove := a.remote("delete VOLUME...", "Delete volumes and their files, mounted or not", func(ctx context.Context, args []string) error {
-		return orList(a.deleteEach(ctx, args, a.api.DeleteVolume), "volume list")
+		return withListHint(a.deleteEach(ctx, args, a.api.DeleteVolume), "volume list")
 	})
 	remove.Aliases = []string{"rm"}
 

@@ -64,7 +64,7 @@ func (ch *child) keepRunning() error {
 	backoff := minBackoff
 	for {
 		began := time.Now()
-		log.forget()
+		log.clearTail()
 		stopped, err := ch.runOnce(log)
 		log.copy()
 		if stopped {
@@ -81,7 +81,7 @@ func (ch *child) keepRunning() error {
 		select {
 		case <-time.After(backoff):
 		case <-ch.stopping:
-			// VMs outlive hostd, so it has to run once more to end them.
+			// VMs outlive hostd, so a hostd that is down must start once more to end them.
 			if ch.signal != teardown {
 				return nil
 			}

@@ -22,7 +22,7 @@ const DefaultDataDir = "/var/lib/warren-dev"
 
 const pidsFile = "pids.json"
 
-// HostDir returns the data directory of hostd and the volume server.
+// HostDir returns the data directory of hostd and the storage server.
 func HostDir(dataDir string) string { return filepath.Join(dataDir, "host") }
 
 // StoreDir returns the default store.
@@ -48,7 +48,7 @@ func lockDir(dir string) (*os.File, error) {
 	return lock, nil
 }
 
-// unlockDir does not leave it to the close, since a child that is just starting shares the file.
+// unlockDir unlocks before it closes the file. A child between fork and exec shares the file, and would keep the lock.
 func unlockDir(lock *os.File) error {
 	return errors.Join(syscall.Flock(int(lock.Fd()), syscall.LOCK_UN), lock.Close())
 }
@@ -95,7 +95,7 @@ func awaitOrphans(ctx context.Context, dir string) error {
 	return nil
 }
 
-// servesDir tells a child from a process that has since been given the same ID.
+// servesDir reports whether the process's command line names dir. That rules out an ID that was used again.
 func servesDir(pid int, dir string) bool {
 	cmdline, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid)) // empty once it has exited
 	args := strings.Split(string(cmdline), "\x00")

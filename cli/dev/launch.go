@@ -117,7 +117,7 @@ func (c *Cluster) launchServer(ctx context.Context, index int, peers []string, i
 	}
 	listen := addresses{API: c.cfg.Listen, Cluster: "127.0.0.1:0"}
 	if c.cfg.Nodes > 1 {
-		// Nodes find each other where they last were. On an IP address of its own, a node's ports stay free.
+		// A node must come back at its last address. With an IP address of its own, nothing else takes its ports meanwhile.
 		ip := fmt.Sprintf("127.0.7.%d", index+1)
 		listen.Cluster = ip + ":0"
 		before, _ := readAddresses(last)
@@ -218,8 +218,8 @@ func (c *Cluster) launchHost(index int, servers []string, store string) {
 	c.hosts = append(c.hosts, h)
 }
 
-// checkWhole returns nil once every node has its vote and every host has reported.
-func (c *Cluster) checkWhole(ctx context.Context) error {
+// checkMembersReady returns nil once every node has its vote and every host has reported.
+func (c *Cluster) checkMembersReady(ctx context.Context) error {
 	nodes, noNodes := c.Client.Nodes(ctx)
 	hosts, noHosts := c.Client.Hosts(ctx)
 	nodes = slices.DeleteFunc(nodes, func(n client.Node) bool { return !n.Reachable || n.Role == client.NodeJoining })

@@ -60,7 +60,7 @@ func (l *logFile) copy() {
 	}
 }
 
-// tail returns the last lines since forget, to be appended to an error.
+// tail returns the last lines since clearTail, to be appended to an error.
 func (l *logFile) tail() string {
 	if len(l.last) == 0 {
 		return ""
@@ -68,7 +68,7 @@ func (l *logFile) tail() string {
 	return ":\n" + strings.TrimSpace(strings.Join(l.last, ""))
 }
 
-func (l *logFile) forget() { l.last = nil }
+func (l *logFile) clearTail() { l.last = nil }
 
 func (l *logFile) close() { _ = l.file.Close() }
 

@@ -18,7 +18,7 @@ func ChildAttr(onParentDeath syscall.Signal) *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Setpgid: true, Pdeathsig: onParentDeath}
 }
 
-// unmount removes what a volume server that was killed leaves behind.
+// unmount removes what a storage server that was killed leaves behind.
 func unmount(path string) error {
 	for {
 		err := syscall.Unmount(path, syscall.MNT_DETACH)

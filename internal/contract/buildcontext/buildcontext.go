@@ -21,8 +21,6 @@ import (
 
 	"github.com/moby/patternmatcher"
 	"github.com/moby/patternmatcher/ignorefile"
-
-	"github.com/warren-vm/warren/controlplane/client"
 )
 
 // IgnoreName is the file in a context that lists what to leave out.
@@ -107,9 +105,15 @@ func readPatterns(name string) (*patternmatcher.PatternMatcher, error) {
 // Hash returns a digest of the names, modes and contents of the files. Their times are no part of it.
 func (c *Context) Hash(ctx context.Context) (string, error) { return c.write(ctx, io.Discard) }
 
+// Uploader is the part of the API's client that Upload needs.
+type Uploader interface {
+	HasUpload(ctx context.Context, hash string) (bool, error)
+	Upload(ctx context.Context, hash string, content io.Reader) error
+}
+
 // Upload sends the context under its hash, unless the cluster has it. It fails if the files no longer
 // have that hash.
-func (c *Context) Upload(ctx context.Context, api *client.Client, hash string) error {
+func (c *Context) Upload(ctx context.Context, api Uploader, hash string) error {
 	if present, err := api.HasUpload(ctx, hash); present || err != nil {
 		return err
 	}

@@ -1,6 +1,6 @@
 #!/bin/sh
 # The Debian package runs this after it is installed or removed. It restarts nothing, since a restart
-# of the volume server pauses every sandbox on the host.
+# of the storage server pauses every sandbox on the host.
 set -e
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload || true

@@ -1,4 +1,4 @@
-// Command warren-hostd runs a host's sandboxes and serves their volumes.
+// Command warren-hostd runs a host's sandboxes, and the storage server that serves their drives and memory.
 package main
 
 import (

@@ -1,4 +1,4 @@
-# One image for the control plane, hostd and the volume server. From the repository's root:
+# One image for the control plane, hostd and the storage server. From the repository's root:
 #   docker build --file examples/docker/Dockerfile --tag warren .
 
 FROM golang:1.26-bookworm AS build

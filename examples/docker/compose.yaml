@@ -9,7 +9,7 @@ x-warren: &warren
   restart: unless-stopped
   ulimits: { nofile: 1048576 }
 
-# Shared, so that hostd and the VMMs see the volume server's mount, and a new hostd the old one's.
+# Shared, so that hostd and the VMMs see the storage server's mount, and a new hostd the old one's.
 x-host-data: &host-data
   type: bind
   source: /var/lib/warren-host

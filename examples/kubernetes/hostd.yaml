@@ -46,7 +46,7 @@ spec:
             httpGet: { path: /readyz, port: 9101 }
           securityContext: { privileged: true }
           volumeMounts:
-            # It receives the volume server's mount, and leaves its own for the next hostd.
+            # It receives the storage server's mount, and leaves its own for the next hostd.
             - { name: data, mountPath: /var/lib/warren-host, mountPropagation: Bidirectional }
             - { name: assets, mountPath: /var/cache/warren }
             - { name: slots, mountPath: /run/warren }

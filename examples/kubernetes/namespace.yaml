@@ -3,4 +3,4 @@ kind: Namespace
 metadata:
   name: warren
   labels:
-    pod-security.kubernetes.io/enforce: privileged # for hostd and the volume server
+    pod-security.kubernetes.io/enforce: privileged # for hostd and the storage server

@@ -69,7 +69,7 @@ func Apply(flags *pflag.FlagSet) error {
 		if f.Changed || value == "" || f.Name == "help" || f.Name == "version" {
 			return
 		}
-		err := plausible(value)
+		err := checkValue(value)
 		if err == nil {
 			err = flags.Set(f.Name, value)
 		}
@@ -80,8 +80,9 @@ func Apply(flags *pflag.FlagSet) error {
 	return errors.Join(errs...)
 }
 
-// plausible refuses what a flag that takes any text, such as a directory's, would silently misread.
-func plausible(value string) error {
+// checkValue refuses a value that an environment file has garbled. A flag that takes any text, such as
+// a directory's name, would otherwise accept it.
+func checkValue(value string) error {
 	switch {
 	case strings.Contains(value, " #"), strings.Contains(value, "\t#"):
 		return errors.New("the value is followed by a comment; put that on a line of its own")

@@ -1,5 +1,4 @@
-// Package monitor is what Warren's daemons have in common for those who watch them: a listener
-// for metrics and probes, and the form of their logs.
+// Package monitor gives Warren's daemons their listener for metrics and probes, and their logger.
 package monitor
 
 import (
@@ -44,7 +43,7 @@ type Emit func(name, help string, value float64, labels ...string)
 // Samples is a collector of values that are read at the time of the scrape.
 type Samples func(Emit)
 
-// Describe describes nothing, since what is there to read can vary.
+// Describe sends nothing, because the set of metrics can differ from one scrape to the next.
 func (Samples) Describe(chan<- *prometheus.Desc) {}
 
 // Collect calls the function.

@@ -158,7 +158,7 @@ func (id *Identity) clientOf(role Role, name string) *tls.Config {
 	c.ServerName = serverName(role, name)
 	c.VerifyConnection = func(cs tls.ConnectionState) error {
 		if _, err := id.Admit(&cs, role); err != nil {
-			// Without its code, which would say that the server has refused this client.
+			// Drop the code rpc.Denied, which callers would take for the server's refusal of this client.
 			return errors.New(err.Error())
 		}
 		return nil

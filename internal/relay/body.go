@@ -31,7 +31,7 @@ type Body struct {
 
 	mu      sync.Mutex
 	kept    kept
-	lost    bool  // bytes are passed on and not kept
+	lost    bool  // some bytes were not kept, so the body cannot be sent again
 	err     error // how source ended
 	current *attempt
 }

@@ -1,6 +1,6 @@
 package relay
 
-// kept is the start of a body. It lies in pooled buffers, since a slice that grew to the same size
+// kept holds the first bytes of a body, for another attempt. It lies in pooled buffers, since a slice that grew to the same size
 // would be copied over and over, and leave five times that size to the collector.
 type kept struct {
 	buffers []*buffer

@@ -86,7 +86,7 @@ func Include(ctx context.Context, phase string, elapsed time.Duration) {
 	})
 }
 
-// Name says what the request has turned out to be.
+// Name sets the name of the traced operation. A later call replaces it.
 func Name(ctx context.Context, operation string) {
 	with(ctx, func(t *trace) { t.operation = operation })
 }

@@ -26,7 +26,7 @@ func Listen(path string) (*net.UnixListener, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listen on %s: %w", path, err)
 	}
-	ln.SetUnlinkOnClose(false) // that name is about to mean something else
+	ln.SetUnlinkOnClose(false) // the /proc/self/fd path will name another file once dir is closed
 	if err := os.Chmod(path, 0o600); err != nil {
 		return nil, errors.Join(err, ln.Close())
 	}

@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// patience is generous, since only a failing test waits it out.
-const patience = 2 * time.Minute
+// waitLimit bounds Eventually. It is generous, since only a failing test waits it out.
+const waitLimit = 2 * time.Minute
 
 // Value returns a call's result, and panics at its error. The trace shows which call failed.
 func Value[T any](v T, err error) T {
@@ -42,7 +42,7 @@ func Error(t testing.TB, err, kind error, text string) {
 // Eventually waits until a cheap condition holds. For one that asks a daemon, see harness.Eventually.
 func Eventually(t testing.TB, what string, holds func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(10 * time.Millisecond) {
+	for deadline := time.Now().Add(waitLimit); !holds(); time.Sleep(10 * time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("gave up waiting until " + what)
 		}

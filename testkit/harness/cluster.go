@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/miniotest"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
@@ -54,13 +55,6 @@ const (
 func (c *Cluster) backIP(last int) string  { return fmt.Sprintf("10.71.%d.%d", c.number, last) }
 func (c *Cluster) frontIP(last int) string { return fmt.Sprintf("10.72.%d.%d", c.number, last) }
 
-func fatalIf(t testing.TB, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 // StartCluster runs a cluster until the test ends, and returns once it is whole. It costs a cold
 // boot, so let subtests share it.
 func StartCluster(t testing.TB, opts ClusterOptions) *Cluster {
@@ -75,14 +69,14 @@ func StartCluster(t testing.TB, opts ClusterOptions) *Cluster {
 	c.running = func() bool { return slices.ContainsFunc(c.Nodes, (*Node).Running) }
 	var err error
 	c.back, err = testnet.NewLAN()
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	c.front, err = testnet.NewLAN()
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	t.Cleanup(c.close)
 	_, err = c.back.Attach(nil, fmt.Sprint("back", c.number), c.backIP(testsAddress)+"/24")
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	_, err = c.front.Attach(nil, fmt.Sprint("front", c.number), c.frontIP(testsAddress)+"/24")
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	c.storeEnv = c.Store.EnvAt(t, c.backIP(testsAddress))
 
 	c.Found(t, c.NewNode(t))
@@ -135,7 +129,7 @@ func (c *Cluster) enter(t testing.TB, n *Node) {
 	n.Start(t)
 	if c.Nodes = append(c.Nodes, n); c.APIKey == "" {
 		key, err := os.ReadFile(filepath.Join(n.DataDir, "admin.key"))
-		fatalIf(t, err)
+		ensure.NoError(t, err)
 		c.APIKey = strings.TrimSpace(string(key))
 	}
 	var endpoints []string
@@ -146,9 +140,9 @@ func (c *Cluster) enter(t testing.TB, n *Node) {
 	c.exports = []string{"WARREN_ENDPOINT=" + c.Endpoint, "WARREN_API_KEY=" + c.APIKey}
 	var err error
 	n.Client, err = client.New(client.Config{Endpoint: n.Endpoint, APIKey: c.APIKey})
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	c.Client, err = client.New(client.Config{Endpoint: c.Endpoint, APIKey: c.APIKey})
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 }
 
 // AddHost starts a host that joins the cluster. args are further flags of its hostd.
@@ -193,7 +187,7 @@ func (c *Cluster) clusterAddresses() string {
 	return strings.Join(addresses, ",")
 }
 
-// Leader waits until there is one.
+// Leader waits until a node leads, and returns it.
 func (c *Cluster) Leader(t testing.TB) (leader *Node) {
 	t.Helper()
 	Eventually(t, func() error {
@@ -235,7 +229,7 @@ func (c *Cluster) Host(t testing.TB, id string) *Host {
 func (c *Cluster) AwaitWhole(t testing.TB) {
 	t.Helper()
 	// The first start converts the image and boots it.
-	eventuallyWithin(t, 3*patience(), func() error {
+	eventuallyWithin(t, 3*waitLimit(), func() error {
 		ctx, cancel := context.WithTimeout(context.Background(), Scale(20*time.Second))
 		defer cancel()
 		for _, n := range c.Nodes {

@@ -11,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testsize"
 )
 
@@ -35,11 +36,9 @@ func (r Result) OK(t testing.TB) string {
 func (d *Instance) Command(t testing.TB, program string, args ...string) *exec.Cmd {
 	t.Helper()
 	home := filepath.Join(d.dir, "home")
-	if err := os.MkdirAll(home, 0o700); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, os.MkdirAll(home, 0o700))
 	// A program such as Terraform takes many steps, and at full size builds large templates.
-	ctx, cancel := context.WithTimeout(context.Background(), testsize.Pick(3*patience(), 15*patience()))
+	ctx, cancel := context.WithTimeout(context.Background(), testsize.Pick(3*waitLimit(), 15*waitLimit()))
 	t.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Env = slices.Concat([]string{"PATH=" + os.Getenv("PATH"), "HOME=" + home, "CHECKPOINT_DISABLE=1"}, d.exports)

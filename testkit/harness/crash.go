@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"testing"
+
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // KillAt kills a child when any process reaches a crash point. The returned function waits until
@@ -13,13 +15,9 @@ func (d *Dev) KillAt(t testing.TB, child Child, point string) (await func()) {
 	t.Helper()
 	pid := d.PID(t, child)
 	draft := filepath.Join(d.dir, "crashpoint")
-	if err := os.WriteFile(draft, []byte(strconv.Itoa(pid)), 0o600); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, os.WriteFile(draft, []byte(strconv.Itoa(pid)), 0o600))
 	path := filepath.Join(d.crashpoints(), point)
-	if err := os.Rename(draft, path); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, os.Rename(draft, path))
 	t.Cleanup(func() { _ = os.Remove(path) })
 	return func() {
 		t.Helper()

@@ -19,6 +19,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/crashpoint"
+	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
 
@@ -134,17 +135,13 @@ func stopShared() error {
 // Stop ends the instance as Ctrl-C would, and checks that it left no process or mount.
 func (d *Dev) Stop(t testing.TB) {
 	t.Helper()
-	if err := d.stop(); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, d.stop())
 }
 
 // Resume starts a stopped instance on the same data, and returns once `base` can start.
 func (d *Dev) Resume(t testing.TB) {
 	t.Helper()
-	if err := d.start(); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, d.start())
 }
 
 // Restart is Stop and then Resume.
@@ -172,7 +169,7 @@ func (d *Dev) start() error {
 		"WARREN_CGROUP_PARENT=" + d.CgroupParent,
 		"WARREN_DNS=" + testnet.DNSIP,
 		crashpoint.Variable + "=" + d.crashpoints(),
-		mark(d.dir),
+		instanceVariable(d.dir),
 	}, d.Options.Env)
 	cmd.Stdout, cmd.Stderr = log, log
 	if err := cmd.Start(); err != nil {
@@ -191,9 +188,9 @@ func (d *Dev) start() error {
 }
 
 func (d *Dev) awaitHealth() error {
-	web := &http.Client{Timeout: patience(), Transport: &http.Transport{DisableKeepAlives: true}}
+	web := &http.Client{Timeout: waitLimit(), Transport: &http.Transport{DisableKeepAlives: true}}
 	// The first start converts the image and boots it.
-	timeout := time.After(2 * patience())
+	timeout := time.After(2 * waitLimit())
 	for {
 		res, err := web.Get("http://" + d.listen + "/health")
 		if err == nil {
@@ -256,12 +253,12 @@ func (d *Dev) stop() (err error) {
 		if !d.cmd.ProcessState.Success() {
 			err = fmt.Errorf("warren dev ended with %s", d.cmd.ProcessState)
 		}
-	case <-time.After(patience()):
+	case <-time.After(waitLimit()):
 		err = errors.New("warren dev did not end on SIGINT")
 		_ = d.cmd.Process.Kill()
 		<-d.exited
 	}
 	d.cmd = nil
 	http.DefaultClient.CloseIdleConnections()
-	return errors.Join(err, d.sweep())
+	return errors.Join(err, d.removeLeaks())
 }

@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"syscall"
 	"testing"
+
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // Child names a process that `warren dev` runs, and restarts when it dies.
@@ -60,9 +62,7 @@ func (d *Dev) AwaitRestart(t testing.TB, child Child, oldPID int) {
 		}
 		return err
 	})
-	if err := d.awaitHealth(); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, d.awaitHealth())
 }
 
 func (d *Dev) crashpoints() string { return filepath.Join(d.dir, "crashpoints") }
@@ -72,9 +72,7 @@ func (d *Dev) crashpoints() string { return filepath.Join(d.dir, "crashpoints") 
 func (d *Dev) Arm(t testing.TB, point string) (await func()) {
 	t.Helper()
 	path := filepath.Join(d.crashpoints(), point)
-	if err := os.WriteFile(path, nil, 0o600); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, os.WriteFile(path, nil, 0o600))
 	t.Cleanup(func() { _ = os.Remove(path) })
 	return func() {
 		t.Helper()

@@ -28,6 +28,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 	"github.com/warren-vm/warren/testkit/testsize"
 )
@@ -58,12 +59,12 @@ func Scale(d time.Duration) time.Duration {
 	return d
 }
 
-// patience bounds any one step. It is generous, since only a failing test waits it out.
-func patience() time.Duration { return Scale(2 * time.Minute) }
+// waitLimit bounds any one step. It is generous, since only a failing test waits it out.
+func waitLimit() time.Duration { return Scale(2 * time.Minute) }
 
 // Context returns a context for one step of a test. Unlike t.Context, it works in a cleanup too.
 func Context(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(context.Background(), patience())
+	ctx, cancel := context.WithTimeout(context.Background(), waitLimit())
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -71,7 +72,7 @@ func Context(t testing.TB) context.Context {
 // Eventually waits until check returns nil. If it never does, the test fails with its last error.
 func Eventually(t testing.TB, check func() error) {
 	t.Helper()
-	eventuallyWithin(t, patience(), check)
+	eventuallyWithin(t, waitLimit(), check)
 }
 
 func eventuallyWithin(t testing.TB, limit time.Duration, check func() error) {
@@ -124,8 +125,6 @@ func Bin(t testing.TB, name string) string {
 		}
 		return nil
 	}))
-	if err := once.(func() error)(); err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, once.(func() error)())
 	return path
 }

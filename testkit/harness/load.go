@@ -22,7 +22,7 @@ const (
 	// keptPerWorker is how many sandboxes a worker keeps, so that each fault finds older ones, running
 	// and paused.
 	keptPerWorker = 2
-	loadRest      = 250 * time.Millisecond
+	loadInterval  = 250 * time.Millisecond
 	// stepTimeout only keeps a worker from waiting out a partition. A step that exceeds it has an
 	// unknown outcome, which the checker allows for.
 	stepTimeout = 20 * time.Second
@@ -57,8 +57,9 @@ type Load struct {
 // tracked is what the cluster has promised about one sandbox. One worker owns it.
 type tracked struct {
 	client.Sandbox
-	// tally is the last number that a command printed, and doubts counts commands with no result.
-	tally, doubts int
+	// tally is the last number that a command printed. unanswered counts the commands that got no
+	// reply, and so may or may not have run.
+	tally, unanswered int
 	// durable says that it is paused, and was reported as durable.
 	durable bool
 	// deleting is set before a delete is sent, and gone once it is deleted or excused.
@@ -97,7 +98,7 @@ func (l *Load) AwaitProgress(t testing.TB) {
 		return maps.Clone(l.done)
 	}
 	before := counts()
-	eventuallyWithin(t, 2*patience(), func() error {
+	eventuallyWithin(t, 2*waitLimit(), func() error {
 		now := counts()
 		for _, kind := range []string{"create", "command", "pause", "resume", "delete"} {
 			if now[kind] == before[kind] {
@@ -150,7 +151,7 @@ func (l *Load) work(stopping context.Context) {
 				l.pause(sb, round%2 == 0)
 			}
 		}
-		await.Sleep(stopping, loadRest)
+		await.Sleep(stopping, loadInterval)
 	}
 }
 
@@ -178,7 +179,7 @@ func (l *Load) pause(sb *tracked, quick bool) {
 	})
 }
 
-// resume is also where a sandbox's loss is noticed.
+// resume resumes a sandbox, after checking that it is not lost and that a durable pause has held.
 func (l *Load) resume(sb *tracked) error {
 	if sb.deleting {
 		return errors.New("it is being deleted")
@@ -219,16 +220,16 @@ func (l *Load) command(sb *tracked, via *Node) error {
 		var out strings.Builder
 		exit, err := agentVia(via, sb.Sandbox).Run(ctx, Script("", tallyScript), &out, &out)
 		if err != nil {
-			sb.doubts++
+			sb.unanswered++
 			return err
 		}
 		var memory, disk int
 		_, err = fmt.Sscanf(strings.Join(strings.Fields(out.String()), " "), "%d /dev/shm/tally %d", &memory, &disk)
-		if err != nil || exit.Code != 0 || min(memory, disk) <= sb.tally || max(memory, disk) > sb.tally+1+sb.doubts {
-			l.t.Errorf("sandbox %s had the tally %d and %d commands in doubt, and through %s it printed %q", sb.ID, sb.tally, sb.doubts, via.Name, &out)
+		if err != nil || exit.Code != 0 || min(memory, disk) <= sb.tally || max(memory, disk) > sb.tally+1+sb.unanswered {
+			l.t.Errorf("sandbox %s had the tally %d and %d unanswered commands, and through %s it printed %q", sb.ID, sb.tally, sb.unanswered, via.Name, &out)
 		}
-		// A command in doubt that has not shown yet may still run.
-		sb.tally, sb.doubts = min(memory, disk), max(0, sb.tally+1+sb.doubts-min(memory, disk))
+		// An unanswered command that the tally does not show yet may still run.
+		sb.tally, sb.unanswered = min(memory, disk), max(0, sb.tally+1+sb.unanswered-min(memory, disk))
 		return nil
 	})
 }
@@ -267,7 +268,7 @@ func (l *Load) checkGone(sb *tracked, via *Node, wait time.Duration) error {
 	return nil
 }
 
-// Check ends the load, and goes through all that it was promised, on every node. It leaves none of
+// Check ends the load, and checks each of its sandboxes through every node. It leaves none of
 // the load's sandboxes. Every node must be up, and the cluster able to serve.
 func (l *Load) Check(t testing.TB) {
 	t.Helper()

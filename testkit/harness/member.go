@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
 
@@ -45,26 +46,26 @@ func (c *Cluster) newMember(t testing.TB, kind, port string) *member {
 	m.Name, m.Address = fmt.Sprint(kind, m.last), c.backIP(m.last)+":"+port
 	m.dir = filepath.Join(c.dir, m.Name)
 	m.DataDir = filepath.Join(m.dir, "data")
-	fatalIf(t, os.MkdirAll(m.dir, 0o755))
+	ensure.NoError(t, os.MkdirAll(m.dir, 0o755))
 	var err error
 	m.ns, err = testnet.NewNamespace()
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	c.members = append(c.members, m)
 	m.port, err = c.back.Attach(m.ns, "back", c.backIP(m.last)+"/24")
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	return m
 }
 
 // Partition cuts the machine off from the other nodes and hosts, and from the store. Packets vanish.
 func (m *member) Partition(t testing.TB) {
 	t.Helper()
-	fatalIf(t, m.port.Cut())
+	ensure.NoError(t, m.port.Cut())
 }
 
 // Heal ends a partition.
 func (m *member) Heal(t testing.TB) {
 	t.Helper()
-	fatalIf(t, m.port.Mend())
+	ensure.NoError(t, m.port.Mend())
 }
 
 // Log returns all that the machine's daemons have printed, across restarts.
@@ -79,11 +80,11 @@ func (m *member) start(t testing.TB, name string, env []string, program string, 
 		t.Fatalf("%s runs on %s already", name, m.Name)
 	}
 	log, err := os.OpenFile(filepath.Join(m.dir, "log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	defer log.Close()
 	d := &daemon{cmd: exec.Command(program, args...), exited: make(chan struct{})}
-	d.cmd.Env, d.cmd.Stdout, d.cmd.Stderr = slices.Concat(os.Environ(), env, []string{mark(m.dir)}), log, log
-	fatalIf(t, m.ns.Do(d.cmd.Start))
+	d.cmd.Env, d.cmd.Stdout, d.cmd.Stderr = slices.Concat(os.Environ(), env, []string{instanceVariable(m.dir)}), log, log
+	ensure.NoError(t, m.ns.Do(d.cmd.Start))
 	go func() {
 		_ = d.cmd.Wait()
 		close(d.exited)
@@ -148,7 +149,7 @@ func (c *Cluster) NewNode(t testing.TB) *Node {
 	t.Helper()
 	n := &Node{member: c.newMember(t, "node", "8001"), warren: c.warren}
 	_, err := c.front.Attach(n.ns, "front", c.frontIP(n.last)+"/24")
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	listen := c.frontIP(n.last) + ":8000"
 	n.Endpoint = "http://" + listen
 	n.args = append([]string{"server", "--data-dir", n.DataDir, "--listen", listen, "--cluster-listen", n.Address}, c.opts.ServerArgs...)
@@ -177,7 +178,7 @@ func (n *Node) Start(t testing.TB) {
 	})
 }
 
-// Running reports whether the node's process does.
+// Running reports whether the node's process is running.
 func (n *Node) Running() bool { return n.running("server") }
 
 // Kill is kill -9.
@@ -192,7 +193,7 @@ func (n *Node) Stop(t testing.TB) {
 	n.end(t, "server", syscall.SIGTERM)
 }
 
-// Host is a machine that runs hostd and a volume server.
+// Host is a machine that runs hostd and a storage server.
 type Host struct {
 	*member
 	// Args is the command line of hostd's next start.
@@ -214,7 +215,7 @@ func (c *Cluster) NewHost(t testing.TB) *Host {
 	return h
 }
 
-// Start starts the volume server and hostd, and does not wait for them.
+// Start starts the storage server and hostd, and does not wait for them.
 func (h *Host) Start(t testing.TB) {
 	t.Helper()
 	h.start(t, "volumes", h.storeEnv, h.hostd, "volumes", "--data-dir", h.DataDir)
@@ -227,7 +228,7 @@ func (h *Host) StartHostd(t testing.TB) {
 	h.start(t, "hostd", nil, h.hostd, h.Args...)
 }
 
-// HostdRunning reports whether hostd's process does.
+// HostdRunning reports whether hostd's process is running.
 func (h *Host) HostdRunning() bool { return h.running("hostd") }
 
 // KillHostd is kill -9 of hostd alone. Its VMs run on.
@@ -242,19 +243,19 @@ func (h *Host) StopHostd(t testing.TB) {
 	h.end(t, "hostd", syscall.SIGTERM)
 }
 
-// StopVolumes sends the volume server SIGTERM, and waits.
+// StopVolumes sends the storage server SIGTERM, and waits.
 func (h *Host) StopVolumes(t testing.TB) {
 	t.Helper()
 	h.end(t, "volumes", syscall.SIGTERM)
 }
 
-// Pause runs `warren-hostd pause` on the machine, as the volume server's unit does when it stops.
+// Pause runs `warren-hostd pause` on the machine, as the storage server's unit does when it stops.
 func (h *Host) Pause(t testing.TB) Result {
 	t.Helper()
 	cmd := exec.CommandContext(Context(t), h.hostd, append([]string{"pause"}, h.Args...)...)
 	var stderr strings.Builder
-	cmd.Env, cmd.Stderr = append(os.Environ(), mark(h.dir)), &stderr
-	fatalIf(t, h.ns.Do(cmd.Start))
+	cmd.Env, cmd.Stderr = append(os.Environ(), instanceVariable(h.dir)), &stderr
+	ensure.NoError(t, h.ns.Do(cmd.Start))
 	_ = cmd.Wait() // the result has the exit code
 	return Result{Code: cmd.ProcessState.ExitCode(), Stderr: stderr.String()}
 }

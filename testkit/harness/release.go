@@ -5,6 +5,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"testing"
+
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // FirstRelease is the commit of Warren's first release.
@@ -15,7 +17,7 @@ const FirstRelease = "ed8d7ed027c8caf5b76dd0bab75e0af3dc4f4275"
 func ReleaseBin(t testing.TB, commit string) string {
 	t.Helper()
 	cache, err := os.UserCacheDir()
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	dir := filepath.Join(cache, "warren-test", commit)
 	if _, err := os.Stat(dir); err == nil {
 		return dir
@@ -29,15 +31,15 @@ func ReleaseBin(t testing.TB, commit string) string {
 	Exec(t, exec.Command("git", append(git, "archive", "--output", archive, commit)...)).OK(t)
 	Exec(t, exec.Command("tar", "-xf", archive, "-C", source)).OK(t)
 
-	fatalIf(t, os.MkdirAll(filepath.Dir(dir), 0o755))
+	ensure.NoError(t, os.MkdirAll(filepath.Dir(dir), 0o755))
 	built, err := os.MkdirTemp(filepath.Dir(dir), "building")
-	fatalIf(t, err)
+	ensure.NoError(t, err)
 	defer func() { _ = os.RemoveAll(built) }()
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", built, "./cmd/warren", "./cmd/warren-hostd", "./cmd/warren-guest")
 	build.Dir, build.Env = source, append(os.Environ(), "CGO_ENABLED=0")
 	Exec(t, build).OK(t)
 	if err := os.Rename(built, dir); !os.IsExist(err) { // another run may have been quicker
-		fatalIf(t, err)
+		ensure.NoError(t, err)
 	}
 	return dir
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/ensure"
 )
 
 // Sandbox is a sandbox's record, and the way to its agent through the gateway.
@@ -98,14 +99,10 @@ func (s *Sandbox) Get(t testing.TB, port int, path string) (status int, body str
 func Request(t testing.TB, method, url string, header http.Header, body io.Reader) (status int, reply string) {
 	t.Helper()
 	req, err := http.NewRequestWithContext(Context(t), method, url, body)
-	if err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, err)
 	req.Header = header
 	res, err := http.DefaultClient.Do(req)
-	if err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, err)
 	defer res.Body.Close()
 	data, err := io.ReadAll(res.Body)
 	if err != nil {

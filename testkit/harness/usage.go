@@ -12,6 +12,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
 
@@ -24,8 +25,8 @@ type Process struct {
 	Cgroups []string
 }
 
-// mark is in the environment of an instance's daemons.
-func mark(dir string) string { return "WARREN_TEST_INSTANCE=" + dir }
+// instanceVariable is put in the environment of an instance's daemons, so that they can be found.
+func instanceVariable(dir string) string { return "WARREN_TEST_INSTANCE=" + dir }
 
 // Processes lists the instance's daemons and VMMs.
 func (d *Dev) Processes() []Process { return processes(d.dir, d.CgroupParent) }
@@ -45,14 +46,14 @@ func processes(instanceDir, cgroupParent string) []Process {
 		if err != nil {
 			continue
 		}
-		if member[e.Name()] != nil || slices.Contains(strings.Split(procFile(pid, "environ"), "\x00"), mark(instanceDir)) {
+		if member[e.Name()] != nil || slices.Contains(strings.Split(procFile(pid, "environ"), "\x00"), instanceVariable(instanceDir)) {
 			found = append(found, Process{PID: pid, Name: strings.TrimSpace(procFile(pid, "comm")), Cgroups: member[e.Name()]})
 		}
 	}
 	return found
 }
 
-// procFile is empty for a process that has ended.
+// procFile returns a file in /proc/PID, or "" if the process has ended.
 func procFile(pid int, name string) string {
 	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
 	return string(data)
@@ -68,8 +69,8 @@ func mounts(dir string) []string {
 	return found
 }
 
-// sweep removes what a stopped instance left, so that later tests do not suffer, and reports it.
-func (d *Dev) sweep() error {
+// removeLeaks removes what a stopped instance left behind, so that it cannot disturb later tests, and returns it as an error.
+func (d *Dev) removeLeaks() error {
 	var errs []error
 	for _, p := range d.Processes() {
 		errs = append(errs, fmt.Errorf("warren dev left process %d, %s", p.PID, p.Name))
@@ -107,15 +108,11 @@ func (d *Dev) Usage(t testing.TB) Usage {
 	u["namespaces"] = len(namespaces)
 	for _, child := range []Child{Server, Hostd, Volumes} {
 		fds, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", d.PID(t, child)))
-		if err != nil {
-			t.Fatal(err)
-		}
+		ensure.NoError(t, err)
 		u[string(child)+" descriptors"] = len(fds)
 	}
 	links, err := net.Interfaces()
-	if err != nil {
-		t.Fatal(err)
-	}
+	ensure.NoError(t, err)
 	for _, l := range links {
 		if strings.HasPrefix(l.Name, "warren-") {
 			u["veths"]++

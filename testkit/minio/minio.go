@@ -71,7 +71,7 @@ func Start(dir string) (*Server, error) {
 		<-running.Done()
 	}
 
-	// The client is set up as the volume server's is, so that a request costs the same.
+	// The client is set up as the storage server's is, so that a request costs the same.
 	s.client = s3.New(s3.Options{
 		BaseEndpoint: aws.String("http://" + s.Address), UsePathStyle: true, Region: region,
 		Credentials: credentials.NewStaticCredentialsProvider(user, s.password, ""),

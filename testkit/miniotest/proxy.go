@@ -9,7 +9,6 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/iotest"
-	"time"
 )
 
 // Mode is how the proxy treats requests.
@@ -26,15 +25,11 @@ const (
 type proxy struct {
 	server           *httptest.Server
 	mode             atomic.Int32
-	delay            atomic.Int64
 	requests, failed atomic.Int64
 }
 
 // SetMode changes how the requests that arrive from now on are treated.
 func (p *proxy) SetMode(m Mode) { p.mode.Store(int32(m)) }
-
-// SetDelay adds a delay to each request.
-func (p *proxy) SetDelay(d time.Duration) { p.delay.Store(int64(d)) }
 
 // Requests counts the requests that have arrived.
 func (p *proxy) Requests() int64 { return p.requests.Load() }
@@ -65,7 +60,6 @@ func startProxy(t testing.TB, address string) *proxy {
 	}
 	p.server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		p.requests.Add(1)
-		time.Sleep(time.Duration(p.delay.Load()))
 		mode := Mode(p.mode.Load())
 		if mode == Up || mode == Cut {
 			forward.ServeHTTP(w, r)

@@ -1,4 +1,4 @@
-// Package testsize says whether tests run at their sizes for every day or at the full ones. It imports
+// Package testsize says whether tests run at their small sizes or at the full ones. It imports
 // nothing of Warren, so that any package's tests can use it.
 package testsize
 
@@ -16,7 +16,7 @@ func Lab() bool { return os.Getenv("WARREN_TEST_LAB") == "1" }
 // Full says whether to use the full sizes.
 func Full() bool { return Asked() && !Lab() }
 
-// Pick chooses between the size for every day and the full one.
+// Pick chooses between the small size and the full one.
 func Pick[T any](small, full T) T {
 	if Full() {
 		return full

@@ -10,7 +10,7 @@ import (
 const (
 	// Output runs the script in one restored VM, and returns its standard output.
 	Output rpc.Method[OutputRequest, string] = "/floor/v1/output"
-	// TimeVolumes runs the disk load on the host, straight on a drive of the volume server, once for
+	// TimeVolumes runs the disk load on the host, straight on a drive of the storage server, once for
 	// each front end that the server has.
 	TimeVolumes rpc.Method[DiskLoad, map[string]DiskTimes] = "/floor/v1/time-volumes"
 )

@@ -54,7 +54,7 @@ func moduleName(path string) string {
 	return strings.ReplaceAll(name, "-", "_")
 }
 
-// readModule decompresses here what would take an emulated guest far longer.
+// readModule returns a module decompressed, because an emulated guest would take far longer to do that.
 func readModule(tree, path string) ([]byte, error) {
 	data, err := os.ReadFile(filepath.Join(tree, path))
 	if err != nil {
@@ -64,7 +64,7 @@ func readModule(tree, path string) ([]byte, error) {
 	case ".ko":
 		return data, nil
 	case ".xz":
-		if !bytes.HasSuffix(data, []byte("YZ")) { // the reader takes some cuts for the end
+		if !bytes.HasSuffix(data, []byte("YZ")) { // the xz reader does not notice every truncation
 			return nil, fmt.Errorf("module %s is cut short", path)
 		}
 		r, err := xz.NewReader(bytes.NewReader(data))

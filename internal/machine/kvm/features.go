@@ -87,7 +87,7 @@ func isIgnored(msr uint32) bool {
 
 // Class returns a name that two hosts share if one can restore the other's guests, such as
 // "AuthenticAMD family 25 model 1, KVM features 5d0c1a9e73b2". Captures store it, so a change to
-// what it covers strands them.
+// what it covers makes existing captures impossible to restore.
 //
 // A host that cannot scale the time stamp counter restores only guests of its own rate. The
 // processor's brand then counts too, since it fixes that rate.

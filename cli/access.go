@@ -87,12 +87,8 @@ func teamCommand(a *app) *cobra.Command {
 		}
 		return printItem(a, t, columns)
 	})
-	remove := a.remote("delete TEAM", "Delete a team that has nothing left but keys", func(ctx context.Context, args []string) error {
-		if err := a.api.DeleteTeam(ctx, args[0]); err != nil {
-			return withListHint(err, "team list")
-		}
-		return a.result(map[string]string{"name": args[0]}, args[0])
-	})
+	remove := removeCommand(a, "delete TEAM", "Delete a team that has nothing left but keys",
+		(*client.Client).DeleteTeam, "team list", "name", "%s")
 	return group("team", "Manage teams and their quotas", create, listCommand(a, "teams", columns, (*client.Client).Teams), get, update, remove)
 }
 
@@ -128,12 +124,8 @@ func keyCommand(a *app) *cobra.Command {
 		}
 		return printItem(a, k, columns)
 	})
-	revoke := a.remote("revoke ID", "End a key, at once", func(ctx context.Context, args []string) error {
-		if err := a.api.RevokeKey(ctx, args[0]); err != nil {
-			return withListHint(err, "key list")
-		}
-		return a.result(map[string]string{"id": args[0]}, args[0])
-	})
+	revoke := removeCommand(a, "revoke ID", "End a key, at once",
+		(*client.Client).RevokeKey, "key list", "id", "%s")
 	return group("key", "Manage API keys", create, list, whoami, revoke)
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/controlplane"
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/pki"
 )
 
 func nodesCommand(a *app) *cobra.Command {
@@ -42,13 +43,29 @@ func joinTokenCommand(a *app) *cobra.Command {
 	return cmd
 }
 
-func removeNodeCommand(a *app) *cobra.Command {
-	return a.remote("remove NODE", "Take a node, alive or dead, out of the cluster for good", func(ctx context.Context, args []string) error {
-		if err := a.api.RemoveNode(ctx, args[0]); err != nil {
-			return withListHint(err, "cluster nodes")
+func listJoinTokensCommand(a *app) *cobra.Command {
+	type T = client.JoinToken
+	return listCommand(a, "the join tokens that are valid", []column[T]{
+		{"ID", func(t T) any { return t.ID }},
+		{"Role", func(t T) any { return t.Role }},
+		{"Created", func(t T) any { return t.CreatedAt }},
+		{"Expires", func(t T) any { return t.ExpiresAt }},
+	}, (*client.Client).JoinTokens)
+}
+
+func revokeJoinTokenCommand(a *app) *cobra.Command {
+	return a.remote("revoke TOKEN", "Revoke a join token, given its ID or itself. Members that joined with it stay", func(ctx context.Context, args []string) error {
+		id := pki.TokenID(args[0])
+		if err := a.api.RevokeJoinToken(ctx, id); err != nil {
+			return withListHint(err, "cluster token list")
 		}
-		return a.result(map[string]string{"id": args[0]}, "Removed node "+args[0]+".")
+		return a.result(map[string]string{"id": id}, "Revoked join token "+id+".")
 	})
+}
+
+func removeNodeCommand(a *app) *cobra.Command {
+	return removeCommand(a, "remove NODE", "Take a node, alive or dead, out of the cluster for good",
+		(*client.Client).RemoveNode, "cluster nodes", "id", "Removed node %s.")
 }
 
 func backupCommand(a *app) *cobra.Command {
@@ -67,12 +84,8 @@ func backupCommand(a *app) *cobra.Command {
 			{"Captures", func(b T) any { return b.Captures }},
 			{"Created", func(b T) any { return b.CreatedAt }},
 		}, (*client.Client).Backups),
-		a.remote("delete BACKUP", "Stop keeping a backup's data, which makes its file useless", func(ctx context.Context, args []string) error {
-			if err := a.api.DeleteBackup(ctx, args[0]); err != nil {
-				return withListHint(err, "cluster backup list")
-			}
-			return a.result(map[string]string{"id": args[0]}, "Deleted backup "+args[0]+".")
-		}))
+		removeCommand(a, "delete BACKUP", "Stop keeping a backup's data, which makes its file useless",
+			(*client.Client).DeleteBackup, "cluster backup list", "id", "Deleted backup %s."))
 	return cmd
 }
 

@@ -46,12 +46,8 @@ func hostCommand(a *app) *cobra.Command {
 			return a.printHostChange(call(a.api, ctx, args[0]))
 		})
 	}
-	remove := a.remote("remove HOST", "Take a drained or lost host out of the cluster for good", func(ctx context.Context, args []string) error {
-		if err := a.api.RemoveHost(ctx, args[0]); err != nil {
-			return withListHint(err, "host list")
-		}
-		return a.result(map[string]string{"removed": args[0]}, args[0]+" is removed")
-	})
+	remove := removeCommand(a, "remove HOST", "Take a drained or lost host out of the cluster for good",
+		(*client.Client).RemoveHost, "host list", "removed", "%s is removed")
 	return group("host", "Inspect, cordon, drain and remove hosts",
 		listCommand(a, "hosts", columns, (*client.Client).Hosts),
 		getCommand(a, "host", details, (*client.Client).Host),

@@ -131,12 +131,8 @@ func registryCommand(a *app) *cobra.Command {
 	})
 	login.Long = login.Short + ".\n\nWith --username, the password is read from standard input. Without it, both come from Docker's config file."
 	login.Flags().StringVarP(&username, "username", "u", "", "the `name` to log in with")
-	logout := a.remote("logout HOST", "Forget the team's credentials for a registry", func(ctx context.Context, args []string) error {
-		if err := a.api.DeleteRegistry(ctx, args[0]); err != nil {
-			return withListHint(err, "registry list")
-		}
-		return a.result(map[string]string{"host": args[0]}, args[0])
-	})
+	logout := removeCommand(a, "logout HOST", "Forget the team's credentials for a registry",
+		(*client.Client).DeleteRegistry, "registry list", "host", "%s")
 	return group("registry", "Manage the team's credentials for registries",
 		login, logout, listCommand(a, "registries", columns, (*client.Client).Registries))
 }

@@ -33,6 +33,17 @@ func getCommand[T any](a *app, noun string, columns []column[T], get func(*clien
 	})
 }
 
+// removeCommand makes a command that removes the one thing that its argument names. lister is the command
+// that shows what exists. The argument is printed in the format done, or in JSON under the key.
+func removeCommand(a *app, use, short string, remove func(*client.Client, context.Context, string) error, lister, key, done string) *cobra.Command {
+	return a.remote(use, short, func(ctx context.Context, args []string) error {
+		if err := remove(a.api, ctx, args[0]); err != nil {
+			return withListHint(err, lister)
+		}
+		return a.result(map[string]string{key: args[0]}, fmt.Sprintf(done, args[0]))
+	})
+}
+
 func templateCommand(a *app) *cobra.Command {
 	type T = client.Template
 	columns := []column[T]{

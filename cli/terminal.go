@@ -11,6 +11,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
@@ -58,15 +59,8 @@ func (a *app) shell(ctx context.Context, sb client.Sandbox, user string, timeout
 
 // keepAlive puts the deadline off until ctx ends. It leaves alone a later one that someone has set.
 func (a *app) keepAlive(ctx context.Context, id string, timeout seconds) {
-	tick := time.NewTicker(timeout.duration() / 3)
-	defer tick.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick.C:
-		}
-		// A failure is tried again at the next tick, and the shell reports a sandbox that is gone.
+	for await.Sleep(ctx, timeout.duration()/3) {
+		// A failure is tried again in the next round, and the shell reports a sandbox that is gone.
 		if sb, err := a.api.Sandbox(ctx, id); err == nil && time.Until(sb.Deadline) < timeout.duration() {
 			_, _ = a.api.SetTimeout(ctx, id, client.TimeoutRequest{TimeoutSeconds: int(timeout)})
 		}

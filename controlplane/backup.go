@@ -59,7 +59,7 @@ func (n *node) Backup(ctx context.Context) (id string, write func(io.Writer) err
 func (n *node) awaitUploads(ctx context.Context) error {
 	var waiting []string
 	view := n.store.View()
-	for h := range view.Hosts() {
+	for h := range view.Hosts().All() {
 		for c := range view.CapturesHeldBy(h.ID) {
 			waiting = append(waiting, c.ID)
 		}
@@ -98,7 +98,7 @@ func Restore(dataDir string, file io.Reader) (client.Backup, error) {
 	}
 	view, now := store.View(), time.Now().UTC()
 	restored := client.Backup{ID: header.ID, CreatedAt: header.CreatedAt}
-	for old := range view.Nodes() {
+	for old := range view.Members().Nodes() {
 		err = errors.Join(err, store.Apply(state.RemoveMember{ID: old.ID, At: now}))
 	}
 	for b := range view.Backups() {

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/builds"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/pki"
@@ -64,7 +64,7 @@ func (n *node) initCluster() error {
 	if cluster.AuthorityCert, cluster.AuthorityKey, err = authority.Marshal(); err != nil {
 		return err
 	}
-	return n.raft.Apply(state.InitCluster{Cluster: cluster, Base: leader.NewBase()})
+	return n.raft.Apply(state.InitCluster{Cluster: cluster, Base: builds.NewBase()})
 }
 
 // ensureAdminKey leaves a key that the cluster accepts in admin.key. Raft keeps only hashes, so a
@@ -75,7 +75,7 @@ func (n *node) ensureAdminKey() error {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	if _, ok := n.store.View().KeyByHash(ids.Hash(strings.TrimSpace(string(data)))); ok {
+	if _, ok := n.store.View().Teams().KeyByHash(ids.Hash(strings.TrimSpace(string(data)))); ok {
 		return nil
 	}
 	secret := ids.NewAPIKey()

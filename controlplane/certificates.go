@@ -134,7 +134,7 @@ func (n *node) renewCertificate() error {
 // join admits a node or a host. A node gets all of the cluster's secrets, so a token is for one role.
 func (n *node) join(_ context.Context, req pki.JoinRequest) (pki.JoinReply, error) {
 	view := n.store.View()
-	token, _ := view.JoinToken(ids.Hash(req.Token))
+	token, _ := view.Members().JoinToken(ids.Hash(req.Token))
 	switch role := cmp.Or(req.Role, pki.Host); {
 	case time.Now().After(token.ExpiresAt):
 		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "the join token is not valid, has expired or was revoked; `warren cluster token` makes a new one")
@@ -146,7 +146,7 @@ func (n *node) join(_ context.Context, req pki.JoinRequest) (pki.JoinReply, erro
 		return pki.JoinReply{}, err
 	}
 	name, reply, err := a.Admit(req)
-	if view.Removed(name) {
+	if view.Members().Removed(name) {
 		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "%s was removed from the cluster", name)
 	}
 	return reply, err

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// courtesyWait is how long a request that needs no leader waits to tell the leader of itself.
-	courtesyWait = 250 * time.Millisecond
+	// notifyLeaderWait is how long a request that needs no leader waits to tell the leader of itself.
+	notifyLeaderWait = 250 * time.Millisecond
 	// catchUpWait bounds the wait of a signed URL that no sandbox of the replica has signed.
 	catchUpWait = time.Second
 )
@@ -57,7 +57,7 @@ func (n *node) findSandbox(ctx context.Context, l *leader.Leader, req findReques
 		sb, _ := n.store.View().SandboxByID(req.ID)
 		return whereaboutsOf(sb), nil
 	}
-	sb, err := l.Route(ctx, req.ID, req.Wake, req.Refused)
+	sb, err := l.Sandboxes.Route(ctx, req.ID, req.Wake, req.Refused)
 	return whereaboutsOf(sb), err
 }
 
@@ -119,8 +119,8 @@ func (d directory) locate(ctx context.Context, req findRequest) (whereabouts, er
 		if at, err := d.findSandbox(ctx, l, req); err == nil {
 			return at, nil
 		}
-	} else if view.PolicyOf(sb.Team, sb.TemplateID).PauseAfterIdle.Value() > 0 && d.raft.Leader().ID != "" {
-		brief, cancel := context.WithTimeout(ctx, courtesyWait)
+	} else if view.Pools().PolicyOf(sb.Team, sb.TemplateID).PauseAfterIdle.Value() > 0 && d.raft.Leader().ID != "" {
+		brief, cancel := context.WithTimeout(ctx, notifyLeaderWait)
 		defer cancel()
 		if at, err := askLeader(brief, d.node, findSandbox, d.findSandbox, req); err == nil {
 			return at, nil

@@ -35,8 +35,8 @@ const (
 )
 
 const (
-	// forwardRest spaces the tries to reach a leader that is dead, and not yet replaced.
-	forwardRest = 100 * time.Millisecond
+	// forwardRetryDelay spaces the tries to reach a leader that is dead, and not yet replaced.
+	forwardRetryDelay = 100 * time.Millisecond
 	// deposedGrace is how long a leader that has been replaced gets to send its last replies.
 	deposedGrace = 500 * time.Millisecond
 )
@@ -180,7 +180,7 @@ func (t toLeader) RoundTrip(r *http.Request) (*http.Response, error) {
 		}
 		select {
 		case <-led.Changed:
-		case <-time.After(forwardRest):
+		case <-time.After(forwardRetryDelay):
 		}
 		if r.Context().Err() != nil || time.Now().After(t.deadline) {
 			return nil, failure

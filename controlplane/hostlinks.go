@@ -3,8 +3,6 @@ package controlplane
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
 	"net/http"
 	"net/http/httptrace"
 	"sync"
@@ -13,20 +11,16 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/api"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
-	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
 const (
-	// hostPatience is how long a guest's traffic waits for a hostd that is restarting.
-	hostPatience = 15 * time.Second
 	// runCheck is how often a request that has no reply yet looks whether its VM is still wanted.
 	runCheck = 200 * time.Millisecond
-	// lastWords is how many such looks a host gets to answer for a VM that is not. One that is up does
-	// so at once.
-	lastWords = 25
+	// maxChecksAfterEnd is how many more checks a connected host gets to answer, once the VM is not wanted.
+	maxChecksAfterEnd = 25
 )
 
 var errRunOver = errors.New("it did not answer, and the sandbox has ended or moved since")
@@ -36,14 +30,17 @@ var errRunOver = errors.New("it did not answer, and the sandbox has ended or mov
 type hostLinks struct {
 	store    *state.Store
 	identity *pki.Identity
-	closed   chan struct{}
+	// life ends at close.
+	life   context.Context
+	cancel context.CancelFunc
 
 	mu         sync.Mutex
 	transports map[string]*http.Transport
 }
 
 func newHostLinks(store *state.Store, identity *pki.Identity) *hostLinks {
-	return &hostLinks{store: store, identity: identity, closed: make(chan struct{}), transports: map[string]*http.Transport{}}
+	life, cancel := context.WithCancel(context.Background())
+	return &hostLinks{store: store, identity: identity, life: life, cancel: cancel, transports: map[string]*http.Transport{}}
 }
 
 func (n *node) volumeRelay() api.VolumeRelay {
@@ -56,34 +53,13 @@ func (h *hostLinks) transport(id string) http.RoundTripper {
 	defer h.mu.Unlock()
 	t := h.transports[id]
 	if t == nil {
-		t = gateway.NewTransport(h.identity.HostTLS(id))
-		dial := t.DialContext
-		t.DialContext = func(ctx context.Context, _, _ string) (net.Conn, error) { return h.dial(ctx, id, dial) }
+		t = fleet.NewTransport(h.life, h.identity.HostTLS(id), id, func(try int) fleet.Attempt {
+			host, _ := h.store.View().Hosts().Get(id)
+			return fleet.Attempt{Address: host.Address, RetryAfter: min(5*time.Millisecond<<min(try, 6), 200*time.Millisecond)}
+		})
 		h.transports[id] = t
 	}
 	return t
-}
-
-func (h *hostLinks) dial(ctx context.Context, id string, dial func(ctx context.Context, network, address string) (net.Conn, error)) (net.Conn, error) {
-	giveUp := time.After(hostPatience)
-	for rest := 5 * time.Millisecond; ; rest = min(2*rest, 200*time.Millisecond) {
-		cause := errors.New("it has not reported")
-		if host, _ := h.store.View().Host(id); host.Address != "" {
-			c, err := dial(ctx, "tcp", host.Address)
-			if err == nil {
-				return c, nil
-			}
-			cause = err
-		}
-		select {
-		case <-time.After(rest):
-			continue
-		case <-giveUp:
-		case <-ctx.Done():
-		case <-h.closed:
-		}
-		return nil, fmt.Errorf("%w (%s): %w", fleet.ErrHostDown, id, cause)
-	}
 }
 
 // toRun carries traffic to one VM. A host can be silent for good, so it stops waiting for one once the
@@ -109,7 +85,7 @@ func (t toRun) RoundTrip(r *http.Request) (*http.Response, error) {
 	defer time.AfterFunc(runCheck, func() {
 		for looks := 0; ; {
 			if t.over() {
-				if looks++; looks > lastWords || !connected.Load() {
+				if looks++; looks > maxChecksAfterEnd || !connected.Load() {
 					cancel(errRunOver)
 					return
 				}
@@ -131,7 +107,7 @@ func (t toRun) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 func (h *hostLinks) close() {
-	close(h.closed)
+	h.cancel()
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, t := range h.transports {

@@ -48,7 +48,7 @@ func (n *node) NewJoinToken(role pki.Role, life time.Duration) (client.JoinToken
 // RevokeJoinToken implements api.Cluster.
 func (n *node) RevokeJoinToken(id string) error {
 	now := time.Now().UTC()
-	for t := range n.store.View().JoinTokens(now) {
+	for t := range n.store.View().Members().JoinTokens(now) {
 		if t.ID() == id {
 			// So long ago that it has expired by the clock of any later leader.
 			t.ExpiresAt = time.Time{}
@@ -62,7 +62,7 @@ func (n *node) RevokeJoinToken(id string) error {
 // only commands that the nodes of that release know, so they keep running through a rolling upgrade.
 func (n *node) limitEndlessTokens() error {
 	view, now := n.store.View(), time.Now().UTC()
-	endless := view.EndlessJoinTokens()
+	endless := view.Members().EndlessJoinTokens()
 	if len(endless) == 0 {
 		return nil
 	}
@@ -110,7 +110,7 @@ func (n *node) refreshTokenFile(replace func(hash string) (string, error)) error
 }
 
 func (n *node) servesInFile(hash string) bool {
-	t, _ := n.store.View().JoinToken(hash)
+	t, _ := n.store.View().Members().JoinToken(hash)
 	return t.Role == string(pki.Host) && time.Until(t.ExpiresAt) > fileTokenLife/2
 }
 

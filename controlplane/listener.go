@@ -55,7 +55,7 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 			n.asLeader(w, withCaller(r, id), nodes)
 		default:
 			// The node that passed the call on may not know of the removal yet.
-			if n.store.View().Removed(caller) {
+			if n.store.View().Members().Removed(caller) {
 				rpc.WriteError(w, rpc.Errorf(rpc.Denied, "host %s was removed from the cluster", caller))
 				return
 			}
@@ -114,7 +114,7 @@ func (n *node) report(ctx context.Context, r hostrpc.Report) (reply hostrpc.Repo
 	if reply, err = l.Observe(host, r); err != nil {
 		return reply, err
 	}
-	if h, _ := n.store.View().Host(host); h.Address != r.Address {
+	if h, _ := n.store.View().Hosts().Get(host); h.Address != r.Address {
 		err = n.raft.Apply(state.SetHostAddress{ID: host, Address: r.Address})
 	}
 	return reply, err

@@ -134,7 +134,7 @@ func (n *node) enlist(ctx context.Context, req enlistRequest) (uint64, error) {
 	if err := n.checkEnlistment(id, req.Address); err != nil {
 		return 0, err
 	}
-	if known, ok := n.store.View().Node(id); !ok || known.Hostname != req.Hostname {
+	if known, ok := n.store.View().Members().Node(id); !ok || known.Hostname != req.Hostname {
 		if err := n.recordNode(id, req.Hostname); err != nil {
 			return 0, err
 		}
@@ -154,7 +154,7 @@ func (n *node) recordNode(id, hostname string) error {
 }
 
 func (n *node) checkEnlistment(id, address string) error {
-	if n.store.View().Removed(id) {
+	if n.store.View().Members().Removed(id) {
 		return rpc.Errorf(rpc.Denied, "node %s was removed from the cluster", id)
 	}
 	if _, _, err := net.SplitHostPort(address); err != nil {
@@ -180,7 +180,7 @@ func (n *node) Nodes(ctx context.Context) []client.Node {
 	var nodes []client.Node
 	reachable, view := n.raft.Reachable(ctx), n.store.View()
 	for _, m := range n.raft.Members() {
-		record, _ := view.Node(m.ID)
+		record, _ := view.Members().Node(m.ID)
 		w := client.Node{ID: m.ID, Hostname: record.Hostname, Address: m.Address, Role: client.NodeJoining, Reachable: reachable[m.ID], JoinedAt: record.JoinedAt}
 		if m.ID == n.raft.ID {
 			w.Role = client.NodeLeader
@@ -198,7 +198,7 @@ func (n *node) RemoveNode(ctx context.Context, id string) error {
 	n.membership.Lock()
 	defer n.membership.Unlock()
 	_, isMember := n.raft.Member(id)
-	if _, recorded := n.store.View().Node(id); !recorded && !isMember {
+	if _, recorded := n.store.View().Members().Node(id); !recorded && !isMember {
 		return rpc.Errorf(rpc.NotFound, "node %.200q was not found", id)
 	}
 	staying, up := n.votersBesides(ctx, id)
@@ -261,7 +261,7 @@ func (n *node) listNodes(context.Context, rpc.Empty) (list hostrpc.NodeList, _ e
 			list.Addresses = append(list.Addresses, m.Address)
 		}
 	}
-	for r := range n.store.View().Removals() {
+	for r := range n.store.View().Members().Removals() {
 		if r.Node {
 			list.Removed = append(list.Removed, r.ID)
 		}

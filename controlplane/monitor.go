@@ -70,20 +70,20 @@ func (n *node) sample(emit monitor.Emit) {
 	emit("warren_raft_members", "Nodes in the cluster.", float64(len(n.raft.Members())))
 
 	view := n.store.View()
-	emit("warren_images", "Images that were used by name.", float64(view.ImageCount()))
+	emit("warren_images", "Images that were used by name.", float64(view.Images().Count()))
 	var builds, undurable, warm, wanted float64
-	for range view.TemplatesBuilding() {
+	for range view.Templates().Building() {
 		builds++
 	}
 	emit("warren_builds", "Builds that run or wait.", builds)
-	for p := range view.AllPools() {
+	for p := range view.Pools().All() {
 		warm, wanted = warm+float64(view.Count(p, state.Warm)), wanted+float64(p.Warm)
 	}
 	emit("warren_pool_warm_sandboxes", "Warm sandboxes of all pools.", warm)
 	emit("warren_pool_wanted_sandboxes", "Warm sandboxes that the pools ask for.", wanted)
 
 	hosts := map[string]float64{"ready": 0, "faulty": 0, "silent": 0}
-	for h := range view.Hosts() {
+	for h := range view.Hosts().All() {
 		switch s := n.fleet.Status(h.ID); {
 		case s.Ready():
 			hosts["ready"]++
@@ -115,8 +115,8 @@ func sampleTeams(view state.View, emit monitor.Emit) {
 	}
 	var total state.Usage
 	labelled := 0
-	for t := range view.Teams() {
-		usage := view.Usage(t.Name)
+	for t := range view.Teams().All() {
+		usage := view.Teams().Usage(t.Name)
 		total = total.Plus(1, usage)
 		if labelled++; labelled > maxTeamLabels {
 			continue

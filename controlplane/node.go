@@ -13,6 +13,8 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/images"
+	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/pki"
@@ -80,7 +82,7 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 }
 
 func (n *node) setIdentity(id *pki.Identity) {
-	id.Removed = func(name string) bool { return n.store.View().Removed(name) }
+	id.Removed = func(name string) bool { return n.store.View().Members().Removed(name) }
 	n.identity, n.fleet, n.peers = id, fleet.New(id.HostTLS), gateway.NewTransport(id.ClientTLS())
 	n.hosts = newHostLinks(n.store, id)
 	if n.cfg.dial != nil {
@@ -111,15 +113,16 @@ func (n *node) close() error {
 }
 
 // lead lasts for one term.
-func (n *node) lead(ctx context.Context, term uint64) error {
+func (n *node) lead(ctx context.Context, number uint64) error {
 	if err := n.bootstrap(); err != nil {
 		return err
 	}
-	l, err := leader.New(ctx, term, leader.Config{
-		Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
-		Images: leader.ImageLimits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages},
-		Hosts:  leader.HostTimes{Lease: n.cfg.HostLease, LostAfter: n.cfg.HostLostAfter},
-
+	l, err := leader.New(ctx, number, leader.Config{
+		Config: term.Config{
+			Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
+			HostTimes: term.HostTimes{Lease: n.cfg.HostLease, LostAfter: n.cfg.HostLostAfter},
+		},
+		Images:       images.Limits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages},
 		CollectGrace: n.cfg.CollectGrace,
 	})
 	if err != nil {
@@ -128,7 +131,7 @@ func (n *node) lead(ctx context.Context, term uint64) error {
 	n.setLeader(l)
 	defer n.setLeader(nil)
 	n.setReady()
-	n.cfg.Logger.Info("leading", "node", n.raft.ID, "term", term)
+	n.cfg.Logger.Info("leading", "node", n.raft.ID, "term", number)
 	l.Run()
 	return nil
 }

@@ -96,6 +96,7 @@ var routeCases = []routeCase{
 	{"GET /warren/v1/sandboxes/<sandbox>", user, object},
 	{"DELETE /warren/v1/sandboxes/<sandbox>", user, object},
 	{`POST /warren/v1/sandboxes/<sandbox>/timeout {"timeout_seconds":600}`, user, object},
+	{`PUT /warren/v1/sandboxes/<sandbox>/egress {"no_internet":true}`, user, object},
 	{"POST /warren/v1/sandboxes/<sandbox>/pause", user, object},
 	{"POST /warren/v1/sandboxes/<paused>/resume", user, object},
 	{"POST /warren/v1/sandboxes/<sandbox>/fork", user, object},

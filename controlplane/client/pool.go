@@ -72,7 +72,7 @@ func (c *Client) UpdatePool(ctx context.Context, ref string, spec PoolSpec) (Poo
 	return call[Pool](ctx, c, http.MethodPut, at("pools", ref), spec)
 }
 
-// DeletePool deletes a pool and its warm sandboxes. Those in use live on, without its rules.
+// DeletePool deletes a pool and its warm sandboxes. Those in use live on, under its last rules.
 //
 // DELETE /warren/v1/pools/{ref}, 204.
 func (c *Client) DeletePool(ctx context.Context, ref string) error {

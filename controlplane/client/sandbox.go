@@ -38,15 +38,21 @@ type Sandbox struct {
 	// Epoch rises with each start, resume and rollback.
 	Epoch uint64 `json:"epoch"`
 	// AccessToken admits its holder to commands and files. Listings leave it out.
-	AccessToken string            `json:"access_token,omitempty"`
-	CPUCount    int               `json:"cpu_count"`
-	MemoryMB    int               `json:"memory_mb"`
-	DiskMB      int               `json:"disk_mb"`
-	Metadata    map[string]string `json:"metadata,omitempty"`
-	AutoPause   bool              `json:"auto_pause,omitempty"`
-	AutoResume  bool              `json:"auto_resume,omitempty"`
-	Mounts      []Mount           `json:"mounts,omitempty"`
-	CreatedAt   time.Time         `json:"created_at"`
+	AccessToken string `json:"access_token,omitempty"`
+	// TrafficToken admits its holder to the ports of a sandbox with private traffic, in the header
+	// E2b-Traffic-Access-Token. Listings leave it out.
+	TrafficToken   string `json:"traffic_token,omitempty"`
+	PrivateTraffic bool   `json:"private_traffic,omitempty"`
+	// Egress holds the sandbox's own rules, without those of its pool.
+	Egress     Egress            `json:"egress,omitzero"`
+	CPUCount   int               `json:"cpu_count"`
+	MemoryMB   int               `json:"memory_mb"`
+	DiskMB     int               `json:"disk_mb"`
+	Metadata   map[string]string `json:"metadata,omitempty"`
+	AutoPause  bool              `json:"auto_pause,omitempty"`
+	AutoResume bool              `json:"auto_resume,omitempty"`
+	Mounts     []Mount           `json:"mounts,omitempty"`
+	CreatedAt  time.Time         `json:"created_at"`
 	// Dozing marks a sandbox that Warren paused by itself, and that its next request wakes.
 	Dozing bool `json:"dozing,omitempty"`
 	// Deadline is when a running sandbox is ended, or paused if AutoPause is set.
@@ -55,6 +61,20 @@ type Sandbox struct {
 	Restored *SandboxRestore `json:"restored,omitempty"`
 	// End is set in the state SandboxEnded.
 	End *SandboxEnd `json:"end,omitempty"`
+}
+
+// Egress narrows what a sandbox may reach. No rule opens its host, other sandboxes, or private and
+// link-local ranges, and its pool's rules apply as well.
+type Egress struct {
+	// NoInternet denies "0.0.0.0/0".
+	NoInternet bool `json:"no_internet,omitempty"`
+	// DenyOut closes IPv4 addresses and ranges.
+	DenyOut []string `json:"deny_out,omitempty"`
+	// AllowOut makes exceptions to what is denied. If that is "0.0.0.0/0", they can also be domains, as
+	// "example.com" or "*.example.com".
+	AllowOut []string `json:"allow_out,omitempty"`
+	// DNSServers are IPv4 addresses that are allowed too, if a domain is.
+	DNSServers []string `json:"dns_servers,omitempty"`
 }
 
 // SandboxEnd says why a sandbox ended.
@@ -77,6 +97,10 @@ type CreateSandboxRequest struct {
 	Metadata       map[string]string `json:"metadata,omitempty"`
 	// Mounts are persistent volumes. Forks have them too; sandboxes from a snapshot do not.
 	Mounts []Mount `json:"mounts,omitempty"`
+	// Egress holds from the first command on. Forks have it too; sandboxes from a snapshot do not.
+	Egress Egress `json:"egress,omitzero"`
+	// PrivateTraffic lets only the holders of the sandbox's traffic token reach its ports.
+	PrivateTraffic bool `json:"private_traffic,omitempty"`
 	// AutoPause pauses the sandbox at its deadline instead of ending it.
 	AutoPause bool `json:"auto_pause,omitempty"`
 	// AutoResume lets traffic wake the sandbox when it is paused.
@@ -144,6 +168,14 @@ type TimeoutRequest struct {
 // POST /warren/v1/sandboxes/{id}/timeout, 200.
 func (c *Client) SetTimeout(ctx context.Context, id string, req TimeoutRequest) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodPost, at("sandboxes", id, "timeout"), req)
+}
+
+// SetEgress replaces a sandbox's own rules, so empty ones remove them. It returns once they hold. A
+// paused sandbox gets them when it resumes.
+//
+// PUT /warren/v1/sandboxes/{id}/egress, 200.
+func (c *Client) SetEgress(ctx context.Context, id string, rules Egress) (Sandbox, error) {
+	return call[Sandbox](ctx, c, http.MethodPut, at("sandboxes", id, "egress"), rules)
 }
 
 // DeleteSandbox deletes a sandbox for good, whatever its state.
@@ -229,14 +261,16 @@ func (c *Client) Rollback(ctx context.Context, id string, req RollbackRequest) (
 const AgentPort = 49983
 
 // Gateway returns the base URL and the headers with which an HTTP request reaches a port of the
-// sandbox. The access token is included for AgentPort alone, so that no workload sees it. Of
-// several endpoints, it gives the one that last answered.
+// sandbox. The access token is included for AgentPort alone, so that no workload sees it. The
+// other ports get the traffic token, if there is one. Of several endpoints, it gives the one that last answered.
 func (c *Client) Gateway(sb Sandbox, port int) (baseURL string, header http.Header) {
 	header = http.Header{}
 	header.Set("E2b-Sandbox-Id", sb.ID)
 	header.Set("E2b-Sandbox-Port", strconv.Itoa(port))
 	if port == AgentPort {
 		header.Set("X-Access-Token", sb.AccessToken)
+	} else if sb.TrafficToken != "" {
+		header.Set("E2b-Traffic-Access-Token", sb.TrafficToken)
 	}
 	return c.endpoint(), header
 }

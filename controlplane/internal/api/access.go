@@ -53,7 +53,7 @@ func (a *api) authenticate(least role, r request) (state.Key, error) {
 	if secret == "" {
 		return state.Key{}, statusErrorf(http.StatusUnauthorized, "", "the X-API-Key header is missing")
 	}
-	key, ok := a.Store.View().KeyByHash(ids.Hash(secret))
+	key, ok := a.Store.View().Teams().KeyByHash(ids.Hash(secret))
 	if !ok {
 		return state.Key{}, statusErrorf(http.StatusUnauthorized, "", "the API key is not valid")
 	}
@@ -71,5 +71,5 @@ func (a *api) teamFor(r request, name string) (state.Team, error) {
 	} else if name != r.team && clusterAdmin.check(r.key) != nil {
 		return state.Team{}, statusErrorf(http.StatusNotFound, "", "team %.200q was not found", name)
 	}
-	return a.Store.View().Team(name)
+	return a.Store.View().Teams().Find(name)
 }

@@ -116,6 +116,6 @@ func (a *api) account(rt route, r request, began time.Time, status int, failure 
 	}
 	if r.leader != nil {
 		// Refusals are routine too, or any key could push its team's real changes out of the log.
-		r.leader.Audit(r.team, failure != nil || strings.Contains(rt.path, "/sandboxes"), e)
+		r.leader.Teams.Audit(r.team, failure != nil || strings.Contains(rt.path, "/sandboxes"), e)
 	}
 }

@@ -5,6 +5,7 @@ package api
 import (
 	"cmp"
 	"context"
+	"iter"
 	"log/slog"
 	"net/http"
 	"net/url"
@@ -14,6 +15,7 @@ import (
 	"github.com/gorilla/mux"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -44,11 +46,20 @@ type Config struct {
 	MaxRequests int
 }
 
+// api has what all routes share: authentication, bounds and accounting.
 type api struct {
 	Config
 	gates   map[lane]*gate
 	metrics metrics
 }
+
+// The handlers, by subject. Package client defines the bodies and statuses of Warren's own.
+type (
+	sandboxAPI  struct{ *api } // sandboxes and snapshots
+	declaredAPI struct{ *api } // templates, builds, images, pools, policies and volumes
+	clusterAPI  struct{ *api } // nodes, hosts, the store, teams and keys
+	e2bAPI      struct{ *api } // all of E2B's routes
+)
 
 // request is an authenticated request.
 type request struct {
@@ -85,24 +96,16 @@ type route struct {
 
 // routes lists every route but the health check. The first that matches a request serves it.
 func (a *api) routes() []route {
+	declared, cluster, e2b := declaredAPI{a}, clusterAPI{a}, e2bAPI{a}
 	own := slices.Concat(
-		a.accessRoutes(),
-		a.buildRoutes(),
-		a.clusterRoutes(),
-		a.hostRoutes(),
-		a.volumeRoutes(),
-		a.warrenRoutes(),
+		sandboxAPI{a}.sandboxRoutes(),
+		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(),
+		cluster.accessRoutes(), cluster.clusterRoutes(), cluster.hostRoutes(),
 	)
 	for i := range own {
 		own[i].path = ownPrefix + own[i].path
 	}
-	return slices.Concat(
-		own,
-		a.e2bTemplateRoutes(),
-		a.e2bRoutes(),
-		a.e2bVolumeRoutes(),
-		refusedRoutes(),
-	)
+	return slices.Concat(own, e2b.e2bTemplateRoutes(), e2b.e2bRoutes(), e2b.e2bVolumeRoutes(), refusedRoutes())
 }
 
 // New returns the handler of both APIs.
@@ -184,11 +187,22 @@ func (a *api) serve(rt route, r *request) (_ reply, err error) {
 func (a *api) health(w http.ResponseWriter, r *http.Request) {
 	l, err := a.Leader(r.Context())
 	if err == nil {
-		err = l.Health()
+		err = l.Builds.Health()
 	}
 	if err != nil {
 		fail(w, rpc.Errorf(rpc.Unavailable, "%v", err))
 		return
 	}
 	writeJSON(w, http.StatusOK, map[string]string{"status": "ok"})
+}
+
+func ok(body any) reply { return reply{http.StatusOK, body} }
+
+// whole converts a listing that has a single page.
+func whole[R, W any](records iter.Seq[R], wire func(R) W) client.Page[W] {
+	items := []W{}
+	for r := range records {
+		items = append(items, wire(r))
+	}
+	return client.Page[W]{Items: items}
 }

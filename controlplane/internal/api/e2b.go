@@ -2,13 +2,12 @@ package api
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"net/http"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -19,7 +18,7 @@ const (
 	v2Timeout     = 300
 )
 
-func (a *api) e2bRoutes() []route {
+func (a e2bAPI) e2bRoutes() []route {
 	return []route{
 		{http.MethodPost, "/sandboxes", user, a.e2bCreate(legacyTimeout)},
 		{http.MethodPost, "/v2/sandboxes", user, a.e2bCreate(v2Timeout)},
@@ -31,7 +30,7 @@ func (a *api) e2bRoutes() []route {
 		{http.MethodGet, "/sandboxes/{id}/logs", user, a.e2bLogs},
 		{http.MethodGet, "/v2/sandboxes/{id}/logs", user, a.e2bLogsV2},
 		{http.MethodPost, "/sandboxes/{id}/refreshes", user, a.e2bRefresh},
-		{http.MethodDelete, "/sandboxes/{id}", user, a.deleteSandbox},
+		{http.MethodDelete, "/sandboxes/{id}", user, deleteSandbox},
 		{http.MethodPost, "/sandboxes/{id}/connect", user, a.e2bConnect},
 		{http.MethodPost, "/v2/sandboxes/{id}/connect", user, a.e2bConnect},
 		{http.MethodPost, "/sandboxes/{id}/timeout", user, a.e2bSetTimeout},
@@ -48,54 +47,10 @@ func (a *api) e2bRoutes() []route {
 // plainRef is for the routes that name a template or a snapshot, and never an image.
 func plainRef(team, ref string) string { return state.PlainName(team, ref) }
 
-// egressFields are the outbound options, which create and PUT .../network share.
-func egressFields(e *state.Egress) fields {
-	return fields{
-		"allowOut":    &e.Allow,
-		"denyOut":     &e.Deny,
-		"dnsServers":  &e.DNSServers,
-		"rules":       unsupported("header rewriting"),
-		"egressProxy": unsupported("egress proxy"),
-	}
-}
-
-func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
+func (a e2bAPI) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 	return func(r request) (reply, error) {
-		var s state.Settings
-		template := state.BaseTemplate
-		var mcp json.RawMessage
-		var mounts []e2bMount
-		timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
-		network := egressFields(&s.Egress)
-		network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
-		network["httpsPorts"] = &s.HTTPSPorts
-		err := r.decodeFields(fields{
-			"templateID": &template, "timeout": &timeout, "metadata": &s.Metadata, "envVars": &s.Env,
-			"secure":                new(bool), // every sandbox is
-			"allow_internet_access": &internet, "network": network,
-			"autoPause": &s.AutoPause, "autoPauseMemory": &keepMemory, "autoResume": fields{"enabled": &s.AutoResume},
-			"volumeMounts": &mounts, "iam": unsupported("IAM tokens"), "mcp": &mcp,
-		})
+		template, s, err := readE2BSettings(r, defaultTimeout)
 		if err != nil {
-			return reply{}, err
-		}
-		s.Mounts = mapped(mounts, readE2BMount)
-		s.Egress.NoInternet, s.PrivateTraffic, s.AutoPauseDiskOnly = !internet, !public, !keepMemory
-		switch {
-		case mcp != nil:
-			// Programs know these first words from the SDKs, for a template without a gateway.
-			return reply{}, invalidf(`Failed to start MCP gateway: the option "mcp" is not supported, since Warren has no MCP gateway`)
-		case template == "":
-			return reply{}, invalidf("templateID is empty; leave it out for the template %q", state.BaseTemplate)
-		case !loopback:
-			return reply{}, invalidf(`the option "network.exposeLocalhostPorts" cannot be false: the gateway reaches every port of a sandbox`)
-		case s.AutoPauseDiskOnly && (s.AutoResume || !s.AutoPause):
-			return reply{}, invalidf("autoPauseMemory can be false only with autoPause, and without autoResume")
-		case s.MaskHost != "" && !maskHostPattern.MatchString(s.MaskHost):
-			return reply{}, invalidf("network.maskRequestHost is %.100q, and must be a host name with an optional port", s.MaskHost)
-		}
-		s.Timeout, err = seconds("timeout", timeout)
-		if err = cmp.Or(err, checkEnv("envVars", s.Env), checkEgress(s.Egress, "allowOut", "denyOut"), checkHTTPSPorts(s.HTTPSPorts)); err != nil {
 			return reply{}, err
 		}
 		sb, err := create(r, template, s)
@@ -103,13 +58,13 @@ func (a *api) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 	}
 }
 
-func (a *api) e2bGet(r request) (reply, error) {
+func (a e2bAPI) e2bGet(r request) (reply, error) {
 	view := a.Store.View()
 	sb, err := view.Sandbox(r.team, r.param("id"))
 	return ok(a.e2bDetail(view, sb)), err
 }
 
-func (a *api) e2bConnect(r request) (reply, error) {
+func (a e2bAPI) e2bConnect(r request) (reply, error) {
 	n, memory := v2Timeout, true
 	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory}); err != nil {
 		return reply{}, err
@@ -117,12 +72,12 @@ func (a *api) e2bConnect(r request) (reply, error) {
 	return a.connect(r, n, memory)
 }
 
-func (a *api) connect(r request, timeoutSeconds int, memory bool) (reply, error) {
+func (a e2bAPI) connect(r request, timeoutSeconds int, memory bool) (reply, error) {
 	timeout, err := seconds("timeout", timeoutSeconds)
 	if err != nil {
 		return reply{}, err
 	}
-	sb, resumed, err := r.leader.Connect(r.Context(), r.team, r.param("id"), timeout, !memory)
+	sb, resumed, err := r.leader.Sandboxes.Connect(r.Context(), r.team, r.param("id"), timeout, !memory)
 	if resumed {
 		return reply{http.StatusCreated, a.e2bSandbox(sb)}, err
 	}
@@ -130,7 +85,7 @@ func (a *api) connect(r request, timeoutSeconds int, memory bool) (reply, error)
 }
 
 // e2bResume is the route that clients used before connect. It refuses a sandbox that runs.
-func (a *api) e2bResume(r request) (reply, error) {
+func (a e2bAPI) e2bResume(r request) (reply, error) {
 	n, memory := legacyTimeout, true
 	var autoPause *bool
 	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory, "autoPause": &autoPause}); err != nil {
@@ -149,7 +104,7 @@ func (a *api) e2bResume(r request) (reply, error) {
 	return answer, err
 }
 
-func (a *api) e2bSetTimeout(r request) (reply, error) {
+func (a e2bAPI) e2bSetTimeout(r request) (reply, error) {
 	var n *int
 	if err := r.decodeFields(fields{"timeout": &n}); err != nil {
 		return reply{}, err
@@ -162,7 +117,7 @@ func (a *api) e2bSetTimeout(r request) (reply, error) {
 }
 
 // e2bRefresh is the route that clients used before timeout. It only ever extends the deadline.
-func (a *api) e2bRefresh(r request) (reply, error) {
+func (a e2bAPI) e2bRefresh(r request) (reply, error) {
 	n := legacyTimeout
 	if err := r.decodeFields(fields{"duration": &n}); err != nil {
 		return reply{}, err
@@ -176,28 +131,28 @@ func (a *api) e2bRefresh(r request) (reply, error) {
 		return reply{}, rpc.Errorf(rpc.NotFound, "sandbox %q is paused", sb.ID)
 	}
 	if time.Until(sb.Deadline) < timeout {
-		_, err = r.leader.SetTimeout(r.Context(), r.team, sb.ID, timeout)
+		_, err = r.leader.Sandboxes.SetTimeout(r.Context(), r.team, sb.ID, timeout)
 	}
 	return noContent, err
 }
 
-func (a *api) e2bPause(r request) (reply, error) {
+func (a e2bAPI) e2bPause(r request) (reply, error) {
 	memory := true
 	if err := r.decodeFields(fields{"memory": &memory}); err != nil {
 		return reply{}, err
 	}
-	_, err := pause(r, !memory, nil)
+	_, err := r.leader.Sandboxes.Pause(r.Context(), r.team, r.param("id"), !memory, nil)
 	return noContent, err
 }
 
-func (a *api) e2bFork(r request) (reply, error) {
+func (a e2bAPI) e2bFork(r request) (reply, error) {
 	// Current clients leave the timeout out, and expect the default of a create.
 	count, n := 1, v2Timeout
 	if err := r.decodeFields(fields{"count": &count, "timeout": &n}); err != nil {
 		return reply{}, err
 	}
 	timeout, err := seconds("timeout", n)
-	if err = cmp.Or(err, checkRange("count", count, 1, leader.MaxForks)); err != nil {
+	if err = cmp.Or(err, checkRange("count", count, 1, sandboxes.MaxForks)); err != nil {
 		return reply{}, err
 	}
 	children, err := fork(r, count, timeout)
@@ -215,7 +170,7 @@ func (a *api) e2bFork(r request) (reply, error) {
 	return reply{http.StatusCreated, results}, err
 }
 
-func (a *api) e2bSetNetwork(r request) (reply, error) {
+func (a e2bAPI) e2bSetNetwork(r request) (reply, error) {
 	var egress state.Egress
 	internet := true
 	f := egressFields(&egress)
@@ -224,13 +179,14 @@ func (a *api) e2bSetNetwork(r request) (reply, error) {
 		return reply{}, err
 	}
 	egress.NoInternet = !internet
-	if err := checkEgress(egress, "allowOut", "denyOut"); err != nil {
+	if err := checkEgress(egress, e2bFields); err != nil {
 		return reply{}, err
 	}
-	return noContent, r.leader.SetEgress(r.Context(), r.team, r.param("id"), egress)
+	_, err := r.leader.Sandboxes.SetEgress(r.Context(), r.team, r.param("id"), egress)
+	return noContent, err
 }
 
-func (a *api) e2bSnapshot(r request) (reply, error) {
+func (a e2bAPI) e2bSnapshot(r request) (reply, error) {
 	name, memory := "", true
 	if err := r.decodeFields(fields{"name": &name, "memory": &memory}); err != nil {
 		return reply{}, err
@@ -239,18 +195,18 @@ func (a *api) e2bSnapshot(r request) (reply, error) {
 	return reply{http.StatusCreated, e2bSnapshotOf(s)}, err
 }
 
-func (a *api) e2bDeleteTemplate(r request) (reply, error) {
+func (a e2bAPI) e2bDeleteTemplate(r request) (reply, error) {
 	ref := plainRef(r.team, r.param("ref"))
-	err := r.leader.DeleteSnapshot(r.team, ref)
+	err := r.leader.Sandboxes.DeleteSnapshot(r.team, ref)
 	if !errors.Is(err, rpc.NotFound) {
 		return noContent, err
 	}
 	// Users may delete snapshots, which E2B's clients do here, and not templates.
-	if _, err := a.Store.View().Template(r.team, ref); err != nil {
+	if _, err := a.Store.View().Templates().Find(r.team, ref); err != nil {
 		return reply{}, err
 	}
 	if err := operator.check(r.key); err != nil {
 		return reply{}, err
 	}
-	return noContent, r.leader.DeleteTemplate(r.team, ref)
+	return noContent, r.leader.Builds.DeleteTemplate(r.team, ref)
 }

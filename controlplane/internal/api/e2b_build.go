@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/builds"
 	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
@@ -26,7 +26,7 @@ const (
 	maxFreeDiskMiB    = 512 << 10
 )
 
-func (a *api) e2bReserveBuild(r request) (reply, error) {
+func (a e2bAPI) e2bReserveBuild(r request) (reply, error) {
 	var name, alias, team string
 	want := state.Reservation{Machine: hostrpc.Machine{CPUs: e2bBuildCPUs, MemoryMiB: e2bBuildMemoryMiB}}
 	err := r.decodeFields(fields{
@@ -47,22 +47,22 @@ func (a *api) e2bReserveBuild(r request) (reply, error) {
 		checkRange("memoryMB", want.Machine.MemoryMiB, minMemoryMiB, maxMemoryMiB), checkRange("minFreeDiskMb", want.FreeDiskMiB, 0, maxFreeDiskMiB)); err != nil {
 		return reply{}, err
 	}
-	t, buildID, err := r.leader.ReserveBuild(r.team, name, want)
+	t, buildID, err := r.leader.Builds.ReserveBuild(r.team, name, want)
 	r.made(t.ID)
 	return reply{http.StatusAccepted, map[string]any{
 		"templateID": t.ID, "buildID": buildID, "public": false, "names": e2bNames(t), "aliases": []string{name}, "tags": want.Tags,
 	}}, err
 }
 
-func (a *api) e2bGetUploadURL(r request) (reply, error) {
+func (a e2bAPI) e2bGetUploadURL(r request) (reply, error) {
 	name := r.param("name")
 	if _, err := a.e2bTemplate(r.team, r.param("ref")); err != nil {
 		return reply{}, err
 	}
-	return reply{http.StatusCreated, map[string]any{"present": leader.HasUpload(a.Store.View(), r.team, name), "url": a.uploadURL(r, name)}}, checkUploadName(name)
+	return reply{http.StatusCreated, map[string]any{"present": builds.HasUpload(a.Store.View(), r.team, name), "url": a.uploadURL(r, name)}}, checkUploadName(name)
 }
 
-func (a *api) e2bStartBuild(r request) (reply, error) {
+func (a e2bAPI) e2bStartBuild(r request) (reply, error) {
 	recipe := state.Recipe{Builder: true}
 	var force bool
 	var steps, registry json.RawMessage
@@ -87,7 +87,7 @@ func (a *api) e2bStartBuild(r request) (reply, error) {
 	if err = cmp.Or(err, checkCommand("startCmd", recipe.StartCommand), checkCommand("readyCmd", recipe.ReadyCommand)); err != nil {
 		return reply{}, err
 	}
-	return reply{status: http.StatusAccepted}, r.leader.StartBuild(r.team, plainRef(r.team, r.param("ref")), r.param("id"), recipe, force)
+	return reply{status: http.StatusAccepted}, r.leader.Builds.StartBuild(r.team, plainRef(r.team, r.param("ref")), r.param("id"), recipe, force)
 }
 
 // e2bSteps ignores keys that it does not know, since one SDK sends its private ones.
@@ -152,7 +152,7 @@ type e2bLogEntry struct {
 	Step      string    `json:"step,omitempty"`
 }
 
-func (a *api) e2bBuildStatus(r request) (reply, error) {
+func (a e2bAPI) e2bBuildStatus(r request) (reply, error) {
 	offset, badOffset := queryNumber(r, "logsOffset", math.MaxInt32)
 	limit, badLimit := queryNumber(r, "limit", logPage)
 	least, badLevel := r.leastLevel()
@@ -182,7 +182,7 @@ func (a *api) e2bBuildStatus(r request) (reply, error) {
 		}
 		atOnce, cancel := context.WithCancel(r.Context())
 		cancel()
-		for _, e := range l.BuildLog(atOnce, tagged, b, offset, limit) {
+		for _, e := range l.Builds.BuildLog(atOnce, tagged, b, offset, limit) {
 			entries = append(entries, e2bLogEntry{e.At, buildLogLevel, e.Text, e.Step})
 		}
 	}

@@ -8,7 +8,7 @@ import (
 )
 
 // e2bListRunning is the unversioned listing, which has one page and no paused sandboxes.
-func (a *api) e2bListRunning(r request) (reply, error) {
+func (a e2bAPI) e2bListRunning(r request) (reply, error) {
 	metadata, err := parseMetadata(r.URL.Query().Get("metadata"), true)
 	if err != nil {
 		return reply{}, err
@@ -18,7 +18,7 @@ func (a *api) e2bListRunning(r request) (reply, error) {
 	return ok(items), nil
 }
 
-func (a *api) e2bList(r request) (reply, error) {
+func (a e2bAPI) e2bList(r request) (reply, error) {
 	query, view := r.URL.Query(), a.Store.View()
 	p, err := parsePaging(query.Get("limit"), query.Get("nextToken"))
 	metadata, badMetadata := parseMetadata(query.Get("metadata"), true)
@@ -40,7 +40,7 @@ func (a *api) e2bList(r request) (reply, error) {
 	return e2bPage(r, items, token), nil
 }
 
-func (a *api) e2bListSnapshots(r request) (reply, error) {
+func (a e2bAPI) e2bListSnapshots(r request) (reply, error) {
 	query := r.URL.Query()
 	p, err := parsePaging(query.Get("limit"), query.Get("nextToken"))
 	if err != nil {

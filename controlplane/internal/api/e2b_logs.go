@@ -36,7 +36,7 @@ type sandboxLogEntry struct {
 }
 
 // sandboxLog joins what the sandbox's record says of its life with its guest's journal, oldest first.
-func (a *api) sandboxLog(r request) ([]sandboxLogEntry, error) {
+func (a e2bAPI) sandboxLog(r request) ([]sandboxLogEntry, error) {
 	sb, found := a.Store.View().SandboxByID(r.param("id"))
 	if !found || sb.Team != r.team || sb.Phase == state.Warm {
 		return nil, rpc.Errorf(rpc.NotFound, "sandbox %.100q was not found", r.param("id"))
@@ -62,7 +62,7 @@ func (a *api) sandboxLog(r request) ([]sandboxLogEntry, error) {
 	}
 	add(sb.End.At, level, "sandbox", "Sandbox ended", map[string]string{"cause": string(sb.End.Cause), "reason": sb.End.Reason})
 
-	events, err := observe(r.Context(), a, sb, hostrpc.Journal)
+	events, err := observe(r.Context(), a.api, sb, hostrpc.Journal)
 	for _, e := range events {
 		fields := map[string]string{"pid": strconv.Itoa(e.PID)}
 		if e.Exit == nil {
@@ -79,7 +79,7 @@ func (a *api) sandboxLog(r request) ([]sandboxLogEntry, error) {
 	return entries, err
 }
 
-func (a *api) e2bLogs(r request) (reply, error) {
+func (a e2bAPI) e2bLogs(r request) (reply, error) {
 	start, badStart := r.number("start", 0)
 	limit, badLimit := r.number("limit", maxSandboxLogEntries)
 	if err := cmp.Or(badStart, badLimit); err != nil {
@@ -98,7 +98,7 @@ func (a *api) e2bLogs(r request) (reply, error) {
 	return ok(map[string]any{"logs": lines, "logEntries": entries}), err
 }
 
-func (a *api) e2bLogsV2(r request) (reply, error) {
+func (a e2bAPI) e2bLogsV2(r request) (reply, error) {
 	query := r.URL.Query()
 	direction := query.Get("direction")
 	least, badLevel := r.leastLevel()

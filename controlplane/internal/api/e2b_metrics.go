@@ -69,7 +69,7 @@ func (r request) number(name string, absent int64) (int64, error) {
 	return n, nil
 }
 
-func (a *api) e2bMetrics(r request) (reply, error) {
+func (a e2bAPI) e2bMetrics(r request) (reply, error) {
 	start, badStart := r.number("start", 0)
 	end, badEnd := r.number("end", math.MaxInt64)
 	sb, err := a.Store.View().Sandbox(r.team, r.param("id"))
@@ -79,7 +79,7 @@ func (a *api) e2bMetrics(r request) (reply, error) {
 	if start > end {
 		return reply{}, invalidf("start is after end")
 	}
-	samples, err := observe(r.Context(), a, sb, hostrpc.Metrics)
+	samples, err := observe(r.Context(), a.api, sb, hostrpc.Metrics)
 	metrics := []e2bMetric{}
 	for _, s := range samples {
 		// A sandbox that was warm has samples from before it was created.
@@ -91,7 +91,7 @@ func (a *api) e2bMetrics(r request) (reply, error) {
 }
 
 // e2bLatestMetrics leaves out sandboxes that do not run or do not answer.
-func (a *api) e2bLatestMetrics(r request) (reply, error) {
+func (a e2bAPI) e2bLatestMetrics(r request) (reply, error) {
 	ids := strings.FieldsFunc(strings.Join(r.URL.Query()["sandbox_ids"], ","), func(c rune) bool { return c == ',' })
 	if err := checkRange("the number of sandbox_ids", len(ids), 1, maxMetricSandboxes); err != nil {
 		return reply{}, err
@@ -102,7 +102,7 @@ func (a *api) e2bLatestMetrics(r request) (reply, error) {
 	for _, id := range ids {
 		if sb, err := a.Store.View().Sandbox(r.team, id); err == nil {
 			wg.Go(func() {
-				if samples, _ := observe(r.Context(), a, sb, hostrpc.Metrics); len(samples) > 0 {
+				if samples, _ := observe(r.Context(), a.api, sb, hostrpc.Metrics); len(samples) > 0 {
 					mu.Lock()
 					defer mu.Unlock()
 					latest[id] = e2bMetricOf(sb, samples[len(samples)-1])

@@ -17,7 +17,7 @@ const maxTagsInCall = 32
 
 var tagPattern = regexp.MustCompile(`^[a-z0-9_][a-z0-9._-]{0,127}$`)
 
-func (a *api) e2bTemplateRoutes() []route {
+func (a e2bAPI) e2bTemplateRoutes() []route {
 	return []route{
 		{http.MethodPost, "/v3/templates", operator, a.e2bReserveBuild},
 		{http.MethodGet, "/templates/aliases/{ref}", user, a.e2bGetAlias},
@@ -51,9 +51,9 @@ func checkTags(given []string) (tags []string, _ error) {
 }
 
 // e2bTemplate returns the template that ref names, whatever its tag.
-func (a *api) e2bTemplate(team, ref string) (state.Template, error) {
+func (a e2bAPI) e2bTemplate(team, ref string) (state.Template, error) {
 	name, _, _ := strings.Cut(plainRef(team, ref), ":")
-	return a.Store.View().Template(team, name)
+	return a.Store.View().Templates().Find(team, name)
 }
 
 func e2bNames(t state.Template) []string {
@@ -63,15 +63,15 @@ func e2bNames(t state.Template) []string {
 	return []string{t.Team + "/" + t.Name}
 }
 
-func (a *api) e2bGetAlias(r request) (reply, error) {
+func (a e2bAPI) e2bGetAlias(r request) (reply, error) {
 	t, err := a.e2bTemplate(r.team, r.param("ref"))
 	if err == nil && strings.Contains(plainRef(r.team, r.param("ref")), ":") {
-		_, err = a.Store.View().Template(r.team, plainRef(r.team, r.param("ref")))
+		_, err = a.Store.View().Templates().Find(r.team, plainRef(r.team, r.param("ref")))
 	}
 	return ok(map[string]any{"templateID": t.ID, "public": t.Team == state.SystemTeam}), err
 }
 
-func (a *api) e2bAssignTags(r request) (reply, error) {
+func (a e2bAPI) e2bAssignTags(r request) (reply, error) {
 	var target string
 	var tags []string
 	err := r.decodeFields(fields{"target": &target, "tags": &tags})
@@ -81,11 +81,11 @@ func (a *api) e2bAssignTags(r request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
-	buildID, err := r.leader.AssignTags(r.team, plainRef(r.team, strings.ToLower(target)), tags)
+	buildID, err := r.leader.Builds.AssignTags(r.team, plainRef(r.team, strings.ToLower(target)), tags)
 	return reply{http.StatusCreated, map[string]any{"buildID": buildID, "tags": tags}}, err
 }
 
-func (a *api) e2bRemoveTags(r request) (reply, error) {
+func (a e2bAPI) e2bRemoveTags(r request) (reply, error) {
 	var name string
 	var tags []string
 	err := r.decodeFields(fields{"name": &name, "tags": &tags})
@@ -100,16 +100,16 @@ func (a *api) e2bRemoveTags(r request) (reply, error) {
 	case slices.Contains(tags, state.DefaultTag):
 		return reply{}, invalidf("the tag %q cannot be removed; delete the template", state.DefaultTag)
 	}
-	return noContent, r.leader.RemoveTags(r.team, plainRef(r.team, name), tags)
+	return noContent, r.leader.Builds.RemoveTags(r.team, plainRef(r.team, name), tags)
 }
 
-func (a *api) e2bListTags(r request) (reply, error) {
+func (a e2bAPI) e2bListTags(r request) (reply, error) {
 	t, err := a.e2bTemplate(r.team, r.param("ref"))
 	if err != nil {
 		return reply{}, err
 	}
 	tags := []map[string]any{}
-	for tagged := range a.Store.View().Tags(t) {
+	for tagged := range a.Store.View().Templates().Tags(t) {
 		if b := tagged.Active; b.ID != "" {
 			tags = append(tags, map[string]any{"tag": tagged.Tag(), "buildID": b.ID, "createdAt": cmp.Or(tagged.TaggedAt, b.FinishedAt)})
 		}
@@ -145,14 +145,14 @@ func checkTeamID(r request, given string) error {
 	return nil
 }
 
-func (a *api) e2bListTemplates(r request) (reply, error) {
+func (a e2bAPI) e2bListTemplates(r request) (reply, error) {
 	if err := checkTeamID(r, r.URL.Query().Get("teamID")); err != nil {
 		return reply{}, err
 	}
 	view, all := a.Store.View(), []e2bTemplateInfo{}
-	for t := range view.Templates(r.team) {
+	for t := range view.Templates().OfTeam(r.team) {
 		var b state.Build
-		for tagged := range view.Tags(t) {
+		for tagged := range view.Templates().Tags(t) {
 			if b.ID == "" {
 				b = tagged.InForce()
 			}
@@ -167,7 +167,7 @@ func (a *api) e2bListTemplates(r request) (reply, error) {
 }
 
 // e2bPublish agrees to what is so already: a template is its team's alone.
-func (a *api) e2bPublish(r request) (reply, error) {
+func (a e2bAPI) e2bPublish(r request) (reply, error) {
 	var public bool
 	if err := r.decodeFields(fields{"public": &public}); err != nil {
 		return reply{}, err

@@ -43,21 +43,9 @@ type e2bListed struct {
 
 type e2bDetail struct {
 	e2bListed
-	EnvdAccessToken     string `json:"envdAccessToken"`
-	Domain              string `json:"domain,omitempty"`
-	AllowInternetAccess bool   `json:"allowInternetAccess"`
-	Network             struct {
-		AllowPublicTraffic bool     `json:"allowPublicTraffic"`
-		AllowOut           []string `json:"allowOut,omitempty"`
-		DenyOut            []string `json:"denyOut,omitempty"`
-		DNSServers         []string `json:"dnsServers,omitempty"`
-		HTTPSPorts         []int    `json:"httpsPorts,omitempty"`
-		MaskRequestHost    string   `json:"maskRequestHost,omitempty"`
-	} `json:"network"`
-	Lifecycle struct {
-		OnTimeout  string `json:"onTimeout"`
-		AutoResume bool   `json:"autoResume"`
-	} `json:"lifecycle"`
+	EnvdAccessToken string `json:"envdAccessToken"`
+	Domain          string `json:"domain,omitempty"`
+	e2bSettings
 	PauseMode string `json:"pauseMode,omitempty"`
 }
 
@@ -73,7 +61,7 @@ func e2bIdentityOf(sb state.Sandbox) e2bIdentity {
 	}
 }
 
-func (a *api) e2bSandbox(sb state.Sandbox) e2bSandbox {
+func (a e2bAPI) e2bSandbox(sb state.Sandbox) e2bSandbox {
 	return e2bSandbox{e2bIdentityOf(sb), sb.AccessToken, sb.TrafficToken, a.Domain}
 }
 
@@ -96,14 +84,8 @@ func e2bListedOf(sb state.Sandbox) e2bListed {
 	return w
 }
 
-func (a *api) e2bDetail(view state.View, sb state.Sandbox) e2bDetail {
-	w := e2bDetail{e2bListed: e2bListedOf(sb), EnvdAccessToken: sb.AccessToken, Domain: a.Domain, AllowInternetAccess: !sb.Egress.NoInternet}
-	w.Network.AllowPublicTraffic, w.Network.MaskRequestHost = !sb.PrivateTraffic, sb.MaskHost
-	w.Network.AllowOut, w.Network.DenyOut = sb.Egress.Allow, sb.Egress.Deny
-	w.Network.DNSServers, w.Network.HTTPSPorts = sb.Egress.DNSServers, sb.HTTPSPorts
-	if w.Lifecycle.OnTimeout, w.Lifecycle.AutoResume = "kill", sb.AutoResume; sb.AutoPause {
-		w.Lifecycle.OnTimeout = "pause"
-	}
+func (a e2bAPI) e2bDetail(view state.View, sb state.Sandbox) e2bDetail {
+	w := e2bDetail{e2bListed: e2bListedOf(sb), EnvdAccessToken: sb.AccessToken, Domain: a.Domain, e2bSettings: e2bSettingsOf(sb.Settings)}
 	if sb.Phase == state.Paused {
 		w.PauseMode = "full"
 		if c, _ := view.Capture(sb.Capture); c.DiskOnly {

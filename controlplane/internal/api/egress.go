@@ -17,14 +17,14 @@ const (
 
 const everywhere = "0.0.0.0/0"
 
-// checkEgress takes the names that the two lists have in the caller's API.
-func checkEgress(e state.Egress, allow, deny string) error {
+func checkEgress(e state.Egress, names fieldNames) error {
+	allow, deny := names.allow, names.deny
 	err := cmp.Or(
 		checkEntries(allow, e.Allow, maxEgressEntries, `an IPv4 address or range, a domain, or "*." and a domain`,
 			func(entry string) bool { return isAddress(entry) || isRange(entry) || hostrpc.IsDomain(entry) }),
 		checkEntries(deny, e.Deny, maxEgressEntries, "an IPv4 address or range",
 			func(entry string) bool { return isAddress(entry) || isRange(entry) }),
-		checkEntries("dnsServers", e.DNSServers, maxDNSServers, "an IPv4 address", isAddress),
+		checkEntries(names.dnsServers, e.DNSServers, maxDNSServers, "an IPv4 address", isAddress),
 	)
 	if err != nil || e.NoInternet || slices.Contains(e.Deny, everywhere) {
 		return err

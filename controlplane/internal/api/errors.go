@@ -7,7 +7,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -29,7 +29,7 @@ func wireError(err error) *client.Error {
 		e.ErrorCode = "quota"
 	}
 	switch {
-	case errors.Is(err, leader.ErrKeyMismatch):
+	case errors.Is(err, sandboxes.ErrKeyMismatch):
 		e.Code, e.ErrorCode = http.StatusConflict, "idempotency_request_mismatch"
 	case errors.Is(err, consensus.ErrUnknownOutcome):
 		e.ErrorCode = client.CodeUnknownOutcome

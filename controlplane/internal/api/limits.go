@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
@@ -56,7 +56,7 @@ func seconds(field string, n int) (time.Duration, error) {
 // secondsOrDefault reads a timeout of Warren's API, where 0 selects the default.
 func secondsOrDefault(n int) (time.Duration, error) {
 	d, err := seconds("timeout_seconds", n)
-	return cmp.Or(d, leader.DefaultTimeout), err
+	return cmp.Or(d, sandboxes.DefaultTimeout), err
 }
 
 func checkSize(field string, m map[string]string, limit int) error {
@@ -117,7 +117,7 @@ func checkPool(s client.PoolSpec) error {
 		return invalidf("warm is %d, which is more than max_sandboxes", s.Warm)
 	}
 	return cmp.Or(checkName(s.Name), checkRange("warm", s.Warm, 0, maxWarm), hostrpc.Labels(s.HostSelector).Check("host_selector"),
-		checkEgress(state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, "allow_out", "deny_out"))
+		checkEgress(state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, warrenFields))
 }
 
 func checkDuration(field, text string) error {

@@ -120,10 +120,10 @@ func parseMetadata(text string, escapedTwice bool) (map[string]string, error) {
 
 // setTemplate also finds the sandboxes of a template that is gone, by the name that it had.
 func (f *sandboxFilter) setTemplate(view state.View, team, ref string) {
-	if !view.NamesImage(team, ref) {
+	if !view.Templates().NamesImage(team, ref) {
 		ref = state.PlainName(team, ref)
 	}
-	if t, err := view.Template(team, ref); err == nil {
+	if t, err := view.Templates().Find(team, ref); err == nil {
 		f.templateID = t.ID
 	} else if s, err := view.Snapshot(team, ref); err == nil {
 		f.templateID = s.ID

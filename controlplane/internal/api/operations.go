@@ -6,17 +6,14 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 )
 
 // This file holds the steps that both APIs share once they have decoded a request.
 
 func create(r request, source string, settings state.Settings) (state.Sandbox, error) {
-	if err := cmp.Or(checkSize("metadata", settings.Metadata, maxMetadataBytes), checkMounts(settings.Mounts)); err != nil {
-		return state.Sandbox{}, err
-	}
-	req := leader.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings}
+	req := sandboxes.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings}
 	if key := r.Header.Get("Idempotency-Key"); key != "" {
 		if !idempotencyKeyPattern.MatchString(key) {
 			return state.Sandbox{}, invalidf("Idempotency-Key must be 1 to 255 printable ASCII characters, without spaces")
@@ -28,22 +25,13 @@ func create(r request, source string, settings state.Settings) (state.Sandbox, e
 		}
 		req.IdempotencyKey, req.RequestHash = key, ids.Hash(string(meaning))
 	}
-	sb, err := r.leader.Create(r.Context(), req)
+	sb, err := r.leader.Sandboxes.Create(r.Context(), req)
 	r.made(sb.ID)
 	return sb, err
 }
 
-func pause(r request, diskOnly bool, waitDurable *bool) (state.Sandbox, error) {
-	release, err := r.leader.PromisePause(r.team, r.param("id"))
-	if err != nil {
-		return state.Sandbox{}, err
-	}
-	defer release()
-	return r.leader.Pause(r.Context(), r.team, r.param("id"), diskOnly, waitDurable)
-}
-
-func fork(r request, count int, timeout time.Duration) ([]leader.Child, error) {
-	children, err := r.leader.Fork(r.Context(), r.team, r.param("id"), count, timeout)
+func fork(r request, count int, timeout time.Duration) ([]sandboxes.Child, error) {
+	children, err := r.leader.Sandboxes.Fork(r.Context(), r.team, r.param("id"), count, timeout)
 	for _, c := range children {
 		if c.Err == nil {
 			r.made(c.Sandbox.ID)
@@ -61,7 +49,7 @@ func setTimeout(r request, field string, n *int) (state.Sandbox, error) {
 	if err != nil {
 		return state.Sandbox{}, err
 	}
-	return r.leader.SetTimeout(r.Context(), r.team, r.param("id"), timeout)
+	return r.leader.Sandboxes.SetTimeout(r.Context(), r.team, r.param("id"), timeout)
 }
 
 func takeSnapshot(r request, name string, diskOnly bool) (state.Snapshot, error) {
@@ -70,7 +58,7 @@ func takeSnapshot(r request, name string, diskOnly bool) (state.Snapshot, error)
 			return state.Snapshot{}, err
 		}
 	}
-	s, err := r.leader.Snapshot(r.Context(), r.team, r.param("id"), name, diskOnly)
+	s, err := r.leader.Sandboxes.Snapshot(r.Context(), r.team, r.param("id"), name, diskOnly)
 	r.made(s.ID)
 	return s, err
 }

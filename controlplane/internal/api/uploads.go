@@ -14,7 +14,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/builds"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -38,7 +38,7 @@ func checkUploadName(name string) error {
 }
 
 func (a *api) getUpload(r request) (reply, error) {
-	if !leader.HasUpload(a.Store.View(), r.team, r.param("name")) {
+	if !builds.HasUpload(a.Store.View(), r.team, r.param("name")) {
 		return reply{}, rpc.Errorf(rpc.NotFound, "upload %.200q was not found", r.param("name"))
 	}
 	return noContent, nil
@@ -55,7 +55,7 @@ func (a *api) putUpload(r request) (reply, error) {
 	defer cancel()
 	defer context.AfterFunc(a.Stopping, cancel)()
 	body := &uploadBody{body: io.LimitReader(r.Body, hostrpc.MaxUploadBytes+1), conn: http.NewResponseController(r.w)}
-	err := r.leader.Upload(ctx, r.team, r.param("name"), body)
+	err := r.leader.Builds.Upload(ctx, r.team, r.param("name"), body)
 	if readErr := body.end(); err != nil && readErr != nil {
 		err = invalidf("cannot read the upload: %v", readErr)
 	}
@@ -116,7 +116,7 @@ func (a *api) uploadURL(r request, name string) string {
 // uploadKey returns the key that the request's URL was signed for, if both are still good.
 func (a *api) uploadKey(r request) (state.Key, error) {
 	query := r.URL.Query()
-	key, known := a.Store.View().Key(query.Get("key"))
+	key, known := a.Store.View().Teams().Key(query.Get("key"))
 	expires, err := strconv.ParseInt(query.Get("expires"), 10, 64)
 	if want := a.uploadSignature(key.ID, r.param("name"), query.Get("expires")); err != nil || !known || key.Expired(time.Now()) ||
 		!hmac.Equal([]byte(want), []byte(query.Get("token"))) || time.Now().Unix() > expires {

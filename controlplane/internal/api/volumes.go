@@ -16,22 +16,22 @@ const maxVolumeMiB = 16 << 20
 // volumeNamePattern is wider than that of other names, because E2B's is.
 var volumeNamePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,128}$`)
 
-func (a *api) volumeRoutes() []route {
+func (a declaredAPI) volumeRoutes() []route {
 	return []route{
 		{http.MethodPost, "/volumes", user, a.createVolume},
 		{http.MethodGet, "/volumes", user, a.listVolumes},
 		{http.MethodGet, "/volumes/{ref}", user, a.getVolume},
 		{http.MethodPut, "/volumes/{ref}", user, a.updateVolume},
-		{http.MethodDelete, "/volumes/{ref}", user, a.deleteVolume},
+		{http.MethodDelete, "/volumes/{ref}", user, deleteVolume},
 	}
 }
 
-func (a *api) e2bVolumeRoutes() []route {
+func (a e2bAPI) e2bVolumeRoutes() []route {
 	return append(a.contentRoutes(),
 		route{http.MethodPost, "/volumes", user, a.e2bCreateVolume},
 		route{http.MethodGet, "/volumes", user, a.e2bListVolumes},
 		route{http.MethodGet, "/volumes/{ref}", user, a.e2bGetVolume},
-		route{http.MethodDelete, "/volumes/{ref}", user, a.deleteVolume},
+		route{http.MethodDelete, "/volumes/{ref}", user, deleteVolume},
 	)
 }
 
@@ -48,7 +48,7 @@ func createVolume(r request, s client.VolumeSpec) (state.Volume, error) {
 	if err := completeVolume(&s); err != nil {
 		return state.Volume{}, err
 	}
-	v, err := r.leader.CreateVolume(r.Context(), r.team, s.Name, s.SizeMB)
+	v, err := r.leader.Volumes.Create(r.Context(), r.team, s.Name, s.SizeMB)
 	r.made(v.ID)
 	return v, err
 }
@@ -63,7 +63,7 @@ func wireVolume(v state.Volume) client.Volume {
 	return w
 }
 
-func (a *api) createVolume(r request) (reply, error) {
+func (a declaredAPI) createVolume(r request) (reply, error) {
 	var spec client.VolumeSpec
 	if err := r.decode(&spec); err != nil {
 		return reply{}, err
@@ -72,26 +72,26 @@ func (a *api) createVolume(r request) (reply, error) {
 	return reply{http.StatusCreated, wireVolume(v)}, err
 }
 
-func (a *api) listVolumes(r request) (reply, error) {
-	return ok(whole(a.Store.View().Volumes(r.team), listedVolume)), nil
+func (a declaredAPI) listVolumes(r request) (reply, error) {
+	return ok(whole(a.Store.View().Volumes().OfTeam(r.team), listedVolume)), nil
 }
 
-func (a *api) getVolume(r request) (reply, error) {
-	v, err := a.Store.View().Volume(r.team, r.param("ref"))
+func (a declaredAPI) getVolume(r request) (reply, error) {
+	v, err := a.Store.View().Volumes().Find(r.team, r.param("ref"))
 	return ok(wireVolume(v)), err
 }
 
-func (a *api) updateVolume(r request) (reply, error) {
+func (a declaredAPI) updateVolume(r request) (reply, error) {
 	var spec client.VolumeSpec
 	if err := cmp.Or(r.decode(&spec), completeVolume(&spec)); err != nil {
 		return reply{}, err
 	}
-	v, err := r.leader.UpdateVolume(r.Context(), r.team, r.param("ref"), spec.Name, spec.SizeMB)
+	v, err := r.leader.Volumes.Update(r.Context(), r.team, r.param("ref"), spec.Name, spec.SizeMB)
 	return ok(wireVolume(v)), err
 }
 
-func (a *api) deleteVolume(r request) (reply, error) {
-	return noContent, r.leader.DeleteVolume(r.Context(), r.team, r.param("ref"))
+func deleteVolume(r request) (reply, error) {
+	return noContent, r.leader.Volumes.Delete(r.Context(), r.team, r.param("ref"))
 }
 
 type e2bVolume struct {
@@ -100,7 +100,7 @@ type e2bVolume struct {
 	Token    string `json:"token,omitempty"`
 }
 
-func (a *api) e2bCreateVolume(r request) (reply, error) {
+func (a e2bAPI) e2bCreateVolume(r request) (reply, error) {
 	var spec client.VolumeSpec
 	if err := r.decodeFields(fields{"name": &spec.Name}); err != nil {
 		return reply{}, err
@@ -109,12 +109,12 @@ func (a *api) e2bCreateVolume(r request) (reply, error) {
 	return reply{http.StatusCreated, e2bVolume{v.ID, v.Name, v.Token}}, err
 }
 
-func (a *api) e2bListVolumes(r request) (reply, error) {
-	return ok(whole(a.Store.View().Volumes(r.team), func(v state.Volume) e2bVolume { return e2bVolume{VolumeID: v.ID, Name: v.Name} }).Items), nil
+func (a e2bAPI) e2bListVolumes(r request) (reply, error) {
+	return ok(whole(a.Store.View().Volumes().OfTeam(r.team), func(v state.Volume) e2bVolume { return e2bVolume{VolumeID: v.ID, Name: v.Name} }).Items), nil
 }
 
-func (a *api) e2bGetVolume(r request) (reply, error) {
-	v, err := a.Store.View().Volume(r.team, r.param("ref"))
+func (a e2bAPI) e2bGetVolume(r request) (reply, error) {
+	v, err := a.Store.View().Volumes().Find(r.team, r.param("ref"))
 	return ok(e2bVolume{v.ID, v.Name, v.Token}), err
 }
 

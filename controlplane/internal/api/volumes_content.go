@@ -38,7 +38,7 @@ func (a *api) contentRoutes() (routes []route) {
 }
 
 func (a *api) serveContent(r request, kind string) error {
-	v, _ := a.Store.View().VolumeByID(r.param("id"))
+	v, _ := a.Store.View().Volumes().Get(r.param("id"))
 	token, _ := strings.CutPrefix(r.Header.Get("Authorization"), "Bearer ")
 	if v.Phase != state.VolumeReady || subtle.ConstantTimeCompare([]byte(token), []byte(v.Token)) != 1 {
 		// Not 404, which clients read as "no such path".
@@ -62,7 +62,7 @@ func (vr VolumeRelay) parse(r *http.Request) (_ state.Volume, session string, ok
 	if !ok || !hostrpc.IsVolumeName(session) {
 		return state.Volume{}, "", false
 	}
-	v, _ := vr.Store.View().VolumeByID(id)
+	v, _ := vr.Store.View().Volumes().Get(id)
 	return v, session, v.Phase == state.VolumeReady
 }
 

@@ -19,7 +19,7 @@ const (
 )
 
 // accessRoutes are below /warren/v1.
-func (a *api) accessRoutes() []route {
+func (a clusterAPI) accessRoutes() []route {
 	return []route{
 		{http.MethodPost, "/teams", clusterAdmin, a.putTeam},
 		{http.MethodGet, "/teams", clusterAdmin, a.listTeams},
@@ -44,11 +44,11 @@ func wireUsage(u state.Usage) client.Resources {
 	}
 }
 
-func (a *api) wireTeam(t state.Team) client.Team {
-	return client.Team{Spec: client.TeamSpec{Name: t.Name, Quota: wireUsage(t.Quota)}, Usage: wireUsage(a.Store.View().Usage(t.Name)), CreatedAt: t.CreatedAt}
+func (a clusterAPI) wireTeam(t state.Team) client.Team {
+	return client.Team{Spec: client.TeamSpec{Name: t.Name, Quota: wireUsage(t.Quota)}, Usage: wireUsage(a.Store.View().Teams().Usage(t.Name)), CreatedAt: t.CreatedAt}
 }
 
-func (a *api) putTeam(r request) (reply, error) {
+func (a clusterAPI) putTeam(r request) (reply, error) {
 	var s client.TeamSpec
 	if err := r.decode(&s); err != nil {
 		return reply{}, err
@@ -62,7 +62,7 @@ func (a *api) putTeam(r request) (reply, error) {
 		limit("paused_sandboxes", q.PausedSandboxes), limit("snapshots", q.Snapshots), limit("templates", q.Templates), limit("disk_mb", q.DiskMB)); err != nil {
 		return reply{}, err
 	}
-	t, err := r.leader.PutTeam(name, state.Usage{
+	t, err := r.leader.Teams.Put(name, state.Usage{
 		Sandboxes: q.Sandboxes, CPUs: q.CPUCount, MemoryMiB: q.MemoryMB, Paused: q.PausedSandboxes, Snapshots: q.Snapshots, Templates: q.Templates,
 		DiskMiB: q.DiskMB,
 	}, replace)
@@ -70,24 +70,24 @@ func (a *api) putTeam(r request) (reply, error) {
 	return reply{putStatus(r, http.StatusCreated), a.wireTeam(t)}, err
 }
 
-func (a *api) listTeams(request) (reply, error) {
-	return ok(whole(a.Store.View().Teams(), a.wireTeam)), nil
+func (a clusterAPI) listTeams(request) (reply, error) {
+	return ok(whole(a.Store.View().Teams().All(), a.wireTeam)), nil
 }
 
-func (a *api) getTeam(r request) (reply, error) {
+func (a clusterAPI) getTeam(r request) (reply, error) {
 	t, err := a.teamFor(r, r.param("ref"))
 	return ok(a.wireTeam(t)), err
 }
 
-func (a *api) deleteTeam(r request) (reply, error) {
-	return noContent, r.leader.DeleteTeam(r.param("ref"))
+func (a clusterAPI) deleteTeam(r request) (reply, error) {
+	return noContent, r.leader.Teams.Delete(r.param("ref"))
 }
 
 func wireKey(k state.Key) client.Key {
 	return client.Key{ID: k.ID, Team: k.Team, Name: k.Name, Role: client.Role(k.Role), CreatedAt: k.CreatedAt, ExpiresAt: k.ExpiresAt}
 }
 
-func (a *api) createKey(r request) (reply, error) {
+func (a clusterAPI) createKey(r request) (reply, error) {
 	var req client.CreateKeyRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -99,7 +99,7 @@ func (a *api) createKey(r request) (reply, error) {
 	if err = cmp.Or(checkName(cmp.Or(req.Name, "none")), checkRange("ttl_seconds", req.TTLSeconds, 0, maxKeySeconds), err); err != nil {
 		return reply{}, err
 	}
-	k, secret, err := r.leader.CreateKey(t.Name, req.Name, string(req.Role), time.Duration(req.TTLSeconds)*time.Second)
+	k, secret, err := r.leader.Teams.CreateKey(t.Name, req.Name, string(req.Role), time.Duration(req.TTLSeconds)*time.Second)
 	w := wireKey(k)
 	w.Secret = secret
 	r.made(k.ID)
@@ -107,14 +107,14 @@ func (a *api) createKey(r request) (reply, error) {
 	return reply{http.StatusCreated, w}, err
 }
 
-func (a *api) listKeys(r request) (reply, error) {
+func (a clusterAPI) listKeys(r request) (reply, error) {
 	t, err := a.teamFor(r, r.URL.Query().Get("team"))
-	live := slices.DeleteFunc(slices.Collect(a.Store.View().Keys(t.Name)), func(k state.Key) bool { return k.Expired(time.Now()) })
+	live := slices.DeleteFunc(slices.Collect(a.Store.View().Teams().Keys(t.Name)), func(k state.Key) bool { return k.Expired(time.Now()) })
 	return ok(whole(slices.Values(live), wireKey)), err
 }
 
-func (a *api) findKey(r request) (state.Key, error) {
-	if k, found := a.Store.View().Key(r.param("id")); found && !k.Expired(time.Now()) {
+func (a clusterAPI) findKey(r request) (state.Key, error) {
+	if k, found := a.Store.View().Teams().Key(r.param("id")); found && !k.Expired(time.Now()) {
 		if _, err := a.teamFor(r, k.Team); err == nil {
 			return k, nil
 		}
@@ -122,20 +122,20 @@ func (a *api) findKey(r request) (state.Key, error) {
 	return state.Key{}, rpc.Errorf(rpc.NotFound, "key %.200q was not found", r.param("id"))
 }
 
-func (a *api) getKey(r request) (reply, error) {
+func (a clusterAPI) getKey(r request) (reply, error) {
 	k, err := a.findKey(r)
 	return ok(wireKey(k)), err
 }
 
-func (a *api) revokeKey(r request) (reply, error) {
+func (a clusterAPI) revokeKey(r request) (reply, error) {
 	k, err := a.findKey(r)
 	if err != nil {
 		return reply{}, err
 	}
-	return noContent, r.leader.RevokeKey(k.ID)
+	return noContent, r.leader.Teams.RevokeKey(k.ID)
 }
 
-func (a *api) listAudit(r request) (reply, error) {
+func (a clusterAPI) listAudit(r request) (reply, error) {
 	// The cluster's admins also read the log of a deleted team, and its namesake's admins do not.
 	t := state.Team{Name: cmp.Or(r.URL.Query().Get("team"), r.team)}
 	var unknown error
@@ -148,10 +148,10 @@ func (a *api) listAudit(r request) (reply, error) {
 		return reply{}, err
 	}
 	if l, err := a.Leader(r.Context()); err == nil {
-		l.RecordAudit()
+		l.Teams.RecordAudit()
 	}
 	found := client.Page[client.AuditEntry]{Items: []client.AuditEntry{}}
-	for e := range a.Store.View().Audit(t.Name, uint64(before)) {
+	for e := range a.Store.View().Teams().Audit(t.Name, uint64(before)) {
 		if e.At.Before(t.CreatedAt) {
 			break
 		}

@@ -17,7 +17,7 @@ import (
 // logPage is the number of lines in one reply.
 const logPage = 1000
 
-func (a *api) buildRoutes() []route {
+func (a declaredAPI) buildRoutes() []route {
 	return []route{
 		{http.MethodPost, "/builds", operator, a.startBuild},
 		{http.MethodGet, "/templates/{ref}/builds/{id}/log", operator, a.getBuildLog},
@@ -45,7 +45,7 @@ func checkDockerfile(s client.TemplateSpec) error {
 	return checkEnv("build_args", s.BuildArgs)
 }
 
-func (a *api) startBuild(r request) (reply, error) {
+func (a declaredAPI) startBuild(r request) (reply, error) {
 	var req client.BuildRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -54,7 +54,7 @@ func (a *api) startBuild(r request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
-	t, err := r.leader.Rebuild(r.team, req.Spec.Name, recipe, req.NoCache)
+	t, err := r.leader.Builds.Rebuild(r.team, req.Spec.Name, recipe, req.NoCache)
 	r.made(t.ID)
 	return reply{http.StatusAccepted, wireTemplate(t)}, err
 }
@@ -78,11 +78,11 @@ func (a *api) hold(r request, seconds int) (context.Context, context.CancelFunc)
 // findBuild returns the build that the route names, and the record of its tag.
 func (a *api) findBuild(r request) (state.Template, state.Build, error) {
 	view := a.Store.View()
-	t, err := view.Template(r.team, plainRef(r.team, r.param("ref")))
+	t, err := view.Templates().Find(r.team, plainRef(r.team, r.param("ref")))
 	if err != nil {
 		return t, state.Build{}, err
 	}
-	tagged, b, found := view.Build(t, r.param("id"))
+	tagged, b, found := view.Templates().Build(t, r.param("id"))
 	if !found {
 		return t, b, noSuchBuild(t, r.param("id"))
 	}
@@ -93,7 +93,7 @@ func noSuchBuild(t state.Template, id string) error {
 	return rpc.Errorf(rpc.NotFound, "build %.100q of template %q was not found; a later one may have replaced it", id, t.Name)
 }
 
-func (a *api) getBuildLog(r request) (reply, error) {
+func (a declaredAPI) getBuildLog(r request) (reply, error) {
 	offset, badOffset := queryNumber(r, "offset", math.MaxInt32)
 	wait, badWait := queryNumber(r, "wait", maxWaitSeconds)
 	t, b, err := a.findBuild(r)
@@ -107,7 +107,7 @@ func (a *api) getBuildLog(r request) (reply, error) {
 	ctx, cancel := a.hold(r, wait)
 	defer cancel()
 	log := client.BuildLog{Lines: []string{}}
-	for _, entry := range l.BuildLog(ctx, t, b, offset, logPage) {
+	for _, entry := range l.Builds.BuildLog(ctx, t, b, offset, logPage) {
 		log.Lines = append(log.Lines, entry.Text)
 	}
 	log.Complete = !b.FinishedAt.IsZero() && len(log.Lines) < logPage

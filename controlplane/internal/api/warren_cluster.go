@@ -31,7 +31,7 @@ type Cluster interface {
 }
 
 // clusterRoutes are below /warren/v1.
-func (a *api) clusterRoutes() []route {
+func (a clusterAPI) clusterRoutes() []route {
 	return []route{
 		{http.MethodGet, "/cluster/nodes", clusterOperator, a.listNodes},
 		{http.MethodDelete, "/cluster/nodes/{id}", clusterAdmin, a.removeNode},
@@ -45,18 +45,21 @@ func (a *api) clusterRoutes() []route {
 		{http.MethodGet, "/cluster/store", clusterOperator, a.describeStore},
 		{http.MethodPost, "/cluster/store/adopt", clusterAdmin, a.adoptStore},
 		{http.MethodPost, "/cluster/store/confirm", clusterAdmin, a.confirmRestore},
+		{http.MethodPost, "/cluster/verify", clusterOperator, a.verify},
+		{http.MethodPost, "/cluster/collect", clusterOperator, a.collect},
+		{http.MethodPost, "/cluster/pause-all", clusterAdmin, a.pauseAll},
 	}
 }
 
-func (a *api) listNodes(r request) (reply, error) {
+func (a clusterAPI) listNodes(r request) (reply, error) {
 	return ok(client.Page[client.Node]{Items: a.Cluster.Nodes(r.Context())}), nil
 }
 
-func (a *api) removeNode(r request) (reply, error) {
+func (a clusterAPI) removeNode(r request) (reply, error) {
 	return noContent, a.Cluster.RemoveNode(r.Context(), r.param("id"))
 }
 
-func (a *api) createJoinToken(r request) (reply, error) {
+func (a clusterAPI) createJoinToken(r request) (reply, error) {
 	var req client.JoinTokenRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -73,7 +76,7 @@ func (a *api) createJoinToken(r request) (reply, error) {
 	return reply{http.StatusCreated, token}, err
 }
 
-func (a *api) createBackup(r request) (reply, error) {
+func (a clusterAPI) createBackup(r request) (reply, error) {
 	id, write, err := a.Cluster.Backup(r.Context())
 	if err != nil {
 		return reply{}, err
@@ -88,29 +91,29 @@ func (a *api) createBackup(r request) (reply, error) {
 	return reply{}, nil
 }
 
-func (a *api) listBackups(request) (reply, error) {
+func (a clusterAPI) listBackups(request) (reply, error) {
 	return ok(whole(a.Store.View().Backups(), func(b state.Backup) client.Backup {
 		return client.Backup{ID: b.ID, Captures: len(b.Captures), CreatedAt: b.CreatedAt}
 	})), nil
 }
 
-func (a *api) deleteBackup(r request) (reply, error) {
+func (a clusterAPI) deleteBackup(r request) (reply, error) {
 	return noContent, a.Cluster.DeleteBackup(r.param("id"))
 }
 
-func (a *api) describeStore(r request) (reply, error) {
+func (a clusterAPI) describeStore(r request) (reply, error) {
 	l, err := a.Leader(r.Context())
 	if err != nil {
 		return reply{}, err
 	}
-	s := l.Stores().State()
+	s := l.Storage.State()
 	return ok(client.Store{
 		ID: s.ID, Locations: s.Locations, Full: s.Full, Superseded: s.Superseded,
 		Unconfirmed: s.RestoredTerm != 0, UnknownVMs: s.UnknownVMs, UnknownCaptures: s.UnknownCaptures,
 	}), nil
 }
 
-func (a *api) adoptStore(r request) (reply, error) {
+func (a clusterAPI) adoptStore(r request) (reply, error) {
 	var req client.AdoptStoreRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -118,18 +121,54 @@ func (a *api) adoptStore(r request) (reply, error) {
 	if req.Host == "" {
 		return reply{}, invalidf("host is missing")
 	}
-	if err := r.leader.Stores().Adopt(r.Context(), req.Host); err != nil {
+	if err := r.leader.Storage.Adopt(r.Context(), req.Host); err != nil {
 		return reply{}, err
 	}
 	return a.describeStore(r)
 }
 
-func (a *api) confirmRestore(r request) (reply, error) {
+func (a clusterAPI) confirmRestore(r request) (reply, error) {
 	if err := r.decode(&struct{}{}); err != nil {
 		return reply{}, err
 	}
-	if err := r.leader.Stores().Confirm(r.Context()); err != nil {
+	if err := r.leader.Storage.Confirm(r.Context()); err != nil {
 		return reply{}, err
 	}
 	return a.describeStore(r)
+}
+
+func (a clusterAPI) verify(r request) (reply, error) {
+	if err := r.decode(&struct{}{}); err != nil {
+		return reply{}, err
+	}
+	result, captures, err := r.leader.Storage.Verify(r.Context())
+	w := client.VerifyResult{Captures: captures, Layers: result.Layers, Bytes: result.Bytes}
+	view := a.Store.View()
+	for _, p := range result.Problems {
+		w.Problems = append(w.Problems, client.VerifyProblem{CaptureID: p.Capture, UsedBy: view.CaptureUsers(p.Capture), Object: p.Object, Message: p.Message})
+	}
+	return ok(w), err
+}
+
+func (a clusterAPI) collect(r request) (reply, error) {
+	if err := r.decode(&struct{}{}); err != nil {
+		return reply{}, err
+	}
+	result, err := r.leader.Storage.Collect(r.Context())
+	return ok(client.CollectResult{Objects: result.Objects, Bytes: result.Bytes}), err
+}
+
+func (a clusterAPI) pauseAll(r request) (reply, error) {
+	var req struct {
+		WaitDurable *bool `json:"wait_durable"`
+	}
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	paused, failed := r.leader.Sandboxes.PauseAll(r.Context(), req.WaitDurable)
+	w := client.PauseAllResult{Paused: paused, Failed: map[string]string{}}
+	for id, err := range failed {
+		w.Failed[id] = err.Error()
+	}
+	return ok(w), nil
 }

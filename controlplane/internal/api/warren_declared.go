@@ -14,6 +14,35 @@ import (
 
 const maxWaitSeconds = 300
 
+// declaredRoutes are below /warren/v1.
+func (a declaredAPI) declaredRoutes() []route {
+	return []route{
+		{http.MethodPost, "/templates", operator, a.putTemplate},
+		{http.MethodGet, "/templates", user, a.listTemplates},
+		{http.MethodGet, "/templates/{ref}", user, a.getTemplate},
+		{http.MethodPut, "/templates/{ref}", operator, a.putTemplate},
+		{http.MethodDelete, "/templates/{ref}", operator, a.deleteTemplate},
+		{http.MethodGet, "/templates/{ref}/builds/{id}", operator, a.getBuild},
+
+		{http.MethodDelete, "/images/{ref}", operator, a.evictImage},
+		{http.MethodGet, "/registries", operator, a.listRegistries},
+		{http.MethodPut, "/registries/{registry}", operator, a.putRegistry},
+		{http.MethodDelete, "/registries/{registry}", operator, a.deleteRegistry},
+
+		{http.MethodPost, "/pools", operator, a.putPool},
+		{http.MethodGet, "/pools", user, a.listPools},
+		{http.MethodGet, "/pools/{ref}", user, a.getPool},
+		{http.MethodPut, "/pools/{ref}", operator, a.putPool},
+		{http.MethodDelete, "/pools/{ref}", operator, a.deletePool},
+
+		{http.MethodPost, "/snapshot-policies", operator, a.putPolicy},
+		{http.MethodGet, "/snapshot-policies", user, a.listPolicies},
+		{http.MethodGet, "/snapshot-policies/{ref}", user, a.getPolicy},
+		{http.MethodPut, "/snapshot-policies/{ref}", operator, a.putPolicy},
+		{http.MethodDelete, "/snapshot-policies/{ref}", operator, a.deletePolicy},
+	}
+}
+
 // putStatus is the status of a POST that created something, or of a PUT.
 func putStatus(r request, created int) int {
 	if r.Method == http.MethodPost {
@@ -67,7 +96,7 @@ func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
 	return recipe, err
 }
 
-func (a *api) putTemplate(r request) (_ reply, err error) {
+func (a declaredAPI) putTemplate(r request) (_ reply, err error) {
 	var s client.TemplateSpec
 	if err := r.decode(&s); err != nil {
 		return reply{}, err
@@ -78,33 +107,33 @@ func (a *api) putTemplate(r request) (_ reply, err error) {
 	}
 	var t state.Template
 	if r.Method == http.MethodPost {
-		t, err = r.leader.CreateTemplate(r.team, s.Name, recipe)
+		t, err = r.leader.Builds.CreateTemplate(r.team, s.Name, recipe)
 	} else {
-		t, err = r.leader.UpdateTemplate(r.team, r.param("ref"), s.Name, recipe)
+		t, err = r.leader.Builds.UpdateTemplate(r.team, r.param("ref"), s.Name, recipe)
 	}
 	r.made(t.ID)
 	return reply{putStatus(r, http.StatusAccepted), wireTemplate(t)}, err
 }
 
-func (a *api) listTemplates(r request) (reply, error) {
+func (a declaredAPI) listTemplates(r request) (reply, error) {
 	view := a.Store.View()
-	all := slices.AppendSeq(slices.Collect(view.Templates(state.SystemTeam)), view.Templates(r.team))
+	all := slices.AppendSeq(slices.Collect(view.Templates().OfTeam(state.SystemTeam)), view.Templates().OfTeam(r.team))
 	slices.SortFunc(all, func(a, b state.Template) int { return cmp.Compare(a.Name, b.Name) })
 	return ok(whole(slices.Values(all), wireTemplate)), nil
 }
 
-func (a *api) getTemplate(r request) (reply, error) {
-	t, err := a.Store.View().Template(r.team, r.param("ref"))
+func (a declaredAPI) getTemplate(r request) (reply, error) {
+	t, err := a.Store.View().Templates().Find(r.team, r.param("ref"))
 	return ok(wireTemplate(t)), err
 }
 
-func (a *api) deleteTemplate(r request) (reply, error) {
-	return noContent, r.leader.DeleteTemplate(r.team, r.param("ref"))
+func (a declaredAPI) deleteTemplate(r request) (reply, error) {
+	return noContent, r.leader.Builds.DeleteTemplate(r.team, r.param("ref"))
 }
 
-func (a *api) getBuild(r request) (reply, error) {
+func (a declaredAPI) getBuild(r request) (reply, error) {
 	id := r.param("id")
-	t, err := a.Store.View().Template(r.team, r.param("ref"))
+	t, err := a.Store.View().Templates().Find(r.team, r.param("ref"))
 	if err != nil {
 		return reply{}, err
 	}
@@ -119,8 +148,8 @@ func (a *api) getBuild(r request) (reply, error) {
 		}
 		ctx, cancel := a.hold(r, wait)
 		defer cancel()
-		l.AwaitBuild(ctx, r.team, t.ID, id)
-		if t, err = a.Store.View().Template(r.team, t.ID); err != nil {
+		l.Builds.AwaitBuild(ctx, r.team, t.ID, id)
+		if t, err = a.Store.View().Templates().Find(r.team, t.ID); err != nil {
 			return reply{}, err
 		}
 	}
@@ -132,7 +161,7 @@ func (a *api) getBuild(r request) (reply, error) {
 	return reply{}, noSuchBuild(t, id)
 }
 
-func (a *api) wirePool(p state.Pool) client.Pool {
+func (a declaredAPI) wirePool(p state.Pool) client.Pool {
 	view := a.Store.View()
 	w := client.Pool{
 		ID: p.ID,
@@ -150,7 +179,7 @@ func (a *api) wirePool(p state.Pool) client.Pool {
 	return w
 }
 
-func (a *api) putPool(r request) (reply, error) {
+func (a declaredAPI) putPool(r request) (reply, error) {
 	var s client.PoolSpec
 	if err := r.decode(&s); err != nil {
 		return reply{}, err
@@ -158,7 +187,7 @@ func (a *api) putPool(r request) (reply, error) {
 	if err := checkPool(s); err != nil {
 		return reply{}, err
 	}
-	p, err := r.leader.PutPool(r.param("ref"), state.Pool{
+	p, err := r.leader.Pools.Put(r.param("ref"), state.Pool{
 		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
 		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, HostSelector: s.HostSelector,
 	})
@@ -166,17 +195,17 @@ func (a *api) putPool(r request) (reply, error) {
 	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err
 }
 
-func (a *api) listPools(r request) (reply, error) {
-	return ok(whole(a.Store.View().Pools(r.team), a.wirePool)), nil
+func (a declaredAPI) listPools(r request) (reply, error) {
+	return ok(whole(a.Store.View().Pools().OfTeam(r.team), a.wirePool)), nil
 }
 
-func (a *api) getPool(r request) (reply, error) {
-	p, err := a.Store.View().Pool(r.team, r.param("ref"))
+func (a declaredAPI) getPool(r request) (reply, error) {
+	p, err := a.Store.View().Pools().Find(r.team, r.param("ref"))
 	return ok(a.wirePool(p)), err
 }
 
-func (a *api) deletePool(r request) (reply, error) {
-	return noContent, r.leader.DeletePool(r.team, r.param("ref"))
+func (a declaredAPI) deletePool(r request) (reply, error) {
+	return noContent, r.leader.Pools.Delete(r.team, r.param("ref"))
 }
 
 func wirePolicy(p state.Policy) client.SnapshotPolicy {
@@ -186,7 +215,7 @@ func wirePolicy(p state.Policy) client.SnapshotPolicy {
 	}}
 }
 
-func (a *api) putPolicy(r request) (reply, error) {
+func (a declaredAPI) putPolicy(r request) (reply, error) {
 	// The spec decodes itself, and would let unknown fields pass.
 	type fields client.SnapshotPolicySpec
 	var s client.SnapshotPolicySpec
@@ -203,7 +232,7 @@ func (a *api) putPolicy(r request) (reply, error) {
 	if err := checkPolicy(s); err != nil {
 		return reply{}, err
 	}
-	p, err := r.leader.PutPolicy(r.param("ref"), state.Policy{
+	p, err := r.leader.Pools.PutPolicy(r.param("ref"), state.Policy{
 		Team: r.team, Name: s.Name, Interval: state.Duration(s.Interval), KeepLast: s.KeepLast, MaxAge: state.Duration(s.MaxAge),
 		PauseAfterIdle: state.Duration(s.PauseAfterIdle), WaitDurable: s.WaitDurable, QuickPause: s.QuickPause, OnHostLoss: s.OnHostLoss,
 	})
@@ -211,15 +240,15 @@ func (a *api) putPolicy(r request) (reply, error) {
 	return reply{putStatus(r, http.StatusCreated), wirePolicy(p)}, err
 }
 
-func (a *api) listPolicies(r request) (reply, error) {
-	return ok(whole(a.Store.View().Policies(r.team), wirePolicy)), nil
+func (a declaredAPI) listPolicies(r request) (reply, error) {
+	return ok(whole(a.Store.View().Pools().Policies(r.team), wirePolicy)), nil
 }
 
-func (a *api) getPolicy(r request) (reply, error) {
-	p, err := a.Store.View().Policy(r.team, r.param("ref"))
+func (a declaredAPI) getPolicy(r request) (reply, error) {
+	p, err := a.Store.View().Pools().Policy(r.team, r.param("ref"))
 	return ok(wirePolicy(p)), err
 }
 
-func (a *api) deletePolicy(r request) (reply, error) {
-	return noContent, r.leader.DeletePolicy(r.team, r.param("ref"))
+func (a declaredAPI) deletePolicy(r request) (reply, error) {
+	return noContent, r.leader.Pools.DeletePolicy(r.team, r.param("ref"))
 }

@@ -10,7 +10,7 @@ import (
 )
 
 // hostRoutes are below /warren/v1.
-func (a *api) hostRoutes() []route {
+func (a clusterAPI) hostRoutes() []route {
 	return []route{
 		{http.MethodGet, "/hosts", clusterOperator, a.listHosts},
 		{http.MethodGet, "/hosts/{ref}", clusterOperator, a.getHost},
@@ -22,7 +22,7 @@ func (a *api) hostRoutes() []route {
 }
 
 func wireHost(l *leader.Leader, h state.Host) client.Host {
-	s := l.HostState(h)
+	s := l.Hosts.State(h)
 	w := client.Host{
 		ID: h.ID, Hostname: cmp.Or(s.Hostname, h.Hostname), Address: s.Address, Class: client.HostClass(s.Class), Labels: s.Labels,
 		Ready: s.Ready(), Fault: s.Fault, Cordoned: h.Standing != state.InService, Lost: s.Lost,
@@ -47,28 +47,28 @@ func wireHost(l *leader.Leader, h state.Host) client.Host {
 	return w
 }
 
-func (a *api) listHosts(r request) (reply, error) {
+func (a clusterAPI) listHosts(r request) (reply, error) {
 	l, err := a.Leader(r.Context())
 	if err != nil {
 		return reply{}, err
 	}
-	return ok(whole(a.Store.View().Hosts(), func(h state.Host) client.Host { return wireHost(l, h) })), nil
+	return ok(whole(a.Store.View().Hosts().All(), func(h state.Host) client.Host { return wireHost(l, h) })), nil
 }
 
-func (a *api) getHost(r request) (reply, error) {
+func (a clusterAPI) getHost(r request) (reply, error) {
 	l, err := a.Leader(r.Context())
 	if err != nil {
 		return reply{}, err
 	}
-	h, err := a.Store.View().FindHost(r.param("ref"))
+	h, err := a.Store.View().Hosts().Find(r.param("ref"))
 	if err != nil {
 		return reply{}, err
 	}
 	return ok(wireHost(l, h)), nil
 }
 
-func (a *api) removeHost(r request) (reply, error) {
-	return noContent, r.leader.RemoveHost(r.Context(), r.param("ref"))
+func (a clusterAPI) removeHost(r request) (reply, error) {
+	return noContent, r.leader.Hosts.Remove(r.Context(), r.param("ref"))
 }
 
 func setStanding(standing state.Standing) func(request) (reply, error) {
@@ -76,7 +76,7 @@ func setStanding(standing state.Standing) func(request) (reply, error) {
 		if err := r.decode(&struct{}{}); err != nil {
 			return reply{}, err
 		}
-		h, err := r.leader.SetStanding(r.Context(), r.param("ref"), standing)
+		h, err := r.leader.Hosts.SetStanding(r.Context(), r.param("ref"), standing)
 		if err != nil {
 			return reply{}, err
 		}

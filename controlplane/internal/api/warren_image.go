@@ -48,23 +48,23 @@ func addImage(r request, s client.TemplateSpec, recipe *state.Recipe) error {
 	return checkCredentials(*s.RegistryCredentials)
 }
 
-func (a *api) evictImage(r request) (reply, error) {
+func (a declaredAPI) evictImage(r request) (reply, error) {
 	ref, err := imageref.Parse(r.param("ref"))
 	if err != nil {
 		return reply{}, invalidf("%v", err)
 	}
-	return noContent, r.leader.EvictImage(r.team, ref)
+	return noContent, r.leader.Images.Evict(r.team, ref)
 }
 
 func wireRegistry(l state.RegistryLogin) client.Registry {
 	return client.Registry{Host: l.Registry, Username: l.Login.Username, UpdatedAt: l.UpdatedAt}
 }
 
-func (a *api) listRegistries(r request) (reply, error) {
-	return ok(whole(a.Store.View().RegistryLogins(r.team), wireRegistry)), nil
+func (a declaredAPI) listRegistries(r request) (reply, error) {
+	return ok(whole(a.Store.View().Images().Logins(r.team), wireRegistry)), nil
 }
 
-func (a *api) putRegistry(r request) (reply, error) {
+func (a declaredAPI) putRegistry(r request) (reply, error) {
 	host, err := imageref.ParseRegistry(r.param("registry"))
 	if err != nil {
 		return reply{}, invalidf("%v", err)
@@ -76,14 +76,14 @@ func (a *api) putRegistry(r request) (reply, error) {
 	if err := checkCredentials(c); err != nil {
 		return reply{}, err
 	}
-	login, err := r.leader.PutRegistryLogin(state.RegistryLogin{Team: r.team, Registry: host, Login: hostrpc.RegistryLogin(c)})
+	login, err := r.leader.Images.PutLogin(state.RegistryLogin{Team: r.team, Registry: host, Login: hostrpc.RegistryLogin(c)})
 	return ok(wireRegistry(login)), err
 }
 
-func (a *api) deleteRegistry(r request) (reply, error) {
+func (a declaredAPI) deleteRegistry(r request) (reply, error) {
 	host, err := imageref.ParseRegistry(r.param("registry"))
 	if err != nil {
 		return reply{}, invalidf("%v", err)
 	}
-	return noContent, r.leader.DeleteRegistryLogin(r.team, host)
+	return noContent, r.leader.Images.DeleteLogin(r.team, host)
 }

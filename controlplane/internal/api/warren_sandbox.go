@@ -6,19 +6,41 @@ import (
 	"slices"
 
 	"github.com/warren-vm/warren/controlplane/client"
-	"github.com/warren-vm/warren/controlplane/internal/leader"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 )
 
-// listedSandbox leaves out the access token.
+// sandboxRoutes are below /warren/v1.
+func (a sandboxAPI) sandboxRoutes() []route {
+	return []route{
+		{http.MethodPost, "/sandboxes", user, a.createSandbox},
+		{http.MethodGet, "/sandboxes", user, a.listSandboxes},
+		{http.MethodGet, "/sandboxes/{id}", user, a.getSandbox},
+		{http.MethodDelete, "/sandboxes/{id}", user, deleteSandbox},
+		{http.MethodPost, "/sandboxes/{id}/timeout", user, a.setTimeout},
+		{http.MethodPut, "/sandboxes/{id}/egress", user, a.setEgress},
+		{http.MethodPost, "/sandboxes/{id}/pause", user, a.pause},
+		{http.MethodPost, "/sandboxes/{id}/resume", user, a.resume},
+		{http.MethodPost, "/sandboxes/{id}/fork", user, a.fork},
+		{http.MethodPost, "/sandboxes/{id}/rollback", user, a.rollback},
+		{http.MethodPost, "/sandboxes/{id}/snapshots", user, a.createSnapshot},
+
+		{http.MethodGet, "/snapshots", user, a.listSnapshots},
+		{http.MethodGet, "/snapshots/{ref}", user, a.getSnapshot},
+		{http.MethodDelete, "/snapshots/{ref}", user, a.deleteSnapshot},
+		{http.MethodGet, "/snapshots/{ref}/ancestry", user, a.getAncestry},
+	}
+}
+
+// listedSandbox leaves out the tokens.
 func listedSandbox(view state.View, sb state.Sandbox) client.Sandbox {
-	pool, _ := view.PoolOf(sb.Team, sb.TemplateID)
+	pool, _ := view.Pools().OfTemplate(sb.Team, sb.TemplateID)
 	w := client.Sandbox{
 		ID: sb.ID, TemplateID: sb.TemplateID, TemplateName: sb.TemplateName, PoolID: pool.ID, State: client.SandboxState(sb.Phase),
 		Host: sb.Host, Epoch: sb.Epoch, CPUCount: sb.Machine.CPUs, MemoryMB: sb.Machine.MemoryMiB, DiskMB: sb.Machine.DiskMiB,
-		Metadata: sb.Metadata, AutoPause: sb.AutoPause, AutoResume: sb.AutoResume, Dozing: sb.Dozing, CreatedAt: sb.CreatedAt, Restored: wireRestored(sb.Restored),
-		Mounts: mapped(sb.Mounts, wireMount),
+		Dozing: sb.Dozing, CreatedAt: sb.CreatedAt, Restored: wireRestored(sb.Restored),
 	}
+	showSettings(&w, sb.Settings)
 	if sb.Awake() {
 		w.Deadline = sb.Deadline
 	}
@@ -31,29 +53,26 @@ func listedSandbox(view state.View, sb state.Sandbox) client.Sandbox {
 	return w
 }
 
-func (a *api) wireSandbox(sb state.Sandbox) client.Sandbox {
+func (a sandboxAPI) wireSandbox(sb state.Sandbox) client.Sandbox {
 	w := listedSandbox(a.Store.View(), sb)
-	w.AccessToken = sb.AccessToken
+	w.AccessToken, w.TrafficToken = sb.AccessToken, sb.TrafficToken
 	return w
 }
 
-func (a *api) createSandbox(r request) (reply, error) {
+func (a sandboxAPI) createSandbox(r request) (reply, error) {
 	var req client.CreateSandboxRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
 	}
-	timeout, err := secondsOrDefault(req.TimeoutSeconds)
-	if err = cmp.Or(err, checkEnv("env", req.Env)); err != nil {
+	settings, err := readSettings(req)
+	if err != nil {
 		return reply{}, err
 	}
-	sb, err := create(r, req.Template, state.Settings{
-		Env: req.Env, Metadata: req.Metadata, AutoPause: req.AutoPause, AutoResume: req.AutoResume, Timeout: timeout,
-		Mounts: mapped(req.Mounts, readMount),
-	})
+	sb, err := create(r, req.Template, settings)
 	return reply{http.StatusCreated, a.wireSandbox(sb)}, err
 }
 
-func (a *api) listSandboxes(r request) (reply, error) {
+func (a sandboxAPI) listSandboxes(r request) (reply, error) {
 	query, view := r.URL.Query(), a.Store.View()
 	metadata, badMetadata := parseMetadata(query.Get("metadata"), false)
 	filter := sandboxFilter{metadata: metadata}
@@ -67,7 +86,7 @@ func (a *api) listSandboxes(r request) (reply, error) {
 	return ok(client.Page[client.Sandbox]{Items: items, NextToken: token}), nil
 }
 
-func (a *api) getSandbox(r request) (reply, error) {
+func (a sandboxAPI) getSandbox(r request) (reply, error) {
 	view := a.Store.View()
 	if sb, _ := view.SandboxByID(r.param("id")); sb.Team == r.team && isRemembered(sb) {
 		return ok(a.wireSandbox(sb)), nil
@@ -76,11 +95,11 @@ func (a *api) getSandbox(r request) (reply, error) {
 	return reply{}, err
 }
 
-func (a *api) deleteSandbox(r request) (reply, error) {
-	return noContent, r.leader.Delete(r.team, r.param("id"))
+func deleteSandbox(r request) (reply, error) {
+	return noContent, r.leader.Sandboxes.Delete(r.team, r.param("id"))
 }
 
-func (a *api) setTimeout(r request) (reply, error) {
+func (a sandboxAPI) setTimeout(r request) (reply, error) {
 	var req struct {
 		TimeoutSeconds *int `json:"timeout_seconds"`
 	}
@@ -91,7 +110,20 @@ func (a *api) setTimeout(r request) (reply, error) {
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a *api) pause(r request) (reply, error) {
+func (a sandboxAPI) setEgress(r request) (reply, error) {
+	var req client.Egress
+	if err := r.decode(&req); err != nil {
+		return reply{}, err
+	}
+	egress := readEgress(req)
+	if err := checkEgress(egress, warrenFields); err != nil {
+		return reply{}, err
+	}
+	sb, err := r.leader.Sandboxes.SetEgress(r.Context(), r.team, r.param("id"), egress)
+	return ok(a.wireSandbox(sb)), err
+}
+
+func (a sandboxAPI) pause(r request) (reply, error) {
 	var req struct {
 		DiskOnly    bool  `json:"disk_only"`
 		WaitDurable *bool `json:"wait_durable"`
@@ -99,11 +131,11 @@ func (a *api) pause(r request) (reply, error) {
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
 	}
-	sb, err := pause(r, req.DiskOnly, req.WaitDurable)
+	sb, err := r.leader.Sandboxes.Pause(r.Context(), r.team, r.param("id"), req.DiskOnly, req.WaitDurable)
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a *api) resume(r request) (reply, error) {
+func (a sandboxAPI) resume(r request) (reply, error) {
 	var req client.ResumeRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -112,22 +144,22 @@ func (a *api) resume(r request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
-	sb, _, err := r.leader.Connect(r.Context(), r.team, r.param("id"), timeout, req.DiskOnly)
+	sb, _, err := r.leader.Sandboxes.Connect(r.Context(), r.team, r.param("id"), timeout, req.DiskOnly)
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a *api) fork(r request) (reply, error) {
+func (a sandboxAPI) fork(r request) (reply, error) {
 	var req client.ForkRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
 	}
 	count := cmp.Or(req.Count, 1)
 	timeout, err := secondsOrDefault(req.TimeoutSeconds)
-	if err = cmp.Or(err, checkRange("count", count, 1, leader.MaxForks)); err != nil {
+	if err = cmp.Or(err, checkRange("count", count, 1, sandboxes.MaxForks)); err != nil {
 		return reply{}, err
 	}
 	children, err := fork(r, count, timeout)
-	return reply{http.StatusCreated, whole(slices.Values(children), func(c leader.Child) client.ForkResult {
+	return reply{http.StatusCreated, whole(slices.Values(children), func(c sandboxes.Child) client.ForkResult {
 		if c.Err != nil {
 			return client.ForkResult{Error: wireError(c.Err)}
 		}
@@ -135,7 +167,7 @@ func (a *api) fork(r request) (reply, error) {
 	})}, err
 }
 
-func (a *api) rollback(r request) (reply, error) {
+func (a sandboxAPI) rollback(r request) (reply, error) {
 	var req client.RollbackRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -143,11 +175,11 @@ func (a *api) rollback(r request) (reply, error) {
 	if req.Snapshot == "" {
 		return reply{}, invalidf("snapshot is missing")
 	}
-	sb, err := r.leader.Rollback(r.Context(), r.team, r.param("id"), req.Snapshot)
+	sb, err := r.leader.Sandboxes.Rollback(r.Context(), r.team, r.param("id"), req.Snapshot)
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a *api) wireSnapshot(s state.Snapshot) client.Snapshot {
+func (a sandboxAPI) wireSnapshot(s state.Snapshot) client.Snapshot {
 	view := a.Store.View()
 	c, _ := view.Capture(s.Capture)
 	w := client.Snapshot{
@@ -161,7 +193,7 @@ func (a *api) wireSnapshot(s state.Snapshot) client.Snapshot {
 	return w
 }
 
-func (a *api) createSnapshot(r request) (reply, error) {
+func (a sandboxAPI) createSnapshot(r request) (reply, error) {
 	var req client.CreateSnapshotRequest
 	if err := r.decode(&req); err != nil {
 		return reply{}, err
@@ -170,7 +202,7 @@ func (a *api) createSnapshot(r request) (reply, error) {
 	return reply{http.StatusCreated, a.wireSnapshot(s)}, err
 }
 
-func (a *api) listSnapshots(r request) (reply, error) {
+func (a sandboxAPI) listSnapshots(r request) (reply, error) {
 	query := r.URL.Query()
 	p, err := parsePaging(query.Get("limit"), query.Get("next_token"))
 	if err != nil {
@@ -182,16 +214,16 @@ func (a *api) listSnapshots(r request) (reply, error) {
 	return ok(client.Page[client.Snapshot]{Items: items, NextToken: token}), nil
 }
 
-func (a *api) getSnapshot(r request) (reply, error) {
+func (a sandboxAPI) getSnapshot(r request) (reply, error) {
 	s, err := a.Store.View().Snapshot(r.team, r.param("ref"))
 	return ok(a.wireSnapshot(s)), err
 }
 
-func (a *api) deleteSnapshot(r request) (reply, error) {
-	return noContent, r.leader.DeleteSnapshot(r.team, r.param("ref"))
+func (a sandboxAPI) deleteSnapshot(r request) (reply, error) {
+	return noContent, r.leader.Sandboxes.DeleteSnapshot(r.team, r.param("ref"))
 }
 
-func (a *api) getAncestry(r request) (reply, error) {
+func (a sandboxAPI) getAncestry(r request) (reply, error) {
 	view := a.Store.View()
 	s, err := view.Snapshot(r.team, r.param("ref"))
 	return ok(whole(slices.Values(slices.AppendSeq([]state.Snapshot{s}, view.Ancestors(s))), a.wireSnapshot)), err

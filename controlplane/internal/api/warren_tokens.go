@@ -8,14 +8,14 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/state"
 )
 
-func (a *api) listJoinTokens(request) (reply, error) {
-	page := whole(a.Store.View().JoinTokens(time.Now()), func(t state.JoinToken) client.JoinToken {
+func (a clusterAPI) listJoinTokens(request) (reply, error) {
+	page := whole(a.Store.View().Members().JoinTokens(time.Now()), func(t state.JoinToken) client.JoinToken {
 		return client.JoinToken{ID: t.ID(), Role: t.Role, CreatedAt: t.CreatedAt, ExpiresAt: t.ExpiresAt}
 	})
 	slices.SortStableFunc(page.Items, func(a, b client.JoinToken) int { return a.CreatedAt.Compare(b.CreatedAt) })
 	return ok(page), nil
 }
 
-func (a *api) revokeJoinToken(r request) (reply, error) {
+func (a clusterAPI) revokeJoinToken(r request) (reply, error) {
 	return noContent, a.Cluster.RevokeJoinToken(r.param("id"))
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/warren-vm/warren/internal/await"
 )
 
-// probeRest spaces the heartbeats that one call sends to a member that keeps failing them.
-const probeRest = 50 * time.Millisecond
+// probeRetryDelay spaces the heartbeats that one call sends to a member that keeps failing them.
+const probeRetryDelay = 50 * time.Millisecond
 
 // Confirm returns nil if this node was the leader at some instant during the call. A leader's
 // replica holds every command that any leader has acknowledged, so a read that follows is
@@ -166,7 +166,7 @@ func (t *term) ask(m Member, p *probe, ticket uint64) {
 		p.covered, p.failures = ticket, 0
 	} else if p.failures++; p.failures > pooledConnections {
 		if p.resting == 0 {
-			time.AfterFunc(probeRest, func() { t.endRest(p) })
+			time.AfterFunc(probeRetryDelay, func() { t.endRest(p) })
 		}
 		p.resting = ticket
 	}

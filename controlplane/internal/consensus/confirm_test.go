@@ -54,7 +54,7 @@ func TestAReadDoesNotWaitOutTheRestOfAnEarlierOne(t *testing.T) {
 		var f flaky
 		f.failures.Store(1000)
 		leader := f.lead(t)
-		ctx, cancel := context.WithTimeout(t.Context(), 10*probeRest+probeRest/2)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*probeRetryDelay+probeRetryDelay/2)
 		defer cancel()
 		if err := leader.confirm(ctx); !errors.Is(err, context.DeadlineExceeded) {
 			t.Fatalf("without a majority: %v", err)

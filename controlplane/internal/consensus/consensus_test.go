@@ -51,7 +51,7 @@ func TestANodeComesBackFromItsSnapshotAndLogOnAnotherPort(t *testing.T) {
 		}
 	}))
 	ensure.NoError(t, leadOnce(t, dir, 1002, func(n *Node, view state.View, term uint64) {
-		if hosts := slices.Collect(view.Hosts()); len(hosts) != 2 || n.ID != id || term <= firstTerm {
+		if hosts := slices.Collect(view.Hosts().All()); len(hosts) != 2 || n.ID != id || term <= firstTerm {
 			t.Errorf("node %s has %v in term %d, and was %s in term %d", n.ID, hosts, term, id, firstTerm)
 		}
 		if servers := n.raft.GetConfiguration().Configuration().Servers; len(servers) != 1 || servers[0].Address != "127.0.0.1:1002" {

@@ -3,17 +3,10 @@ package fleet
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
 	"net/http"
-	"time"
 
-	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
-
-// ErrHostDown means that no connection to the host could be made, so it did not get the call.
-var ErrHostDown = rpc.Errorf(rpc.Unavailable, "the host is not reachable")
 
 // Transport carries calls and guest traffic to the host, whatever address a request names. While
 // hostd restarts, new connections wait for it.
@@ -23,45 +16,31 @@ func (f *Fleet) Transport(id string) http.RoundTripper {
 	return f.host(id).transport
 }
 
+// newTransport dials the address of the host's last report, and again after each new report.
 func (f *Fleet) newTransport(id string) *http.Transport {
-	t := gateway.NewTransport(f.tlsFor(id))
-	dial := t.DialContext
-	t.DialContext = func(ctx context.Context, network, _ string) (net.Conn, error) {
-		giveUp := time.NewTimer(patience)
-		defer giveUp.Stop()
-		for {
-			f.mu.Lock()
-			status, reported := f.hosts[id].status(), f.hosts[id].reported
-			f.mu.Unlock()
-			cause := errors.New("it has not reported")
-			if status.Address != "" && !status.severed {
-				c, err := dial(ctx, network, status.Address)
-				if err == nil {
-					return f.track(id, c), nil
-				}
-				cause = err
-				f.mu.Lock()
-				f.hosts[id].refusing = true
-				f.mu.Unlock()
-			}
-			if !status.Gone() {
-				select {
-				case <-reported:
-					continue
-				case <-giveUp.C:
-				case <-ctx.Done():
-				case <-f.ctx.Done():
-				}
-			}
-			return nil, fmt.Errorf("%w (%s): %w", ErrHostDown, id, cause)
+	return NewTransport(f.ctx, f.tlsFor(id), id, func(int) Attempt {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		h := f.hosts[id]
+		status, attempt := h.status(), Attempt{Dialed: h.dialed}
+		if !status.severed {
+			attempt.Address = status.Address
 		}
-	}
-	return t
+		if !status.Gone() {
+			attempt.RetryOn = h.reported
+		}
+		return attempt
+	})
+}
+
+// Client makes calls to the host.
+func (f *Fleet) Client(host string) rpc.Client {
+	return rpc.Client{HTTP: &http.Client{Transport: f.Transport(host)}, Base: "https://" + host}
 }
 
 // Call invokes a method on the host, once.
 func Call[Req, Resp any](ctx context.Context, f *Fleet, host string, m rpc.Method[Req, Resp], req Req) (Resp, error) {
-	return m.Call(ctx, rpc.Client{HTTP: &http.Client{Transport: f.Transport(host)}, Base: "https://" + host}, req)
+	return m.Call(ctx, f.Client(host), req)
 }
 
 // MaxTries bounds how often one step is tried when hostd dies under it.

@@ -21,8 +21,8 @@ import (
 const (
 	// upFor is how long a report counts as a sign of life.
 	upFor = 10 * hostrpc.ReportInterval
-	// patience is how long a call waits for a host that is restarting or has a fault.
-	patience = 15 * time.Second
+	// restartWait is how long a call waits for a host that is restarting or has a fault.
+	restartWait = 15 * time.Second
 	// goneAfter is the silence after which nothing waits for a host any more.
 	goneAfter = time.Minute
 )

@@ -49,6 +49,11 @@ type Need struct {
 	Spread map[string]int
 }
 
+// NeedAny is for work that any host with the labels can do.
+func NeedAny(selector hostrpc.Labels) Need {
+	return Need{Selector: selector, CaptureFor: func(Status) (string, bool) { return "", true }}
+}
+
 // candidate is a suitable host.
 type candidate struct {
 	*host
@@ -98,13 +103,13 @@ func penalty(bad bool) int {
 
 // search collects suitable hosts, and what there is to say if it finds none.
 type search struct {
-	need  *Need
-	at    time.Time
-	found []candidate
-	roomy int
+	need     *Need
+	at       time.Time
+	found    []candidate
+	withRoom int
 
-	unsuitable, cordoned, hope bool
-	fault                      *host
+	unsuitable, cordoned, worthWaiting bool
+	fault                              *host
 }
 
 func (s *search) consider(h *host) {
@@ -119,20 +124,20 @@ func (s *search) consider(h *host) {
 		s.cordoned = s.cordoned || ok || status.SeenAt.IsZero()
 	case status.Ready() && ok:
 		c := h.weigh(need, capture, status.Silence)
-		s.found, s.roomy = append(s.found, c), s.roomy+penalty(!c.crowded)
+		s.found, s.withRoom = append(s.found, c), s.withRoom+penalty(!c.crowded)
 	case status.Ready():
 		s.unsuitable = true
 	case status.Up() && (ok || status.Class == hostrpc.Class{}):
-		s.hope, s.fault = true, h
+		s.worthWaiting, s.fault = true, h
 	case !status.Gone() && (ok || status.SeenAt.IsZero()):
-		s.hope = true
+		s.worthWaiting = true
 	}
 }
 
 // find needs f.mu. It returns suitable hosts in no order, some of them twice, and has looked at all
-// hosts if none of those has room. With an error, hope says whether waiting may help.
-func (f *Fleet) find(need *Need) (_ []candidate, hope bool, _ error) {
-	s := search{need: need, at: time.Now(), found: f.scratch[:0], hope: len(f.all) == 0}
+// hosts if none of those has room. With an error, worthWaiting says whether waiting may help.
+func (f *Fleet) find(need *Need) (_ []candidate, worthWaiting bool, _ error) {
+	s := search{need: need, at: time.Now(), found: f.scratch[:0], worthWaiting: len(f.all) == 0}
 	if len(f.all) > sample {
 		if h, ok := f.hosts[need.Near]; ok {
 			s.consider(h)
@@ -146,24 +151,24 @@ func (f *Fleet) find(need *Need) (_ []candidate, hope bool, _ error) {
 				}
 			}
 		}
-		s.roomy = 0
+		s.withRoom = 0
 	}
-	for i, first := 0, rand.N(len(f.all)+1); i < len(f.all) && s.roomy < sample; i++ {
+	for i, first := 0, rand.N(len(f.all)+1); i < len(f.all) && s.withRoom < sample; i++ {
 		s.consider(f.all[(first+i)%len(f.all)])
 	}
 	switch f.scratch = s.found; {
 	case len(s.found) > 0:
 		return s.found, true, nil
 	case s.fault != nil:
-		return nil, s.hope, rpc.Errorf(rpc.Unavailable, "host %s (%s) cannot start sandboxes: %s", s.fault.id, s.fault.report.Hostname, s.fault.report.Fault)
+		return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "host %s (%s) cannot start sandboxes: %s", s.fault.id, s.fault.report.Hostname, s.fault.report.Fault)
 	case s.unsuitable:
-		return nil, s.hope, ErrNoMatch
+		return nil, s.worthWaiting, ErrNoMatch
 	case s.cordoned:
-		return nil, s.hope, rpc.Errorf(rpc.Unavailable, "every suitable host is cordoned")
+		return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "every suitable host is cordoned")
 	case len(need.Selector) > 0:
-		return nil, s.hope, rpc.Errorf(rpc.Unavailable, "no ready host has the labels %s", need.Selector)
+		return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "no ready host has the labels %s", need.Selector)
 	}
-	return nil, s.hope, rpc.Errorf(rpc.Unavailable, "no host is ready")
+	return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "no host is ready")
 }
 
 // choose calls use, under f.mu, with hosts that suit the need. If there are none, it waits briefly
@@ -172,18 +177,18 @@ func (f *Fleet) choose(ctx context.Context, need *Need, use func([]candidate) er
 	for began := time.Now(); ; {
 		f.mu.Lock()
 		changed := f.changed.Next()
-		found, hope, err := f.find(need)
+		found, worthWaiting, err := f.find(need)
 		if err == nil {
-			err, hope = use(found), false
+			err, worthWaiting = use(found), false
 		}
 		f.mu.Unlock()
 		// A caller that avoids hosts has a refusal to fall back on.
-		if !hope || len(need.Avoid) > 0 {
+		if !worthWaiting || len(need.Avoid) > 0 {
 			return err
 		}
 		select {
 		case <-changed:
-		case <-time.After(patience - time.Since(began)):
+		case <-time.After(restartWait - time.Since(began)):
 			return err
 		case <-ctx.Done():
 			return err
@@ -300,8 +305,7 @@ func (h *host) forget(n int) {
 	}
 }
 
-// AwaitReport waits for the host's next report, and says whether it came before the patience that
-// began at since ran out.
+// AwaitReport waits for the host's next report, and says whether it came within restartWait of since.
 func (f *Fleet) AwaitReport(ctx context.Context, id string, since time.Time) bool {
 	f.mu.Lock()
 	reported := f.host(id).reported
@@ -309,7 +313,7 @@ func (f *Fleet) AwaitReport(ctx context.Context, id string, since time.Time) boo
 	select {
 	case <-reported:
 		return true
-	case <-time.After(patience - time.Since(since)):
+	case <-time.After(restartWait - time.Since(since)):
 	case <-ctx.Done():
 	}
 	return false

@@ -76,12 +76,17 @@ type conn struct {
 	host *host
 }
 
-func (f *Fleet) track(id string, raw net.Conn) net.Conn {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	c := &conn{raw, f.host(id)}
-	c.host.conns[c] = true
-	return c
+// dialed keeps a new connection for Sever, or notes that the host refuses connections.
+func (h *host) dialed(raw net.Conn, err error) (net.Conn, error) {
+	h.fleet.mu.Lock()
+	defer h.fleet.mu.Unlock()
+	if err != nil {
+		h.refusing = true
+		return nil, err
+	}
+	c := &conn{raw, h}
+	h.conns[c] = true
+	return c, nil
 }
 
 func (c *conn) Close() error {

@@ -49,7 +49,7 @@ const (
 var auditRuns = table[AuditRun]{name: "audit", id: func(r *AuditRun) string { return auditKey(r.stream(), r.Entries[0].Seq) }}
 
 // Audit yields the team's entries from before the sequence number, newest first. Zero is now.
-func (v View) Audit(team string, before uint64) iter.Seq[AuditEntry] {
+func (v TeamView) Audit(team string, before uint64) iter.Seq[AuditEntry] {
 	before = cmp.Or(before, math.MaxUint64)
 	return func(yield func(AuditEntry) bool) {
 		for {
@@ -83,7 +83,7 @@ type RecordAudit struct {
 }
 
 func (c RecordAudit) apply(tx *tx) error {
-	seq := tx.counted(auditSeqCounter)
+	seq := tx.view().counted(auditSeqCounter)
 	for _, r := range c.Runs {
 		if len(r.Entries) == 0 {
 			continue
@@ -93,7 +93,7 @@ func (c RecordAudit) apply(tx *tx) error {
 			seq++
 			r.Entries[i].Seq = uint64(seq)
 		}
-		for tx.counted(auditedCounter) > max(0, MaxAudited-len(r.Entries)) {
+		for tx.view().counted(auditedCounter) > max(0, MaxAudited-len(r.Entries)) {
 			longest := slices.MaxFunc(slices.Collect(counters.under(tx.txn, byID, "audit/")), func(a, b counter) int { return cmp.Compare(a.n, b.n) })
 			oldest, _ := auditRuns.first(tx.txn, byID+"_prefix", longest.key)
 			auditRuns.delete(tx.txn, oldest)
@@ -109,5 +109,5 @@ func (c RecordAudit) apply(tx *tx) error {
 func (tx *tx) countAudit(r AuditRun) {
 	tx.count(r.stream(), len(r.Entries))
 	tx.count(auditedCounter, len(r.Entries))
-	tx.count(auditSeqCounter, max(0, int(r.Entries[len(r.Entries)-1].Seq)-tx.counted(auditSeqCounter)))
+	tx.count(auditSeqCounter, max(0, int(r.Entries[len(r.Entries)-1].Seq)-tx.view().counted(auditSeqCounter)))
 }

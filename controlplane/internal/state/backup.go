@@ -42,11 +42,11 @@ type AddBackup struct {
 }
 
 func (c AddBackup) apply(tx *tx) error {
-	if len(slices.Collect(tx.Backups())) >= MaxBackups {
+	if len(slices.Collect(tx.view().Backups())) >= MaxBackups {
 		return rpc.Errorf(rpc.Conflict, "the cluster keeps its limit of %d backups; delete one first", MaxBackups)
 	}
 	b := Backup{ID: c.ID, Team: SystemTeam, CreatedAt: c.At}
-	for capture := range tx.Captures() {
+	for capture := range tx.view().Captures() {
 		if capture.Durable() {
 			b.Captures = append(b.Captures, capture.ID)
 		}

@@ -50,12 +50,12 @@ func (t Template) Tag() string {
 }
 
 // Tags yields the template itself and then the records of its other tags, by name.
-func (v View) Tags(t Template) iter.Seq[Template] {
+func (v TemplateView) Tags(t Template) iter.Seq[Template] {
 	return slices.Values(slices.AppendSeq([]Template{t}, templates.under(v.txn, byName, key(t.Team, t.Name+":"))))
 }
 
 // Build finds a build among a template's tags, and returns the record that has it.
-func (v View) Build(t Template, id string) (Template, Build, bool) {
+func (v TemplateView) Build(t Template, id string) (Template, Build, bool) {
 	for tagged := range v.Tags(t) {
 		for _, b := range []Build{tagged.Attempt, tagged.Active} {
 			if b.ID == id && id != "" {
@@ -69,12 +69,12 @@ func (v View) Build(t Template, id string) (Template, Build, bool) {
 // tagged returns the record of a tag, which is new if there was none. Its ID follows from the tag.
 func (tx *tx) tagged(t Template, tag string, at time.Time) (Template, error) {
 	if tag == DefaultTag {
-		return tx.Template(t.Team, t.ID)
+		return tx.view().Templates().Find(t.Team, t.ID)
 	}
 	if found, ok := templates.first(tx.txn, byName, key(t.Team, t.Name+":"+tag)); ok {
 		return found, nil
 	}
-	if len(slices.Collect(tx.Tags(t))) > MaxTags {
+	if len(slices.Collect(tx.view().Templates().Tags(t))) > MaxTags {
 		return Template{}, rpc.Errorf(rpc.Conflict, "template %q has %d tags, which is the limit", t.Name, MaxTags)
 	}
 	return Template{ID: t.ID + ":" + tag, Team: t.Team, Name: t.Name + ":" + tag, Of: t.ID, CreatedAt: at}, nil
@@ -117,7 +117,7 @@ type ReserveBuild struct {
 func (c ReserveBuild) apply(tx *tx) error {
 	t, ok := templates.first(tx.txn, byName, key(c.Team, c.Name))
 	if !ok {
-		if err := tx.CheckTemplateName(c.Team, c.Name, ""); err != nil {
+		if err := tx.view().Templates().CheckName(c.Team, c.Name, ""); err != nil {
 			return err
 		}
 		t = Template{ID: c.NewID, Team: c.Team, Name: c.Name, CreatedAt: c.At, UpdatedAt: c.At}
@@ -185,11 +185,11 @@ func (c AssignTags) apply(tx *tx) error {
 	if source.Active.ID != c.BuildID {
 		return ErrBuildGone
 	}
-	return tx.assign(tx.whole(source), c.Tags, source.Active, c.At)
+	return tx.assign(tx.view().Templates().whole(source), c.Tags, source.Active, c.At)
 }
 
 // whole returns the template that a record is a tag of, or the record itself.
-func (v View) whole(t Template) Template {
+func (v TemplateView) whole(t Template) Template {
 	if t.Of != "" {
 		t, _ = templates.first(v.txn, byID, t.Of)
 	}
@@ -209,7 +209,7 @@ func (c RemoveTags) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	for tagged := range tx.Tags(t) {
+	for tagged := range tx.view().Templates().Tags(t) {
 		if tagged.ID != t.ID && slices.Contains(c.Tags, tagged.Tag()) {
 			tx.rememberNames(c.At, tagged)
 			if err := tx.deleteTemplate(tagged); err != nil {

@@ -35,15 +35,15 @@ var cached = table[Cached]{name: "cached", id: func(c *Cached) string { return k
 }}
 
 // Cached returns one of the team's layers or uploads.
-func (v View) Cached(team, name string) (Cached, bool) {
+func (v TemplateView) Cached(team, name string) (Cached, bool) {
 	return cached.first(v.txn, byID, key(team, name))
 }
 
 // CachedByExpiry yields every team's layers and uploads, soonest to expire first.
-func (v View) CachedByExpiry() iter.Seq[Cached] { return cached.under(v.txn, byDeadline, "") }
+func (v TemplateView) CachedByExpiry() iter.Seq[Cached] { return cached.under(v.txn, byDeadline, "") }
 
 func (tx *tx) putCached(c Cached) {
-	if old, ok := tx.Cached(c.Team, c.Key); ok {
+	if old, ok := tx.view().Templates().Cached(c.Team, c.Key); ok {
 		tx.dropped = append(tx.dropped, old.Capture)
 		c.Templates = slices.Compact(slices.Sorted(slices.Values(slices.Concat(old.Templates, c.Templates))))
 	}

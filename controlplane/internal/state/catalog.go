@@ -14,22 +14,22 @@ import (
 )
 
 // This file keeps the images' records. In a table of their own each would be many objects, all of
-// which the garbage collector must visit. So they are packed on shelves, by the beginning of their
+// which the garbage collector must visit. So they are packed in buckets, by the beginning of their
 // ID, and counters say which contents and layers are in use.
 
-// shelfPrefix gives 32,768 shelves, since an ID is a letter and a hash in base 32.
-const shelfPrefix = 4
+// bucketPrefix gives 32,768 buckets, since an ID is a letter and a hash in base 32.
+const bucketPrefix = 4
 
-type shelf struct {
+type bucket struct {
 	prefix string
-	// oldest is the least Used of the shelf's images.
+	// oldest is the least Used of the bucket's images.
 	oldest int64
 	// packed holds the images by ID.
 	packed []byte
 }
 
-var shelves = table[shelf]{name: "shelf", id: func(s *shelf) string { return s.prefix }, indexes: map[string]func(*shelf) []string{
-	byUse: func(s *shelf) []string { return []string{fmt.Sprintf("%012d", s.oldest)} },
+var buckets = table[bucket]{name: "bucket", id: func(s *bucket) string { return s.prefix }, indexes: map[string]func(*bucket) []string{
+	byUse: func(s *bucket) []string { return []string{fmt.Sprintf("%012d", s.oldest)} },
 }}
 
 // packedImage is Used and Checked in 8 bytes each, the length of the whole in 4, and then the ID,
@@ -62,7 +62,7 @@ func (p packedImage) unpack() Image {
 }
 
 // images yields each image with its offset.
-func (s shelf) images() iter.Seq2[int, packedImage] {
+func (s bucket) images() iter.Seq2[int, packedImage] {
 	return func(yield func(int, packedImage) bool) {
 		for at := 0; at < len(s.packed); {
 			end := at + int(binary.LittleEndian.Uint32(s.packed[at+16:]))
@@ -75,7 +75,7 @@ func (s shelf) images() iter.Seq2[int, packedImage] {
 }
 
 // find returns where the image is or belongs, and nil if it is not there.
-func (s shelf) find(id string) (int, packedImage) {
+func (s bucket) find(id string) (int, packedImage) {
 	for at, p := range s.images() {
 		if other := p.id(); string(other) == id {
 			return at, p
@@ -86,28 +86,28 @@ func (s shelf) find(id string) (int, packedImage) {
 	return len(s.packed), nil
 }
 
-func shelfFor(txn *txn, id string) shelf {
-	prefix := id[:min(len(id), shelfPrefix)]
-	s, _ := shelves.first(txn, byID, prefix)
+func bucketFor(txn *txn, id string) bucket {
+	prefix := id[:min(len(id), bucketPrefix)]
+	s, _ := buckets.first(txn, byID, prefix)
 	s.prefix = prefix
 	return s
 }
 
-func putShelf(txn *txn, s shelf) {
+func putBucket(txn *txn, s bucket) {
 	if len(s.packed) == 0 {
-		shelves.delete(txn, s)
+		buckets.delete(txn, s)
 		return
 	}
 	s.oldest = math.MaxInt64
 	for _, p := range s.images() {
 		s.oldest = min(s.oldest, p.used())
 	}
-	shelves.put(txn, s)
+	buckets.put(txn, s)
 }
 
-// Image returns one image.
-func (v View) Image(id string) (Image, bool) {
-	if _, p := shelfFor(v.txn, id).find(id); p != nil {
+// Get returns one image.
+func (v ImageView) Get(id string) (Image, bool) {
+	if _, p := bucketFor(v.txn, id).find(id); p != nil {
 		return p.unpack(), true
 	}
 	return Image{}, false
@@ -115,7 +115,7 @@ func (v View) Image(id string) (Image, bool) {
 
 func allImages(txn *txn) iter.Seq[Image] {
 	return func(yield func(Image) bool) {
-		for s := range shelves.under(txn, byID, "") {
+		for s := range buckets.under(txn, byID, "") {
 			for _, p := range s.images() {
 				if !yield(p.unpack()) {
 					return
@@ -125,10 +125,10 @@ func allImages(txn *txn) iter.Seq[Image] {
 	}
 }
 
-// ImagesByUse yields all images, the least recently used first. Its cost follows the number taken.
-func (v View) ImagesByUse() iter.Seq[Image] {
+// ByUse yields all images, the least recently used first. Its cost follows the number taken.
+func (v ImageView) ByUse() iter.Seq[Image] {
 	return func(yield func(Image) bool) {
-		// open holds what is left of the shelves that were reached. Both levels have the oldest last.
+		// open holds what is left of the buckets that were reached. Both levels have the oldest last.
 		var open [][]packedImage
 		oldest := func(rest []packedImage) int64 { return rest[len(rest)-1].used() }
 		keep := func(rest []packedImage) {
@@ -149,7 +149,7 @@ func (v View) ImagesByUse() iter.Seq[Image] {
 			}
 			return true
 		}
-		for s := range shelves.under(v.txn, byUse, "") {
+		for s := range buckets.under(v.txn, byUse, "") {
 			if !yieldUpTo(s.oldest) {
 				return
 			}
@@ -173,12 +173,12 @@ func (img Image) counterKeys() [3]string {
 	return [3]string{imageCounter, contentCounter(img.Content), layerCounter(img.Layer)}
 }
 
-// ImageCount says how many images there are.
-func (v View) ImageCount() int { return v.counted(imageCounter) }
+// Count says how many images there are.
+func (v ImageView) Count() int { return View(v).counted(imageCounter) }
 
 // replaceImage puts the packed image, or nothing, in the place of the one with that ID.
 func (tx *tx) replaceImage(id string, with packedImage) {
-	s := shelfFor(tx.txn, id)
+	s := bucketFor(tx.txn, id)
 	at, old := s.find(id)
 	if old == nil && with == nil {
 		return
@@ -198,7 +198,7 @@ func (tx *tx) replaceImage(id string, with packedImage) {
 		}
 	}
 	s.packed = slices.Concat(s.packed[:at], with, s.packed[at+len(old):])
-	putShelf(tx.txn, s)
+	putBucket(tx.txn, s)
 }
 
 func (tx *tx) putImage(img Image)    { tx.replaceImage(img.ID, pack(nil, img)) }
@@ -237,14 +237,14 @@ func scanImage(text string) (img Image, ok bool) {
 	return img, ok && text == "" && badChecked == nil && badUsed == nil
 }
 
-// loader gathers a shelf's images before it writes the shelf, since a snapshot has them in order.
+// loader gathers a bucket's images before it writes the bucket, since a snapshot has them in order.
 func (imageTable) loader(tx *tx) (load func(json.RawMessage) error, finish func()) {
-	var s shelf
+	var s bucket
 	var last string
 	contents, layers, total := map[string]int{}, map[string]int{}, 0
 	flush := func() {
 		if len(s.packed) > 0 {
-			putShelf(tx.txn, shelf{prefix: s.prefix, packed: bytes.Clone(s.packed)})
+			putBucket(tx.txn, bucket{prefix: s.prefix, packed: bytes.Clone(s.packed)})
 		}
 	}
 	load = func(data json.RawMessage) error {
@@ -259,7 +259,7 @@ func (imageTable) loader(tx *tx) (load func(json.RawMessage) error, finish func(
 		if img.ID <= last {
 			return fmt.Errorf("%q is out of order", img.ID)
 		}
-		if prefix := img.ID[:min(len(img.ID), shelfPrefix)]; prefix != s.prefix {
+		if prefix := img.ID[:min(len(img.ID), bucketPrefix)]; prefix != s.prefix {
 			flush()
 			s.prefix, s.packed = prefix, s.packed[:0]
 		}

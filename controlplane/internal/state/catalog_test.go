@@ -16,7 +16,7 @@ func TestTheCatalogAgreesWithAMap(t *testing.T) {
 	r, s, want := rand.New(rand.NewPCG(1, 2)), NewStore(), map[string]Image{}
 	apply(t, s, PutImageLayer{Key: "k", Capture: Capture{ID: "layer"}})
 	for step := range 1500 {
-		// Few shelves with several images each, and IDs that are shorter than a shelf's prefix.
+		// Few buckets with several images each, and IDs that are shorter than a bucket's prefix.
 		id, used := fmt.Sprintf("m%o", r.IntN(300)*r.IntN(20)), int64(r.IntN(50))
 		switch img, known := want[id]; r.IntN(4) {
 		case 0:
@@ -30,19 +30,19 @@ func TestTheCatalogAgreesWithAMap(t *testing.T) {
 		default:
 			want[id] = Image{ID: id, Team: []string{"a", `"b\`}[r.IntN(2)], Content: fmt.Sprint(r.IntN(200)), Layer: "k", Checked: int64(step), Used: used}
 			put := PutImage{Images: []Image{want[id]}}
-			if disk, _ := s.View().ImageCaptures(want[id].Content); disk.ID == "" {
+			if disk, _ := s.View().Images().Captures(want[id].Content); disk.ID == "" {
 				put.Disk = Capture{ID: fmt.Sprint(step), DiskOnly: true, Image: want[id].Content}
 			}
 			apply(t, s, put)
 		}
-		if got, _ := s.View().Image(id); got != want[id] {
+		if got, _ := s.View().Images().Get(id); got != want[id] {
 			t.Fatalf("step %d: got %+v, want %+v", step, got, want[id])
 		}
 		if step%250 != 249 {
 			continue
 		}
 		for range 2 {
-			all, got := slices.Collect(s.View().ImagesByUse()), map[string]Image{}
+			all, got := slices.Collect(s.View().Images().ByUse()), map[string]Image{}
 			for _, img := range all {
 				got[img.ID] = img
 			}

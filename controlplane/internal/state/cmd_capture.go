@@ -31,14 +31,14 @@ func (c RecordCapture) apply(tx *tx) error {
 	if s := c.Snapshot; s.ID != "" {
 		s.Team, s.SandboxID, s.Capture, s.Parent = sb.Team, sb.ID, sb.Capture, sb.Snapshot
 		s.RootTemplateID, s.BuildID, s.Env = sb.RootTemplateID, sb.BuildID, sb.Env
-		tx.use(s.Team, 1, tx.snapshotUsage(s))
+		tx.use(s.Team, 1, tx.view().snapshotUsage(s))
 		snapshots.put(tx.txn, s)
 		if sb.Snapshot = s.ID; s.PolicyID != "" {
 			sb.CheckpointedAt = s.CreatedAt
 		}
 	}
 	tx.putSandbox(sb)
-	if all := slices.Collect(tx.Checkpoints(sb.ID)); c.KeepLast > 0 && len(all) > c.KeepLast {
+	if all := slices.Collect(tx.view().Checkpoints(sb.ID)); c.KeepLast > 0 && len(all) > c.KeepLast {
 		for _, s := range all[:len(all)-c.KeepLast] {
 			tx.deleteSnapshot(s.ID)
 		}
@@ -53,7 +53,7 @@ type MarkDurable struct {
 
 func (c MarkDurable) apply(tx *tx) error {
 	for _, id := range c.Captures {
-		if capture, ok := tx.Capture(id); ok && !capture.Lost {
+		if capture, ok := tx.view().Capture(id); ok && !capture.Lost {
 			capture.Holder = ""
 			captures.put(tx.txn, capture)
 			tx.advanceFallbacks(capture)
@@ -72,7 +72,7 @@ type LoseCapture struct {
 }
 
 func (c LoseCapture) apply(tx *tx) error {
-	capture, ok := tx.Capture(c.Capture)
+	capture, ok := tx.view().Capture(c.Capture)
 	if !ok || capture.Durable() {
 		return nil
 	}
@@ -82,7 +82,7 @@ func (c LoseCapture) apply(tx *tx) error {
 		tx.deleteSnapshot(s.ID)
 	}
 	for _, sb := range slices.Collect(sandboxes.where(tx.txn, byCapture, c.Capture)) {
-		if sb.Phase == Paused && tx.Restorable(sb) {
+		if sb.Phase == Paused && tx.view().Restorable(sb) {
 			tx.strand(sb, c.Keep, c.At)
 			tx.setBack(sb, c.Reason, c.At)
 		} else if sb.Phase == Paused {
@@ -94,7 +94,7 @@ func (c LoseCapture) apply(tx *tx) error {
 
 // CheckSnapshotName says whether the team may give the name to a new snapshot.
 func (v View) CheckSnapshotName(team, name string) error {
-	if _, err := v.Template(team, name); err == nil {
+	if _, err := v.Templates().Find(team, name); err == nil {
 		return rpc.Errorf(rpc.Conflict, "the name %q is taken by a template", name)
 	}
 	return nil
@@ -112,7 +112,7 @@ func (c PublishSnapshot) apply(tx *tx) error {
 		return rpc.Errorf(rpc.Internal, "the snapshot's capture was lost before it reached the store")
 	}
 	if s.Name != "" {
-		if err := tx.CheckSnapshotName(s.Team, s.Name); err != nil {
+		if err := tx.view().CheckSnapshotName(s.Team, s.Name); err != nil {
 			return err
 		}
 		if earlier, ok := snapshots.first(tx.txn, byName, key(s.Team, s.Name)); ok {

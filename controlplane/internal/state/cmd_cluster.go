@@ -13,7 +13,7 @@ type InitCluster struct {
 }
 
 func (c InitCluster) apply(tx *tx) error {
-	if _, ok := tx.Cluster(); ok {
+	if _, ok := tx.view().Cluster(); ok {
 		return rpc.Errorf(rpc.Conflict, "the cluster exists already")
 	}
 	clusters.put(tx.txn, c.Cluster)
@@ -27,7 +27,7 @@ type AddJoinToken struct {
 }
 
 func (c AddJoinToken) apply(tx *tx) error {
-	cluster, ok := tx.Cluster()
+	cluster, ok := tx.view().Cluster()
 	if !ok {
 		return rpc.Errorf(rpc.Conflict, "the cluster does not exist yet")
 	}
@@ -42,7 +42,7 @@ type AddHost struct {
 }
 
 func (c AddHost) apply(tx *tx) error {
-	if _, ok := tx.Host(c.Host.ID); !ok {
+	if _, ok := tx.view().Hosts().Get(c.Host.ID); !ok {
 		hosts.put(tx.txn, c.Host)
 	}
 	return nil

@@ -19,13 +19,13 @@ const (
 	Removed   Standing = "removed"  // final; what the host still has counts as lost
 )
 
-// FindHost returns a host that was not removed, by its ID or by a hostname that only it has.
-func (v View) FindHost(ref string) (found Host, err error) {
-	if h, ok := v.Host(ref); ok && h.Standing != Removed {
+// Find returns a host that was not removed, by its ID or by a hostname that only it has.
+func (v HostView) Find(ref string) (found Host, err error) {
+	if h, ok := v.Get(ref); ok && h.Standing != Removed {
 		return h, nil
 	}
 	err = notFound("host", ref)
-	for h := range v.Hosts() {
+	for h := range v.All() {
 		if h.Hostname != ref {
 			continue
 		}
@@ -37,8 +37,8 @@ func (v View) FindHost(ref string) (found Host, err error) {
 	return found, err
 }
 
-// Hosts yields all hosts that were not removed.
-func (v View) Hosts() iter.Seq[Host] {
+// All yields all hosts that were not removed.
+func (v HostView) All() iter.Seq[Host] {
 	return func(yield func(Host) bool) {
 		for h := range hosts.under(v.txn, byID, "") {
 			if h.Standing != Removed && !yield(h) {
@@ -48,8 +48,8 @@ func (v View) Hosts() iter.Seq[Host] {
 	}
 }
 
-// HostsIn yields the hosts that have a standing other than InService.
-func (v View) HostsIn(s Standing) iter.Seq[Host] { return hosts.where(v.txn, byPhase, string(s)) }
+// In yields the hosts that have a standing other than InService.
+func (v HostView) In(s Standing) iter.Seq[Host] { return hosts.where(v.txn, byPhase, string(s)) }
 
 // SetStanding cordons, uncordons, drains or removes a host.
 type SetStanding struct {
@@ -59,11 +59,11 @@ type SetStanding struct {
 }
 
 func (c SetStanding) apply(tx *tx) error {
-	h, err := tx.FindHost(c.Host)
+	h, err := tx.view().Hosts().Find(c.Host)
 	if err != nil {
 		return err
 	}
-	if err := tx.CheckNoVolumes(h.ID); err != nil && c.Standing == Removed {
+	if err := tx.view().Volumes().CheckNoneOn(h.ID); err != nil && c.Standing == Removed {
 		return err
 	}
 	h.Standing = c.Standing
@@ -100,21 +100,21 @@ func (v View) Restorable(sb Sandbox) bool {
 	return ok && sb.Lease > 0 && sb.Phase != Warm
 }
 
-// Displaced yields the sandboxes that Warren has paused and owes a new VM.
+// Displaced yields the sandboxes that Warren has paused, and must resume without a request.
 func (v View) Displaced() iter.Seq[Sandbox] { return sandboxes.under(v.txn, byPending, "") }
 
 // keepFallback holds on to a sandbox's last durable capture while a later one uploads.
 // Pruning would otherwise leave it with nothing in the store.
 func (tx *tx) keepFallback(old Sandbox, sb *Sandbox) {
 	tx.dropped = append(tx.dropped, old.Fallback)
-	if c, ok := tx.Capture(sb.Capture); !ok || c.Durable() || sb.Lease == 0 && !c.KeepsFallback {
+	if c, ok := tx.view().Capture(sb.Capture); !ok || c.Durable() || sb.Lease == 0 && !c.KeepsFallback {
 		sb.Fallback = ""
-	} else if before, ok := tx.Capture(old.Capture); ok && before.Durable() {
+	} else if before, ok := tx.view().Capture(old.Capture); ok && before.Durable() {
 		sb.Fallback = before.ID
 	}
 }
 
-// advanceFallbacks follows a capture's becoming durable.
+// advanceFallbacks updates sandboxes' fallbacks when a capture has become durable.
 func (tx *tx) advanceFallbacks(c Capture) {
 	var owners []string
 	for sb := range sandboxes.where(tx.txn, byCapture, c.ID) {
@@ -125,8 +125,8 @@ func (tx *tx) advanceFallbacks(c Capture) {
 		owners = append(owners, s.SandboxID)
 	}
 	for _, id := range owners {
-		sb, _ := tx.SandboxByID(id)
-		fallback, _ := tx.Capture(sb.Fallback)
+		sb, _ := tx.view().SandboxByID(id)
+		fallback, _ := tx.view().Capture(sb.Fallback)
 		// One from an earlier run may belong to a past that a rollback has undone.
 		if sb.Fallback != "" && (sb.Capture == c.ID || c.CreatedAt.After(sb.RunningSince) && c.CreatedAt.After(fallback.CreatedAt)) {
 			sb.Fallback = c.ID
@@ -167,7 +167,7 @@ func (c RestoreSandbox) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	if !tx.Restorable(sb) {
+	if !tx.view().Restorable(sb) {
 		return ErrStale
 	}
 	sb.Phase, sb.Dozing, sb.Epoch, sb.PausedAt = Paused, true, c.Epoch, c.At
@@ -177,7 +177,7 @@ func (c RestoreSandbox) apply(tx *tx) error {
 
 // setBack puts a paused, restorable sandbox into its last durable capture.
 func (tx *tx) setBack(sb Sandbox, reason string, at time.Time) {
-	c, _ := tx.LastDurable(sb)
+	c, _ := tx.view().LastDurable(sb)
 	sb.Capture, sb.Displaced = c.ID, sb.Dozing
 	sb.Restored = Restored{Count: sb.Restored.Count + 1, Reason: reason, At: at, StateOf: c.CreatedAt}
 	if c.CreatedAt.Before(sb.CreatedAt) {

@@ -75,7 +75,7 @@ func TestARemovedHostStaysRemoved(t *testing.T) {
 	refuse(t, s, SetStanding{"h", InService, at(1)}, rpc.NotFound)
 	refuse(t, s, add(sandbox("y", Running)), ErrStale)
 	refuse(t, s, RunSandbox{VM: vm("x", 1), Run: Run{Host: "h", Epoch: 2}}, ErrStale)
-	if v := s.View(); !v.Removed("h") || v.Removed("h2") || length(v.Hosts()) != 1 {
-		t.Errorf("the hosts are %v", slices.Collect(v.Hosts()))
+	if v := s.View(); !v.Members().Removed("h") || v.Members().Removed("h2") || length(v.Hosts().All()) != 1 {
+		t.Errorf("the hosts are %v", slices.Collect(v.Hosts().All()))
 	}
 }

@@ -24,7 +24,7 @@ type PutImageLayer struct {
 }
 
 func (c PutImageLayer) apply(tx *tx) error {
-	layer, known := tx.ImageLayer(c.Key)
+	layer, known := tx.view().Images().Layer(c.Key)
 	if !known {
 		if c.Capture.ID == "" || c.Parent != "" && !imageLayers.has(tx.txn, byID, c.Parent) {
 			return ErrImageGone
@@ -46,7 +46,7 @@ type EvictImageLayers struct {
 
 func (c EvictImageLayers) apply(tx *tx) error {
 	for _, key := range c.Keys {
-		if layer, ok := tx.ImageLayer(key); ok && !tx.ImageLayerInUse(key) {
+		if layer, ok := tx.view().Images().Layer(key); ok && !tx.view().Images().LayerInUse(key) {
 			tx.dropped = append(tx.dropped, layer.Capture)
 			imageLayers.delete(tx.txn, layer)
 		}
@@ -66,11 +66,11 @@ func (c PutImage) apply(tx *tx) error {
 		tx.addCapture(c.Disk)
 	}
 	for _, img := range c.Images {
-		if disk, _ := tx.ImageCaptures(img.Content); disk.ID == "" || !imageLayers.has(tx.txn, byID, img.Layer) {
+		if disk, _ := tx.view().Images().Captures(img.Content); disk.ID == "" || !imageLayers.has(tx.txn, byID, img.Layer) {
 			return ErrImageGone
 		}
 		// Of two pulls of a tag that overlap, the one that asked the registry last is right.
-		if old, _ := tx.Image(img.ID); old.Checked <= img.Checked {
+		if old, _ := tx.view().Images().Get(img.ID); old.Checked <= img.Checked {
 			tx.putImage(img)
 		}
 	}
@@ -83,7 +83,7 @@ type AddImageCapture struct {
 }
 
 func (c AddImageCapture) apply(tx *tx) error {
-	if !tx.heldByImage(c.Capture) {
+	if !tx.view().Images().holds(c.Capture) {
 		return ErrImageGone
 	}
 	tx.addCapture(c.Capture)
@@ -97,7 +97,7 @@ type TouchImage struct {
 }
 
 func (c TouchImage) apply(tx *tx) error {
-	if img, ok := tx.Image(c.ID); ok {
+	if img, ok := tx.view().Images().Get(c.ID); ok {
 		img.Used = max(img.Used, c.At)
 		tx.putImage(img)
 	}
@@ -123,7 +123,7 @@ type PutRegistryLogin struct {
 
 func (c PutRegistryLogin) apply(tx *tx) error {
 	registryLogins.put(tx.txn, c.Login)
-	if len(slices.Collect(tx.RegistryLogins(c.Login.Team))) > MaxRegistryLogins {
+	if len(slices.Collect(tx.view().Images().Logins(c.Login.Team))) > MaxRegistryLogins {
 		return rpc.Errorf(rpc.Conflict, "a team can have logins for at most %d registries", MaxRegistryLogins)
 	}
 	return nil
@@ -136,7 +136,7 @@ type DeleteRegistryLogin struct {
 }
 
 func (c DeleteRegistryLogin) apply(tx *tx) error {
-	login, ok := tx.RegistryLogin(c.Team, c.Registry)
+	login, ok := tx.view().Images().Login(c.Team, c.Registry)
 	if !ok {
 		return notFound("the login for registry", c.Registry)
 	}

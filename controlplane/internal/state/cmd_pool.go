@@ -13,7 +13,7 @@ type PutPool struct {
 func (c PutPool) apply(tx *tx) error {
 	p := c.Pool
 	if c.Replace {
-		old, err := tx.Pool(p.Team, p.ID)
+		old, err := tx.view().Pools().Find(p.Team, p.ID)
 		if err != nil {
 			return err
 		}
@@ -22,27 +22,27 @@ func (c PutPool) apply(tx *tx) error {
 			tx.leaveRules(old, c.Epoch)
 		}
 	}
-	if other, err := tx.Pool(p.Team, p.Name); err == nil && other.ID != p.ID {
+	if other, err := tx.view().Pools().Find(p.Team, p.Name); err == nil && other.ID != p.ID {
 		return rpc.Errorf(rpc.Conflict, "a pool named %q exists already", p.Name)
 	}
-	t, err := tx.Template(p.Team, p.TemplateID)
+	t, err := tx.view().Templates().Find(p.Team, p.TemplateID)
 	if err != nil {
 		return err
 	}
-	if other, ok := tx.PoolOf(p.Team, t.ID); ok && other.ID != p.ID {
+	if other, ok := tx.view().Pools().OfTemplate(p.Team, t.ID); ok && other.ID != p.ID {
 		return rpc.Errorf(rpc.Conflict, "template %q has the pool %q already", t.Name, other.Name)
 	}
 	if p.PolicyID != "" {
-		if _, err := tx.Policy(p.Team, p.PolicyID); err != nil {
+		if _, err := tx.view().Pools().Policy(p.Team, p.PolicyID); err != nil {
 			return err
 		}
 	}
 	tx.forgetFormerPool(p.Team, t.ID)
-	old, _ := tx.Pool(p.Team, p.ID)
+	old, _ := tx.view().Pools().Find(p.Team, p.ID)
 	if pools.put(tx.txn, p); p.Warm <= old.Warm && p.TemplateID == old.TemplateID {
 		return nil
 	}
-	return tx.checkWarm(p.Team)
+	return tx.view().Teams().checkWarm(p.Team)
 }
 
 // DeletePool deletes a pool and its warm sandboxes.
@@ -54,7 +54,7 @@ type DeletePool struct {
 }
 
 func (c DeletePool) apply(tx *tx) error {
-	p, err := tx.Pool(c.Team, c.ID)
+	p, err := tx.view().Pools().Find(c.Team, c.ID)
 	if err != nil {
 		return err
 	}
@@ -73,13 +73,13 @@ type PutPolicy struct {
 func (c PutPolicy) apply(tx *tx) error {
 	p := c.Policy
 	if c.Replace {
-		old, err := tx.Policy(p.Team, p.ID)
+		old, err := tx.view().Pools().Policy(p.Team, p.ID)
 		if err != nil {
 			return err
 		}
 		p.CreatedAt = old.CreatedAt
 	}
-	if other, err := tx.Policy(p.Team, p.Name); err == nil && other.ID != p.ID {
+	if other, err := tx.view().Pools().Policy(p.Team, p.Name); err == nil && other.ID != p.ID {
 		return rpc.Errorf(rpc.Conflict, "a snapshot policy named %q exists already", p.Name)
 	}
 	policies.put(tx.txn, p)
@@ -93,7 +93,7 @@ type DeletePolicy struct {
 }
 
 func (c DeletePolicy) apply(tx *tx) error {
-	p, err := tx.Policy(c.Team, c.ID)
+	p, err := tx.view().Pools().Policy(c.Team, c.ID)
 	if err != nil {
 		return err
 	}

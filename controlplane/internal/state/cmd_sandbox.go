@@ -11,8 +11,8 @@ import (
 var ErrStale = rpc.Errorf(rpc.Conflict, "the sandbox changed during the call")
 
 // CheckRoom says whether the pool of the team's template, if any, has room for more running sandboxes.
-func (v View) CheckRoom(team, templateID string, more int) error {
-	if p, ok := v.PoolOf(team, templateID); ok && p.MaxSandboxes > 0 && v.Count(p, Running)+more > p.MaxSandboxes {
+func (v PoolView) CheckRoom(team, templateID string, more int) error {
+	if p, ok := v.OfTemplate(team, templateID); ok && p.MaxSandboxes > 0 && View(v).Count(p, Running)+more > p.MaxSandboxes {
 		return rpc.Errorf(rpc.Busy, "pool %q is at its limit of %d running sandboxes", p.Name, p.MaxSandboxes)
 	}
 	return nil
@@ -20,7 +20,7 @@ func (v View) CheckRoom(team, templateID string, more int) error {
 
 // current returns the sandbox if it has not ended and vm is its present or last run.
 func (tx *tx) current(vm hostrpc.VM) (Sandbox, error) {
-	sb, ok := tx.SandboxByID(vm.Sandbox)
+	sb, ok := tx.view().SandboxByID(vm.Sandbox)
 	switch {
 	case !ok:
 		return sb, notFound("sandbox", vm.Sandbox)
@@ -48,7 +48,7 @@ type AddSandboxes struct {
 }
 
 func (c AddSandboxes) apply(tx *tx) error {
-	source, _ := tx.SandboxByID(c.ForkOf)
+	source, _ := tx.view().SandboxByID(c.ForkOf)
 	for _, sb := range c.Sandboxes {
 		if c.ForkOf != "" {
 			sb.Snapshot = source.Snapshot
@@ -64,17 +64,17 @@ func (c AddSandboxes) apply(tx *tx) error {
 }
 
 func (tx *tx) admit(sb Sandbox) error {
-	if sandboxes.has(tx.txn, byID, sb.ID) || tx.Removed(sb.Host) {
+	if sandboxes.has(tx.txn, byID, sb.ID) || tx.view().Members().Removed(sb.Host) {
 		return ErrStale
 	}
 	if err := tx.needCapture(sb.Capture); err != nil {
 		return err
 	}
 	if sb.Phase != Warm {
-		return tx.CheckRoom(sb.Team, sb.TemplateID, 1)
+		return tx.view().Pools().CheckRoom(sb.Team, sb.TemplateID, 1)
 	}
 	t, _ := templates.first(tx.txn, byID, sb.TemplateID)
-	if _, ok := tx.PoolOf(sb.Team, sb.TemplateID); !ok || t.Active.ID != sb.BuildID {
+	if _, ok := tx.view().Pools().OfTemplate(sb.Team, sb.TemplateID); !ok || t.Active.ID != sb.BuildID {
 		return ErrStale
 	}
 	return nil
@@ -89,7 +89,7 @@ func (c ClaimSandbox) apply(tx *tx) error {
 	if _, err := tx.currentIn(c.Sandbox.VM(), Warm); err != nil {
 		return ErrStale
 	}
-	if err := tx.CheckRoom(c.Sandbox.Team, c.Sandbox.TemplateID, 1); err != nil {
+	if err := tx.view().Pools().CheckRoom(c.Sandbox.Team, c.Sandbox.TemplateID, 1); err != nil {
 		return err
 	}
 	tx.putSandbox(c.Sandbox)
@@ -182,17 +182,17 @@ func (c RunSandbox) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	if tx.Removed(c.Run.Host) {
+	if tx.view().Members().Removed(c.Run.Host) {
 		return ErrStale
 	}
 	if sb.Phase == Paused {
-		if err := tx.CheckRoom(sb.Team, sb.TemplateID, 1); err != nil {
+		if err := tx.view().Pools().CheckRoom(sb.Team, sb.TemplateID, 1); err != nil {
 			return err
 		}
 		sb.CheckpointedAt = sb.CheckpointedAt.Add(c.At.Sub(sb.PausedAt))
 	}
 	if c.Snapshot != "" {
-		s, err := tx.Snapshot(sb.Team, c.Snapshot)
+		s, err := tx.view().Snapshot(sb.Team, c.Snapshot)
 		if err != nil {
 			return err
 		}
@@ -239,10 +239,10 @@ func (v View) CheckDelete(team, id string) error {
 }
 
 func (c DeleteSandbox) apply(tx *tx) error {
-	if err := tx.CheckDelete(c.Team, c.ID); err != nil {
+	if err := tx.view().CheckDelete(c.Team, c.ID); err != nil {
 		return err
 	}
-	sb, _ := tx.SandboxByID(c.ID)
+	sb, _ := tx.view().SandboxByID(c.ID)
 	if sb.Phase == Ended {
 		sb.End.Acknowledged = true
 		tx.putSandbox(sb)

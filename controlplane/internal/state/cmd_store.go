@@ -28,7 +28,7 @@ func (v View) StoreRecord() StoreRecord {
 func (v View) Unconfirmed() bool { return v.StoreRecord().RestoredTerm != 0 }
 
 func (tx *tx) putStoreRecord(r StoreRecord) error {
-	cluster, ok := tx.Cluster()
+	cluster, ok := tx.view().Cluster()
 	if !ok {
 		return rpc.Errorf(rpc.Conflict, "the cluster does not exist yet")
 	}
@@ -46,7 +46,7 @@ type SetStore struct {
 }
 
 func (c SetStore) apply(tx *tx) error {
-	r := tx.StoreRecord()
+	r := tx.view().StoreRecord()
 	if !r.Equal(c.Was) {
 		return ErrStoreChanged
 	}
@@ -67,17 +67,17 @@ func (c StartOverInStore) apply(tx *tx) error {
 	if err := c.SetStore.apply(tx); err != nil {
 		return err
 	}
-	if err := tx.CheckOnlyBaseIsStored(); err != nil {
+	if err := tx.view().CheckOnlyBaseIsStored(); err != nil {
 		return err
 	}
-	base, err := tx.Template(SystemTeam, BaseTemplate)
+	base, err := tx.view().Templates().Find(SystemTeam, BaseTemplate)
 	if err != nil {
 		return err
 	}
 	base.Attempt = c.Base
 	tx.activate(base, Build{}, base.TaggedAt)
-	r := tx.StoreRecord()
-	if !tx.Unconfirmed() {
+	r := tx.view().StoreRecord()
+	if !tx.view().Unconfirmed() {
 		r.Collector = c.Collector
 	}
 	return tx.putStoreRecord(r)
@@ -85,7 +85,7 @@ func (c StartOverInStore) apply(tx *tx) error {
 
 // CheckOnlyBaseIsStored names something that the cluster could not make again in an empty store.
 func (v View) CheckOnlyBaseIsStored() error {
-	base, _ := v.Template(SystemTeam, BaseTemplate)
+	base, _ := v.Templates().Find(SystemTeam, BaseTemplate)
 	for sb := range sandboxes.under(v.txn, byID, "") {
 		if sb.Phase != Ended && sb.Phase != Warm {
 			return rpc.Errorf(rpc.Conflict, "the cluster has sandbox %s", sb.ID)
@@ -120,7 +120,7 @@ type BeginRestore struct {
 }
 
 func (c BeginRestore) apply(tx *tx) error {
-	r := tx.StoreRecord()
+	r := tx.view().StoreRecord()
 	r.Collector, r.RestoredTerm = c.Collector, c.Term
 	return tx.putStoreRecord(r)
 }
@@ -129,7 +129,7 @@ func (c BeginRestore) apply(tx *tx) error {
 type ConfirmRestore struct{}
 
 func (ConfirmRestore) apply(tx *tx) error {
-	r := tx.StoreRecord()
+	r := tx.view().StoreRecord()
 	r.RestoredTerm = 0
 	return tx.putStoreRecord(r)
 }

@@ -10,13 +10,13 @@ import (
 // ErrBuildGone refuses a command about a build that was replaced, or whose template was deleted.
 var ErrBuildGone = rpc.Errorf(rpc.Conflict, "the build was replaced or its template was deleted")
 
-// CheckTemplateName says whether the team may give the name to the template with that ID.
+// CheckName says whether the team may give the name to the template with that ID.
 // Templates and snapshots share their names, since a sandbox can be created from either.
-func (v View) CheckTemplateName(team, name, id string) error {
-	if t, err := v.Template(team, name); err == nil && t.ID != id {
+func (v TemplateView) CheckName(team, name, id string) error {
+	if t, err := v.Find(team, name); err == nil && t.ID != id {
 		return rpc.Errorf(rpc.Conflict, "the name %q is taken by a template", name)
 	}
-	if _, err := v.Snapshot(team, name); err == nil {
+	if _, err := View(v).Snapshot(team, name); err == nil {
 		return rpc.Errorf(rpc.Conflict, "the name %q is taken by a snapshot", name)
 	}
 	return nil
@@ -28,7 +28,7 @@ type AddTemplate struct {
 }
 
 func (c AddTemplate) apply(tx *tx) error {
-	if err := tx.CheckTemplateName(c.Template.Team, c.Template.Name, ""); err != nil {
+	if err := tx.view().Templates().CheckName(c.Template.Team, c.Template.Name, ""); err != nil {
 		return err
 	}
 	tx.putTemplate(c.Template)
@@ -51,16 +51,16 @@ func (c UpdateTemplate) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	if err := tx.CheckTemplateName(c.Team, c.Name, t.ID); err != nil {
+	if err := tx.view().Templates().CheckName(c.Team, c.Name, t.ID); err != nil {
 		return err
 	}
 	if t.Of != "" {
 		return rpc.Errorf(rpc.Invalid, "%q is a tag, and only a whole template can be updated", t.Name)
 	}
 	if c.RememberName && c.Name != t.Name {
-		tx.rememberNames(c.At, slices.Collect(tx.Tags(t))...)
+		tx.rememberNames(c.At, slices.Collect(tx.view().Templates().Tags(t))...)
 	}
-	for tagged := range tx.Tags(t) {
+	for tagged := range tx.view().Templates().Tags(t) {
 		if tagged.Of != "" {
 			tagged.Name = c.Name + ":" + tagged.Tag()
 			tx.putTemplate(tagged)
@@ -91,7 +91,7 @@ func (tx *tx) checkCircle(t Template, b Build) error {
 }
 
 func (tx *tx) ownTemplate(team, id string) (Template, error) {
-	t, err := tx.Template(team, id)
+	t, err := tx.view().Templates().Find(team, id)
 	if err == nil && t.Team != team {
 		err = rpc.Errorf(rpc.Conflict, "template %q is built in, and cannot be changed or deleted", t.Name)
 	}
@@ -110,8 +110,8 @@ func (c DeleteTemplate) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	tx.rememberNames(c.At, slices.Collect(tx.Tags(t))...)
-	for tagged := range tx.Tags(t) {
+	tx.rememberNames(c.At, slices.Collect(tx.view().Templates().Tags(t))...)
+	for tagged := range tx.view().Templates().Tags(t) {
 		if err := tx.deleteTemplate(tagged); err != nil {
 			return err
 		}
@@ -120,7 +120,7 @@ func (c DeleteTemplate) apply(tx *tx) error {
 }
 
 func (tx *tx) deleteTemplate(t Template) error {
-	if p, ok := tx.PoolOf(t.Team, t.ID); ok {
+	if p, ok := tx.view().Pools().OfTemplate(t.Team, t.ID); ok {
 		return rpc.Errorf(rpc.Conflict, "template %q is used by pool %q", t.Name, p.Name)
 	}
 	tx.dropped = append(tx.dropped, t.captures()...)
@@ -192,7 +192,7 @@ func (c FinishBuild) apply(tx *tx) error {
 	tags := b.OtherTags
 	b.Captures, b.OtherTags = []string{c.Capture.ID}, nil
 	tx.activate(t, b, time.Time{})
-	return tx.assign(tx.whole(t), tags, b, c.At)
+	return tx.assign(tx.view().Templates().whole(t), tags, b, c.At)
 }
 
 // AddClassCapture gives the active build a capture for one more class of host.

@@ -205,7 +205,7 @@ func (s *Store) Restore(r io.Reader) error {
 	if err := checkVersion(header.Version); err != nil {
 		return fmt.Errorf("read the snapshot: %w", err)
 	}
-	tx := &tx{View: View{newTxn()}}
+	tx := &tx{txn: newTxn()}
 	loaders := map[string]func(json.RawMessage) error{}
 	var finishers []func()
 	for _, t := range storedTables {
@@ -237,7 +237,7 @@ func (s *Store) Restore(r io.Reader) error {
 	for r := range auditRuns.under(tx.txn, byID, "") {
 		tx.countAudit(r)
 	}
-	for team, u := range tx.countUsage() {
+	for team, u := range tx.view().Teams().countUsage() {
 		usages.put(tx.txn, teamUsage{team, u})
 	}
 	s.db.Store(tx.txn.seal())

@@ -67,8 +67,8 @@ var (
 	registryLogins = table[RegistryLogin]{name: "registry_login", id: func(l *RegistryLogin) string { return key(l.Team, l.Registry) }}
 )
 
-// ImageCaptures returns the disk of an image's content, and its booted machine for each class of host.
-func (v View) ImageCaptures(content string) (disk Capture, booted []Capture) {
+// Captures returns the disk of an image's content, and its booted machine for each class of host.
+func (v ImageView) Captures(content string) (disk Capture, booted []Capture) {
 	for c := range captures.where(v.txn, byContent, content) {
 		if c.DiskOnly {
 			disk = c
@@ -79,27 +79,27 @@ func (v View) ImageCaptures(content string) (disk Capture, booted []Capture) {
 	return disk, booted
 }
 
-// ImageLayer returns one layer.
-func (v View) ImageLayer(key string) (ImageLayer, bool) { return imageLayers.first(v.txn, byID, key) }
+// Layer returns one layer.
+func (v ImageView) Layer(key string) (ImageLayer, bool) { return imageLayers.first(v.txn, byID, key) }
 
-// ImageLayers yields all layers.
-func (v View) ImageLayers() iter.Seq[ImageLayer] { return imageLayers.under(v.txn, byID, "") }
+// Layers yields all layers.
+func (v ImageView) Layers() iter.Seq[ImageLayer] { return imageLayers.under(v.txn, byID, "") }
 
-// ImageLayerInUse reports whether an image or another layer lies on the layer.
-func (v View) ImageLayerInUse(key string) bool {
-	return v.counted(layerCounter(key)) > 0 || imageLayers.has(v.txn, byParent, key)
+// LayerInUse reports whether an image or another layer lies on the layer.
+func (v ImageView) LayerInUse(key string) bool {
+	return View(v).counted(layerCounter(key)) > 0 || imageLayers.has(v.txn, byParent, key)
 }
 
-func (v View) heldByImage(c Capture) bool {
-	return imageLayers.has(v.txn, byCapture, c.ID) || c.Image != "" && v.counted(contentCounter(c.Image)) > 0
+func (v ImageView) holds(c Capture) bool {
+	return imageLayers.has(v.txn, byCapture, c.ID) || c.Image != "" && View(v).counted(contentCounter(c.Image)) > 0
 }
 
-// RegistryLogin returns the team's credentials for a registry.
-func (v View) RegistryLogin(team, registry string) (RegistryLogin, bool) {
+// Login returns the team's credentials for a registry.
+func (v ImageView) Login(team, registry string) (RegistryLogin, bool) {
 	return registryLogins.first(v.txn, byID, key(team, registry))
 }
 
-// RegistryLogins yields the team's credentials, by registry.
-func (v View) RegistryLogins(team string) iter.Seq[RegistryLogin] {
+// Logins yields the team's credentials, by registry.
+func (v ImageView) Logins(team string) iter.Seq[RegistryLogin] {
 	return registryLogins.under(v.txn, byID, team+"/")
 }

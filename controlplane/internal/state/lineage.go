@@ -88,9 +88,9 @@ func (p FormerPool) binds(a Ancestor) bool {
 
 // RulesOf returns all the rules that bind a lineage of the team's. A tag that has a pool of its own
 // goes by that pool alone, and any other by the pools of all its template's tags.
-func (v View) RulesOf(team string, l Lineage) (all []Rules) {
+func (v PoolView) RulesOf(team string, l Lineage) (all []Rules) {
 	for _, a := range l {
-		if own, ok := v.PoolOf(team, a.Template); ok {
+		if own, ok := v.OfTemplate(team, a.Template); ok {
 			all = append(all, own.Rules())
 			continue
 		}
@@ -113,11 +113,11 @@ func (v View) RulesOf(team string, l Lineage) (all []Rules) {
 }
 
 // HasRules reports whether any of the team's pools or former pools has rules.
-func (v View) HasRules(team string) bool {
+func (v PoolView) HasRules(team string) bool {
 	return pools.has(v.txn, byRules, team) || formerPools.has(v.txn, byID+"_prefix", team+"/")
 }
 
-// leaveRules keeps the rules of a pool that leaves its template. Commands of version 1 have no epoch.
+// leaveRules records a FormerPool for a pool that leaves its template. Commands of version 1 have no epoch.
 func (tx *tx) leaveRules(p Pool, epoch uint64) {
 	if t, _ := templates.first(tx.txn, byID, p.TemplateID); epoch > 0 && !p.Rules().none() {
 		formerPools.put(tx.txn, FormerPool{Team: p.Team, Template: t.ID, Of: t.Of, Rules: p.Rules(), Epoch: epoch})
@@ -131,7 +131,7 @@ func (tx *tx) forgetFormerPool(team, templateID string) {
 }
 
 // UnusedFormerPools yields the former pools whose templates are gone, and that bind nothing.
-func (v View) UnusedFormerPools() iter.Seq[FormerPool] {
+func (v PoolView) UnusedFormerPools() iter.Seq[FormerPool] {
 	return func(yield func(FormerPool) bool) {
 		for p := range formerPools.under(v.txn, byID, "") {
 			if !templates.has(v.txn, byID, p.Template) && !v.bindsAnything(p) && !yield(p) {
@@ -141,20 +141,20 @@ func (v View) UnusedFormerPools() iter.Seq[FormerPool] {
 	}
 }
 
-func (v View) bindsAnything(p FormerPool) bool {
+func (v PoolView) bindsAnything(p FormerPool) bool {
 	for t := range templates.under(v.txn, byName, p.Team+"/") {
 		// A build's lineage is recorded only when it ends.
 		if t.Building() || slices.ContainsFunc(t.Active.Traits.Lineage, p.binds) {
 			return true
 		}
 	}
-	for s := range v.Snapshots(p.Team, Position{}) {
-		if slices.ContainsFunc(v.SnapshotLineage(s), p.binds) {
+	for s := range View(v).Snapshots(p.Team, Position{}) {
+		if slices.ContainsFunc(View(v).SnapshotLineage(s), p.binds) {
 			return true
 		}
 	}
-	for sb := range v.Sandboxes(p.Team, Position{}, true) {
-		if sb.Phase != Ended && slices.ContainsFunc(v.LineageOf(sb.Origin), p.binds) {
+	for sb := range View(v).Sandboxes(p.Team, Position{}, true) {
+		if sb.Phase != Ended && slices.ContainsFunc(View(v).LineageOf(sb.Origin), p.binds) {
 			return true
 		}
 	}

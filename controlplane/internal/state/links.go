@@ -33,8 +33,8 @@ func (l Links) MayRead(registry string) bool {
 }
 
 // LinksOf returns the links of a capture. One that all teams share has none.
-func (v View) LinksOf(capture string) Links {
-	c, _ := v.Capture(capture)
+func (v ImageView) LinksOf(capture string) Links {
+	c, _ := View(v).Capture(capture)
 	if c.Team == SystemTeam {
 		return NoLinks
 	}
@@ -45,7 +45,7 @@ func (v View) LinksOf(capture string) Links {
 // A build can add drives, so its captures bring their own.
 func (tx *tx) inheritLinks(c Capture) Capture {
 	if c.Links == "" && !c.Durable() {
-		parent, _ := tx.Capture(c.Parent)
+		parent, _ := tx.view().Capture(c.Parent)
 		c.Links = parent.Links
 	}
 	return c

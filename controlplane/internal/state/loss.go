@@ -45,17 +45,17 @@ var stranded = table[Stranded]{name: "stranded", id: func(s *Stranded) string { 
 }}
 
 // Stranded returns what the host has yet to hand in of the sandbox.
-func (v View) Stranded(host, sandboxID string) (Stranded, bool) {
+func (v HostView) Stranded(host, sandboxID string) (Stranded, bool) {
 	return stranded.first(v.txn, byID, key(host, sandboxID))
 }
 
 // StrandedOn yields all that the host has yet to hand in.
-func (v View) StrandedOn(host string) iter.Seq[Stranded] {
+func (v HostView) StrandedOn(host string) iter.Seq[Stranded] {
 	return stranded.under(v.txn, byID, host+"/")
 }
 
 // AllStranded yields all that lost hosts have yet to hand in, the first to expire first.
-func (v View) AllStranded() iter.Seq[Stranded] { return stranded.under(v.txn, byDeadline, "") }
+func (v HostView) AllStranded() iter.Seq[Stranded] { return stranded.under(v.txn, byDeadline, "") }
 
 // ExpiringSnapshots yields the snapshots that have an expiry, soonest first.
 func (v View) ExpiringSnapshots() iter.Seq[Snapshot] { return snapshots.under(v.txn, byDeadline, "") }
@@ -79,14 +79,14 @@ func (tx *tx) endKeeping(sb Sandbox, end End, k Keep) {
 // keepLastDurable returns the ID of a snapshot with the sandbox's last durable capture, or "" if
 // that is only its template's or image's.
 func (tx *tx) keepLastDurable(sb Sandbox, until time.Time) string {
-	c, _ := tx.LastDurable(sb)
+	c, _ := tx.view().LastDurable(sb)
 	if _, ok := ids.CapturedSandbox(c.ID); !ok {
 		return ""
 	}
-	if s, err := tx.Snapshot(sb.Team, sb.Snapshot); err == nil && s.Capture == c.ID && s.PolicyID == "" && s.ExpiresAt.IsZero() {
+	if s, err := tx.view().Snapshot(sb.Team, sb.Snapshot); err == nil && s.Capture == c.ID && s.PolicyID == "" && s.ExpiresAt.IsZero() {
 		return s.ID
 	}
-	s := tx.snapshotOf(sb)
+	s := tx.view().snapshotOf(sb)
 	s.ID, s.Capture, s.Parent, s.CreatedAt, s.ExpiresAt = ids.KeptSnapshot(sb.ID), c.ID, sb.Snapshot, c.CreatedAt, until
 	snapshots.put(tx.txn, s)
 	return s.ID
@@ -97,9 +97,9 @@ func (tx *tx) strand(sb Sandbox, k Keep, at time.Time) {
 	if !k.HostMayReturn {
 		return
 	}
-	base, _ := tx.LastDurable(sb)
-	s := Stranded{Host: sb.Host, Run: sb.Run, Running: sb.HasVM(), Base: base.ID, Snapshot: tx.snapshotOf(sb), LostAt: at, Until: k.Until}
-	if c, _ := tx.Capture(sb.Capture); !c.Durable() {
+	base, _ := tx.view().LastDurable(sb)
+	s := Stranded{Host: sb.Host, Run: sb.Run, Running: sb.HasVM(), Base: base.ID, Snapshot: tx.view().snapshotOf(sb), LostAt: at, Until: k.Until}
+	if c, _ := tx.view().Capture(sb.Capture); !c.Durable() {
 		s.Capture = c
 	}
 	tx.dropStranded(sb.Host, sb.ID)
@@ -107,7 +107,7 @@ func (tx *tx) strand(sb Sandbox, k Keep, at time.Time) {
 }
 
 func (tx *tx) dropStranded(host, sandboxID string) {
-	if s, ok := tx.Stranded(host, sandboxID); ok {
+	if s, ok := tx.view().Hosts().Stranded(host, sandboxID); ok {
 		tx.dropped = append(tx.dropped, s.Base)
 		stranded.delete(tx.txn, s)
 	}
@@ -124,7 +124,7 @@ type HandIn struct {
 }
 
 func (c HandIn) apply(tx *tx) error {
-	was, ok := tx.Stranded(c.Host, c.Sandbox)
+	was, ok := tx.view().Hosts().Stranded(c.Host, c.Sandbox)
 	if tx.dropStranded(c.Host, c.Sandbox); !ok || c.Capture.ID == "" {
 		return nil
 	}
@@ -133,7 +133,7 @@ func (c HandIn) apply(tx *tx) error {
 	s.ID, s.Capture, s.CreatedAt, s.ExpiresAt = c.Snapshot, c.Capture.ID, c.Capture.CreatedAt, c.ExpiresAt
 	snapshots.put(tx.txn, s)
 	note := fmt.Sprintf("; the host has since returned, and the state that only it had is in snapshot %s", s.ID)
-	if sb, ok := tx.SandboxByID(c.Sandbox); ok {
+	if sb, ok := tx.view().SandboxByID(c.Sandbox); ok {
 		if sb.Phase == Ended {
 			sb.End.Reason += note
 		} else {
@@ -146,12 +146,12 @@ func (c HandIn) apply(tx *tx) error {
 
 // purgeKept deletes what Warren keeps for a team that is being deleted.
 func (tx *tx) purgeKept(team string) {
-	for _, s := range slices.Collect(tx.AllStranded()) {
+	for _, s := range slices.Collect(tx.view().Hosts().AllStranded()) {
 		if s.Snapshot.Team == team {
 			tx.dropStranded(s.Host, s.Snapshot.SandboxID)
 		}
 	}
-	for _, s := range slices.Collect(tx.ExpiringSnapshots()) {
+	for _, s := range slices.Collect(tx.view().ExpiringSnapshots()) {
 		if s.Team == team {
 			tx.deleteSnapshot(s.ID)
 		}

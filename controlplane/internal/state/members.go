@@ -49,22 +49,24 @@ var (
 )
 
 // Node returns one node.
-func (v View) Node(id string) (Node, bool) { return nodes.first(v.txn, byID, id) }
+func (v MemberView) Node(id string) (Node, bool) { return nodes.first(v.txn, byID, id) }
 
 // Nodes yields all nodes.
-func (v View) Nodes() iter.Seq[Node] { return nodes.under(v.txn, byID, "") }
+func (v MemberView) Nodes() iter.Seq[Node] { return nodes.under(v.txn, byID, "") }
 
 // Removed reports whether the node or host was removed.
-func (v View) Removed(id string) bool { return removals.has(v.txn, byID, id) }
+func (v MemberView) Removed(id string) bool { return removals.has(v.txn, byID, id) }
 
 // Removals yields the removals of nodes and hosts.
-func (v View) Removals() iter.Seq[Removal] { return removals.under(v.txn, byID, "") }
+func (v MemberView) Removals() iter.Seq[Removal] { return removals.under(v.txn, byID, "") }
 
 // JoinToken returns the token with that hash. It may have expired.
-func (v View) JoinToken(hash string) (JoinToken, bool) { return joinTokens.first(v.txn, byID, hash) }
+func (v MemberView) JoinToken(hash string) (JoinToken, bool) {
+	return joinTokens.first(v.txn, byID, hash)
+}
 
 // JoinTokens yields the tokens that are valid at the given time.
-func (v View) JoinTokens(at time.Time) iter.Seq[JoinToken] {
+func (v MemberView) JoinTokens(at time.Time) iter.Seq[JoinToken] {
 	return func(yield func(JoinToken) bool) {
 		for t := range joinTokens.under(v.txn, byID, "") {
 			if t.ExpiresAt.After(at) && !yield(t) {
@@ -76,8 +78,8 @@ func (v View) JoinTokens(at time.Time) iter.Seq[JoinToken] {
 
 // EndlessJoinTokens returns the hashes of the tokens that an earlier release made without an expiry,
 // and that have not been given one.
-func (v View) EndlessJoinTokens() []string {
-	cluster, _ := v.Cluster()
+func (v MemberView) EndlessJoinTokens() []string {
+	cluster, _ := View(v).Cluster()
 	for i, hash := range slices.Backward(cluster.JoinTokenHashes) {
 		if hash == TokensLimited {
 			return cluster.JoinTokenHashes[i+1:]
@@ -92,7 +94,7 @@ type PutNode struct {
 }
 
 func (c PutNode) apply(tx *tx) error {
-	if old, ok := tx.Node(c.Node.ID); ok {
+	if old, ok := tx.view().Members().Node(c.Node.ID); ok {
 		c.Node.JoinedAt = old.JoinedAt
 	}
 	nodes.put(tx.txn, c.Node)
@@ -106,11 +108,11 @@ type RemoveMember struct {
 }
 
 func (c RemoveMember) apply(tx *tx) error {
-	n, isNode := tx.Node(c.ID)
+	n, isNode := tx.view().Members().Node(c.ID)
 	if isNode {
 		nodes.delete(tx.txn, n)
 	}
-	if !tx.Removed(c.ID) {
+	if !tx.view().Members().Removed(c.ID) {
 		removals.put(tx.txn, Removal{ID: c.ID, Team: SystemTeam, Node: isNode, At: c.At})
 	}
 	return nil
@@ -139,7 +141,7 @@ type SetHostAddress struct {
 }
 
 func (c SetHostAddress) apply(tx *tx) error {
-	h, ok := tx.Host(c.ID)
+	h, ok := tx.view().Hosts().Get(c.ID)
 	if !ok {
 		return notFound("host", c.ID)
 	}

@@ -54,8 +54,8 @@ func (tx *tx) forgetNames(team string, keep int) {
 
 // templateNamed reports whether a template of the team's has or had exactly that name or ID, and
 // returns the image that it was made of.
-func (v View) templateNamed(team, name string) (image string, ok bool) {
-	if t, err := v.Template(team, name); err == nil {
+func (v TemplateView) templateNamed(team, name string) (image string, ok bool) {
+	if t, err := v.Find(team, name); err == nil {
 		return t.InForce().Recipe.Image, true
 	}
 	n, ok := formerNames.first(v.txn, byID, key(team, name))
@@ -73,7 +73,7 @@ func PlainName(team, ref string) string {
 
 // NamesImage reports whether a sandbox's source is an image. It must be written as only an image can
 // be, and must not be any tag of a snapshot, or of a template that the team has or had.
-func (v View) NamesImage(team, source string) bool {
+func (v TemplateView) NamesImage(team, source string) bool {
 	if !imageref.Unmistakable(source) {
 		return false
 	}
@@ -81,7 +81,7 @@ func (v View) NamesImage(team, source string) bool {
 		name, _, _ := strings.Cut(plain, ":")
 		_, isTemplate := v.templateNamed(team, name)
 		_, isTag := v.templateNamed(team, plain)
-		_, noSnapshot := v.Snapshot(team, name)
+		_, noSnapshot := View(v).Snapshot(team, name)
 		return !isTemplate && !isTag && noSnapshot != nil
 	}
 	return true
@@ -99,13 +99,13 @@ func SourceNotFound(source string) error {
 
 // CheckBuildImage refuses an image for t's build if it is written exactly as another template is or
 // was named. A template that was made of that very image leaves no doubt, and does not count.
-func (v View) CheckBuildImage(t Template, image string) error {
+func (v TemplateView) CheckBuildImage(t Template, image string) error {
 	ref, err := imageref.Parse(image)
 	if err != nil {
 		return nil //nolint:nilerr // the pull says what is wrong with it
 	}
 	name := PlainName(t.Team, image)
-	if own, err := v.Template(t.Team, name); err == nil && (own.ID == t.ID || v.whole(own).ID == v.whole(t).ID && own.InForce().ID == "") {
+	if own, err := v.Find(t.Team, name); err == nil && (own.ID == t.ID || v.whole(own).ID == v.whole(t).ID && own.InForce().ID == "") {
 		return nil // it is the template that is being built, or a tag of that which has no build
 	}
 	madeOf, isTemplate := v.templateNamed(t.Team, name)

@@ -16,14 +16,14 @@ func TestATeamsOldestFormerNamesMakeRoom(t *testing.T) {
 	apply(t, s, PutTeam{Team: Team{Name: "a"}})
 	lose("a-b", "first", 1)
 	lose("a", "first", 1)
-	full := &tx{View: View{s.db.Load().next()}}
+	full := &tx{txn: s.db.Load().next()}
 	for i := range MaxFormerNames - 1 {
 		formerNames.put(full.txn, formerName{Team: "a", Name: fmt.Sprint("n", i), At: at(2)})
 	}
 	s.db.Store(full.txn.seal())
 	want := func(team, source string, image bool) {
 		t.Helper()
-		if got := s.View().NamesImage(team, source); got != image {
+		if got := s.View().Templates().NamesImage(team, source); got != image {
 			t.Errorf("NamesImage(%q, %q) = %v", team, source, got)
 		}
 	}

@@ -79,7 +79,7 @@ type teamUsage struct {
 var usages = table[teamUsage]{name: "usage", id: func(u *teamUsage) string { return u.team }}
 
 // Usage returns what the team has.
-func (v View) Usage(team string) Usage {
+func (v TeamView) Usage(team string) Usage {
 	u, _ := usages.first(v.txn, byID, team)
 	return u.Usage
 }
@@ -91,13 +91,13 @@ type QuotaError struct{ error }
 // Unwrap returns the *rpc.Error.
 func (e QuotaError) Unwrap() error { return e.error }
 
-// CheckQuota says whether the team may grow by more, if it also has what is promised to others.
-func (v View) CheckQuota(team string, promised, more Usage) error {
+// CheckQuota says whether the team may grow by more, if it also has what is reserved for others.
+func (v TeamView) CheckQuota(team string, reserved, more Usage) error {
 	t, _ := teams.first(v.txn, byID, team)
 	if t.Quota == (Usage{}) {
 		return nil
 	}
-	has := v.Usage(team).Plus(1, promised)
+	has := v.Usage(team).Plus(1, reserved)
 	for _, d := range []struct {
 		what             string
 		code             rpc.Code
@@ -126,10 +126,10 @@ func (v View) CheckQuota(team string, promised, more Usage) error {
 }
 
 // checkWarm keeps a team from holding more warm sandboxes than it may run.
-func (v View) checkWarm(team string) error {
+func (v TeamView) checkWarm(team string) error {
 	var warm Usage
-	for p := range v.Pools(team) {
-		t, _ := v.Template(team, p.TemplateID)
+	for p := range View(v).Pools().OfTeam(team) {
+		t, _ := View(v).Templates().Find(team, p.TemplateID)
 		warm = warm.Plus(p.Warm, Sandbox{Phase: Running, Run: Run{Machine: t.InForce().Traits.Machine}}.Usage())
 	}
 	t, _ := teams.first(v.txn, byID, team)
@@ -166,22 +166,22 @@ func (tx *tx) settleUsage() error {
 		}
 		more := g.Usage
 		more.Paused = min(more.Paused, 0)
-		if err := tx.CheckQuota(g.team, Usage{}, more); err != nil {
+		if err := tx.view().Teams().CheckQuota(g.team, Usage{}, more); err != nil {
 			return err
 		}
-		usages.put(tx.txn, teamUsage{g.team, tx.Usage(g.team).Plus(1, g.Usage)})
+		usages.put(tx.txn, teamUsage{g.team, tx.view().Teams().Usage(g.team).Plus(1, g.Usage)})
 	}
 	return nil
 }
 
 // countUsage adds up what each team has.
-func (v View) countUsage() map[string]Usage {
+func (v TeamView) countUsage() map[string]Usage {
 	all := map[string]Usage{}
 	for sb := range sandboxes.under(v.txn, byID, "") {
 		all[sb.Team] = all[sb.Team].Plus(1, sb.Usage())
 	}
 	for s := range snapshots.under(v.txn, byID, "") {
-		all[s.Team] = all[s.Team].Plus(1, v.snapshotUsage(s))
+		all[s.Team] = all[s.Team].Plus(1, View(v).snapshotUsage(s))
 	}
 	for t := range templates.under(v.txn, byID, "") {
 		all[t.Team] = all[t.Team].Plus(1, t.usage())

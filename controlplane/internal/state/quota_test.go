@@ -22,7 +22,7 @@ func wantDisks(t *testing.T, s *Store, disks int) {
 	t.Helper()
 	restored := NewStore()
 	ensure.NoError(t, restored.Restore(bytes.NewReader(save(s.View()))))
-	if got, again := s.View().Usage("a").DiskMiB, restored.View().Usage("a").DiskMiB; got != disks*diskMiB || again != got {
+	if got, again := s.View().Teams().Usage("a").DiskMiB, restored.View().Teams().Usage("a").DiskMiB; got != disks*diskMiB || again != got {
 		t.Fatalf("the team has %d MiB of disk, and %d after a restore; want %d", got, again, disks*diskMiB)
 	}
 }

@@ -257,9 +257,9 @@ type Sandbox struct {
 	// Dozing marks a pause that the owner did not ask for, or was never told of. The sandbox keeps
 	// its deadline and wakes on its next request.
 	Dozing bool `json:"dozing,omitempty"`
-	// Displaced marks a dozing sandbox that has lost its place. It wakes without a request.
+	// Displaced marks a dozing sandbox that had to leave its host. It resumes without a request.
 	Displaced bool `json:"displaced,omitempty"`
-	// Idle marks a displaced sandbox that waits for room, and has no other paused to make it.
+	// Idle marks a displaced sandbox that waits for free room. No other is paused to make room for it.
 	Idle     bool     `json:"idle,omitempty"`
 	Restored Restored `json:"restored,omitzero"`
 	End      End      `json:"end,omitzero"`
@@ -296,7 +296,8 @@ type Origin struct {
 	Lineage Lineage `json:"lineage,omitempty"`
 }
 
-// Settings are what the owner chose. They last through pause, resume and rollback.
+// Settings are what the owner chose. They last through pause, resume and rollback, and a fork has
+// its parent's. api/settings.go reads and shows them, and vms.SettingsOf passes them on to the host.
 type Settings struct {
 	Env      map[string]string `json:"env,omitempty"`
 	Metadata map[string]string `json:"metadata,omitempty"`

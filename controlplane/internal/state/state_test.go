@@ -138,9 +138,9 @@ func TestTeamsDoNotSeeEachOther(t *testing.T) {
 	for _, team := range []string{"", "A", "ab", "b"} {
 		errs := []error{ensure.ErrorOf(v.Sandbox(team, "x"))}
 		for _, ref := range []string{"t", "web", "s", "saved", "r", "rules", "p"} {
-			errs = append(errs, ensure.ErrorOf(v.Template(team, ref)), ensure.ErrorOf(v.Snapshot(team, ref)), ensure.ErrorOf(v.Policy(team, ref)), ensure.ErrorOf(v.Pool(team, ref)))
+			errs = append(errs, ensure.ErrorOf(v.Templates().Find(team, ref)), ensure.ErrorOf(v.Snapshot(team, ref)), ensure.ErrorOf(v.Pools().Policy(team, ref)), ensure.ErrorOf(v.Pools().Find(team, ref)))
 		}
-		listed := length(v.Templates(team)) + length(v.Pools(team)) + length(v.Policies(team)) + length(v.Snapshots(team, Position{})) +
+		listed := length(v.Templates().OfTeam(team)) + length(v.Pools().OfTeam(team)) + length(v.Pools().Policies(team)) + length(v.Snapshots(team, Position{})) +
 			length(v.Sandboxes(team, Position{}, true)) + length(v.Sandboxes(team, Position{}, false))
 		if slices.Contains(errs, nil) || listed != 0 {
 			t.Errorf("team %q finds %v and lists %d records", team, errs, listed)
@@ -154,7 +154,7 @@ func length[T any](records iter.Seq[T]) int { return len(slices.Collect(records)
 
 func TestRecordsOfEndedSandboxesAreBounded(t *testing.T) {
 	s := withTemplate(t)
-	tx := &tx{View: View{s.db.Load().next()}}
+	tx := &tx{txn: s.db.Load().next()}
 	for i := range MaxEnded + 2 {
 		tx.endSandbox(sandbox(fmt.Sprint(i), Running), End{Cause: TimedOut, At: at(i)})
 	}
@@ -187,7 +187,7 @@ func randomCommand(r *rand.Rand, v View, step int) Command {
 		sb = all[r.IntN(len(all))]
 	}
 	capture := Capture{ID: fresh, Holder: "h", CreatedAt: at(step)}
-	t, _ := v.Template("a", "t")
+	t, _ := v.Templates().Find("a", "t")
 	child := sandbox(fresh, []Phase{Running, Warm}[r.IntN(2)])
 	child.Capture, child.BuildID, child.CreatedAt = t.Active.Captures[0], t.Active.ID, at(step/4)
 	claimed, fork := sb, sb
@@ -214,10 +214,10 @@ func checkInvariants(v View) error {
 			used[id] = true
 		}
 	}
-	for l := range v.ImageLayers() {
+	for l := range v.Images().Layers() {
 		used[l.Capture] = true
 	}
-	for img := range v.ImagesByUse() {
+	for img := range v.Images().ByUse() {
 		for _, k := range img.counterKeys() {
 			counts[k]++
 		}
@@ -225,10 +225,10 @@ func checkInvariants(v View) error {
 			used[c.ID] = true
 		}
 	}
-	for c := range v.CachedByExpiry() {
+	for c := range v.Templates().CachedByExpiry() {
 		used[c.Capture] = true
 	}
-	for s := range v.AllStranded() {
+	for s := range v.Hosts().AllStranded() {
 		if s.Base != "" {
 			used[s.Base] = true
 		}
@@ -258,7 +258,7 @@ func checkInvariants(v View) error {
 		counts[auditedCounter] += len(r.Entries)
 		counts[auditSeqCounter] = max(counts[auditSeqCounter], int(r.Entries[len(r.Entries)-1].Seq))
 	}
-	want := v.countUsage()
+	want := v.Teams().countUsage()
 	for u := range usages.under(v.txn, byID, "") {
 		want[u.team] = want[u.team].Plus(-1, u.Usage)
 	}

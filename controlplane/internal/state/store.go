@@ -37,7 +37,7 @@ func (s *Store) Released() <-chan struct{} { return s.released }
 
 // Apply runs one command. Only Raft calls it, in the order of the log.
 func (s *Store) Apply(c Command) error {
-	tx := &tx{View: View{s.db.Load().next()}}
+	tx := &tx{txn: s.db.Load().next()}
 	if err := c.apply(tx); err != nil {
 		return err
 	}

@@ -56,22 +56,22 @@ var (
 	}}
 )
 
-// Team returns one team.
-func (v View) Team(name string) (Team, error) {
+// Find returns one team.
+func (v TeamView) Find(name string) (Team, error) {
 	if t, ok := teams.first(v.txn, byID, name); ok && !t.Deleted {
 		return t, nil
 	}
 	if name != DefaultTeam {
 		return Team{}, notFound("team", name)
 	}
-	cluster, _ := v.Cluster()
+	cluster, _ := View(v).Cluster()
 	return Team{Name: name, CreatedAt: cluster.CreatedAt}, nil
 }
 
-// Teams yields the default team, and then the others by name.
-func (v View) Teams() iter.Seq[Team] {
+// All yields the default team, and then the others by name.
+func (v TeamView) All() iter.Seq[Team] {
 	return func(yield func(Team) bool) {
-		if first, _ := v.Team(DefaultTeam); !yield(first) {
+		if first, _ := v.Find(DefaultTeam); !yield(first) {
 			return
 		}
 		for t := range teams.under(v.txn, byID, "") {
@@ -83,13 +83,13 @@ func (v View) Teams() iter.Seq[Team] {
 }
 
 // Key returns an API key of any team. It may have expired.
-func (v View) Key(id string) (Key, bool) { return keys.first(v.txn, byID, id) }
+func (v TeamView) Key(id string) (Key, bool) { return keys.first(v.txn, byID, id) }
 
 // KeyByHash returns the API key with that hash. It may have expired.
-func (v View) KeyByHash(hash string) (Key, bool) { return keys.first(v.txn, byHash, hash) }
+func (v TeamView) KeyByHash(hash string) (Key, bool) { return keys.first(v.txn, byHash, hash) }
 
 // Keys yields the team's keys, oldest first.
-func (v View) Keys(team string) iter.Seq[Key] { return keys.under(v.txn, byTeam, team+"/") }
+func (v TeamView) Keys(team string) iter.Seq[Key] { return keys.under(v.txn, byTeam, team+"/") }
 
 // PutTeam adds a team or, with Replace, changes its quota.
 type PutTeam struct {
@@ -98,14 +98,14 @@ type PutTeam struct {
 }
 
 func (c PutTeam) apply(tx *tx) error {
-	switch old, err := tx.Team(c.Team.Name); {
+	switch old, err := tx.view().Teams().Find(c.Team.Name); {
 	case c.Replace && err != nil:
 		return err
 	case c.Replace:
 		c.Team.CreatedAt = old.CreatedAt
 	case err == nil || c.Team.Name == SystemTeam:
 		return rpc.Errorf(rpc.Conflict, "a team named %q exists already", c.Team.Name)
-	case len(slices.Collect(tx.Teams())) >= MaxTeams:
+	case len(slices.Collect(tx.view().Teams().All())) >= MaxTeams:
 		return rpc.Errorf(rpc.Conflict, "a cluster can have at most %d teams", MaxTeams)
 	case teams.has(tx.txn, byID, c.Team.Name):
 		tx.purgeTeam(c.Team.Name) // of what calls in flight added after its namesake was deleted
@@ -120,13 +120,13 @@ type DeleteTeam struct {
 }
 
 func (c DeleteTeam) apply(tx *tx) error {
-	if _, err := tx.Team(c.Name); err != nil {
+	if _, err := tx.view().Teams().Find(c.Name); err != nil {
 		return err
 	}
 	if c.Name == DefaultTeam {
 		return rpc.Errorf(rpc.Conflict, "team %q runs the cluster, and cannot be deleted", c.Name)
 	}
-	if what := tx.belongings(c.Name); what != "" {
+	if what := tx.view().Teams().belongings(c.Name); what != "" {
 		return rpc.Errorf(rpc.Conflict, "team %q still has %s", c.Name, what)
 	}
 	tx.purgeKept(c.Name)
@@ -136,7 +136,7 @@ func (c DeleteTeam) apply(tx *tx) error {
 }
 
 // belongings names one kind of the records that keep a team from being deleted.
-func (v View) belongings(team string) string {
+func (v TeamView) belongings(team string) string {
 	switch u := v.Usage(team); {
 	case u.Sandboxes+u.Paused > 0:
 		return "sandboxes"
@@ -157,16 +157,16 @@ func (v View) belongings(team string) string {
 // purgeTeam leaves nothing that a later team of the same name could use.
 func (tx *tx) purgeTeam(team string) {
 	tx.forgetNames(team, 0)
-	for _, k := range slices.Collect(tx.Keys(team)) {
+	for _, k := range slices.Collect(tx.view().Teams().Keys(team)) {
 		keys.delete(tx.txn, k)
 	}
-	for _, l := range slices.Collect(tx.RegistryLogins(team)) {
+	for _, l := range slices.Collect(tx.view().Images().Logins(team)) {
 		registryLogins.delete(tx.txn, l)
 	}
 	for _, c := range slices.Collect(cached.under(tx.txn, byID, team+"/")) {
 		tx.deleteCached(c)
 	}
-	for _, sb := range slices.Collect(tx.Sandboxes(team, Position{}, true)) {
+	for _, sb := range slices.Collect(tx.view().Sandboxes(team, Position{}, true)) {
 		tx.deleteSandbox(sb)
 	}
 	var owned []string
@@ -186,11 +186,11 @@ type AddKey struct {
 }
 
 func (c AddKey) apply(tx *tx) error {
-	if _, err := tx.Team(c.Key.Team); err != nil {
+	if _, err := tx.view().Teams().Find(c.Key.Team); err != nil {
 		return err
 	}
 	live := 0
-	for _, k := range slices.Collect(tx.Keys(c.Key.Team)) {
+	for _, k := range slices.Collect(tx.view().Teams().Keys(c.Key.Team)) {
 		if k.Expired(c.Key.CreatedAt) {
 			keys.delete(tx.txn, k)
 		} else {
@@ -210,13 +210,13 @@ type RevokeKey struct {
 }
 
 func (c RevokeKey) apply(tx *tx) error {
-	k, ok := tx.Key(c.ID)
+	k, ok := tx.view().Teams().Key(c.ID)
 	if !ok {
 		return notFound("key", c.ID)
 	}
 	keys.delete(tx.txn, k)
 	lasting := func(k Key) bool { return k.Team == DefaultTeam && k.Role == RoleAdmin && k.ExpiresAt.IsZero() }
-	if lasting(k) && !slices.ContainsFunc(slices.Collect(tx.Keys(DefaultTeam)), lasting) {
+	if lasting(k) && !slices.ContainsFunc(slices.Collect(tx.view().Teams().Keys(DefaultTeam)), lasting) {
 		return rpc.Errorf(rpc.Conflict, "key %s is the cluster's last admin key that does not expire; make another first", k.ID)
 	}
 	return nil

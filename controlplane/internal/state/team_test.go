@@ -53,7 +53,7 @@ func TestADeletedTeamLeavesNothingToItsNamesake(t *testing.T) {
 	refuse(t, s, AddKey{Key{ID: "late", Team: "a"}}, rpc.NotFound)
 	apply(t, s, PutRegistryLogin{RegistryLogin{Team: "a", Registry: "late"}}, PutTeam{Team: Team{Name: "a"}})
 	v := s.View()
-	if left := length(v.Keys("a")) + length(v.RegistryLogins("a")) + length(v.Sandboxes("a", Position{}, true)) + v.ImageCount(); left != 0 || captureIDs(v) != "layer" {
+	if left := length(v.Teams().Keys("a")) + length(v.Images().Logins("a")) + length(v.Sandboxes("a", Position{}, true)) + v.Images().Count(); left != 0 || captureIDs(v) != "layer" {
 		t.Errorf("%d records are left, and the captures %q", left, captureIDs(v))
 	}
 	refuse(t, s, DeleteTeam{DefaultTeam}, rpc.Conflict)
@@ -70,7 +70,7 @@ func TestTheLongestStreamOfTheAuditLogMakesRoom(t *testing.T) {
 	apply(t, s, run("a", true, 2))
 	for before, want := range map[uint64][]uint64{0: {9, 8, 7, 6, 2, 1}, 9: {8, 7, 6, 2, 1}, 6: {2, 1}, 1: nil} {
 		var got []uint64
-		for e := range s.View().Audit("a", before) {
+		for e := range s.View().Teams().Audit("a", before) {
 			got = append(got, e.Seq)
 		}
 		if !slices.Equal(got, want) {
@@ -81,7 +81,7 @@ func TestTheLongestStreamOfTheAuditLogMakesRoom(t *testing.T) {
 		apply(t, s, run("a", true, MaxAudited/10))
 	}
 	v := s.View()
-	if all, other, old := length(v.Audit("a", 0)), length(v.Audit("b", 0)), length(v.Audit("a", 10)); all > MaxAudited || other != 3 || old != 3 {
+	if all, other, old := length(v.Teams().Audit("a", 0)), length(v.Teams().Audit("b", 0)), length(v.Teams().Audit("a", 10)); all > MaxAudited || other != 3 || old != 3 {
 		t.Errorf("the team has %d entries, %d of them old, and the other team %d", all, old, other)
 	}
 	if err := checkInvariants(v); err != nil {

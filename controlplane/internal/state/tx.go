@@ -18,12 +18,15 @@ var ErrCaptureGone = rpc.Errorf(rpc.NotFound, "the template or snapshot was dele
 
 // tx is a command's transaction. Its methods keep the invariants that span tables.
 type tx struct {
-	View
+	txn *txn
 	// dropped lists captures that have lost a reference, or have just been added.
 	dropped []string
 	// growth is what the command adds to each team's usage.
 	growth []teamUsage
 }
+
+// view returns the state with the changes that the command has made so far.
+func (tx *tx) view() View { return View{tx.txn} }
 
 // releaseCaptures removes the records that nothing refers to any more.
 func (tx *tx) releaseCaptures() (released bool) {
@@ -31,8 +34,8 @@ func (tx *tx) releaseCaptures() (released bool) {
 		if cached.has(tx.txn, byCapture, id) || stranded.has(tx.txn, byCapture, id) {
 			continue
 		}
-		c, ok := tx.Capture(id)
-		if ok && !tx.heldByImage(c) && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
+		c, ok := tx.view().Capture(id)
+		if ok && !tx.view().Images().holds(c) && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
 			captures.delete(tx.txn, c)
 			released = true
 		}
@@ -42,7 +45,7 @@ func (tx *tx) releaseCaptures() (released bool) {
 
 // needCapture is the check that every new reference to an existing capture must pass.
 func (tx *tx) needCapture(id string) error {
-	if c, ok := tx.Capture(id); !ok || c.Lost {
+	if c, ok := tx.view().Capture(id); !ok || c.Lost {
 		return ErrCaptureGone
 	}
 	return nil
@@ -63,7 +66,7 @@ func (tx *tx) count(key string, delta int) {
 }
 
 func (tx *tx) putSandbox(sb Sandbox) {
-	if old, ok := tx.SandboxByID(sb.ID); ok {
+	if old, ok := tx.view().SandboxByID(sb.ID); ok {
 		tx.count(old.counterKey(), -1)
 		tx.use(old.Team, -1, old.Usage())
 		tx.dropped = append(tx.dropped, old.Capture)
@@ -92,12 +95,12 @@ func (tx *tx) endSandbox(sb Sandbox, end End) {
 	sb.Phase, sb.End = Ended, end
 	sb.Capture, sb.Snapshot, sb.Env, sb.Egress, sb.Dozing = "", "", nil, Egress{}, false
 	tx.putSandbox(sb)
-	for _, s := range slices.Collect(tx.Checkpoints(sb.ID)) {
+	for _, s := range slices.Collect(tx.view().Checkpoints(sb.ID)) {
 		tx.deleteSnapshot(s.ID)
 	}
 	for {
 		oldest, _ := sandboxes.first(tx.txn, byEnd+"_prefix", "")
-		if tx.counted(endedCounter) <= MaxEnded && end.At.Sub(oldest.End.At) <= EndedKeptFor {
+		if tx.view().counted(endedCounter) <= MaxEnded && end.At.Sub(oldest.End.At) <= EndedKeptFor {
 			return
 		}
 		tx.deleteSandbox(oldest)
@@ -119,7 +122,7 @@ func (tx *tx) deleteSnapshot(id string) {
 		tx.putSandbox(sb)
 	}
 	tx.dropped = append(tx.dropped, s.Capture)
-	tx.use(s.Team, -1, tx.snapshotUsage(s))
+	tx.use(s.Team, -1, tx.view().snapshotUsage(s))
 	snapshots.delete(tx.txn, s)
 }
 
@@ -133,7 +136,7 @@ func (tx *tx) putTemplate(t Template) {
 }
 
 func (tx *tx) dropWarm(p Pool) {
-	for _, sb := range slices.Collect(tx.SandboxesOf(p, Warm)) {
+	for _, sb := range slices.Collect(tx.view().SandboxesOf(p, Warm)) {
 		tx.deleteSandbox(sb)
 	}
 }

@@ -14,6 +14,48 @@ type View struct {
 	txn *txn
 }
 
+// ImageView is the part of a View about images, their layers, and registry logins.
+type ImageView View
+
+// Images returns that part of the view.
+func (v View) Images() ImageView { return ImageView(v) }
+
+// VolumeView is the part of a View about persistent volumes.
+type VolumeView View
+
+// Volumes returns that part of the view.
+func (v View) Volumes() VolumeView { return VolumeView(v) }
+
+// TeamView is the part of a View about teams, and their keys, usage and audit logs.
+type TeamView View
+
+// Teams returns that part of the view.
+func (v View) Teams() TeamView { return TeamView(v) }
+
+// HostView is the part of a View about hosts, and what is stranded on lost ones.
+type HostView View
+
+// Hosts returns that part of the view.
+func (v View) Hosts() HostView { return HostView(v) }
+
+// MemberView is the part of a View about nodes, join tokens, and the nodes and hosts that were removed.
+type MemberView View
+
+// Members returns that part of the view.
+func (v View) Members() MemberView { return MemberView(v) }
+
+// TemplateView is the part of a View about templates, their builds, and the build cache.
+type TemplateView View
+
+// Templates returns that part of the view.
+func (v View) Templates() TemplateView { return TemplateView(v) }
+
+// PoolView is the part of a View about pools, their rules, and snapshot policies.
+type PoolView View
+
+// Pools returns that part of the view.
+func (v View) Pools() PoolView { return PoolView(v) }
+
 func notFound(kind, ref string) error {
 	return rpc.Errorf(rpc.NotFound, "%s %.200q was not found", kind, ref)
 }
@@ -32,11 +74,17 @@ func (t table[T]) byRef(txn *txn, noun, team, ref string, visible func(T) bool) 
 // Cluster returns the cluster's record, once there is one.
 func (v View) Cluster() (Cluster, bool) { return clusters.first(v.txn, byID+"_prefix", "") }
 
-// Host returns one host.
-func (v View) Host(id string) (Host, bool) { return hosts.first(v.txn, byID, id) }
+// Get returns one host.
+func (v HostView) Get(id string) (Host, bool) { return hosts.first(v.txn, byID, id) }
 
-// HostInUse reports whether the host should have a VM, or the only copy of a capture.
-func (v View) HostInUse(id string) bool {
+// Draining reports whether the host is being drained.
+func (v HostView) Draining(id string) bool {
+	h, _ := v.Get(id)
+	return h.Standing == Draining
+}
+
+// InUse reports whether the host should have a VM, or the only copy of a capture.
+func (v HostView) InUse(id string) bool {
 	return sandboxes.has(v.txn, byHost, id) || captures.has(v.txn, byHost, id)
 }
 
@@ -54,7 +102,7 @@ func (v View) CapturesHeldBy(host string) iter.Seq[Capture] {
 // CaptureUsers names, for people, the records that refer to the capture.
 func (v View) CaptureUsers(id string) []string {
 	var users []string
-	if c, _ := v.Capture(id); v.heldByImage(c) {
+	if c, _ := v.Capture(id); v.Images().holds(c) {
 		users = append(users, "a converted image")
 	}
 	for t := range templates.where(v.txn, byCapture, id) {
@@ -75,8 +123,8 @@ func (v View) CaptureUsers(id string) []string {
 	return users
 }
 
-// Template returns one of the team's templates, or a built-in one.
-func (v View) Template(team, ref string) (Template, error) {
+// Find returns one of the team's templates, or a built-in one.
+func (v TemplateView) Find(team, ref string) (Template, error) {
 	if t, ok := templates.first(v.txn, byID, ref); ok && (t.Team == team || t.Team == SystemTeam) {
 		return t, nil
 	}
@@ -86,13 +134,13 @@ func (v View) Template(team, ref string) (Template, error) {
 		}
 	}
 	if name, ok := strings.CutSuffix(ref, ":"+DefaultTag); ok && !strings.Contains(name, ":") {
-		return v.Template(team, name)
+		return v.Find(team, name)
 	}
 	return Template{}, notFound("template", ref)
 }
 
-// Templates yields the templates that the team owns, by name, without the records of their tags.
-func (v View) Templates(team string) iter.Seq[Template] {
+// OfTeam yields the templates that the team owns, by name, without the records of their tags.
+func (v TemplateView) OfTeam(team string) iter.Seq[Template] {
 	return func(yield func(Template) bool) {
 		for t := range templates.under(v.txn, byName, team+"/") {
 			if t.Of == "" && !yield(t) {
@@ -102,37 +150,39 @@ func (v View) Templates(team string) iter.Seq[Template] {
 	}
 }
 
-// TemplatesBuilding yields the templates that have a build to run.
-func (v View) TemplatesBuilding() iter.Seq[Template] { return templates.under(v.txn, byBuilding, "") }
+// Building yields the templates that have a build to run.
+func (v TemplateView) Building() iter.Seq[Template] { return templates.under(v.txn, byBuilding, "") }
 
-// Pool returns one pool.
-func (v View) Pool(team, ref string) (Pool, error) {
+// Find returns one pool.
+func (v PoolView) Find(team, ref string) (Pool, error) {
 	return pools.byRef(v.txn, "pool", team, ref, func(p Pool) bool { return p.Team == team })
 }
 
-// Pools yields the team's pools, by name.
-func (v View) Pools(team string) iter.Seq[Pool] { return pools.under(v.txn, byName, team+"/") }
+// OfTeam yields the team's pools, by name.
+func (v PoolView) OfTeam(team string) iter.Seq[Pool] { return pools.under(v.txn, byName, team+"/") }
 
-// AllPools yields every team's pools.
-func (v View) AllPools() iter.Seq[Pool] { return pools.under(v.txn, byID, "") }
+// All yields every team's pools.
+func (v PoolView) All() iter.Seq[Pool] { return pools.under(v.txn, byID, "") }
 
-// PoolOf returns the pool that the team's sandboxes of the template belong to.
-func (v View) PoolOf(team, templateID string) (Pool, bool) {
+// OfTemplate returns the pool that the team's sandboxes of the template belong to.
+func (v PoolView) OfTemplate(team, templateID string) (Pool, bool) {
 	return pools.first(v.txn, byTemplate, key(templateID, team))
 }
 
 // Policy returns one snapshot policy.
-func (v View) Policy(team, ref string) (Policy, error) {
+func (v PoolView) Policy(team, ref string) (Policy, error) {
 	return policies.byRef(v.txn, "snapshot policy", team, ref, func(p Policy) bool { return p.Team == team })
 }
 
 // Policies yields the team's snapshot policies, by name.
-func (v View) Policies(team string) iter.Seq[Policy] { return policies.under(v.txn, byName, team+"/") }
+func (v PoolView) Policies(team string) iter.Seq[Policy] {
+	return policies.under(v.txn, byName, team+"/")
+}
 
 // PolicyOf returns the policy that rules the team's sandboxes of the template. If there is none,
 // the result is the zero policy, whose rules are all off.
-func (v View) PolicyOf(team, templateID string) Policy {
-	pool, _ := v.PoolOf(team, templateID)
+func (v PoolView) PolicyOf(team, templateID string) Policy {
+	pool, _ := v.OfTemplate(team, templateID)
 	policy, _ := policies.first(v.txn, byID, pool.PolicyID)
 	return policy
 }

@@ -58,27 +58,27 @@ var volumes = table[Volume]{name: "volume", id: func(v *Volume) string { return 
 	byPending: func(v *Volume) []string { return keyIf(v.Phase != VolumeReady, v.ID) },
 }}
 
-// Volume returns one of the team's volumes.
-func (v View) Volume(team, ref string) (Volume, error) {
+// Find returns one of the team's volumes.
+func (v VolumeView) Find(team, ref string) (Volume, error) {
 	return volumes.byRef(v.txn, "volume", team, ref, func(vol Volume) bool { return vol.Team == team && vol.Phase == VolumeReady })
 }
 
-// VolumeByID returns a volume of any team, in any phase.
-func (v View) VolumeByID(id string) (Volume, bool) { return volumes.first(v.txn, byID, id) }
+// Get returns a volume of any team, in any phase.
+func (v VolumeView) Get(id string) (Volume, bool) { return volumes.first(v.txn, byID, id) }
 
-// Volumes yields the team's volumes, by name.
-func (v View) Volumes(team string) iter.Seq[Volume] {
+// OfTeam yields the team's volumes, by name.
+func (v VolumeView) OfTeam(team string) iter.Seq[Volume] {
 	return volumes.under(v.txn, byName, key(team, ""))
 }
 
-// VolumesOn yields the ready volumes that the host serves.
-func (v View) VolumesOn(host string) iter.Seq[Volume] {
+// On yields the ready volumes that the host serves.
+func (v VolumeView) On(host string) iter.Seq[Volume] {
 	return volumes.under(v.txn, byHost, key(host, ""))
 }
 
-// CheckNoVolumes names a volume that could not do without the host.
-func (v View) CheckNoVolumes(host string) error {
-	for vol := range v.VolumesOn(host) {
+// CheckNoneOn returns an error that names a volume that still needs the host, if there is one.
+func (v VolumeView) CheckNoneOn(host string) error {
+	for vol := range v.On(host) {
 		remedy := "they move when it is drained or down, and another host is in service"
 		if vol.Site != "" {
 			remedy = "it has the only copy until it has run this release long enough to upload it"
@@ -88,8 +88,8 @@ func (v View) CheckNoVolumes(host string) error {
 	return nil
 }
 
-// VolumeHomes yields one ready volume for each pair of a host and a site.
-func (v View) VolumeHomes() iter.Seq[Volume] {
+// Homes yields one ready volume for each pair of a host and a site.
+func (v VolumeView) Homes() iter.Seq[Volume] {
 	return func(yield func(Volume) bool) {
 		for after, more := "", true; more; {
 			more = false
@@ -101,8 +101,8 @@ func (v View) VolumeHomes() iter.Seq[Volume] {
 	}
 }
 
-// UnreadyVolumes yields those that are being created or deleted.
-func (v View) UnreadyVolumes() iter.Seq[Volume] { return volumes.under(v.txn, byPending, "") }
+// Unready yields those that are being created or deleted.
+func (v VolumeView) Unready() iter.Seq[Volume] { return volumes.under(v.txn, byPending, "") }
 
 // BackupIDs names all backups.
 func (v View) BackupIDs() (ids []string) {
@@ -113,17 +113,17 @@ func (v View) BackupIDs() (ids []string) {
 }
 
 // BackedUp reports whether a backup that is still kept has the deleted volume.
-func (v View) BackedUp(vol Volume) bool {
+func (v VolumeView) BackedUp(vol Volume) bool {
 	return slices.ContainsFunc(vol.Backups, func(id string) bool { return backups.has(v.txn, byID, id) })
 }
 
-// CheckVolume says why the volume could not be ready with its name.
-func (v View) CheckVolume(vol Volume) error {
+// Check says why the volume could not be ready with its name.
+func (v VolumeView) Check(vol Volume) error {
 	if other, ok := volumes.first(v.txn, byName, key(vol.Team, vol.Name)); ok && other.ID != vol.ID {
 		return rpc.Errorf(rpc.Conflict, "a volume named %q exists already", vol.Name)
 	}
 	n := 0
-	for other := range v.Volumes(vol.Team) {
+	for other := range v.OfTeam(vol.Team) {
 		if other.ID != vol.ID {
 			n++
 		}
@@ -141,19 +141,19 @@ type PutVolume struct {
 
 func (c PutVolume) apply(tx *tx) error {
 	if c.Volume.Phase != VolumeDeleted {
-		if err := tx.CheckVolume(c.Volume); err != nil {
+		if err := tx.view().Volumes().Check(c.Volume); err != nil {
 			return err
 		}
-		if tx.Removed(c.Volume.Host) {
+		if tx.view().Members().Removed(c.Volume.Host) {
 			return rpc.Errorf(rpc.Unavailable, "host %s was removed during the call", c.Volume.Host)
 		}
 	}
-	if old, ok := tx.VolumeByID(c.Volume.ID); ok {
+	if old, ok := tx.view().Volumes().Get(c.Volume.ID); ok {
 		tx.use(old.Team, -1, old.usage())
 	}
 	tx.use(c.Volume.Team, 1, c.Volume.usage())
-	if old, _ := tx.VolumeByID(c.Volume.ID); old.Phase == VolumeReady && !c.Volume.DeletedAt.IsZero() {
-		c.Volume.Backups = slices.DeleteFunc(tx.BackupIDs(), func(id string) bool { return slices.Contains(old.OlderBackups, id) })
+	if old, _ := tx.view().Volumes().Get(c.Volume.ID); old.Phase == VolumeReady && !c.Volume.DeletedAt.IsZero() {
+		c.Volume.Backups = slices.DeleteFunc(tx.view().BackupIDs(), func(id string) bool { return slices.Contains(old.OlderBackups, id) })
 	}
 	volumes.put(tx.txn, c.Volume)
 	return nil
@@ -165,7 +165,7 @@ type ForgetVolume struct {
 }
 
 func (c ForgetVolume) apply(tx *tx) error {
-	if vol, ok := tx.VolumeByID(c.ID); ok && vol.Phase != VolumeReady {
+	if vol, ok := tx.view().Volumes().Get(c.ID); ok && vol.Phase != VolumeReady {
 		tx.use(vol.Team, -1, vol.usage())
 		volumes.delete(tx.txn, vol)
 	}

@@ -78,3 +78,11 @@ type SweepResult struct {
 	// Due is when the first grace period of what was kept ends. It is zero if nothing was kept.
 	Due time.Time `json:"due,omitzero"`
 }
+
+// Plus returns the result of both sweeps together.
+func (r SweepResult) Plus(other SweepResult) SweepResult {
+	if r.Due.IsZero() || !other.Due.IsZero() && other.Due.Before(r.Due) {
+		r.Due = other.Due
+	}
+	return SweepResult{r.Objects + other.Objects, r.Bytes + other.Bytes, r.Due}
+}

@@ -1,0 +1,83 @@
+package storage
+
+import (
+	"context"
+	"errors"
+
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/leader/term"
+	"github.com/warren-vm/warren/controlplane/internal/leader/vms"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+var errUnconfirmed = rpc.Errorf(rpc.Conflict,
+	"this cluster was restored from a backup, and deletes nothing until an admin runs `warren cluster store confirm`")
+
+// Confirm lets a restored cluster delete, and takes that right from every other cluster for good.
+func (o *Owner) Confirm(ctx context.Context) error {
+	if !o.term.View().Unconfirmed() {
+		return rpc.Errorf(rpc.Conflict, "there is nothing to confirm: this cluster was not restored from a backup, or is confirmed already")
+	}
+	host, err := o.hostWithStore(ctx)
+	if err != nil {
+		return err
+	}
+	if _, err := fleet.Repeat(ctx, o.term.Fleet, host, hostrpc.SetCollector, o.term.View().StoreRecord().ClusterStore); err != nil {
+		return term.HostError("take over the store", host, err)
+	}
+	return o.term.Log.Apply(state.ConfirmRestore{})
+}
+
+// hostWithStore returns a ready host that is known to have the cluster's store.
+func (o *Owner) hostWithStore(ctx context.Context) (string, error) {
+	hosts, err := o.term.Fleet.Candidates(ctx, fleet.Need{OrCordoned: true, CaptureFor: func(h fleet.Status) (string, bool) {
+		return "", h.Store.Location != "" || !h.Ready()
+	}})
+	if errors.Is(err, fleet.ErrNoMatch) {
+		return "", rpc.Errorf(rpc.Unavailable, "no ready host says which store it has; restart a storage server, so that it runs this release")
+	} else if err != nil {
+		return "", err
+	}
+	return hosts[0].ID, nil
+}
+
+// StoreState is what the leader knows of the store beyond its record.
+type StoreState struct {
+	state.StoreRecord
+	// Superseded says that a restored cluster has taken the store over from this one.
+	Superseded bool
+	Full       bool
+	// UnknownVMs and UnknownCaptures count what hosts keep only because the cluster is not confirmed.
+	UnknownVMs, UnknownCaptures int
+}
+
+// State describes the store, by the last reports of the hosts.
+func (o *Owner) State() StoreState {
+	view := o.term.View()
+	st := StoreState{StoreRecord: view.StoreRecord()}
+	var current, other bool // which collector hosts see in the store; some look later than others
+	for h := range view.Hosts().All() {
+		status := o.term.Fleet.Status(h.ID)
+		if !status.Up() {
+			continue
+		}
+		if o.has(status) {
+			st.Full = st.Full || status.Store.Full
+			current = current || status.Store.Collector == st.Collector
+			other = other || status.Store.Collector != st.Collector
+		}
+		if st.RestoredTerm == 0 {
+			continue
+		}
+		for _, vm := range status.VMs {
+			if sb, _ := view.SandboxByID(vm.Sandbox); vm.End == nil && vms.KeptUntilConfirmed(view, sb, vm.VM) {
+				st.UnknownVMs++
+			}
+		}
+		st.UnknownCaptures += len(unrecorded(view, hostrpc.Report{Captures: status.Captures}))
+	}
+	st.Superseded = other && !current && st.RestoredTerm == 0
+	return st
+}

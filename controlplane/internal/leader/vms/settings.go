@@ -1,0 +1,144 @@
+package vms
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"reflect"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
+	"github.com/warren-vm/warren/controlplane/internal/leader/term"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
+
+// maxRuleUpdates bounds the calls that a change of a pool's rules has in flight.
+const maxRuleUpdates = 16
+
+// SettingsOf returns what the sandbox's host is told of its settings. Starts, claims and updates all
+// send this, so it is the one place to pass on a new setting.
+func SettingsOf(view state.View, sb state.Sandbox) hostrpc.Settings {
+	s := hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: launch.EgressOf(view, sb), Lease: sb.Lease}
+	for _, m := range sb.Mounts {
+		s.Mounts = append(s.Mounts, hostrpc.Mount{Volume: m.Volume, Path: m.Path})
+	}
+	return s
+}
+
+// NeedsUpdate reports whether a VM whose record changes from was to sb must be told.
+func (o *Owner) NeedsUpdate(was, sb state.Sandbox) bool {
+	// An earlier leader may have given the VM another caller's settings, and died before its commit.
+	if !o.term.Made(sb.Epoch) || o.isUnsynced(sb.ID) {
+		return true
+	}
+	// What the host would be sent is compared, so that an empty value equals a missing one.
+	view := o.term.View()
+	before, errBefore := json.Marshal(SettingsOf(view, was))
+	after, errAfter := json.Marshal(SettingsOf(view, sb))
+	return errBefore != nil || errAfter != nil || !bytes.Equal(before, after)
+}
+
+// Update gives a locked sandbox's VM the settings in sb. It records nothing.
+func (o *Owner) Update(sb state.Sandbox) error {
+	_, err := term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: SettingsOf(o.term.View(), sb)})
+	return err
+}
+
+// SetUnsynced says whether the sandbox's VM may have other settings than its record. The next report
+// of its host has such a VM updated.
+func (o *Owner) SetUnsynced(id string, unsynced bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if unsynced {
+		o.unsynced[id] = true
+	} else {
+		delete(o.unsynced, id)
+	}
+}
+
+func (o *Owner) isUnsynced(id string) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.unsynced[id]
+}
+
+func (o *Owner) resync(sb state.Sandbox) error {
+	if sb.HasVM() {
+		if err := o.Update(sb); err != nil {
+			return err
+		}
+		o.NoteGrant(sb)
+	}
+	o.SetUnsynced(sb.ID, false)
+	return nil
+}
+
+// Close shuts traffic out of a VM that is about to be replaced. Stopping it afterwards would not
+// do: the call can be lost, and a gateway that is cut off from the leader goes on naming its epoch.
+func (o *Owner) Close(sb state.Sandbox) error {
+	_, err := term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: SettingsOf(o.term.View(), sb), Closed: true})
+	if err != nil && !errors.Is(err, rpc.NotFound) {
+		return term.HostError("close the sandbox's present VM", sb.Host, err)
+	}
+	return nil
+}
+
+// ReopenIfCurrent undoes Close if the VM is sure not to have been replaced. If it cannot, the
+// VM is reopened after its host's next report.
+func (o *Owner) ReopenIfCurrent(sb state.Sandbox) {
+	current := func() bool {
+		recorded, _ := o.term.View().SandboxByID(sb.ID)
+		return Wants(recorded, sb.Host, sb.VM())
+	}
+	if current() && o.term.Log.Barrier() == nil && current() {
+		_ = o.resync(sb)
+	}
+}
+
+// ApplyPoolRules updates the team's VMs whose rules a change to a pool has altered. A VM that cannot be
+// reached gets them when its host next reports.
+func (o *Owner) ApplyPoolRules(team string, before state.View) {
+	// A VM that is starting is not in the view yet. CatchUpRules takes care of it.
+	o.mu.Lock()
+	o.rulesEpoch = o.term.NewEpoch()
+	o.mu.Unlock()
+	var affected []state.Sandbox
+	view := o.term.View()
+	for _, phase := range []state.Phase{state.Warm, state.Running} {
+		for sb := range view.SandboxesIn(phase) {
+			if sb.Team == team && !reflect.DeepEqual(launch.EgressOf(before, sb), launch.EgressOf(view, sb)) {
+				o.SetUnsynced(sb.ID, true)
+				affected = append(affected, sb)
+			}
+		}
+	}
+	var g errgroup.Group
+	g.SetLimit(maxRuleUpdates)
+	for _, sb := range affected {
+		g.Go(func() error {
+			if !o.term.Fleet.Status(sb.Host).Expected() || o.Locked(sb.ID, o.resync) != nil {
+				o.SetUnsynced(sb.ID, true)
+			}
+			return nil
+		})
+	}
+	_ = g.Wait() // no goroutine returns an error
+}
+
+// CatchUpRules updates VMs that were given their rules before the last change to a pool's.
+// The caller holds their locks.
+func (o *Owner) CatchUpRules(started []state.Sandbox) {
+	o.mu.Lock()
+	changed := o.rulesEpoch
+	o.mu.Unlock()
+	for _, sb := range started {
+		if sb.Epoch < changed {
+			if sb, _ = o.term.View().SandboxByID(sb.ID); o.resync(sb) != nil {
+				o.SetUnsynced(sb.ID, true)
+			}
+		}
+	}
+}

@@ -1,0 +1,100 @@
+// Package vms keeps each sandbox's record in line with its VM, once that has started. It has the
+// sandboxes' locks, and the steps that operations are made of: capture, pause, update, stop and end.
+// It also reconciles VMs with their hosts' reports, and grants their leases.
+package vms
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/warren-vm/warren/controlplane/internal/leader/term"
+	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
+)
+
+// MaxBackgroundCaptures bounds the captures that run at once with no request waiting for them.
+const MaxBackgroundCaptures = 8
+
+// Owner is safe for concurrent use.
+type Owner struct {
+	term *term.Term
+	*shared
+}
+
+type shared struct {
+	// locks has one for each sandbox. A slot is taken before it, and the mutexes below after it.
+	locks        term.Locks
+	captureSlots chan struct{}
+	traffic      traffic
+	leases       leases
+
+	mu sync.Mutex
+	// unsynced holds the sandboxes whose VMs may have other settings than their records.
+	unsynced map[string]bool
+	// rulesEpoch is above that of every VM that started before a pool's rules last changed.
+	rulesEpoch uint64
+}
+
+// New returns an owner that needs Bind.
+func New(view state.View) Owner {
+	s := &shared{captureSlots: make(chan struct{}, MaxBackgroundCaptures), unsynced: map[string]bool{}}
+	s.leases.began, s.leases.granted, s.leases.revoked = time.Now(), map[string]time.Time{}, map[hostrpc.VM]bool{}
+	// The last leader may have died between changing a VM's rules and recording that, or before it
+	// had passed on a change to a pool's. So a VM can have rules even if its record has none.
+	for sb := range view.SandboxesIn(state.Running) {
+		s.unsynced[sb.ID] = true
+	}
+	return Owner{shared: s}
+}
+
+// Bind sets the term that this copy of the owner works in.
+func (o *Owner) Bind(t *term.Term) { o.term = t }
+
+// Lock waits for a sandbox's lock, for as long as the term lasts.
+func (o *Owner) Lock(id string) (unlock func(), err error) {
+	return o.locks.Lock(o.term.Ctx, o.term, id)
+}
+
+// Queue is Lock for a user's request, which is refused if the line is long or does not move.
+func (o *Owner) Queue(ctx context.Context, id string) (unlock func(), err error) {
+	return o.locks.Queue(ctx, o.term, id)
+}
+
+// Locked calls f with the sandbox under its lock. If Raft has no record of it, f gets the zero value.
+func (o *Owner) Locked(id string, f func(state.Sandbox) error) error {
+	unlock, err := o.Lock(id)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	sb, _ := o.term.View().SandboxByID(id)
+	return f(sb)
+}
+
+// InBackground calls Locked in a job, unless a job of that name runs for the sandbox.
+func (o *Owner) InBackground(job, id string, f func(state.Sandbox) error) {
+	o.term.Jobs.Start(job+" "+id, func() error { return o.Locked(id, f) })
+}
+
+// CaptureInBackground is InBackground for a job that captures, of which only a few run at once.
+func (o *Owner) CaptureInBackground(job, id string, f func(state.Sandbox) error) {
+	o.term.Jobs.Start(job+" "+id, func() error {
+		release, err := o.AcquireCaptureSlot()
+		if err != nil {
+			return err
+		}
+		defer release()
+		return o.Locked(id, f)
+	})
+}
+
+// AcquireCaptureSlot waits for the turn of a capture that no request waits for.
+func (o *Owner) AcquireCaptureSlot() (release func(), err error) {
+	return o.term.Acquire(o.term.Ctx, o.captureSlots)
+}
+
+// Wants reports whether the record says that the host should be running that VM.
+func Wants(sb state.Sandbox, host string, vm hostrpc.VM) bool {
+	return sb.HasVM() && sb.Host == host && sb.VM() == vm
+}

@@ -1,5 +1,5 @@
 // Package hostd runs a host's sandboxes on behalf of Warren's control plane. It needs Linux and
-// root, and a volume server (`warren-hostd volumes`) on the same data directory.
+// root, and a storage server (`warren-hostd volumes`) on the same data directory.
 package hostd
 
 import (

@@ -49,7 +49,7 @@ func run(log *slog.Logger) error {
 		Peer:      netip.MustParseAddr(agentapi.GatewayIP),
 		DialHosts: []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback(), guestIP},
 		Machine:   machine,
-		Trees:     &volumefs.Table{Address: guestIP, Peer: netip.MustParseAddr(agentapi.GatewayIP), MountPoint: boot.MakeMountPoint},
+		Volumes:   &volumefs.Table{Address: guestIP, Peer: netip.MustParseAddr(agentapi.GatewayIP), MountPoint: boot.MakeMountPoint},
 		EtcDir:    "/etc",
 		RunDir:    boot.RunDir,
 		EnvSocket: boot.RunDir + "/env",

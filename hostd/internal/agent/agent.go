@@ -41,7 +41,7 @@ type Config struct {
 	// DialHosts are tried in order for agentapi.DialPath.
 	DialHosts []netip.Addr
 	Machine   Machine
-	Trees     *volumefs.Table
+	Volumes   *volumefs.Table
 	// EtcDir holds passwd and group.
 	EtcDir string
 	// RunDir receives the identity file.
@@ -71,7 +71,7 @@ type Server struct {
 func Listen(config Config) (*Server, error) {
 	s := &Server{config: config, accounts: account.NewDirectory(config.EtcDir), mux: http.NewServeMux()}
 	var err error
-	if s.listener, err = listen(config.Address, config.Peer, s.become); err != nil {
+	if s.listener, err = listen(config.Address, config.Peer, s.setIdentity); err != nil {
 		return nil, err
 	}
 	if s.processes, err = process.Open(config.Processes, s.accounts); err != nil {

@@ -43,7 +43,7 @@ func (s *Server) registerBuild() {
 	s.mux.HandleFunc("POST "+agentapi.PackPath, pack)
 	s.mux.HandleFunc("POST "+agentapi.UnpackPath, func(w http.ResponseWriter, r *http.Request) {
 		err := s.unpack(r)
-		// A refusal that left the body unread could be lost in the connection's reset.
+		// Drain the body first. Closing with unread data resets the connection, and the caller would lose the error.
 		if _, _ = io.Copy(io.Discard, r.Body); err != nil {
 			rpc.WriteError(w, err)
 		}
@@ -70,7 +70,7 @@ func (s *Server) addUser(u agentapi.NewUser) error {
 	return err
 }
 
-// openToAll is chmod a+rwX, except that it leaves alone a file that would then be a way to become root.
+// openToAll is chmod a+rwX. It skips files, such as setuid programs, whose opening would let any user become root.
 func openToAll(path string, entry fs.DirEntry, err error) error {
 	if err != nil {
 		return err
@@ -122,7 +122,7 @@ func (s *Server) unpack(r *http.Request) error {
 	return filecopy.Unpack(bufio.NewReaderSize(r.Body, streamBufferBytes), t)
 }
 
-// startedWriter knows whether a reply has begun.
+// startedWriter records whether anything has been written.
 type startedWriter struct {
 	io.Writer
 	started bool
@@ -198,7 +198,7 @@ func readState(_ context.Context, scope agentapi.StateScope) (map[string]string,
 	return state, err
 }
 
-// hasOtherProcesses passes over kernel threads and zombies, which have no program.
+// hasOtherProcesses reports whether any process but the agent runs. Kernel threads and zombies do not count.
 func hasOtherProcesses() bool {
 	entries, _ := os.ReadDir("/proc") // a step that unmounts it hides its processes
 	for _, e := range entries {

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -22,9 +23,6 @@ func (s *Server) registerControl() {
 	agentapi.SetDefaults.Handle(s.mux, func(_ context.Context, defaults agentapi.Defaults) (rpc.Empty, error) {
 		s.accounts.SetDefaults(defaults)
 		return rpc.Empty{}, nil
-	})
-	agentapi.SetClock.Handle(s.mux, func(_ context.Context, clock agentapi.Clock) (rpc.Empty, error) {
-		return rpc.Empty{}, s.setClock(clock)
 	})
 	agentapi.Sync.Handle(s.mux, func(context.Context, rpc.Empty) (rpc.Empty, error) {
 		s.config.Machine.Sync()
@@ -43,8 +41,8 @@ func (s *Server) registerControl() {
 		s.free.noteDiscarded(d)
 		return rpc.Empty{}, nil
 	})
-	agentapi.MountTrees.Handle(s.mux, func(_ context.Context, mounts []hostrpc.Mount) ([]int, error) {
-		return s.config.Trees.Set(mounts)
+	agentapi.MountVolumes.Handle(s.mux, func(_ context.Context, mounts []hostrpc.Mount) ([]int, error) {
+		return s.config.Volumes.Set(mounts)
 	})
 	agentapi.GetMetrics.Handle(s.mux, func(context.Context, rpc.Empty) (agentapi.Metrics, error) {
 		return s.meter.sample()
@@ -56,25 +54,25 @@ func (s *Server) registerControl() {
 	s.registerBuild()
 }
 
-func (s *Server) setClock(clock agentapi.Clock) error {
-	if clock.Now.Unix() <= 0 {
+func (s *Server) setClock(now time.Time) error {
+	if now.Unix() <= 0 {
 		return rpc.Errorf(rpc.Invalid, "the call gives no time")
 	}
-	if err := s.config.Machine.SetClock(clock.Now); err != nil {
+	if err := s.config.Machine.SetClock(now); err != nil {
 		return fmt.Errorf("set the guest's clock: %w", err)
 	}
 	return nil
 }
 
-// become takes the identity that came over a connection.
-func (s *Server) become(identity agentapi.Identity, over *conn) error {
+// setIdentity applies a greeting, and resets every connection but the one that carried it.
+func (s *Server) setIdentity(identity agentapi.Identity, over *conn) error {
 	if identity.SandboxID == "" && len(identity.Entropy) == 0 {
-		return s.setClock(identity.Clock)
+		return s.setClock(identity.Now)
 	}
 	if len(identity.Entropy) < minEntropyBytes {
 		return fmt.Errorf("an identity needs at least %d bytes of entropy", minEntropyBytes)
 	}
-	if err := s.setClock(identity.Clock); err != nil {
+	if err := s.setClock(identity.Now); err != nil {
 		return err
 	}
 	if err := s.config.Machine.Reseed(identity.Entropy); err != nil {
@@ -109,7 +107,7 @@ func publishIdentity(path string, identity agentapi.Identity) error {
 	return errors.Join(unix.Rename(spare, path), rewrite(spare, text))
 }
 
-// rewrite keeps the file's page, which opening it with O_TRUNC would free.
+// rewrite overwrites a short file in place. O_TRUNC would free the file's page, and the write would allocate another.
 func rewrite(path string, text []byte) error {
 	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC|unix.O_NONBLOCK, 0o644)
 	if err != nil {

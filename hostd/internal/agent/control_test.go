@@ -21,7 +21,7 @@ var entropy = strings.Repeat("e", 32)
 
 func identity(id string) agentapi.Identity {
 	return agentapi.Identity{
-		Clock:     agentapi.Clock{Now: time.Unix(1700000000, 0)},
+		Now:       time.Unix(1700000000, 0),
 		Defaults:  agentapi.Defaults{User: "me", Env: map[string]string{"E2B_SANDBOX_ID": id}},
 		SandboxID: id, Epoch: 7, Entropy: []byte(entropy),
 	}
@@ -39,8 +39,8 @@ func (g *guest) greet(id agentapi.Identity) (net.Conn, error) {
 	return conn, err
 }
 
-// become also checks that the greeting's connection goes on to serve HTTP.
-func (g *guest) become(id string) {
+// setIdentity also checks that the greeting's connection goes on to serve HTTP.
+func (g *guest) setIdentity(id string) {
 	g.t.Helper()
 	conn, err := g.greet(identity(id))
 	ensure.NoError(g.t, err)
@@ -51,13 +51,13 @@ func (g *guest) become(id string) {
 
 func TestIdentityMakesAForkDistinct(t *testing.T) {
 	g := newGuest(t)
-	g.become("parent-with-a-long-id")
+	g.setIdentity("parent-with-a-long-id")
 	equal(t, g.machine.history(), "clock 1700000000; reseed "+entropy)
-	g.become("child")
+	g.setIdentity("child")
 	equal(t, g.output(sh("echo $E2B_SANDBOX_ID")), "child\n")
 	equal(t, read(t, g.runDir+"/identity"), `{"sandbox_id":"child","epoch":7}`+"\n")
 	for _, id := range []string{"a-longer-name", "b", "c"} {
-		g.become(id)
+		g.setIdentity(id)
 		equal(t, read(t, g.runDir+"/identity"), `{"sandbox_id":"`+id+`","epoch":7}`+"\n")
 	}
 }
@@ -75,11 +75,11 @@ func TestALateGreetingCanBeRepeated(t *testing.T) {
 
 func TestAGreetingWithOnlyATimeChangesOnlyTheClock(t *testing.T) {
 	g := newGuest(t)
-	g.become("a")
+	g.setIdentity("a")
 	cmd := sh("read x; echo $x $E2B_SANDBOX_ID")
 	cmd.Stdin = true
 	stream := g.start(cmd)
-	_, err := g.greet(agentapi.Identity{Clock: agentapi.Clock{Now: time.Unix(1700000005, 0)}})
+	_, err := g.greet(agentapi.Identity{Now: time.Unix(1700000005, 0)})
 	ensure.NoError(t, err)
 	equal(t, g.machine.history(), "clock 1700000000; reseed "+entropy+"; clock 1700000005")
 	equal(t, g.output(sh("echo $E2B_SANDBOX_ID")), "a\n")
@@ -96,7 +96,7 @@ func TestIdentityResetsOtherConnectionsButNoCommand(t *testing.T) {
 	cmd := sh("read x; echo $x")
 	cmd.Stdin = true
 	stream := g.start(cmd)
-	g.become("child")
+	g.setIdentity("child")
 	_, err := stream.Wait(nil, nil)
 	wantCode(t, err, envd.Unavailable)
 	ensure.NoError(t, g.SendInput(g.ctx, stream.PID, []byte("after\n")))
@@ -121,7 +121,7 @@ func TestIdentityNeedsEntropyAndATime(t *testing.T) {
 func TestGuestCannotBlockItsOwnResume(t *testing.T) {
 	g := newGuest(t)
 	ensure.NoError(t, os.Remove(g.runDir))
-	g.become("child")
+	g.setIdentity("child")
 	equal(t, g.output(sh("echo $E2B_SANDBOX_ID")), "child\n")
 }
 
@@ -135,9 +135,7 @@ func TestControlCallsNeedTheHeader(t *testing.T) {
 	equal(t, g.machine.history(), "")
 	_, err := agentapi.Sync.Call(g.ctx, g.control, rpc.Empty{})
 	ensure.NoError(t, err)
-	_, err = agentapi.SetClock.Call(g.ctx, g.control, agentapi.Clock{Now: time.Unix(5, 0)})
-	ensure.NoError(t, err)
-	equal(t, g.machine.history(), "sync; clock 5")
+	equal(t, g.machine.history(), "sync")
 }
 
 func TestOnlyThePeerMayConnect(t *testing.T) {

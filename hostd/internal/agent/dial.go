@@ -46,8 +46,7 @@ func (s *Server) dial(w http.ResponseWriter, r *http.Request) {
 	if _, err := io.CopyN(server, buffered, int64(buffered.Reader.Buffered())); err != nil {
 		return
 	}
-	// An end passes through as an end, and a failure as a reset, so that neither side takes a cut
-	// stream for a whole one.
+	// Pass EOF on as a half-close and an error as a reset, so that neither side mistakes a cut stream for a whole one.
 	relay := func(to, from *net.TCPConn) {
 		if _, err := io.Copy(to, from); err != nil {
 			client.reset()

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// envTimeout bounds how long a program that does not read holds up the next.
+// envTimeout bounds how long a client that does not read can block the next one.
 const envTimeout = 10 * time.Second
 
 // listenEnv opens the socket on which programs that were started before the capture learn the

@@ -22,7 +22,7 @@ func TestEnvSocketGivesThePresentVariables(t *testing.T) {
 		return text(t, conn)
 	}
 	equal(t, ask(), "{}\n")
-	g.become("child")
+	g.setIdentity("child")
 	equal(t, ask(), `{"E2B_SANDBOX_ID":"child"}`+"\n")
 	g.setDefaults(agentapi.Defaults{User: "me", Env: map[string]string{"A": `"é" $(true)`}})
 	equal(t, ask(), `{"A":"\"é\" $(true)"}`+"\n")

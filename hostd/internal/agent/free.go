@@ -65,7 +65,7 @@ func (l *freeSpace) list(req agentapi.FreeRequest) (reply agentapi.FreeBlocks, _
 	return reply, nil
 }
 
-// due reports whether a list is worth making. The first after a boot always is.
+// due reports whether enough has been freed on a drive to list its free blocks. The first call after a boot is due.
 func (l *freeSpace) due(drive int, churn int64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -101,8 +101,8 @@ func findDevice(stats, name string) (device uint64, writtenBytes int64, _ error)
 	return 0, 0, fmt.Errorf("the guest has no drive %s", name)
 }
 
-// hasErrors reports whether ext4 has found the file system damaged, or cannot say. What it takes for
-// free may then be a file's.
+// hasErrors reports whether ext4 has found the file system damaged, or cannot say. Blocks that a damaged one lists as free
+// may belong to a file.
 func hasErrors(name string) bool {
 	count, err := os.ReadFile("/sys/fs/ext4/" + name + "/errors_count")
 	return err != nil || strings.TrimSpace(string(count)) != "0"

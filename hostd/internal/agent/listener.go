@@ -12,11 +12,11 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 )
 
-// listener admits one peer, and knows its open connections.
+// listener accepts connections from one address only, and tracks those that are open.
 type listener struct {
 	net.Listener
-	peer   netip.Addr
-	become func(agentapi.Identity, *conn) error
+	peer        netip.Addr
+	setIdentity func(agentapi.Identity, *conn) error
 
 	mu    sync.Mutex
 	conns map[*conn]struct{}
@@ -28,15 +28,15 @@ type conn struct {
 	begun    bool // to carry HTTP
 }
 
-func listen(address netip.AddrPort, peer netip.Addr, become func(agentapi.Identity, *conn) error) (*listener, error) {
-	// Keepalive probes would wake an idle guest. Connections whose peers are gone end at the next identity.
+func listen(address netip.AddrPort, peer netip.Addr, setIdentity func(agentapi.Identity, *conn) error) (*listener, error) {
+	// Keepalive probes would wake an idle guest. Dead connections are reset by the next greeting instead.
 	config := net.ListenConfig{KeepAlive: -1}
 	config.SetMultipathTCP(false) // on by default, and a longer way through the kernel
 	inner, err := config.Listen(context.Background(), "tcp4", address.String())
 	if err != nil {
 		return nil, err
 	}
-	return &listener{Listener: inner, peer: peer, become: become, conns: map[*conn]struct{}{}}, nil
+	return &listener{Listener: inner, peer: peer, setIdentity: setIdentity, conns: map[*conn]struct{}{}}, nil
 }
 
 func (l *listener) Accept() (net.Conn, error) {
@@ -58,7 +58,7 @@ func (l *listener) Accept() (net.Conn, error) {
 	}
 }
 
-// resetAllBut drops connections with their unsent data, and waits for no peer.
+// resetAllBut resets every connection except keep. It discards unsent data and does not wait.
 func (l *listener) resetAllBut(keep *conn) {
 	l.mu.Lock()
 	conns := slices.Collect(maps.Keys(l.conns))
@@ -77,7 +77,7 @@ func (c *conn) Read(p []byte) (int, error) {
 		if c.begun = p[0] != agentapi.GreetingMark; c.begun {
 			break
 		}
-		if agentapi.Answer(c.TCPConn, p[:n], func(id agentapi.Identity) error { return c.listener.become(id, c) }) != nil {
+		if agentapi.Answer(c.TCPConn, p[:n], func(id agentapi.Identity) error { return c.listener.setIdentity(id, c) }) != nil {
 			return 0, io.EOF // hostd has been told why
 		}
 	}

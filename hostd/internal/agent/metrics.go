@@ -47,7 +47,7 @@ func (m *meter) sample() (agentapi.Metrics, error) {
 	}, nil
 }
 
-// cpuPercent repeats its last answer if the kernel's clock has not ticked since.
+// cpuPercent returns the CPU use since the last call, or the last answer if the kernel's clock has not ticked since.
 func (m *meter) cpuPercent(stat string) float64 {
 	const user, nice, system, idle, iowait, irq, softirq, steal = 0, 1, 2, 3, 4, 5, 6, 7
 	t := numbers(stat, "cpu ")

@@ -5,8 +5,6 @@
 package agentapi
 
 import (
-	"time"
-
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -45,12 +43,10 @@ const (
 	ShutdownLine = "warren-guest: shutdown requested"
 )
 
-// The methods, which come after Greet.
+// The methods. Greet comes before any of them.
 const (
 	// SetDefaults replaces the defaults of later commands.
 	SetDefaults rpc.Method[Defaults, rpc.Empty] = "/warren/v1/defaults"
-	// SetClock corrects the time after the vCPUs were stopped for a capture, unless a greeting can.
-	SetClock rpc.Method[Clock, rpc.Empty] = "/warren/v1/clock"
 	// Sync writes every file system's dirty data to its drive.
 	Sync rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/sync"
 	// GetMetrics samples the guest's use of its resources. The agent takes no samples of its own.
@@ -65,11 +61,6 @@ const MaxEvents = 1000
 // DialPath takes a GET with "?port=N" and "Upgrade: tcp", answers 101 and then joins the
 // connection to that port on the guest's loopback. It answers 502 if nothing listens there.
 const DialPath = "/warren/v1/dial"
-
-// Clock is the host's time.
-type Clock struct {
-	Now time.Time `json:"now"`
-}
 
 // Defaults apply to commands and file calls that do not choose for themselves.
 type Defaults struct {

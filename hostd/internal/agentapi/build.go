@@ -15,8 +15,8 @@ const (
 	ReadState rpc.Method[StateScope, map[string]string] = "/warren/v1/read-state"
 )
 
-// Paths that take a POST, with their argument as JSON in the query parameter ArgumentParameter. They
-// refuse as a method does.
+// Paths that take a POST, with their argument as JSON in the query parameter ArgumentParameter. They report errors in the
+// same form as methods.
 const (
 	// PackPath takes a hostrpc.Selection, and answers with a tar of those files of the root drive. It
 	// aborts the connection if it cannot finish.

@@ -46,3 +46,7 @@ type Discarded struct {
 	// It grows with each block that is freed or overwritten.
 	Churn int64 `json:"churn"`
 }
+
+// DropCache frees the guest's page cache, except pages that programs have mapped. The balloon then returns the freed pages
+// to the host.
+const DropCache rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/drop-cache"

@@ -8,20 +8,18 @@ import (
 	"time"
 )
 
-// The greeting is the first thing that hostd sends after a boot or a restore. The agent sets the
-// clock, adds the entropy and reseeds the kernel's generator, and resets every other connection,
-// since their peers are gone. It can be repeated, and the connection then carries HTTP like any other.
+// The greeting is the first thing that hostd sends after a boot or a restore. The agent sets the clock, adds the entropy
+// and reseeds the kernel's generator, and resets every other connection, since their peers are gone. It can be repeated,
+// and the connection then carries HTTP like any other. One with neither an ID nor entropy only sets the clock.
 //
-// One with neither an ID nor entropy only sets the clock. An older agent refuses that, and needs SetClock.
+// It is not HTTP and JSON because it is on the path of every start, where each page of code that the guest runs costs a
+// page fault, or under emulation a translation.
 //
-// It is not HTTP and JSON because it is on the path of every start, where each page of code that the
-// guest runs is a page fault, or a translation.
-//
-// A greeting is GreetingMark and a field. Its reply is a field. A field is a 32-bit little-endian
-// length and that many bytes. The greeting's holds fields, of which later versions may add more at
-// the end: the time in Unix nanoseconds and the epoch (64 bits each), the entropy, the sandbox's ID,
-// the user, the working directory, and the variables' names and values in turn. The reply's holds
-// the agent's Version in one byte, and the text of its error, if any.
+// A greeting is GreetingMark and a field. Its reply is a field. A field is a 32-bit little-endian length and that many
+// bytes. The greeting's field holds further fields, of which later versions may add more at the end: the time in Unix
+// nanoseconds and the epoch (64 bits each), the entropy, the sandbox's ID, the user, the working directory, and the
+// variables' names and values in turn. The reply's field holds the agent's Version in one byte, and the text of its error,
+// if any.
 const (
 	// GreetingMark cannot begin an HTTP request.
 	GreetingMark = 0
@@ -34,8 +32,8 @@ var order = binary.LittleEndian
 
 // Identity makes a restored guest distinct from its siblings.
 type Identity struct {
-	Clock
 	Defaults
+	Now       time.Time
 	SandboxID string
 	Epoch     uint64
 	Entropy   []byte
@@ -67,15 +65,15 @@ func Greet(conn io.ReadWriter, id Identity) (version int, err error) {
 	return int(answer[0]), nil
 }
 
-// Answer serves a greeting, of which start has been read already. It fails unless become succeeds.
-func Answer(conn io.ReadWriter, start []byte, become func(Identity) error) error {
+// Answer reads a greeting whose first bytes are in start, passes it to apply and replies. It returns apply's error.
+func Answer(conn io.ReadWriter, start []byte, apply func(Identity) error) error {
 	body, err := readField(conn, start[1:], maxGreetingBytes)
 	if err != nil {
 		return err
 	}
 	id, err := decodeIdentity(body)
 	if err == nil {
-		err = become(id)
+		err = apply(id)
 	}
 	answer := []byte{Version}
 	if err != nil {

@@ -25,7 +25,7 @@ const version1 = "\x00\x39\x00\x00\x00" +
 	"\x0b\x00\x00\x00\x01\x00\x00\x00A\x02\x00\x00\x00\n\xff"
 
 var sample = Identity{
-	Clock: Clock{Now: time.Unix(1, 1)}, Epoch: 7, Entropy: []byte("e"), SandboxID: "id",
+	Now: time.Unix(1, 1), Epoch: 7, Entropy: []byte("e"), SandboxID: "id",
 	Defaults: Defaults{User: "me", Workdir: "/", Env: map[string]string{"A": "\n\xff"}},
 }
 

@@ -36,7 +36,7 @@ type Builder struct {
 	baseImage string
 	dataDir   string
 	turns     chan struct{}
-	// receiving and digesting bound the work on uploads. They are apart so that slow senders hold up no build.
+	// receiving and digesting bound the work on uploads. They are separate so that slow senders hold up no build.
 	receiving, digesting chan struct{}
 }
 
@@ -53,7 +53,7 @@ func (b *Builder) Register(mux *http.ServeMux) {
 	hostrpc.Build.Handle(mux, b.Build)
 	hostrpc.DigestFiles.Handle(mux, b.digestFiles)
 	hostrpc.ReadDefaults.Handle(mux, func(ctx context.Context, ref hostrpc.CaptureRef) (hostrpc.Defaults, error) {
-		source, err := microvm.Describe(ctx, b.host.Volumes, ref.Capture)
+		source, err := microvm.Describe(ctx, b.host.Storage, ref.Capture)
 		return hostrpc.Defaults(source.Meta.Defaults), err
 	})
 	mux.HandleFunc("POST "+hostrpc.UploadPath+"{capture}", func(w http.ResponseWriter, r *http.Request) {
@@ -94,14 +94,14 @@ func (b *Builder) Build(ctx context.Context, req hostrpc.BuildRequest, emit func
 		made = append(made, req.Capture)
 	}
 	for _, id := range slices.DeleteFunc(made, func(id string) bool { return id == "" }) {
-		if _, err := hostrpc.WaitDurable.Call(ctx, b.host.Volumes, hostrpc.CaptureRef{Capture: id}); err != nil {
+		if _, err := hostrpc.WaitDurable.Call(ctx, b.host.Storage, hostrpc.CaptureRef{Capture: id}); err != nil {
 			return result, err
 		}
 	}
 	return result, nil
 }
 
-// build notes in result how far the steps have come.
+// build runs the steps, and records in result how far they got, also after an error.
 func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput), result *hostrpc.BuildResult) error {
 	vm, err := b.start(ctx, req)
 	if err != nil {
@@ -150,7 +150,7 @@ func finish(ctx context.Context, r runner, req hostrpc.BuildRequest) error {
 	if err := r.warmUp(ctx); err != nil {
 		return err
 	}
-	// Templates built on this one, and hosts of other classes, start from its disk alone.
+	// Flush the disk, since templates built on this one, and hosts of other classes, start from the disk alone.
 	if err := r.vm.Sync(ctx); err != nil {
 		return err
 	}
@@ -163,12 +163,12 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 		from = req.Capture + importSuffix
 		defer b.forget(ctx, from)
 		meta := microvm.Meta{Machine: hostrpc.Machine{DiskMiB: hostrpc.BaseDiskMiB}, Defaults: agentapi.Defaults{User: baseUser}}
-		_, err := storageapi.Import.Call(ctx, b.host.Volumes, storageapi.ImportRequest{Capture: from, Path: b.baseImage, Meta: meta.Encode()})
+		_, err := storageapi.Import.Call(ctx, b.host.Storage, storageapi.ImportRequest{Capture: from, Path: b.baseImage, Meta: meta.Encode()})
 		if err != nil {
 			return nil, fmt.Errorf("import the base image: %w", err)
 		}
 	}
-	source, err := microvm.Describe(ctx, b.host.Volumes, from)
+	source, err := microvm.Describe(ctx, b.host.Storage, from)
 	if err != nil {
 		return nil, err
 	}
@@ -198,7 +198,7 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 }
 
 func (b *Builder) forget(ctx context.Context, captures ...string) {
-	_, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), b.host.Volumes, hostrpc.CaptureList{Captures: captures})
+	_, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), b.host.Storage, hostrpc.CaptureList{Captures: captures})
 	if err != nil {
 		b.host.Logger.Warn("cannot discard an imported image", "error", err)
 	}

@@ -76,7 +76,7 @@ func (r runner) execute(ctx context.Context, title string, cmd envd.Command, sta
 	case errors.Is(err, envd.DeadlineExceeded):
 		failed.outcome = fmt.Sprintf("did not finish within %s", cmd.Timeout)
 	case errors.Is(err, envd.Unauthenticated) && stream == nil && len(cmd.Args) > 0:
-		// The user is unknown. These are the words that E2B's clients know for it.
+		// The user is unknown. E2B's clients recognise that by this exact text.
 		failed.outcome = fmt.Sprintf("failed to run command '%.200s': command failed: unauthenticated: %v", cmd.Args[len(cmd.Args)-1], err)
 	case err != nil && stream == nil:
 		failed.outcome = "could not start: " + r.vm.Explain(err).Error()
@@ -146,7 +146,7 @@ func (r runner) waitReady(ctx context.Context, script string) error {
 	}
 }
 
-// warmUp runs a login shell. An image is free not to have a working one.
+// warmUp runs a login shell, so that its pages are in the capture. It is no error if the image has no working shell.
 func (r runner) warmUp(ctx context.Context) error {
 	cmd := envd.Shell("echo")
 	cmd.Timeout = time.Minute

@@ -43,7 +43,7 @@ func (b *Builder) copy(ctx context.Context, vm *microvm.VM, c hostrpc.Copy) erro
 		_ = reply.Close()
 	}
 	_ = r.Close()
-	// A source that fails breaks the request, so its error is the cause.
+	// A failure to read the source also breaks the request, so report the source's error as the cause.
 	if sendErr := <-sent; sendErr != nil && !errors.Is(sendErr, io.ErrClosedPipe) {
 		return sendErr
 	}
@@ -89,9 +89,10 @@ func (b *Builder) send(ctx context.Context, w io.Writer, c hostrpc.Copy) error {
 	return errors.Join(entries.Close(), buffered.Flush())
 }
 
-// sendFromDisk boots the disk, so that only a guest's kernel reads the file system that a guest wrote.
+// sendFromDisk copies from another stage's disk. It boots that disk in a VM, since the host never mounts what a guest
+// wrote.
 func (b *Builder) sendFromDisk(ctx context.Context, w io.Writer, c hostrpc.Copy) error {
-	source, err := microvm.Describe(ctx, b.host.Volumes, c.Disk)
+	source, err := microvm.Describe(ctx, b.host.Storage, c.Disk)
 	if err != nil {
 		return hostError{err}
 	}

@@ -11,11 +11,12 @@ import (
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// guest is the VM of a build. The cache keeps only disks, so what follows a step has to find the guest as
-// a boot from that step's disk would leave it. Most steps leave it so. After the others it is replaced.
+// guest is the VM of a build. The build cache keeps only disks, so each step must see the state that a boot from the
+// previous step's disk would give. After a step that changes kernel state, the VM is therefore replaced by a fresh boot.
 type guest struct {
 	*microvm.VM
-	// booted is the guest's state before its first step. It has only the files' parts until whole is set.
+	// booted is the kernel state before the first step. Until whole is set, it has only the parts that file steps can
+	// change.
 	booted map[string]string
 	whole  bool
 	// bootFrom is the capture of a step that changed that state, until the guest has been replaced.
@@ -38,7 +39,7 @@ func (g *guest) noteBootState(ctx context.Context, step hostrpc.Step) (err error
 	return err
 }
 
-// checkState follows a step, and has the guest replaced if the step changed its state.
+// checkState is called after a step. If the step changed the kernel state, it marks the guest for replacement.
 func (g *guest) checkState(ctx context.Context, r runner, step hostrpc.Step) error {
 	now, err := g.readState(ctx, step)
 	if err != nil {

@@ -35,7 +35,7 @@ type node struct {
 	link         string
 	modified     time.Time
 	children     []string
-	// linked says that the content has other names.
+	// linked says that the file has other hard links.
 	linked bool
 }
 

@@ -59,7 +59,7 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 	}
 	defer os.Remove(file.Name())
 	defer file.Close()
-	room := storageapi.FileRoom{Volumes: b.host.Volumes}
+	room := storageapi.FileRoom{Storage: b.host.Storage}
 	size, err := spool(file, body, hostrpc.MaxUploadBytes, func(bytes int) error { return room.Take(ctx, bytes) })
 	if errors.As(err, new(*fs.PathError)) {
 		return fmt.Errorf("keep the upload: %w", err)
@@ -70,10 +70,10 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 		return err
 	}
 	meta, _ := json.Marshal(uploadMeta{uploadVersion, size}) // no field can fail
-	if _, err := storageapi.Import.Call(ctx, b.host.Volumes, storageapi.ImportRequest{Capture: capture, Path: file.Name(), Meta: meta}); err != nil {
+	if _, err := storageapi.Import.Call(ctx, b.host.Storage, storageapi.ImportRequest{Capture: capture, Path: file.Name(), Meta: meta}); err != nil {
 		return err
 	}
-	_, err = hostrpc.WaitDurable.Call(ctx, b.host.Volumes, hostrpc.CaptureRef{Capture: capture})
+	_, err = hostrpc.WaitDurable.Call(ctx, b.host.Storage, hostrpc.CaptureRef{Capture: capture})
 	return err
 }
 
@@ -100,7 +100,7 @@ func spool(file *os.File, body io.Reader, limit int64, takeRoom func(bytes int) 
 	return size, err
 }
 
-// spoolWriter's errors are PathErrors, which tells them from those of the upload.
+// spoolWriter returns its errors as PathErrors, so that callers can tell them from errors in the upload.
 type spoolWriter struct {
 	file     *os.File
 	takeRoom func(bytes int) error
@@ -113,10 +113,10 @@ func (w spoolWriter) Write(p []byte) (int, error) {
 	return w.file.Write(p)
 }
 
-// openUpload reads an upload through a slot of its own, until release.
+// openUpload attaches an upload to a new slot and indexes it. release removes the slot.
 func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, release func(), err error) {
-	volumes := b.host.Volumes
-	described, err := storageapi.Describe.Call(ctx, volumes, hostrpc.CaptureRef{Capture: capture})
+	storage := b.host.Storage
+	described, err := storageapi.Describe.Call(ctx, storage, hostrpc.CaptureRef{Capture: capture})
 	if err != nil {
 		return nil, nil, fmt.Errorf("read upload %s: %w", capture, err)
 	}
@@ -131,9 +131,9 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 		b.removeSlot(ctx, slot)
 	}
 	var files *index
-	// Were this call abandoned, the slot could appear after its removal.
-	if _, err = storageapi.AddSlot.Call(context.WithoutCancel(ctx), volumes, storageapi.AddSlotRequest{Slot: slot}); err == nil {
-		_, err = storageapi.Attach.Call(ctx, volumes, storageapi.AttachRequest{Slot: slot, Capture: capture})
+	// The call must not be cancelled, or the server could create the slot after its removal.
+	if _, err = storageapi.AddSlot.Call(context.WithoutCancel(ctx), storage, storageapi.AddSlotRequest{Slot: slot}); err == nil {
+		_, err = storageapi.Attach.Call(ctx, storage, storageapi.AttachRequest{Slot: slot, Capture: capture})
 	}
 	if err == nil {
 		file, err = os.Open(filepath.Join(b.dataDir, storageapi.MountName, slot.Name, storageapi.DriveFile(0)))
@@ -149,7 +149,7 @@ func (b *Builder) openUpload(ctx context.Context, capture string) (_ *index, rel
 }
 
 func (b *Builder) removeSlot(ctx context.Context, slot storageapi.Slot) {
-	if _, err := storageapi.RemoveSlot.Call(context.WithoutCancel(ctx), b.host.Volumes, slot); err != nil {
+	if _, err := storageapi.RemoveSlot.Call(context.WithoutCancel(ctx), b.host.Storage, slot); err != nil {
 		b.host.Logger.Warn("cannot remove the slot of an upload", "slot", slot.Name, "error", err)
 	}
 }
@@ -197,7 +197,7 @@ func digest(files *index, s hostrpc.Selection) (string, error) {
 	return hex.EncodeToString(d.Sum(nil)), nil
 }
 
-// digester leaves out times, so that a fresh checkout of the same files finds the cache.
+// digester hashes files without their times, so that a fresh checkout of the same files hits the build cache.
 type digester struct{ hash.Hash }
 
 func (d digester) WriteHeader(h *tar.Header) error {

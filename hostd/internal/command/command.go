@@ -27,7 +27,7 @@ func Main() int {
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error { return flagenv.Apply(cmd.Flags()) }
-	root.AddCommand(newVolumesCommand(), newSetupCommand(), newDoctorCommand())
+	root.AddCommand(newStorageCommand(), newSetupCommand(), newDoctorCommand())
 	root.AddCommand(newFloorCommand(), newTinyGuestsCommand(), newLoadCommand(), newSequentialCommand()) // for benchmarks
 
 	ctx, stop := signalContext()

@@ -100,7 +100,7 @@ func daemonFlags(cmd *cobra.Command) (config func() (daemon.Config, error)) {
 	}
 }
 
-func newVolumesCommand() *cobra.Command {
+func newStorageCommand() *cobra.Command {
 	var cfg storage.Config
 	var newLogger func(io.Writer) (*slog.Logger, error)
 	cmd := &cobra.Command{

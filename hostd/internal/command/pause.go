@@ -12,13 +12,14 @@ import (
 func newPauseCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "pause",
-		Short: "Pause this host's sandboxes, before its volume server stops",
+		Short: "Pause this host's sandboxes, before its storage server stops",
 		Long: `Pause this host's sandboxes, and wait for their uploads. The host then starts none until its
-volume server has restarted, or a minute has passed. The unit warren-volumes runs this when it stops.
+storage server has restarted, or a minute has passed. The unit warren-volumes runs this when it stops.
 
 While hostd runs, only --data-dir matters. Otherwise this command does hostd's part, and needs its flags.`,
 		Args: cobra.NoArgs,
-		// RunE reads the variables instead, so that a mistake in one that it does not need loses no sandbox.
+		// RunE reads the environment itself, so that a mistake in a variable that it does not need cannot prevent the
+		// pause.
 		PersistentPreRun: func(*cobra.Command, []string) {},
 	}
 	config := daemonFlags(cmd)

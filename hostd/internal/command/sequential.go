@@ -16,7 +16,7 @@ import (
 func newSequentialCommand() *cobra.Command {
 	var dataDir string
 	front := storageapi.Auto
-	served := func() slot.Served { return slot.Served{Dir: dataDir, Client: storageapi.NewClient(dataDir)} }
+	served := func() slot.ServedFiles { return slot.ServedFiles{Dir: dataDir, Client: storageapi.NewClient(dataDir)} }
 	cmd := &cobra.Command{Use: "sequential", Short: "Time a drive's sequential reads for `warren bench cold`", Hidden: true}
 	cmd.PersistentFlags().StringVar(&dataDir, "data-dir", "", "the host's data directory")
 	cmd.PersistentFlags().Var(&front, "block", "the host's front end for drives")
@@ -36,11 +36,11 @@ func newSequentialCommand() *cobra.Command {
 		Short: "Read a capture's root drive, and print the time and a checksum",
 		Args:  cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			volumes := served()
-			if volumes.Block, err = block.Choose(cmd.Context(), volumes, front, slog.New(slog.DiscardHandler)); err != nil {
+			files := served()
+			if files.Block, err = block.Choose(cmd.Context(), files, front, slog.New(slog.DiscardHandler)); err != nil {
 				return err
 			}
-			read, err := floor.ReadDrive(cmd.Context(), volumes, args[0])
+			read, err := floor.ReadDrive(cmd.Context(), files, args[0])
 			if err != nil {
 				return err
 			}

@@ -6,7 +6,7 @@ import (
 	"net"
 )
 
-// route returns the two ends of the way to a server. It sends nothing.
+// route returns the local and remote addresses of a connection to the server. It sends nothing.
 func route(ctx context.Context, server string) (local, remote net.IP, err error) {
 	conn, err := (&net.Dialer{Timeout: callTimeout}).DialContext(ctx, "udp", server)
 	if err != nil {

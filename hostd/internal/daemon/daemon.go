@@ -50,16 +50,16 @@ type daemon struct {
 	link     *link
 	address  string
 
-	volumes   *volumeLink
+	storage   *storageLink
 	maker     *slot.Maker
 	slots     *slot.Pool
 	host      *microvm.Host
 	builder   *build.Builder
 	images    *image.Converter
 	sandboxes *sandbox.Manager
-	trees     *volume.Site
+	volumes   *volume.Server
 
-	watched
+	monitoring
 
 	changed chan struct{} // asks for a report now
 	calls   sync.RWMutex  // read-locked through each call of the control plane
@@ -118,7 +118,7 @@ func (d *daemon) lockDataDir() (*os.File, error) {
 	if err := os.MkdirAll(d.cfg.DataDir, 0o700); err != nil {
 		return nil, err
 	}
-	// Slots and network rules are told apart by this path, so it must have one spelling.
+	// This path identifies hostd's slots and network rules, so resolve it to its one canonical form.
 	dir, err := filepath.EvalSymlinks(d.cfg.DataDir)
 	if err != nil {
 		return nil, err
@@ -143,26 +143,26 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if d.address, err = advertised(ctx, cfg, listening); err != nil {
 		return err
 	}
-	d.volumes = &volumeLink{
+	d.storage = &storageLink{
 		client: storageapi.NewClient(cfg.DataDir), logger: cfg.Logger,
 		config: storageapi.Config{ClusterID: d.identity.ClusterID, Store: cfg.Store, CacheBytes: cfg.CacheBytes},
 	}
-	served, err := d.volumes.connect(ctx, isFinal)
+	served, err := d.storage.connect(ctx, isFinal)
 	if err != nil {
-		return fmt.Errorf("configure the volume server: %w", err)
+		return fmt.Errorf("configure the storage server: %w", err)
 	}
-	volumes := slot.Served{Dir: cfg.DataDir, Client: d.volumes.client}
-	if err := block.Tidy(ctx, volumes, served.Slots); err != nil {
+	files := slot.ServedFiles{Dir: cfg.DataDir, Client: d.storage.client}
+	if err := block.Tidy(ctx, files, served.Slots); err != nil {
 		return err
 	}
-	if volumes.Block, err = block.Choose(ctx, volumes, cfg.Block, cfg.Logger); err != nil {
+	if files.Block, err = block.Choose(ctx, files, cfg.Block, cfg.Logger); err != nil {
 		return err
 	}
 
 	d.maker = &slot.Maker{
 		Dir: cfg.DataDir, Driver: d.platform.Driver, Logger: cfg.Logger,
 		OtherDrivers: platform.OtherReleases(ctx, cfg.AssetsDir, d.platform.Driver, cfg.Logger),
-		Volumes:      volumes,
+		Files:        files,
 	}
 	if d.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {
 		return err
@@ -179,19 +179,19 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	}
 	// The network's rules have loaded the module that tracks connections, so its limits exist now.
 	platform.RaiseLimits(hostcheck.SysctlDir, hostcheck.Limits(d.platform.Driver.Class().VMM, cfg.MaxSandboxes), cfg.Logger)
-	if d.trees, err = volume.Open(volume.Config{
-		Dir: filepath.Join(cfg.PersistentDir, d.identity.ClusterID), Host: d.identity.Name, Store: storageapi.Objects{Client: d.volumes.client}, Logger: cfg.Logger,
+	if d.volumes, err = volume.Open(volume.Config{
+		Dir: filepath.Join(cfg.PersistentDir, d.identity.ClusterID), Host: d.identity.Name, Store: storageapi.Objects{Client: d.storage.client}, Logger: cfg.Logger,
 	}); err != nil {
 		return fmt.Errorf("open --persistent-dir: %w", err)
 	}
 	d.slots = slot.NewPool(d.maker, cfg.SpareSlots, cfg.ResumeSlots)
 	d.host = &microvm.Host{
-		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Volumes: d.volumes.client, Logger: cfg.Logger,
-		Trees: &volumelink.Router{Site: d.trees, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},
+		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Storage: d.storage.client, Logger: cfg.Logger,
+		Volumes: &volumelink.Router{Server: d.volumes, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},
 	}
 	d.builder = build.New(d.host, d.platform.BaseImage, cfg.DataDir, max(2, runtime.NumCPU()/2))
 	d.builder.Tidy(ctx, served)
-	if d.images, err = image.Open(ctx, cfg.Images, cfg.DataDir, d.volumes.client, served.Slots, cfg.Logger); err != nil {
+	if d.images, err = image.Open(ctx, cfg.Images, cfg.DataDir, d.storage.client, served.Slots, cfg.Logger); err != nil {
 		return err
 	}
 	d.sandboxes, err = sandbox.Open(ctx, sandbox.Config{
@@ -220,8 +220,8 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 	tasks.Go(func() { d.slots.Run(running) })
 	tasks.Go(func() { d.maker.Network.Watch(running) })
 	tasks.Go(func() { d.sandboxes.Govern(running) })
-	tasks.Go(func() { d.trees.Run(running) })
-	tasks.Go(func() { d.volumes.watch(running, d.volumesChanged, d.volumesLost, d.slots.Refill) })
+	tasks.Go(func() { d.volumes.Run(running) })
+	tasks.Go(func() { d.storage.watch(running, d.storageChanged, d.storageLost, d.slots.Refill) })
 	tasks.Go(func() { d.link.run(running) })
 	tasks.Go(func() { lease.Table(d.cfg.DataDir).Enforce(running, d.cfg.Logger) })
 	tasks.Go(func() { stop(d.report(running)) })
@@ -242,9 +242,9 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 	d.calls.Lock()
 	defer d.calls.Unlock()
 	d.slots.Close()
-	d.trees.Close()
+	d.volumes.Close()
 	if removed {
-		serveErr = fmt.Errorf("this host was removed from the cluster, and has stopped its VMs; to join as a new one, stop the volume server and empty %s", d.cfg.DataDir)
+		serveErr = fmt.Errorf("this host was removed from the cluster, and has stopped its VMs; to join as a new one, stop the storage server and empty %s", d.cfg.DataDir)
 	}
 	if stopVMs {
 		return errors.Join(serveErr, d.maker.Network.Teardown(), d.maker.Cgroups.Remove())
@@ -252,7 +252,7 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 	return errors.Join(serveErr, pauseErr)
 }
 
-func (d *daemon) volumesChanged(status storageapi.Status) {
+func (d *daemon) storageChanged(status storageapi.Status) {
 	faults := map[string]string{}
 	for _, s := range status.Slots {
 		if s.Fault != "" {
@@ -264,8 +264,8 @@ func (d *daemon) volumesChanged(status storageapi.Status) {
 	d.reportSoon()
 }
 
-func (d *daemon) volumesLost() {
-	d.host.VolumesLost()
+func (d *daemon) storageLost() {
+	d.host.StorageLost()
 	d.slots.Flush()
 	d.sandboxes.RefuseStartsFor(0) // the stop that a pause prepared for has come
 	d.reportSoon()

@@ -36,8 +36,8 @@ type storedNodes struct {
 	hostrpc.NodeList
 }
 
-// link is the host's way to the control plane. It keeps the host's certificate fresh, and knows
-// the nodes also after all those of --server have been replaced.
+// link is the host's connection to the control plane. It renews the host's certificate and keeps a list of the nodes, so
+// that it still finds them after all those named by --server have been replaced.
 type link struct {
 	cfg      Config
 	dir      string
@@ -73,7 +73,7 @@ func openLink(ctx context.Context, cfg Config) (*link, error) {
 }
 
 func (l *link) withToken(f func(server, token string) error) error {
-	// The file is not needed after the first start, and is not there before the server's.
+	// A missing token file is no error yet: a host that has joined needs none, and a new server may not have written it.
 	token, unread := pki.ReadToken(l.cfg.JoinTokenFile)
 	if unread != nil && !errors.Is(unread, fs.ErrNotExist) {
 		return unread
@@ -122,7 +122,7 @@ func (l *link) server() string {
 	return l.current
 }
 
-// failed moves on from a node, unless another call has done so.
+// failed switches to the next node, unless another call has already left this one.
 func (l *link) failed(server string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -9,7 +9,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// relayLogins gives the volume server the logins that overlaybd images need, until ctx ends.
+// relayLogins gives the storage server the logins that overlaybd images need, until ctx ends.
 func (d *daemon) relayLogins(ctx context.Context) {
 	var mirrors, allowed []string
 	for _, m := range d.cfg.Images.Mirrors {
@@ -22,8 +22,8 @@ func (d *daemon) relayLogins(ctx context.Context) {
 	defer answers.Wait()
 	for {
 		access := storageapi.RegistryAccess{Mirrors: mirrors, Allowed: allowed}
-		if retry(ctx, d.cfg.Logger, "the volume server", func(error) bool { return false }, func() (err error) {
-			access.LoginRef, err = storageapi.AwaitLoginWanted.Call(ctx, d.volumes.client, rpc.Empty{})
+		if retry(ctx, d.cfg.Logger, "the storage server", func(error) bool { return false }, func() (err error) {
+			access.LoginRef, err = storageapi.AwaitLoginWanted.Call(ctx, d.storage.client, rpc.Empty{})
 			return err
 		}) != nil {
 			return
@@ -31,10 +31,10 @@ func (d *daemon) relayLogins(ctx context.Context) {
 		answers.Go(func() {
 			var err error
 			if access.Login, err = hostrpc.ReadLogin.Call(ctx, d.link.client, access.LoginRef); err == nil {
-				_, err = storageapi.GiveLogin.Call(ctx, d.volumes.client, access)
+				_, err = storageapi.GiveLogin.Call(ctx, d.storage.client, access)
 			}
-			if err != nil && ctx.Err() == nil { // the volume server asks again
-				d.cfg.Logger.Warn("cannot get a registry's login for the volume server", "registry", access.Registry, "error", err)
+			if err != nil && ctx.Err() == nil { // the storage server asks again
+				d.cfg.Logger.Warn("cannot get a registry's login for the storage server", "registry", access.Registry, "error", err)
 			}
 		})
 	}

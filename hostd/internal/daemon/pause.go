@@ -27,7 +27,7 @@ const pauseMethod rpc.Method[rpc.Empty, rpc.Empty] = "/hostd/v1/pause"
 const socketName = "hostd.sock"
 
 const (
-	// stopWait is how long after a pause the host refuses starts, if the volume server does not stop.
+	// stopWait is how long after a pause the host refuses starts, if the storage server does not stop.
 	stopWait = time.Minute
 	// uploadStall is how long a pause waits for a store that takes nothing.
 	uploadStall = 30 * time.Second
@@ -38,17 +38,17 @@ const (
 	pausePoll = 100 * time.Millisecond
 )
 
-// Pause readies the host for a stop of its volume server: it pauses the running sandboxes, and waits
-// for their uploads. It asks hostd to do that. If none runs, it acts as hostd until that is done.
-// Only then does it need more of cfg than DataDir, and fail with cfgErr if that is not nil.
+// Pause prepares the host for a stop of its storage server: it has hostd pause the running sandboxes, and waits for their
+// uploads. If no hostd runs, Pause runs one until that is done. Only that case needs more of cfg than DataDir, and so only
+// that case fails with a non-nil cfgErr.
 func Pause(ctx context.Context, cfg Config, cfgErr error) error {
 	status, err := storageapi.Watch.Call(ctx, storageapi.NewClient(cfg.DataDir), storageapi.WatchRequest{})
 	switch {
 	case errors.Is(err, fs.ErrPermission):
 		return fmt.Errorf("pausing a host's sandboxes needs root: %w", err)
 	case err != nil:
-		// No sandbox runs without a volume server that a hostd has configured.
-		cmp.Or(cfg.Logger, slog.Default()).Info("nothing to pause, since no volume server is at work", "dir", cfg.DataDir, "error", err)
+		// No sandbox runs without a storage server that a hostd has configured.
+		cmp.Or(cfg.Logger, slog.Default()).Info("nothing to pause, since no storage server is at work", "dir", cfg.DataDir, "error", err)
 		return ctx.Err()
 	}
 	hostd := rpc.Client{HTTP: &http.Client{Transport: unixsocket.Transport(filepath.Join(cfg.DataDir, socketName))}, Base: "http://hostd"}
@@ -73,7 +73,7 @@ func Pause(ctx context.Context, cfg Config, cfgErr error) error {
 	return fmt.Errorf("the hostd of %s does not answer; restart it and try again: %w", cfg.DataDir, err)
 }
 
-// listenForPause needs the data directory's lock. Connections wait until servePause is called.
+// listenForPause opens the socket. The caller holds the data directory's lock. Connections wait until servePause runs.
 func listenForPause(dataDir string) (*net.UnixListener, error) {
 	path := filepath.Join(dataDir, socketName)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -93,11 +93,11 @@ func (d *daemon) servePause(ctx context.Context, ln net.Listener) {
 	}
 }
 
-// pause leaves starts refused until the volume server has stopped.
+// pause pauses every sandbox. Starts stay refused until the storage server has stopped, or for stopWait.
 func (d *daemon) pause(ctx context.Context) error {
 	d.pausing.Lock()
 	defer d.pausing.Unlock()
-	d.cfg.Logger.Info("pausing every sandbox, since the volume server is about to stop")
+	d.cfg.Logger.Info("pausing every sandbox, since the storage server is about to stop")
 	d.sandboxes.RefuseStartsFor(math.MaxInt64)
 	defer d.sandboxes.RefuseStartsFor(stopWait)
 	return errors.Join(d.sandboxes.PauseAll(ctx), d.awaitHandover(ctx))
@@ -113,7 +113,7 @@ func (d *daemon) awaitHandover(ctx context.Context) error {
 	}
 	var last progress
 	for changedAt := time.Now(); ; {
-		status, err := storageapi.Watch.Call(ctx, d.volumes.client, storageapi.WatchRequest{})
+		status, err := storageapi.Watch.Call(ctx, d.storage.client, storageapi.WatchRequest{})
 		if err != nil {
 			return fmt.Errorf("wait for the uploads: %w", err)
 		}

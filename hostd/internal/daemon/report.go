@@ -14,7 +14,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// reportGap keeps a stream of changes from becoming a stream of reports.
+// reportGap is the least time between two reports, however often something changes.
 const reportGap = 20 * time.Millisecond
 
 func (d *daemon) reportSoon() {
@@ -51,7 +51,7 @@ func (d *daemon) report(ctx context.Context) error {
 
 func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
-		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, Site: d.trees.ID,
+		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, Site: d.volumes.DirID,
 		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(), OtherClasses: slices.Collect(maps.Keys(d.maker.OtherDrivers)),
 	}
@@ -59,15 +59,15 @@ func (d *daemon) snapshot() hostrpc.Report {
 	memory := d.sandboxes.Memory()
 	r.MemoryMiB, r.MemoryAvailableMiB, r.MemoryShort = int(memory.Limit>>20), int(memory.Available>>20), memory.Level >= pressure.Refusing
 	r.CommittedMiB, r.MaxCommittedMiB = int(memory.Committed>>20), int(memory.MaxCommitted>>20)
-	status := d.volumes.status.Load()
+	status := d.storage.status.Load()
 	if status == nil {
-		r.Fault = errNoVolumes.Error()
+		r.Fault = errNoStorage.Error()
 		return r
 	}
 	disk := status.Stats.Disk
 	r.DiskMiB, r.DiskAvailableMiB, r.DiskShort = int(disk.Bytes>>20), int(disk.AvailableBytes>>20), disk.Level >= storageapi.DiskRefusing
-	if r.Store = status.Store; r.Store.Location != "" { // a volume server that names no store cannot keep trees in it
-		r.Volumes = d.trees.Report()
+	if r.Store = status.Store; r.Store.Location != "" { // a storage server that names no store cannot keep volumes in it
+		r.Volumes = d.volumes.Report()
 	}
 	for _, c := range status.Captures {
 		if !build.Private(c.ID) {

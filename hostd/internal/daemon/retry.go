@@ -10,7 +10,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// isFinal reports whether an error at start-up comes from the configuration.
+// isFinal reports whether an error at start-up comes from the configuration, so that retrying cannot help.
 func isFinal(err error) bool {
 	return errors.Is(err, rpc.Denied) || errors.Is(err, rpc.Invalid) || errors.Is(err, rpc.Conflict)
 }

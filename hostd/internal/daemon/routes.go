@@ -2,22 +2,22 @@ package daemon
 
 import (
 	"context"
-	"errors"
 	"net/http"
 
+	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/monitor"
 )
 
-var errNoVolumes = rpc.Errorf(rpc.Unavailable, "the host's volume server is not running")
+var errNoStorage = rpc.Errorf(rpc.Unavailable, "the host's storage server is not running")
 
 // routes serves hostrpc.
 func (d *daemon) routes() http.Handler {
 	mux := http.NewServeMux()
 	hostrpc.Start.Handle(mux, noReply(func(ctx context.Context, req hostrpc.StartRequest) error {
-		if d.volumes.status.Load() == nil {
-			return errNoVolumes
+		if d.storage.status.Load() == nil {
+			return errNoStorage
 		}
 		return d.sandboxes.Start(ctx, req)
 	}))
@@ -29,8 +29,13 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Metrics.Handle(mux, d.sandboxes.Metrics)
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	d.builder.Register(mux)
-	d.trees.Register(mux)
-	d.storeRoutes(mux)
+	d.volumes.Register(mux)
+	hostrpc.SetClusterStore.Handle(mux, forward(d, hostrpc.SetClusterStore))
+	hostrpc.FindMissing.Handle(mux, forward(d, hostrpc.FindMissing))
+	hostrpc.IdentifyStore.Handle(mux, forward(d, hostrpc.IdentifyStore))
+	hostrpc.PutProbe.Handle(mux, forward(d, hostrpc.PutProbe))
+	hostrpc.TakeProbe.Handle(mux, forward(d, hostrpc.TakeProbe))
+	hostrpc.SetCollector.Handle(mux, forward(d, hostrpc.SetCollector))
 
 	hostrpc.Forget.Handle(mux, func(ctx context.Context, req hostrpc.CaptureList) (rpc.Empty, error) {
 		if !req.Durable {
@@ -41,7 +46,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.WaitDurable.Handle(mux, forward(d, hostrpc.WaitDurable))
 	hostrpc.Verify.Handle(mux, forward(d, hostrpc.Verify))
 	hostrpc.BeginCollection.Handle(mux, func(ctx context.Context, req hostrpc.BeginCollectionRequest) (rpc.Empty, error) {
-		d.slots.ShedExpected() // or they would keep the layers of sandboxes that were just deleted
+		d.slots.DropExpected() // or they would keep the layers of sandboxes that were just deleted
 		return forward(d, hostrpc.BeginCollection)(ctx, req)
 	})
 	hostrpc.Pins.Handle(mux, forward(d, hostrpc.Pins))
@@ -49,7 +54,7 @@ func (d *daemon) routes() http.Handler {
 
 	calls := monitor.Calls(mux, d.metrics, d.cfg.Logger)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		// By header alone: a guest's path can be anything, and must never reach the mux.
+		// Route by the header alone. A request for a guest can have any path, and must never reach the mux.
 		if _, traffic := r.Header[hostrpc.HeaderSandbox]; traffic {
 			d.sandboxes.ServeHTTP(w, r)
 			return
@@ -64,13 +69,10 @@ func noReply[Req any](f func(context.Context, Req) error) func(context.Context, 
 	return func(ctx context.Context, req Req) (rpc.Empty, error) { return rpc.Empty{}, f(ctx, req) }
 }
 
-// forward passes a call on to the volume server.
+// forward passes a call on to the storage server.
 func forward[Req, Resp any](d *daemon, m rpc.Method[Req, Resp]) func(context.Context, Req) (Resp, error) {
 	return func(ctx context.Context, req Req) (Resp, error) {
-		resp, err := m.Call(ctx, d.volumes.client, req)
-		if err != nil && !errors.As(err, new(*rpc.Error)) {
-			err = rpc.Errorf(rpc.Unavailable, "the host's volume server does not answer: %v", err)
-		}
-		return resp, err
+		resp, err := m.Call(ctx, d.storage.client, req)
+		return resp, storageapi.AsOutage(err)
 	}
 }

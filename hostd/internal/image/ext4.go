@@ -68,9 +68,9 @@ func (c *Converter) makeEmpty(ctx context.Context, capture string) (meta diskMet
 		return meta, err
 	}
 	meta.Usage = &used
-	// The file must outlive the call.
-	_, err = storageapi.Import.Call(context.WithoutCancel(ctx), c.volumes, storageapi.ImportRequest{Capture: capture, Path: disk.Name(), Meta: meta.encode()})
-	return meta, volumesError(err)
+	// The call must not be cancelled, since the file is removed when it returns.
+	_, err = storageapi.Import.Call(context.WithoutCancel(ctx), c.storage, storageapi.ImportRequest{Capture: capture, Path: disk.Name(), Meta: meta.encode()})
+	return meta, storageError(err)
 }
 
 // grow makes a file system that is not mounted fill its drive. The new inode tables are left

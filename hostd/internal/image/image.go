@@ -1,7 +1,7 @@
 // Package image converts OCI images into disks, one layer at a time.
 //
 // A layer is downloaded and verified first. Only then is the disk below it attached to a slot of
-// the volume server and mounted on the host. That disk is always the result of an earlier
+// the storage server and mounted on the host. That disk is always the result of an earlier
 // conversion: the host never mounts what a guest has written.
 package image
 
@@ -48,7 +48,7 @@ type Options struct {
 type Converter struct {
 	options  Options
 	dataDir  string
-	volumes  rpc.Client
+	storage  rpc.Client
 	registry *registry.Client
 	logger   *slog.Logger
 
@@ -60,12 +60,12 @@ type Converter struct {
 type progress struct{ downloaded, unpacked atomic.Int64 }
 
 // Open returns a converter, having discarded what an earlier hostd left half done. The slots are
-// those that the volume server has.
-func Open(ctx context.Context, o Options, dataDir string, volumes rpc.Client, slots []storageapi.SlotStatus, logger *slog.Logger) (*Converter, error) {
+// those that the storage server has.
+func Open(ctx context.Context, o Options, dataDir string, storage rpc.Client, slots []storageapi.SlotStatus, logger *slog.Logger) (*Converter, error) {
 	o.MaxLayerBytes = cmp.Or(o.MaxLayerBytes, DefaultMaxLayerBytes)
 	o.MaxLayerFiles = cmp.Or(o.MaxLayerFiles, DefaultMaxLayerFiles)
 	c := &Converter{
-		options: o, dataDir: dataDir, volumes: volumes, registry: registry.New(o.Mirrors, o.Allowed, logger), logger: logger,
+		options: o, dataDir: dataDir, storage: storage, registry: registry.New(o.Mirrors, o.Allowed, logger), logger: logger,
 		turns: make(chan struct{}, max(4, runtime.NumCPU()/2)),
 	}
 	for _, s := range slots {
@@ -148,7 +148,7 @@ func (c *Converter) Configure(ctx context.Context, req hostrpc.ConfigureImageReq
 	if err != nil {
 		return hostrpc.ConvertResult{}, err
 	}
-	// Without its usage the result is never taken for a disk to convert onto, nor is a guest's capture.
+	// Dropping the usage marks the disk as one that must not be mounted for further conversion, like a guest's capture.
 	meta.Usage = nil
 	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env}
 	if err := c.derive(ctx, req.Parent, req.Capture, &meta, func(string) error { return nil }); err != nil {
@@ -158,8 +158,8 @@ func (c *Converter) Configure(ctx context.Context, req hostrpc.ConfigureImageReq
 }
 
 func (c *Converter) finish(ctx context.Context, capture string, meta diskMeta) (hostrpc.ConvertResult, error) {
-	_, err := hostrpc.WaitDurable.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: capture})
-	return hostrpc.ConvertResult{DiskMiB: meta.Machine.DiskMiB}, volumesError(err)
+	_, err := hostrpc.WaitDurable.Call(ctx, c.storage, hostrpc.CaptureRef{Capture: capture})
+	return hostrpc.ConvertResult{DiskMiB: meta.Machine.DiskMiB}, storageError(err)
 }
 
 func (c *Converter) inspect(_ context.Context, ref hostrpc.CaptureRef) (hostrpc.ConversionStatus, error) {
@@ -195,9 +195,9 @@ func (m diskMeta) encode() json.RawMessage {
 
 // describe returns the Meta of a result of Convert.
 func (c *Converter) describe(ctx context.Context, capture string) (meta diskMeta, err error) {
-	d, err := storageapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: capture})
+	d, err := storageapi.Describe.Call(ctx, c.storage, hostrpc.CaptureRef{Capture: capture})
 	if err != nil {
-		return meta, volumesError(err)
+		return meta, storageError(err)
 	}
 	if err := json.Unmarshal(d.Meta, &meta); err != nil || meta.Usage == nil {
 		return meta, fmt.Errorf("capture %s is not a converted layer, so the host will not mount it", capture)

@@ -31,7 +31,7 @@ import (
 
 const cacheBytes = 256 << 20
 
-// TestMain doubles as the volume server, which must be another process than the users of its mount.
+// TestMain doubles as the storage server, which must be another process than the users of its mount.
 func TestMain(m *testing.M) {
 	if os.Getenv("IMAGE_TEST_SERVE") == "" {
 		os.Exit(testnet.Run(m.Run))
@@ -43,7 +43,7 @@ func TestMain(m *testing.M) {
 	}
 }
 
-// rig is a converter with a real volume server and a registry.
+// rig is a converter with a real storage server and a registry.
 type rig struct {
 	*Converter
 	t      *testing.T
@@ -61,9 +61,9 @@ func newRig(t *testing.T) *rig {
 	server.Env = append(os.Environ(), "IMAGE_TEST_SERVE=1")
 	ensure.NoError(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Signal(syscall.SIGTERM), server.Wait() })
-	volumes := storageapi.NewClient(dir)
+	storage := storageapi.NewClient(dir)
 	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(10 * time.Millisecond) {
-		_, err := storageapi.Configure.Call(t.Context(), volumes, storageapi.Config{ClusterID: "cluster", Store: r.store, CacheBytes: cacheBytes})
+		_, err := storageapi.Configure.Call(t.Context(), storage, storageapi.Config{ClusterID: "cluster", Store: r.store, CacheBytes: cacheBytes})
 		if err == nil {
 			break
 		} else if time.Now().After(deadline) {
@@ -73,7 +73,7 @@ func newRig(t *testing.T) *rig {
 	origin := httptest.NewServer(r.images)
 	t.Cleanup(origin.Close)
 	r.host = origin.Listener.Addr().String()
-	r.Converter = ensure.Value(Open(t.Context(), Options{Allowed: []registry.Allowed{ensure.Value(registry.ParseAllowed(r.host))}}, dir, volumes, nil, slog.Default()))
+	r.Converter = ensure.Value(Open(t.Context(), Options{Allowed: []registry.Allowed{ensure.Value(registry.ParseAllowed(r.host))}}, dir, storage, nil, slog.Default()))
 	ensure.Value(r.Convert(t.Context(), hostrpc.ConvertRequest{Capture: r.empty, Converter: Version}))
 	return r
 }
@@ -84,7 +84,7 @@ func (r *rig) tryAdd(parent string, layer it.Layer) (capture string, diskMiB int
 	src := hostrpc.LayerSource{ImageSource: hostrpc.ImageSource{Ref: r.host + "/image:" + capture}}
 	src.Layer = ensure.Value(r.Resolve(r.t.Context(), src.ImageSource)).Layers[0]
 	result, err := r.Convert(r.t.Context(), hostrpc.ConvertRequest{LayerSource: src, Capture: capture, Parent: parent, Converter: Version})
-	ensure.Value(hostrpc.Forget.Call(r.t.Context(), r.volumes, hostrpc.CaptureList{Captures: []string{capture}}))
+	ensure.Value(hostrpc.Forget.Call(r.t.Context(), r.storage, hostrpc.CaptureList{Captures: []string{capture}}))
 	return capture, result.DiskMiB, err
 }
 
@@ -156,7 +156,7 @@ func TestADeepImageKeepsEveryLayerBelowIt(t *testing.T) {
 	for i := range 12 {
 		top, _ = r.add(top, it.Plain(it.Tar(it.File("file", 0o644, fmt.Sprint(i)))))
 	}
-	if got := ensure.Value(hostrpc.Verify.Call(t.Context(), r.volumes, hostrpc.CaptureList{Captures: []string{top}})); got.Layers != 1+12 || len(got.Problems) > 0 {
+	if got := ensure.Value(hostrpc.Verify.Call(t.Context(), r.storage, hostrpc.CaptureList{Captures: []string{top}})); got.Layers != 1+12 || len(got.Problems) > 0 {
 		t.Errorf("verify gives %+v", got)
 	}
 }

@@ -70,8 +70,8 @@ func (c *Converter) download(ctx context.Context, src hostrpc.LayerSource, keep 
 	err = c.registry.Download(ctx, src, func(r io.Reader) error {
 		p.downloaded.Store(0)
 		r = counting.Reader(r, &p.downloaded)
-		room := storageapi.FileRoom{Volumes: c.volumes}
-		spool := &spool{file: keep, takeRoom: func(bytes int) error { return volumesError(room.Take(ctx, bytes)) }}
+		room := storageapi.FileRoom{Storage: c.storage}
+		spool := &spool{file: keep, takeRoom: func(bytes int) error { return storageError(room.Take(ctx, bytes)) }}
 		r = io.TeeReader(r, spool)
 		layer, err := unpack.Decompress(r)
 		if err == nil {
@@ -106,8 +106,8 @@ func (c *Converter) tooLarge() error {
 	return rpc.Errorf(rpc.Invalid, "too large: the limit is %s in a layer, which hostd's --max-layer-size raises", humanize.IBytes(uint64(c.options.MaxLayerBytes)))
 }
 
-// spool writes a file, if it has one, from its start. It remembers a failure, which a
-// decompressor would pass off as the layer's.
+// spool writes a file from its start, or discards the data if file is nil. It remembers a write error, which the
+// decompressor would otherwise report as a malformed layer.
 type spool struct {
 	file     *os.File
 	takeRoom func(bytes int) error

@@ -17,27 +17,27 @@ func (c *Converter) Link(ctx context.Context, req hostrpc.LinkRequest) (result h
 		return result, err
 	}
 	defer done()
-	// The metadata has the disk's size, which is known only once the layers have been opened.
+	// Link first, and add the metadata afterwards: it holds the disk's size, which only opening the layers reveals.
 	bare := storageapi.NewScratchID()
 	defer func() {
-		if _, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), c.volumes, hostrpc.CaptureList{Captures: []string{bare}}); err != nil {
+		if _, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), c.storage, hostrpc.CaptureList{Captures: []string{bare}}); err != nil {
 			c.logger.Warn("cannot discard a scratch capture", "capture", bare, "error", err)
 		}
 	}()
-	if _, err := storageapi.Link.Call(ctx, c.volumes, storageapi.LinkRequest{Capture: bare, Image: req.Image}); errors.As(err, new(*rpc.Error)) {
+	if _, err := storageapi.Link.Call(ctx, c.storage, storageapi.LinkRequest{Capture: bare, Image: req.Image}); errors.As(err, new(*rpc.Error)) {
 		return result, err // a verdict on the image
 	} else if err != nil {
-		return result, volumesError(err)
+		return result, storageError(err)
 	}
-	disk, err := storageapi.Describe.Call(ctx, c.volumes, hostrpc.CaptureRef{Capture: bare})
+	disk, err := storageapi.Describe.Call(ctx, c.storage, hostrpc.CaptureRef{Capture: bare})
 	if err != nil {
-		return result, volumesError(err)
+		return result, storageError(err)
 	}
 	var meta diskMeta
 	meta.Machine.DiskMiB = int(disk.DiskBytes >> 20)
 	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env}
-	if _, err := storageapi.Compose.Call(ctx, c.volumes, storageapi.ComposeRequest{Capture: req.Capture, From: bare, Meta: meta.encode()}); err != nil {
-		return result, volumesError(err)
+	if _, err := storageapi.Compose.Call(ctx, c.storage, storageapi.ComposeRequest{Capture: req.Capture, From: bare, Meta: meta.encode()}); err != nil {
+		return result, storageError(err)
 	}
 	return c.finish(ctx, req.Capture, meta)
 }

@@ -27,13 +27,13 @@ func isOwnSlot(name string) bool { return strings.HasPrefix(name, slotPrefix) }
 func (c *Converter) derive(ctx context.Context, parent, capture string, meta *diskMeta, change func(drive string) error) error {
 	slot := storageapi.Slot{Name: slotPrefix + strings.ToLower(rand.Text())}
 	defer c.removeSlot(ctx, slot)
-	// Were this call abandoned, the slot could appear after its removal.
-	_, err := storageapi.AddSlot.Call(context.WithoutCancel(ctx), c.volumes, storageapi.AddSlotRequest{Slot: slot})
+	// The call must not be cancelled, or the server could create the slot after its removal.
+	_, err := storageapi.AddSlot.Call(context.WithoutCancel(ctx), c.storage, storageapi.AddSlotRequest{Slot: slot})
 	if err == nil {
-		_, err = storageapi.Attach.Call(ctx, c.volumes, storageapi.AttachRequest{Slot: slot, Capture: parent, DiskBytes: int64(meta.Machine.DiskMiB) << 20})
+		_, err = storageapi.Attach.Call(ctx, c.storage, storageapi.AttachRequest{Slot: slot, Capture: parent, DiskBytes: int64(meta.Machine.DiskMiB) << 20})
 	}
 	if err != nil {
-		return volumesError(err)
+		return storageError(err)
 	}
 	// Writes can wait for room without end, and the unmount with them. Removing the slot fails them.
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(unmountGrace, func() { c.removeSlot(ctx, slot) }) })()
@@ -41,29 +41,29 @@ func (c *Converter) derive(ctx context.Context, parent, capture string, meta *di
 		return err
 	}
 	crashpoint.Reach("image-unpacked")
-	_, err = storageapi.BeginCapture.Call(ctx, c.volumes, storageapi.BeginCaptureRequest{Slot: slot, DiskOnly: true})
+	_, err = storageapi.BeginCapture.Call(ctx, c.storage, storageapi.BeginCaptureRequest{Slot: slot, DiskOnly: true})
 	if err == nil {
-		_, err = storageapi.Seal.Call(ctx, c.volumes, slot)
+		_, err = storageapi.Seal.Call(ctx, c.storage, slot)
 	}
 	if err == nil {
-		_, err = storageapi.Commit.Call(ctx, c.volumes, storageapi.CommitRequest{Slot: slot, Capture: capture, Meta: meta.encode(), Shared: true})
+		_, err = storageapi.Commit.Call(ctx, c.storage, storageapi.CommitRequest{Slot: slot, Capture: capture, Meta: meta.encode(), Shared: true})
 	}
-	return volumesError(err)
+	return storageError(err)
 }
 
 func (c *Converter) removeSlot(ctx context.Context, slot storageapi.Slot) {
-	if _, err := storageapi.RemoveSlot.Call(context.WithoutCancel(ctx), c.volumes, slot); err != nil {
+	if _, err := storageapi.RemoveSlot.Call(context.WithoutCancel(ctx), c.storage, slot); err != nil {
 		c.logger.Warn("cannot remove the slot of a conversion", "slot", slot.Name, "error", err)
 	}
 }
 
-// volumesError keeps the volume server's codes from being taken for verdicts on the image.
-func volumesError(err error) error {
+// storageError replaces the storage server's error codes, which the control plane would take for faults of the image.
+func storageError(err error) error {
 	switch {
 	case err == nil || errors.Is(err, rpc.Damaged):
 		return err
 	case errors.Is(err, rpc.Unavailable) || !errors.As(err, new(*rpc.Error)):
-		return rpc.Errorf(rpc.Unavailable, "the host's volume server: %v", err)
+		return rpc.Errorf(rpc.Unavailable, "the host's storage server: %v", err)
 	}
-	return rpc.Errorf(rpc.Internal, "the host's volume server: %v", err)
+	return rpc.Errorf(rpc.Internal, "the host's storage server: %v", err)
 }

@@ -16,19 +16,18 @@ const (
 	discardInterval = 30 * time.Second
 )
 
-// discards is what the governor remembers of taking a guest's deleted files out of its drives.
+// discards is the governor's state for freeing the blocks of a guest's deleted files.
 type discards struct {
-	// coveredUntil is the time after which the guest's activity calls for a discard. Mostly it is when the
-	// last one began.
+	// coveredUntil is usually when the last discard began. Only activity after it makes another one due.
 	coveredUntil time.Time
 	running      atomic.Bool
-	// cpu and moved are what the VMM used during discards since it was last measured. They are not the
-	// guest's own work.
-	cpu, moved atomic.Int64
+	// cpu and ioBytes are what discards have cost the VMM since the last measurement. They do not count as the guest's
+	// work.
+	cpu, ioBytes atomic.Int64
 }
 
-// due reports whether to discard now. A deletion writes next to nothing, so any activity since the
-// last time counts. A guest that has become idle is left asleep.
+// due reports whether to discard now. A deletion writes almost nothing, so any activity since the last discard counts. A
+// guest that has become idle is not woken.
 func (d *discards) due(now time.Time, quiet time.Duration) bool {
 	since := now.Sub(d.coveredUntil)
 	return quiet < since && quiet < pressure.MinIdle && (quiet >= discardAfter || since >= discardInterval) && !d.running.Load()
@@ -37,30 +36,30 @@ func (d *discards) due(now time.Time, quiet time.Duration) bool {
 // ignoreReclaim keeps the work of a reclaim that begins now from making a discard due.
 func (d *discards) ignoreReclaim(now time.Time, quiet time.Duration) {
 	if quiet >= now.Sub(d.coveredUntil) {
-		d.coveredUntil = now.Add(2 * workStretch)
+		d.coveredUntil = now.Add(2 * workWindow)
 	}
 }
 
-// discardIfDue starts a discard only as a stretch of measurement begins, so that it ends within that stretch.
+// discardIfDue starts a discard only at the start of a measurement window, so that its cost falls within that window.
 func (m *Manager) discardIfDue(ctx context.Context, in *instance, vm *microvm.VM, now time.Time, quiet time.Duration) {
-	a, d := &in.appetite, &in.appetite.discards
-	if !a.measuredAt.Equal(now) || !d.due(now, quiet) || a.order != (pressure.Order{}) || in.brake.released() {
+	a, d := &in.activity, &in.activity.discards
+	if !a.measuredAt.Equal(now) || !d.due(now, quiet) || a.order != (pressure.Order{}) || in.freezer.inOperation() {
 		return
 	}
 	d.coveredUntil, a.discarding = now, true
 	d.running.Store(true)
-	cpuBefore, movedBefore := a.cpu, a.moved
-	m.governor.chores.Go(func() {
+	cpuBefore, ioBefore := a.cpu, a.ioBytes
+	m.governor.tasks.Go(func() {
 		defer d.running.Store(false)
 		vm.DiscardFreeBlocks(ctx)
-		if time.Since(now) >= workStretch {
-			return // the stretch may have been judged already
+		if time.Since(now) >= workWindow {
+			return // the window may have been judged already
 		}
 		if cpu, err := vm.CPUTime(); err == nil {
 			d.cpu.Store(int64(cpu - cpuBefore))
 		}
-		if moved, err := vm.MovedBytes(); err == nil {
-			d.moved.Store(moved - movedBefore)
+		if ioBytes, err := vm.IOBytes(); err == nil {
+			d.ioBytes.Store(ioBytes - ioBefore)
 		}
 	})
 }

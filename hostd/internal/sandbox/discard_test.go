@@ -26,10 +26,10 @@ func TestADiscardFollowsActivityAndLeavesAnIdleGuestAsleep(t *testing.T) {
 
 func TestAReclaimNeitherCausesNorCancelsADiscard(t *testing.T) {
 	now := time.Now()
-	for quiet, want := range map[time.Duration]bool{2 * time.Minute: false, workStretch: true} {
+	for quiet, want := range map[time.Duration]bool{2 * time.Minute: false, workWindow: true} {
 		d := &discards{coveredUntil: now.Add(-time.Minute)}
 		d.ignoreReclaim(now, quiet)
-		if got := d.due(now.Add(2*workStretch), workStretch); got != want {
+		if got := d.due(now.Add(2*workWindow), workWindow); got != want {
 			t.Errorf("after a reclaim from a guest that was quiet for %v: got %v", quiet, got)
 		}
 	}

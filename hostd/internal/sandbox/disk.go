@@ -14,7 +14,7 @@ import (
 // SetDisk gives the manager the state of the host's disk, which admission goes by.
 func (m *Manager) SetDisk(disk storageapi.Disk) { m.disk.Store(&disk) }
 
-// admitDisk is rpc.Busy while the host's disk is short of room. A sandbox that exists already is let in for longer.
+// admitDisk returns rpc.Busy while the host's disk is short of room. A resume is refused only once the disk is full.
 func (m *Manager) admitDisk(req hostrpc.StartRequest) error {
 	disk := m.disk.Load()
 	if disk == nil || disk.Level < storageapi.DiskRefusing || req.Resume && disk.Level < storageapi.DiskFull {
@@ -35,13 +35,13 @@ func (m *Manager) captureMakingRoom(ctx context.Context, vm *microvm.VM, id stri
 		}
 	}
 	err := vm.Capture(ctx, id, o)
-	// The error may have come through a VMM or the volume server, which keep only its text.
+	// The error may have come through a VMM or the storage server, which keep only its text.
 	if err == nil || committed || vm.Life().Err() != nil || !strings.Contains(strings.ToLower(err.Error()), syscall.ENOSPC.Error()) {
 		return err
 	}
 	reserve := func(bytes int64) error {
 		req := storageapi.ReserveRequest{Slot: storageapi.Slot{Name: vm.Slot()}, Bytes: bytes}
-		_, err := storageapi.ReserveRoom.Call(ctx, m.cfg.Host.Volumes, req)
+		_, err := storageapi.ReserveRoom.Call(ctx, m.cfg.Host.Storage, req)
 		return err
 	}
 	if reserve(int64(vm.Meta.Machine.MemoryMiB)<<20) != nil {

@@ -21,7 +21,7 @@ type instance struct {
 	env    map[string]string // what the guest was last given; nil if unknown
 	record record            // as it is on disk
 
-	tenure tenure
+	lease  vmLease
 	closed atomic.Bool // to traffic
 	// pauseWanted asks the control plane for a pause, whatever the state of the host's memory.
 	pauseWanted atomic.Bool
@@ -29,8 +29,8 @@ type instance struct {
 	meter  meter
 	called atomic.Bool // since the meter last looked
 
-	appetite   appetite
-	brake      brake
+	activity   activity
+	freezer    freezer
 	configured atomic.Int64 // bytes of memory
 	ownMemory  bool         // no later start will map its memory file; set before it runs
 
@@ -39,7 +39,7 @@ type instance struct {
 	end      *hostrpc.End
 	held     chan struct{} // closed when traffic may pass again; nil if it may now
 	requests int
-	// passed counts the requests that are not held. quiet, if anyone waits, is closed when none is left.
+	// passed counts the requests that holdTraffic is not holding. quiet, if not nil, is closed when that reaches 0.
 	passed   int
 	quiet    chan struct{}
 	lastUsed time.Time
@@ -77,7 +77,7 @@ func (in *instance) interrupt() {
 }
 
 func (in *instance) status() (status hostrpc.VMStatus, started bool) {
-	length := in.tenure.get()
+	length := in.lease.get()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	status = hostrpc.VMStatus{VM: in.id, End: in.end, Lease: length, Closed: in.closed.Load()}

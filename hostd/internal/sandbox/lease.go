@@ -17,8 +17,8 @@ const thawWait = 10 * time.Second
 
 var errFrozen = rpc.Errorf(rpc.Unavailable, "the sandbox is frozen until its host hears from the control plane")
 
-// tenure is an instance's lease. The zero value is none.
-type tenure struct {
+// vmLease is an instance's lease. The zero value means that it needs none.
+type vmLease struct {
 	mu     sync.Mutex
 	length time.Duration
 	expiry lease.Instant
@@ -26,22 +26,22 @@ type tenure struct {
 	renewed await.Signal
 }
 
-func (t *tenure) get() time.Duration {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.length
+func (l *vmLease) get() time.Duration {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.length
 }
 
-// await reports whether the VM is free to run, or has ended, before ctx ends or limit has passed.
-func (t *tenure) await(ctx context.Context, vm *microvm.VM, limit time.Duration) bool {
+// await waits until the lease is valid or the VM has ended. It reports false if ctx ends or limit passes first.
+func (l *vmLease) await(ctx context.Context, vm *microvm.VM, limit time.Duration) bool {
 	for began := time.Now(); ; {
-		t.mu.Lock()
-		if t.length == 0 || t.expiry > lease.Now() {
-			t.mu.Unlock()
+		l.mu.Lock()
+		if l.length == 0 || l.expiry > lease.Now() {
+			l.mu.Unlock()
 			return true
 		}
-		renewed := t.renewed.Next()
-		t.mu.Unlock()
+		renewed := l.renewed.Next()
+		l.mu.Unlock()
 		select {
 		case <-renewed:
 		case <-vm.Life().Done():
@@ -54,8 +54,8 @@ func (t *tenure) await(ctx context.Context, vm *microvm.VM, limit time.Duration)
 	}
 }
 
-// store needs t.mu. A length of 0 releases the lease.
-func (t *tenure) store(table lease.Table, slot string, length time.Duration, from lease.Instant) (thawed bool, err error) {
+// store writes the lease to the table. A length of 0 releases it. The caller holds mu.
+func (l *vmLease) store(table lease.Table, slot string, length time.Duration, from lease.Instant) (thawed bool, err error) {
 	if length == 0 {
 		thawed, err = table.Release(slot)
 	} else {
@@ -64,24 +64,24 @@ func (t *tenure) store(table lease.Table, slot string, length time.Duration, fro
 	if err != nil {
 		return false, err
 	}
-	t.length, t.expiry = length, from+length
-	t.renewed.Raise()
+	l.length, l.expiry = length, from+length
+	l.renewed.Raise()
 	return thawed, nil
 }
 
 // setLease starts or releases a VM's lease. It renews none. The caller holds op, and stores the record.
 func (m *Manager) setLease(in *instance, vm *microvm.VM, length time.Duration) error {
-	in.tenure.mu.Lock()
-	defer in.tenure.mu.Unlock()
-	if length == in.tenure.length {
+	in.lease.mu.Lock()
+	defer in.lease.mu.Unlock()
+	if length == in.lease.length {
 		return nil
 	}
-	_, err := in.tenure.store(m.cfg.Leases, vm.Slot(), length, lease.Now())
+	_, err := in.lease.store(m.cfg.Leases, vm.Slot(), length, lease.Now())
 	return err
 }
 
-// setFence gives a VM that has its record the lease and the state of the request.
-func (m *Manager) setFence(in *instance, vm *microvm.VM, req hostrpc.UpdateRequest) error {
+// setLeaseAndClosed applies the request's Lease and Closed to a VM, and stores them in its record.
+func (m *Manager) setLeaseAndClosed(in *instance, vm *microvm.VM, req hostrpc.UpdateRequest) error {
 	if err := m.setLease(in, vm, req.Lease); err != nil || in.record.Lease == req.Lease && in.record.Closed == req.Closed {
 		return err
 	}
@@ -98,10 +98,10 @@ func (m *Manager) setFence(in *instance, vm *microvm.VM, req hostrpc.UpdateReque
 // recallLease gives an adopted VM the lease that it had.
 func (m *Manager) recallLease(in *instance) {
 	if expiry, ok := m.cfg.Leases.Expiry(in.record.Slot); ok && in.record.Lease > 0 {
-		in.tenure.length, in.tenure.expiry = in.record.Lease, expiry
+		in.lease.length, in.lease.expiry = in.record.Lease, expiry
 		return
 	}
-	// hostd died in the middle of a change, which the control plane has not taken as done.
+	// hostd died while it changed the lease. The control plane got no reply, so it relies on no lease.
 	in.record.Lease = 0
 	if _, err := m.cfg.Leases.Release(in.record.Slot); err != nil {
 		m.cfg.Logger.Error("cannot release a lease", "sandbox", in.id.Sandbox, "error", err)
@@ -121,22 +121,22 @@ func (m *Manager) Renewal() func(hostrpc.ReportReply) {
 	}
 }
 
-// renew reports whether it has thawed the VM.
+// renew extends the VM's lease, counting from the given instant, and reports whether that thawed the VM.
 func (m *Manager) renew(in *instance, from lease.Instant) bool {
-	vm, t := in.running(), &in.tenure
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if vm == nil || t.length == 0 || from+t.length <= max(t.expiry, lease.Now()) {
+	vm, l := in.running(), &in.lease
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if vm == nil || l.length == 0 || from+l.length <= max(l.expiry, lease.Now()) {
 		return false
 	}
-	thawed, err := t.store(m.cfg.Leases, vm.Slot(), t.length, from)
+	thawed, err := l.store(m.cfg.Leases, vm.Slot(), l.length, from)
 	if err != nil {
 		m.cfg.Logger.Error("cannot renew a lease", "sandbox", in.id.Sandbox, "error", err)
 	}
 	return thawed
 }
 
-// correctClock follows a thaw. A guest counts the time that it was frozen by itself, unless that was long.
+// correctClock sets a guest's clock after a thaw. The clock catches up by itself only after a short freeze.
 func (m *Manager) correctClock(id hostrpc.VM) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -94,7 +94,7 @@ func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
 	return nil
 }
 
-// admit enters a new instance, unless its VM is already known.
+// admit registers a new instance. It reports true instead if the VM is already known, as after a repeated Start.
 func (m *Manager) admit(in *instance) (repeated bool, err error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -128,7 +128,7 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 	if err := m.admitDisk(req); err != nil {
 		return nil, err
 	}
-	source, err := microvm.Describe(ctx, m.cfg.Host.Volumes, req.Capture)
+	source, err := microvm.Describe(ctx, m.cfg.Host.Storage, req.Capture)
 	if err != nil {
 		return nil, err
 	}
@@ -163,7 +163,7 @@ func guestEnv(vm hostrpc.VM, s hostrpc.Settings) map[string]string {
 	return env
 }
 
-// run opens an instance to traffic, and records its end when that comes by itself.
+// run opens an instance to traffic, and records its end if the VM exits by itself.
 func (m *Manager) run(in *instance, vm *microvm.VM) {
 	in.setRunning(vm)
 	m.watchers.Go(func() { in.sampleWhileBusy(vm) })
@@ -204,7 +204,7 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 	if in == nil {
 		return notRunning(id)
 	}
-	if vm := in.running(); vm != nil && !in.tenure.await(context.Background(), vm, thawWait) {
+	if vm := in.running(); vm != nil && !in.lease.await(context.Background(), vm, thawWait) {
 		return errFrozen
 	}
 	in.op.Lock()
@@ -216,14 +216,14 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 	if errors.Is(context.Cause(vm.Life()), microvm.ErrDestroyed) {
 		return errClosed
 	}
-	defer m.releaseBrake(in, vm)()
+	defer m.thawForOperation(in, vm)()
 	return f(in, vm)
 }
 
 // Update implements hostrpc.Update.
 func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
-		if err := m.setFence(in, vm, req); err != nil || req.Closed {
+		if err := m.setLeaseAndClosed(in, vm, req); err != nil || req.Closed {
 			return err
 		}
 		if err := m.setEgress(in, vm, req.Egress); err != nil {
@@ -243,8 +243,8 @@ func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 	})
 }
 
-// setEgress orders its steps so that, wherever hostd dies, the next one filters lookups if the
-// kernel lets them through for the sake of a domain.
+// setEgress applies and records egress rules. Rules that name domains are recorded before they are applied, and others
+// after, so that after a crash the next hostd filters every lookup that the kernel lets through.
 func (m *Manager) setEgress(in *instance, vm *microvm.VM, e hostrpc.Egress) error {
 	next := in.record
 	next.Egress = recordedEgress(e)
@@ -271,7 +271,7 @@ func (m *Manager) setEgress(in *instance, vm *microvm.VM, e hostrpc.Egress) erro
 func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error {
 	ctx = context.WithoutCancel(ctx)
 	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
-		// A request must reach neither a guest whose clock is behind, nor one that will never answer.
+		// Hold requests, so that none reaches a guest whose clock is behind, or that is about to be paused.
 		defer in.holdTraffic()()
 		in.awaitQuiet(req.Grace)
 		trace.Mark(ctx, "hold")
@@ -310,7 +310,7 @@ func (m *Manager) expectResume(ctx context.Context, vm *microvm.VM, req hostrpc.
 	m.watchers.Go(func() {
 		ctx, cancel := context.WithTimeout(trace.Without(ctx), uploadHeadStart)
 		defer cancel()
-		_, _ = hostrpc.WaitDurable.Call(ctx, m.cfg.Host.Volumes, hostrpc.CaptureRef{Capture: req.Capture}) // the caller gets the outcome
+		_, _ = hostrpc.WaitDurable.Call(ctx, m.cfg.Host.Storage, hostrpc.CaptureRef{Capture: req.Capture}) // the caller gets the outcome
 		vm.ExpectResume(req.Capture)
 	})
 }
@@ -347,7 +347,7 @@ func (m *Manager) Inspect(_ context.Context, id hostrpc.VM) (hostrpc.VMStatus, e
 	return hostrpc.VMStatus{}, notRunning(id)
 }
 
-// Statuses describes every VM that has started. It is called often, so it also tidies up.
+// Statuses describes every VM that has started. It also expires tombstones, since it is called regularly.
 func (m *Manager) Statuses() []hostrpc.VMStatus {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -23,7 +23,7 @@ import (
 const (
 	// roomWait is how long a resume waits for other sandboxes to be paused.
 	roomWait     = 20 * time.Second
-	shedInterval = 10 * time.Second
+	freeInterval = 10 * time.Second
 	// exitTime is how long a killed VMM may take to free its memory.
 	exitTime = 2 * time.Second
 	// longFreeze is the time after which a guest's clock is not trusted to have run on.
@@ -40,12 +40,12 @@ type governor struct {
 	starting  atomic.Int64
 	actions   *prometheus.CounterVec
 
-	// The rest is Govern's own.
+	// Only Govern's goroutine uses the rest.
 	evicting map[*instance]hostrpc.Eviction
 	leftAt   time.Time // when the last of them went
-	shedAt   time.Time
+	freedAt  time.Time
 	turns    chan struct{}
-	chores   sync.WaitGroup
+	tasks    sync.WaitGroup
 }
 
 func (m *Manager) openGovernor() error {
@@ -79,8 +79,8 @@ func (m *Manager) Memory() MemoryStatus {
 	return MemoryStatus{plan.Reading, plan.Level, m.governor.committed.Load(), int64(m.cfg.Overcommit * float64(plan.Limit))}
 }
 
-// admitMemory is rpc.Busy unless the host has room for the VM. Call started when the start has
-// ended, with the VM or nil.
+// admitMemory returns rpc.Busy unless the host has room for the VM. Call started when the start has ended, with the VM or
+// nil.
 func (m *Manager) admitMemory(ctx context.Context, in *instance, req hostrpc.StartRequest, machine hostrpc.Machine) (started func(*microvm.VM), err error) {
 	g, bytes := &m.governor, int64(machine.MemoryMiB)<<20
 	if most := m.Memory().MaxCommitted; g.committed.Add(bytes) > most {
@@ -135,7 +135,7 @@ func (g *governor) awaitRoom(ctx context.Context, resume bool) error {
 // Govern applies the policy of package pressure until ctx ends. What it has frozen then stays so,
 // until the next hostd adopts it.
 func (m *Manager) Govern(ctx context.Context) {
-	defer m.governor.chores.Wait()
+	defer m.governor.tasks.Wait()
 	for {
 		began, wait := time.Now(), time.Second
 		if reading, err := m.cfg.Gauge.Read(); err != nil {
@@ -163,18 +163,18 @@ func (m *Manager) govern(ctx context.Context, reading pressure.Reading, now time
 	var guests []pressure.Guest
 	for _, in := range instances {
 		if vm := in.running(); vm != nil {
-			guest, quiet := in.appetite.observe(in, vm, now)
+			guest, quiet := in.activity.observe(in, vm, now)
 			all, guests = append(all, running{in, vm, quiet}), append(guests, guest)
 		}
 	}
 	freeing := m.noteEvictions()
 	plan := pressure.Decide(reading, guests)
 	for i, r := range all {
-		if order := plan.Orders[i]; order != r.appetite.order {
-			if r.appetite.leaving || freeing && order.Evict == hostrpc.EvictBusy {
-				order.Evict = r.appetite.order.Evict
+		if order := plan.Orders[i]; order != r.activity.order {
+			if r.activity.beingPaused || freeing && order.Evict == hostrpc.EvictBusy {
+				order.Evict = r.activity.order.Evict
 			}
-			m.carryOut(r.instance, r.vm, order, now)
+			m.applyOrder(r.instance, r.vm, order, now)
 		}
 		m.discardIfDue(ctx, r.instance, r.vm, now, r.quiet)
 		m.reclaimIfQuiet(ctx, r.instance, r.vm, r.quiet, plan.Level >= pressure.Reclaiming)
@@ -182,8 +182,7 @@ func (m *Manager) govern(ctx context.Context, reading pressure.Reading, now time
 	m.publish(ctx, plan, now)
 }
 
-// noteEvictions logs the sandboxes that have left as they were asked to, and reports whether the
-// memory of any is yet to be freed.
+// noteEvictions logs the sandboxes that have been paused for memory, and reports whether their memory is still being freed.
 func (m *Manager) noteEvictions() (freeing bool) {
 	g := &m.governor
 	for in, kind := range g.evicting {
@@ -191,16 +190,16 @@ func (m *Manager) noteEvictions() (freeing bool) {
 			delete(g.evicting, in)
 			g.leftAt = time.Now()
 			g.actions.WithLabelValues("pause_" + string(kind)).Inc()
-			m.cfg.Logger.Warn("paused a sandbox for lack of memory", "sandbox", in.id.Sandbox, "state", kind, "mib", in.appetite.private>>20)
+			m.cfg.Logger.Warn("paused a sandbox for lack of memory", "sandbox", in.id.Sandbox, "state", kind, "mib", in.activity.private>>20)
 		}
 	}
 	return time.Since(g.leftAt) < exitTime
 }
 
-func (m *Manager) carryOut(in *instance, vm *microvm.VM, order pressure.Order, now time.Time) {
-	g, a := &m.governor, &in.appetite
+func (m *Manager) applyOrder(in *instance, vm *microvm.VM, order pressure.Order, now time.Time) {
+	g, a := &m.governor, &in.activity
 	if order.Freeze != a.order.Freeze {
-		m.adjustBrake(in, vm, func(b *brake) { b.on = order.Freeze })
+		m.adjustFreezer(in, vm, func(f *freezer) { f.wanted = order.Freeze })
 		if order.Freeze {
 			a.frozenAt = now
 			g.actions.WithLabelValues("freeze").Inc()
@@ -225,12 +224,12 @@ func (m *Manager) carryOut(in *instance, vm *microvm.VM, order pressure.Order, n
 	a.order = order
 }
 
-// reclaimIfQuiet reclaims from a guest once in each quiet spell.
+// reclaimIfQuiet frees a guest's caches, once in each quiet period.
 func (m *Manager) reclaimIfQuiet(ctx context.Context, in *instance, vm *microvm.VM, quiet time.Duration, short bool) {
-	g, a := &m.governor, &in.appetite
-	// The work of reclaiming does not begin a new spell.
-	done := time.Since(a.reclaimedAt) < quiet+2*workStretch && a.moved-a.reclaimedMoved < minCacheGain && (a.reclaimedShort || !short)
-	if done || quiet < workStretch || quiet < reclaimAfter && !short || a.order != (pressure.Order{}) || a.reclaiming.Load() {
+	g, a := &m.governor, &in.activity
+	// The activity of the reclaim itself must not count as the start of a new quiet period.
+	done := time.Since(a.reclaimedAt) < quiet+2*workWindow && a.ioBytes-a.ioBytesAtReclaim < minCacheGain && (a.reclaimedShort || !short)
+	if done || quiet < workWindow || quiet < reclaimAfter && !short || a.order != (pressure.Order{}) || a.reclaiming.Load() {
 		return
 	}
 	select {
@@ -238,13 +237,13 @@ func (m *Manager) reclaimIfQuiet(ctx context.Context, in *instance, vm *microvm.
 	default:
 		return
 	}
-	a.reclaimedAt, a.reclaimedMoved, a.reclaimedShort = time.Now(), a.moved, short
+	a.reclaimedAt, a.ioBytesAtReclaim, a.reclaimedShort = time.Now(), a.ioBytes, short
 	a.reclaiming.Store(true)
 	a.discards.ignoreReclaim(a.reclaimedAt, quiet)
-	moved, unknown, private := a.moved, a.movedUnknown, a.private
-	g.chores.Go(func() {
+	ioBytes, unknown, private := a.ioBytes, a.ioUnknown, a.private
+	g.tasks.Go(func() {
 		defer func() { a.reclaiming.Store(false); <-g.turns }()
-		dropped, err := in.reclaim(ctx, vm, moved, unknown, short)
+		dropped, err := in.reclaim(ctx, vm, ioBytes, unknown, short)
 		if dropped {
 			g.actions.WithLabelValues("reclaim").Inc()
 			m.cfg.Logger.Info("reclaimed an idle sandbox's page cache", "sandbox", in.id.Sandbox, "mib_before", private>>20)
@@ -264,13 +263,13 @@ func (m *Manager) publish(ctx context.Context, plan pressure.Plan, now time.Time
 		m.cfg.Logger.Info("memory pressure has changed", "pressure", plan.Level, "available_mib", plan.Available>>20, "limit_mib", plan.Limit>>20)
 		m.cfg.Changed()
 	}
-	if plan.Level >= pressure.Reclaiming && now.Sub(g.shedAt) > shedInterval {
-		g.shedAt = now
-		g.chores.Go(m.cfg.Host.Slots.Shed)
-		g.chores.Go(func() {
-			ctx, cancel := context.WithTimeout(ctx, shedInterval)
+	if plan.Level >= pressure.Reclaiming && now.Sub(g.freedAt) > freeInterval {
+		g.freedAt = now
+		g.tasks.Go(m.cfg.Host.Slots.FreeMemory)
+		g.tasks.Go(func() {
+			ctx, cancel := context.WithTimeout(ctx, freeInterval)
 			defer cancel()
-			_, _ = storageapi.Shed.Call(ctx, m.cfg.Host.Volumes, rpc.Empty{}) // a server that is down holds nothing
+			_, _ = storageapi.FreeMemory.Call(ctx, m.cfg.Host.Storage, rpc.Empty{}) // a server that is down holds nothing
 		})
 	}
 }

@@ -21,13 +21,13 @@ const (
 type meter struct {
 	mu      sync.Mutex
 	samples []hostrpc.Sample
-	// The VMM had used cpu at the time since, and share of one CPU in the stretch before.
+	// cpu is the VMM's CPU time at since, and share is the part of one CPU that it used in the interval before.
 	since time.Time
 	cpu   time.Duration
 	share float64
 }
 
-// measure starts a new stretch of CPU time, unless the last is too short to tell anything.
+// measure updates share and starts a new interval, unless the last one is too short to tell anything.
 func (m *meter) measure(vm *microvm.VM) {
 	cpu, err := vm.CPUTime()
 	if elapsed := time.Since(m.since); err == nil && elapsed >= 100*time.Millisecond {

@@ -16,7 +16,7 @@ import (
 )
 
 // Open adopts the VMs that an earlier hostd left running, and clears away whatever else it left.
-// served lists the volume server's slots.
+// served lists the storage server's slots.
 func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []storageapi.SlotStatus) (*Manager, error) {
 	m := &Manager{
 		cfg: cfg, records: records(cfg.Dir),
@@ -53,7 +53,7 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []storageap
 			in.record = r
 			m.adopt(ctx, in, slots[r.Slot], r.Meta)
 		case !isServed:
-			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: microvm.ReasonVolumesLost + ", or the host restarted"})
+			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: microvm.ReasonStorageLost + ", or the host restarted"})
 		case fault != "":
 			in.setEnded(hostrpc.End{Cause: hostrpc.PlatformFault, Reason: fault})
 		default:
@@ -72,7 +72,7 @@ func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta mi
 	}
 	m.recallLease(in)
 	m.commitMemory(in, vm)
-	m.adjustBrake(in, vm, func(b *brake) { b.frozen = true }) // as the last hostd may have left it
+	m.adjustFreezer(in, vm, func(f *freezer) { f.frozen = true }) // as the last hostd may have left it
 	in.closed.Store(in.record.Closed)
 	ctx, in.cancelStart = context.WithCancelCause(context.WithoutCancel(ctx))
 	in.op.Lock()
@@ -82,8 +82,8 @@ func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta mi
 		defer in.op.Unlock()
 		defer release()
 		vm.AbortCapture(ctx) // the last hostd may have died in one
-		if in.tenure.await(ctx, vm, math.MaxInt64) {
-			defer m.releaseBrake(in, vm)()
+		if in.lease.await(ctx, vm, math.MaxInt64) {
+			defer m.thawForOperation(in, vm)()
 			vm.Resume(ctx)
 		}
 	})

@@ -21,7 +21,7 @@ import (
 // It is well within a lease.
 const leaderWait = 5 * time.Second
 
-var errStopping = rpc.Errorf(rpc.Unavailable, "the host's volume server is about to stop")
+var errStopping = rpc.Errorf(rpc.Unavailable, "the host's storage server is about to stop")
 
 // RefuseStartsFor makes every Start fail for a time. It replaces an earlier call, so 0 lifts a refusal.
 func (m *Manager) RefuseStartsFor(d time.Duration) {
@@ -71,7 +71,7 @@ func (p *pauser) pause(ctx context.Context, in *instance) error {
 		return nil
 	}
 	// A capture would let a frozen guest run, although it may have been restored on another host.
-	if !in.tenure.await(ctx, vm, thawWait) {
+	if !in.lease.await(ctx, vm, thawWait) {
 		return errFrozen
 	}
 	if err := p.turns.Acquire(ctx, 1); err != nil {
@@ -91,7 +91,7 @@ func (p *pauser) pause(ctx context.Context, in *instance) error {
 		case <-time.After(leaderWait):
 		}
 	}
-	if !in.tenure.await(ctx, vm, 0) {
+	if !in.lease.await(ctx, vm, 0) {
 		return errFrozen
 	}
 	// This waits for a capture that the control plane has begun.

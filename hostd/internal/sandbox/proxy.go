@@ -37,7 +37,7 @@ func (m *Manager) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(hostrpc.RefusalNoVM)
 		return
 	}
-	if vm := in.running(); vm != nil && !in.tenure.await(r.Context(), vm, thawWait) {
+	if vm := in.running(); vm != nil && !in.lease.await(r.Context(), vm, thawWait) {
 		refuse(hostrpc.RefusalFrozen)
 		return
 	}

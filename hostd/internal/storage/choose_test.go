@@ -18,7 +18,7 @@ func TestHostdChoosesAmongTheFrontEnds(t *testing.T) {
 	var log strings.Builder
 	choose := func(flag storageapi.Block) (storageapi.Block, error) {
 		log.Reset()
-		return block.Choose(t.Context(), hostslot.Served{Dir: h.dir, Client: h.client}, flag, slog.New(slog.NewTextHandler(&log, nil)))
+		return block.Choose(t.Context(), hostslot.ServedFiles{Dir: h.dir, Client: h.client}, flag, slog.New(slog.NewTextHandler(&log, nil)))
 	}
 	forced, err := choose(storageapi.Ublk)
 	auto := ensure.Value(choose(storageapi.Auto))

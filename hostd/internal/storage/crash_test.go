@@ -126,7 +126,7 @@ func TestPowerLossLeavesACaptureWholeOrDamaged(t *testing.T) {
 	reboot := func() {
 		name := filepath.Join(t.TempDir(), "boot_id")
 		ensure.NoError(t, os.WriteFile(name, []byte(newID()), 0o600))
-		h.env = []string{"VOLUMED_BOOT_ID=" + name}
+		h.env = []string{"STORAGE_BOOT_ID=" + name}
 		h.start()
 	}
 	pauseWithoutUpload := func(end func()) *snapshot {

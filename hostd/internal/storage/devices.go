@@ -20,11 +20,11 @@ import (
 type deviceMaker struct {
 	block storageapi.Block
 	log   *slog.Logger
-	// owner is the same for each server of a data directory, and for no other that runs.
+	// owner marks this server's devices. It is the same across restarts, and unique to the data directory.
 	owner uint64
 }
 
-// openDevices deletes what an earlier server left, given the data directory's lock.
+// openDevices deletes the devices that an earlier server left. lock is the data directory's lock file.
 func openDevices(cfg Config, lock *os.File) (*deviceMaker, error) {
 	var st unix.Stat_t
 	if err := unix.Fstat(int(lock.Fd()), &st); err != nil {
@@ -32,7 +32,7 @@ func openDevices(cfg Config, lock *os.File) (*deviceMaker, error) {
 	}
 	m := &deviceMaker{block: cfg.Block, log: cfg.Logger, owner: bits.Reverse64(st.Dev) ^ st.Ino}
 	if err := ublk.Sweep(m.owner); err != nil {
-		m.log.Warn("Some devices of an earlier volume server remain", "error", err)
+		m.log.Warn("Some devices of an earlier storage server remain", "error", err)
 	}
 	if m.block == storageapi.Ublk {
 		if err := m.check(); err != nil {
@@ -58,7 +58,7 @@ func (m *deviceMaker) check() error {
 	return dev.Close()
 }
 
-var errUblkOff = errors.New("the volume server was started with --block fuse")
+var errUblkOff = errors.New("the storage server was started with --block fuse")
 
 func (m *deviceMaker) make() (*ublk.Device, error) {
 	if m.block == storageapi.FUSE {
@@ -99,7 +99,7 @@ func (m *deviceMaker) forSlot(block storageapi.Block) (*devices, error) {
 	return d, err
 }
 
-// add returns nil if the device is optional and cannot be had.
+// add makes a device. It returns nil and no error if that fails and the drive can be a file instead.
 func (d *devices) add() (*ublk.Device, error) {
 	dev, err := d.maker.make()
 	if err == nil {
@@ -116,14 +116,14 @@ func (d *devices) close() {
 	for _, dev := range d.all {
 		closing.Go(func() {
 			if err := dev.Close(); err != nil {
-				d.maker.log.Warn("A device remains until the volume server restarts", "error", err)
+				d.maker.log.Warn("A device remains until the storage server restarts", "error", err)
 			}
 		})
 	}
 	closing.Wait()
 }
 
-// addDrive gives the slot its next drive. A spare one is never read, and is not worth a device.
+// addDrive gives the slot its next drive. An unused spare drive is never read, so it gets no device.
 func (s *slot) addDrive(d drive) (err error) {
 	index := len(s.drives)
 	name := storageapi.DriveFile(index)
@@ -143,11 +143,11 @@ func (s *slot) addDrive(d drive) (err error) {
 		if !d.readOnly {
 			s.devices.writable = append(s.devices.writable, index)
 		}
-		return s.dir.AddDevice(name, d.Volume, d.readOnly, dev)
+		return s.dir.AddDevice(name, d.File, d.readOnly, dev)
 	case d.readOnly:
-		s.dir.AddReadOnly(name, d.Volume, d.Size())
+		s.dir.AddReadOnly(name, d.File, d.Size())
 	default:
-		s.dir.AddDrive(name, d.Volume)
+		s.dir.AddDrive(name, d.File)
 	}
 	return nil
 }

@@ -14,16 +14,16 @@ import (
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-// draft is a capture that has begun.
+// draft is a capture between BeginCapture and Commit.
 type draft struct {
 	sealed bool
 	// Unset for a disk-only capture:
-	base      *layered.Stack  // the slot's memory
-	memory    *layered.Volume // base, under what is written to MemoryOutFile
-	wroteFile bool            // as of the seal
+	base      *layered.Stack // the slot's memory
+	memory    *layered.File  // base, under what is written to MemoryOutFile
+	wroteFile bool           // as of the seal
 	state     *stateBuffer
 	outputs   []*fusefs.Output
-	lent      *layer.Lent // nil unless the caller asked for it, and once it is taken
+	incoming  *layer.Incoming // nil unless the caller asked for it, and once it is taken
 }
 
 func (s *slot) beginCapture(st *storage, req storageapi.BeginCaptureRequest) (reply storageapi.BeginCaptureReply, err error) {
@@ -45,31 +45,31 @@ func (s *slot) beginCapture(st *storage, req storageapi.BeginCaptureRequest) (re
 	}
 	s.memoryFailed = true
 	d.base = s.memory.Stack
-	d.memory, d.state = st.Pool().NewVolume(s.memory.Stack, s.memory.Bytes), &stateBuffer{}
+	d.memory, d.state = st.Pool().NewFile(s.memory.Stack, s.memory.Bytes), &stateBuffer{}
 	d.outputs = []*fusefs.Output{s.dir.AddOutput(storageapi.StateOutFile, d.state), s.dir.AddOutput(storageapi.MemoryOutFile, d.memory)}
-	if req.Lend {
-		d.lent = st.Library().Lend(uint32(s.memory.Bytes / layer.BlockBytes))
-		reply.Loan = &storageapi.Loan{Path: d.lent.Path(), Bytes: s.memory.Bytes}
+	if req.WantMemoryLayer {
+		d.incoming = st.Library().NewIncoming(uint32(s.memory.Bytes / layer.BlockBytes))
+		reply.MemoryLayer = &storageapi.MemoryLayer{Path: d.incoming.Path(), Bytes: s.memory.Bytes}
 	}
 	return reply, nil
 }
 
 // freezeMemory returns a reference to the memory as it was captured.
 func (d *draft) freezeMemory(lib *layer.Library, req storageapi.CommitRequest) (*layered.Stack, error) {
-	if d.lent == nil {
+	if d.incoming == nil {
 		return d.memory.Freeze(req.Shared), nil
 	}
-	copied, err := d.lent.Take(req.Receipt)
+	copied, err := d.incoming.Take(req.BlockMap)
 	if err != nil {
 		return nil, err
 	}
-	d.lent = nil
+	d.incoming = nil
 	defer lib.Release(copied)
 	if len(copied.Extents()) == 0 {
 		return d.memory.Freeze(req.Shared), nil
 	}
 	if d.wroteFile {
-		return nil, rpc.Errorf(rpc.Invalid, "the memory was written to both the loan and %s", storageapi.MemoryOutFile)
+		return nil, rpc.Errorf(rpc.Invalid, "the memory was written to both the memory layer and %s", storageapi.MemoryOutFile)
 	}
 	return d.base.With(copied, req.Shared), nil
 }
@@ -83,8 +83,8 @@ func (s *slot) dropDraft() {
 	if s.draft != nil && s.draft.memory != nil {
 		s.removeOutputs()
 		s.draft.memory.Close()
-		if s.draft.lent != nil {
-			s.draft.lent.Discard()
+		if s.draft.incoming != nil {
+			s.draft.incoming.Discard()
 		}
 	}
 	if s.draft != nil {
@@ -142,7 +142,7 @@ func (s *slot) commit(ctx context.Context, st *storage, req storageapi.CommitReq
 		c.Memory = capture.Part{Stack: memory, Bytes: d.memory.Size()}
 		state := d.state.take()
 		blocks := int64(len(state))/layer.BlockBytes + 1
-		stack, err := newStack(st.Pool(), blocks*layer.BlockBytes, func(v *layered.Volume) error { return v.WriteAt(ctx, state, 0) })
+		stack, err := newStack(st.Pool(), blocks*layer.BlockBytes, func(f *layered.File) error { return f.WriteAt(ctx, state, 0) })
 		if err != nil {
 			return fmt.Errorf("save the device state of capture %s: %w", req.Capture, err)
 		}
@@ -160,15 +160,15 @@ func (s *slot) commit(ctx context.Context, st *storage, req storageapi.CommitReq
 	return nil
 }
 
-// newStack returns a stack of what fill writes to an empty volume.
-func newStack(pool *layered.Pool, bytes int64, fill func(*layered.Volume) error) (*layered.Stack, error) {
+// newStack returns a stack of what fill writes to an empty layered file.
+func newStack(pool *layered.Pool, bytes int64, fill func(*layered.File) error) (*layered.Stack, error) {
 	empty := pool.NewStack(nil, 0)
 	defer empty.Release()
-	v := pool.NewVolume(empty, bytes)
-	defer v.Close()
-	if err := fill(v); err != nil {
+	f := pool.NewFile(empty, bytes)
+	defer f.Close()
+	if err := fill(f); err != nil {
 		return nil, err
 	}
-	v.Seal()
-	return v.Freeze(true), nil
+	f.Seal()
+	return f.Freeze(true), nil
 }

@@ -89,11 +89,11 @@ func writeFixture(t *testing.T, dir string) {
 	h.collect(h.waitDurable(stored))
 	restore := h.hideStore()
 	v.write(0, pending.disk[:12288])
-	loan, state := v.borrow(), v.open("state.out", os.O_WRONLY|os.O_TRUNC)
-	ensure.NoError(t, loan.Write([]consecutive.Run{{First: 2, Count: 1}, {Count: 1}}, slices.Concat(pending.memory[8192:12288], pending.memory[:4096])),
-		loan.Zero([]consecutive.Run{{First: 1, Count: 1}}), ensure.ErrorOf(state.Write(pending.state)))
+	writer, state := v.beginLayer(), v.open("state.out", os.O_WRONLY|os.O_TRUNC)
+	ensure.NoError(t, writer.Write([]consecutive.Run{{First: 2, Count: 1}, {Count: 1}}, slices.Concat(pending.memory[8192:12288], pending.memory[:4096])),
+		writer.Zero([]consecutive.Run{{First: 1, Count: 1}}), ensure.ErrorOf(state.Write(pending.state)))
 	call(h, storageapi.Seal, v.slot)
-	call(h, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: pending.id, Receipt: loan.Receipt()})
+	call(h, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: pending.id, BlockMap: writer.Finish()})
 	h.stop()
 	restore()
 	ensure.NoError(t, os.CopyFS(filepath.Join(dir, "store"), os.DirFS(h.config.Store)))

@@ -308,7 +308,7 @@ func conformDeath(t *testing.T, h *host) {
 
 func TestUblkThatCannotBeHadIsAnErrorOrFallsBack(t *testing.T) {
 	t.Parallel()
-	h := startHost(t, func(h *host) { h.env = append(h.env, "VOLUMED_BLOCK=fuse") })
+	h := startHost(t, func(h *host) { h.env = append(h.env, "STORAGE_BLOCK=fuse") })
 	if got := call(h, storageapi.DescribeBlock, rpc.Empty{}); !strings.Contains(got.NoUblk, "--block fuse") {
 		t.Errorf("DescribeBlock gave %+v", got)
 	}
@@ -318,7 +318,7 @@ func TestUblkThatCannotBeHadIsAnErrorOrFallsBack(t *testing.T) {
 	h.wantCapture(h.importDisk(noise(1, mib)))
 
 	if h.stop(); noUblk() != nil {
-		h.env = append(h.env, "VOLUMED_BLOCK=ublk")
+		h.env = append(h.env, "STORAGE_BLOCK=ublk")
 		if out, err := h.command().CombinedOutput(); err == nil || !strings.Contains(string(out), "--block ublk: "+noUblk().Error()) {
 			t.Errorf("a server that must have ublk: %v: %s", err, out)
 		}

@@ -35,19 +35,19 @@ const (
 
 // TestMain doubles as the server, which must be another process than the users of its mount.
 func TestMain(m *testing.M) {
-	if os.Getenv("VOLUMED_SERVE") == "" {
+	if os.Getenv("STORAGE_SERVE") == "" {
 		os.Exit(testnet.Run(m.Run))
 	}
-	bootIDFile = cmp.Or(os.Getenv("VOLUMED_BOOT_ID"), bootIDFile)
-	limit, _ := time.ParseDuration(os.Getenv("VOLUMED_OUTAGE_LIMIT"))
+	bootIDFile = cmp.Or(os.Getenv("STORAGE_BOOT_ID"), bootIDFile)
+	limit, _ := time.ParseDuration(os.Getenv("STORAGE_OUTAGE_LIMIT"))
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
-	if err := Run(ctx, Config{DataDir: os.Args[1], OutageLimit: limit, Block: storageapi.Block(os.Getenv("VOLUMED_BLOCK"))}); err != nil {
+	if err := Run(ctx, Config{DataDir: os.Args[1], OutageLimit: limit, Block: storageapi.Block(os.Getenv("STORAGE_BLOCK"))}); err != nil {
 		log.Fatal(err)
 	}
 }
 
-// host is a volume server in a child process, and its client.
+// host is a storage server in a child process, and its client.
 type host struct {
 	t       testing.TB
 	dir     string
@@ -95,12 +95,12 @@ func sharing(other *host) func(*host) {
 }
 
 func outageLimit(d time.Duration) func(*host) {
-	return func(h *host) { h.env = append(h.env, "VOLUMED_OUTAGE_LIMIT="+d.String()) }
+	return func(h *host) { h.env = append(h.env, "STORAGE_OUTAGE_LIMIT="+d.String()) }
 }
 
 func (h *host) command() *exec.Cmd {
 	cmd := exec.Command(h.program, h.dir)
-	cmd.Env = append([]string{"VOLUMED_SERVE=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1", crashpoint.Variable + "=" + h.points}, h.env...)
+	cmd.Env = append([]string{"STORAGE_SERVE=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1", crashpoint.Variable + "=" + h.points}, h.env...)
 	return cmd
 }
 

@@ -20,10 +20,10 @@ import (
 )
 
 const (
-	// lookInterval is how often the server checks that its store is still the cluster's. Writes, and
-	// reads of missing objects, check for themselves.
-	lookInterval = 5 * time.Second
-	// noticeInterval is how soon watchers hear of what those have found.
+	// refreshInterval is how often the server checks that its store is still the cluster's. Writes, and reads of missing
+	// objects, also check.
+	refreshInterval = 5 * time.Second
+	// noticeInterval is how soon watchers hear of a change that any of those checks has found.
 	noticeInterval = 250 * time.Millisecond
 )
 
@@ -45,8 +45,8 @@ func (s *server) saveClaim(cfg storageapi.Config, told hostrpc.ClusterStore) err
 	return atomicfile.Write(s.claimFile(), data, 0o600)
 }
 
-// claim takes the store for the cluster, unless this host has used it. If such a store is now empty,
-// like a share that is not mounted, the server starts and treats it as down.
+// claim makes the cluster the store's owner, unless this host has used the store before. If a store that it has used is now
+// empty, like a share that is not mounted, the server starts and treats it as down.
 func (s *server) claim(ctx context.Context, st *storage) error {
 	var last claimRecord
 	if data, err := os.ReadFile(s.claimFile()); err != nil || json.Unmarshal(data, &last) != nil || last.Cluster != st.cfg.ClusterID {
@@ -60,8 +60,8 @@ func (s *server) claim(ctx context.Context, st *storage) error {
 	} else if err := s.claimAnother(ctx, st, &last); err != nil {
 		return err
 	}
-	st.store.Tell(last.Told)
-	return st.store.Look(ctx)
+	st.store.Expect(last.Told)
+	return st.store.Refresh(ctx)
 }
 
 // claimAnother is claim for a store other than the last.
@@ -70,7 +70,7 @@ func (s *server) claimAnother(ctx context.Context, st *storage, last *claimRecor
 		return err
 	}
 	if last.Store != "" {
-		if err := capture.DoubtUploads(s.dir); err != nil {
+		if err := capture.MarkAllPending(s.dir); err != nil {
 			return err
 		}
 		if len(last.Told.Locations) == 0 { // nothing is uploaded until the control plane has judged the new store
@@ -80,12 +80,12 @@ func (s *server) claimAnother(ctx context.Context, st *storage, last *claimRecor
 	return s.saveClaim(st.cfg, last.Told)
 }
 
-// watchStore looks at the store until ctx ends, and tells watchers when its status changes.
+// watchStore refreshes the store's status until ctx ends, and tells watchers when it changes.
 func (s *server) watchStore(ctx context.Context, st *store.Store) {
-	for announced, looked := st.Status(), time.Now(); await.Sleep(ctx, noticeInterval); {
-		if time.Since(looked) >= lookInterval {
-			_ = st.Look(ctx) // an outage changes nothing
-			looked = time.Now()
+	for announced, refreshed := st.Status(), time.Now(); await.Sleep(ctx, noticeInterval); {
+		if time.Since(refreshed) >= refreshInterval {
+			_ = st.Refresh(ctx) // an outage changes nothing
+			refreshed = time.Now()
 		}
 		status := st.Status()
 		if reflect.DeepEqual(status, announced) {
@@ -99,17 +99,17 @@ func (s *server) watchStore(ctx context.Context, st *store.Store) {
 	}
 }
 
-// storeStatus also calls the store full if it is on the host's own disk, and the host refuses
-// sandboxes for lack of room there.
+// storeStatus returns the store's status. A store on the host's own disk also counts as full while that disk is too full
+// for new sandboxes.
 func (st *storage) storeStatus() hostrpc.StoreStatus {
 	status := st.store.Status()
 	status.Full = status.Full || st.sharesDisk && st.disk.Status().Level >= storageapi.DiskRefusing
 	return status
 }
 
-// WaitDurable is the Keeper's, but a capture is not durable in a store that is not the cluster's.
+// WaitDurable is Manager.WaitDurable, but also fails if the store is not the cluster's.
 func (st *storage) WaitDurable(ctx context.Context, id string) error {
-	if err := st.Keeper.WaitDurable(ctx, id); err != nil {
+	if err := st.Manager.WaitDurable(ctx, id); err != nil {
 		return err
 	}
 	return st.store.CheckAgain(ctx)
@@ -119,7 +119,7 @@ func (s *server) identityRoutes(mux *http.ServeMux) {
 	command(s, mux, hostrpc.SetClusterStore, func(ctx context.Context, st *storage, told hostrpc.ClusterStore) error {
 		defer s.changed()
 		s.configuring.Lock()
-		st.store.Tell(told)
+		st.store.Expect(told)
 		err := s.saveClaim(st.cfg, told)
 		s.configuring.Unlock()
 		_ = st.store.CheckAgain(ctx) // the next report has the outcome
@@ -144,7 +144,7 @@ func (s *server) identityRoutes(mux *http.ServeMux) {
 	})
 	storageapi.DescribeStore.Handle(mux, func(ctx context.Context, _ rpc.Empty) (hostrpc.StoreStatus, error) {
 		if st := s.storage.Load(); st != nil {
-			err := st.store.Look(ctx)
+			err := st.store.Refresh(ctx)
 			return st.storeStatus(), err
 		}
 		if err := s.refusal.Load(); err != nil && *err != nil {

@@ -36,7 +36,7 @@ func importImage(ctx context.Context, st *storage, req storageapi.ImportRequest)
 	defer uncacheLater(req.Path)
 	pin := st.NewPin()
 	defer pin.Close()
-	stack, err := newLargeStack(ctx, st, pin, info.Size(), func(ctx context.Context, v *layered.Volume) error { return copySparse(ctx, v, image) })
+	stack, err := newLargeStack(ctx, st, pin, info.Size(), func(ctx context.Context, f *layered.File) error { return copySparse(ctx, f, image) })
 	if err != nil {
 		return fmt.Errorf("import %s: %w", req.Path, err)
 	}
@@ -45,15 +45,15 @@ func importImage(ctx context.Context, st *storage, req storageapi.ImportRequest)
 }
 
 // copySparse copies an image without reading its holes.
-func copySparse(ctx context.Context, v *layered.Volume, image *os.File) error {
+func copySparse(ctx context.Context, f *layered.File, image *os.File) error {
 	buf := make([]byte, 1<<20)
-	return sparse.Walk(int(image.Fd()), v.Size(), func(off, end int64, data bool) error {
+	return sparse.Walk(int(image.Fd()), f.Size(), func(off, end int64, data bool) error {
 		for data && off < end {
 			p := buf[:min(int64(len(buf)), end-off)]
 			if _, err := image.ReadAt(p, off); err != nil {
 				return err
 			}
-			if err := errors.Join(ctx.Err(), v.WriteAt(ctx, p, off)); err != nil {
+			if err := errors.Join(ctx.Err(), f.WriteAt(ctx, p, off)); err != nil {
 				return err
 			}
 			off += int64(len(p))

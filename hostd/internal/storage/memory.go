@@ -12,8 +12,8 @@ import (
 
 const (
 	trimInterval = 10 * time.Second
-	// coldTime is how long data that is also on the disk stays in the host's memory unread.
-	coldTime = time.Minute
+	// unreadTime is how long data that is also on the disk stays in the host's memory without being read.
+	unreadTime = time.Minute
 	// heapTime is how often pooled buffers are let go. A server that is never idle would otherwise keep
 	// as many as its busiest moment needed, and as much again in garbage.
 	heapTime = time.Minute
@@ -30,7 +30,7 @@ func (s *server) trimMemory(ctx context.Context) {
 		case <-tick.C:
 		}
 		if st := s.storage.Load(); st != nil {
-			st.cache.Trim(uint32(coldTime / trimInterval))
+			st.cache.Trim(uint32(unreadTime / trimInterval))
 		}
 		if ticks%int(heapTime/trimInterval) == 0 {
 			freeHeap()
@@ -38,9 +38,9 @@ func (s *server) trimMemory(ctx context.Context) {
 	}
 }
 
-// uncacheLater drops the pages of a file that has been read through, once it is cold.
+// uncacheLater drops a file's pages from the page cache after unreadTime.
 func uncacheLater(path string) {
-	time.AfterFunc(coldTime, func() {
+	time.AfterFunc(unreadTime, func() {
 		if f, err := os.Open(path); err == nil {
 			_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) // only advice
 			_ = f.Close()

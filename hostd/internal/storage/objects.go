@@ -49,7 +49,7 @@ func (s *server) handleObject(mux *http.ServeMux, path string, serve func(st *st
 		key, st := r.URL.Query().Get("key"), s.storage.Load()
 		err := checkVolumeKey(key)
 		if st == nil {
-			err = rpc.Errorf(rpc.Unavailable, "the volume server has not been configured")
+			err = rpc.Errorf(rpc.Unavailable, "the storage server has not been configured")
 		} else if err == nil {
 			data, err = serve(st.store, key, r)
 		}

@@ -16,48 +16,48 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// written is drives whose data can be moved to the store while they are in use. It implements diskroom.Source.
-type written struct {
-	drives []*layered.Volume
-	// begin returns nil if nothing may be moved just now.
+// movableDrives are drives whose data can be moved to the store while they are in use. It implements diskroom.Source.
+type movableDrives struct {
+	drives []*layered.File
+	// begin starts a move. It returns nil if nothing may be moved just now.
 	begin func() *capture.Offload
 	// lost is called if the host's disk has lost some of the data.
 	lost func(error)
 }
 
-func (w *written) LocalBytes() (all, unfrozen int64) {
-	for _, v := range w.drives {
-		a, u := v.LocalBytes()
+func (d *movableDrives) LocalBytes() (all, unfrozen int64) {
+	for _, f := range d.drives {
+		a, u := f.LocalBytes()
 		all, unfrozen = all+a, unfrozen+u
 	}
 	return all, unfrozen
 }
 
-func (w *written) Move(ctx context.Context) (int64, error) {
-	offload := w.begin()
+func (d *movableDrives) Move(ctx context.Context) (int64, error) {
+	offload := d.begin()
 	if offload == nil {
 		return 0, nil
 	}
 	bytes, err := offload.Run(ctx)
 	if errors.Is(err, capture.ErrLost) {
-		w.lost(err)
+		d.lost(err)
 	}
 	return bytes, err
 }
 
-// govern comes before the drives' first write.
-func (w *written) govern(g *diskroom.Governor, name string) *diskroom.Writer {
-	writer := g.Add(name, w)
-	for _, v := range w.drives {
-		v.Gate = writer
+// govern puts the drives' writes under the governor. Call it before the first write.
+func (d *movableDrives) govern(g *diskroom.Governor, name string) *diskroom.Writer {
+	writer := g.Add(name, d)
+	for _, f := range d.drives {
+		f.Gate = writer
 	}
 	return writer
 }
 
-// governDrives is called before the drives are served.
-func (s *slot) governDrives(st *storage, drives []*layered.Volume) {
-	w := &written{drives: drives, lost: s.dir.Fail}
-	w.begin = func() *capture.Offload {
+// governDrives puts the slot's writes under the disk's governor. Call it before the drives are served.
+func (s *slot) governDrives(st *storage, drives []*layered.File) {
+	d := &movableDrives{drives: drives, lost: s.dir.Fail}
+	d.begin = func() *capture.Offload {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.closed || s.pin == nil || s.draft != nil && s.draft.sealed {
@@ -65,28 +65,28 @@ func (s *slot) governDrives(st *storage, drives []*layered.Volume) {
 		}
 		return s.pin.BeginOffload(drives)
 	}
-	s.writer = w.govern(st.disk, s.name)
+	s.writer = d.govern(st.disk, s.name)
 }
 
 // newLargeStack is newStack for more data than the host's disk may have room for. The pin keeps what has been moved to
 // the store meanwhile.
-func newLargeStack(ctx context.Context, st *storage, pin *capture.Pin, bytes int64, fill func(context.Context, *layered.Volume) error) (*layered.Stack, error) {
+func newLargeStack(ctx context.Context, st *storage, pin *capture.Pin, bytes int64, fill func(context.Context, *layered.File) error) (*layered.Stack, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	return newStack(st.Pool(), bytes, func(v *layered.Volume) error {
+	return newStack(st.Pool(), bytes, func(f *layered.File) error {
 		var mu sync.Mutex
 		filled := false
-		w := &written{drives: []*layered.Volume{v}, lost: fail}
-		w.begin = func() *capture.Offload {
+		d := &movableDrives{drives: []*layered.File{f}, lost: fail}
+		d.begin = func() *capture.Offload {
 			mu.Lock()
 			defer mu.Unlock()
 			if filled {
 				return nil
 			}
-			return pin.BeginOffload(w.drives)
+			return pin.BeginOffload(d.drives)
 		}
-		defer w.govern(st.disk, "import").Close()
-		err := fill(ctx, v)
+		defer d.govern(st.disk, "import").Close()
+		err := fill(ctx, f)
 		mu.Lock()
 		defer mu.Unlock()
 		filled = true
@@ -102,7 +102,8 @@ func (st *storage) governDisk(s *server) (err error) {
 	return err
 }
 
-// sameFileSystem is false if either is not a path that exists, as the address of a bucket is not.
+// sameFileSystem reports whether two paths are on one file system. It is false if either does not exist, as for a bucket's
+// URL.
 func sameFileSystem(a, b string) bool {
 	var statA, statB unix.Stat_t
 	return unix.Stat(a, &statA) == nil && unix.Stat(b, &statB) == nil && statA.Dev == statB.Dev

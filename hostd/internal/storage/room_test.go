@@ -262,7 +262,7 @@ func TestHostdsFilesGetRoomThatTheCacheHadButNotAllOfIt(t *testing.T) {
 	h.wantCapture(image)
 	file := ensure.Value(os.Create(h.local("spool")))
 	defer file.Close()
-	room, piece, size := storageapi.FileRoom{Volumes: h.client}, make([]byte, 64<<10), 0
+	room, piece, size := storageapi.FileRoom{Storage: h.client}, make([]byte, 64<<10), 0
 	var err error
 	for err = room.Take(context.Background(), len(piece)); err == nil; err = room.Take(context.Background(), len(piece)) {
 		size += ensure.Value(file.Write(piece))
@@ -286,9 +286,9 @@ func TestAFailedCommitGivesItsRoomBackAtOnce(t *testing.T) {
 	ensure.Error(t, v.commit(taken), rpc.Conflict, "has been used")
 	ensure.Eventually(t, "the memory that the VMM wrote is gone", noFiles)
 
-	loan := v.borrow()
-	ensure.NoError(t, loan.Write(firstBlock, noise(1, 4096)))
+	writer := v.beginLayer()
+	ensure.NoError(t, writer.Write(firstBlock, noise(1, 4096)))
 	call(h, storageapi.Seal, v.slot)
-	fails(h, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: template.id, Receipt: loan.Receipt()}, rpc.Conflict, "has been used")
+	fails(h, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: template.id, BlockMap: writer.Finish()}, rpc.Conflict, "has been used")
 	ensure.Eventually(t, "the memory that hostd copied is gone", noFiles)
 }

@@ -26,7 +26,7 @@ func (s *server) routes() http.Handler {
 	command(s, mux, storageapi.Link, link)
 	storageapi.AwaitLoginWanted.Handle(mux, s.registries.AwaitWanted)
 	storageapi.GiveLogin.Handle(mux, s.registries.Give)
-	command(s, mux, storageapi.Shed, func(context.Context, *storage, rpc.Empty) error {
+	command(s, mux, storageapi.FreeMemory, func(context.Context, *storage, rpc.Empty) error {
 		freeHeap()
 		return nil
 	})
@@ -123,7 +123,7 @@ func query[Req, Resp any](s *server, mux *http.ServeMux, m rpc.Method[Req, Resp]
 	m.Handle(mux, func(ctx context.Context, req Req) (resp Resp, err error) {
 		st := s.storage.Load()
 		if st == nil {
-			return resp, rpc.Errorf(rpc.Unavailable, "the volume server has not been configured")
+			return resp, rpc.Errorf(rpc.Unavailable, "the storage server has not been configured")
 		}
 		return f(ctx, st, req)
 	})

@@ -54,7 +54,7 @@ type storage struct {
 	disk       *diskroom.Governor
 	// sharesDisk says that the store is a directory on the file system that disk governs.
 	sharesDisk bool
-	*capture.Keeper
+	*capture.Manager
 	// stopWatching ends watchStore, and waits for it.
 	stopWatching func()
 }
@@ -62,7 +62,7 @@ type storage struct {
 func newServer(cfg Config) *server {
 	return &server{
 		cfg: cfg, dir: filepath.Join(cfg.DataDir, "volumes"), slots: map[string]*slot{}, registries: linked.New(cfg.Logger),
-		// A watcher must not mistake a new process for the old one.
+		// Start from the time, so that a watcher does not mistake a new process's versions for the old one's.
 		version: uint64(time.Now().UnixMicro()),
 	}
 }
@@ -93,10 +93,10 @@ func (s *server) configure(ctx context.Context, cfg storageapi.Config) (err erro
 	cfg.Store = strings.TrimRight(cfg.Store, "/")
 	if st := s.storage.Load(); st != nil {
 		if st.cfg.Store != cfg.Store || st.cfg.ClusterID != cfg.ClusterID {
-			return rpc.Errorf(rpc.Conflict, "the volume server has the store %s of cluster %q; restart it to change either", st.cfg.Store, st.cfg.ClusterID)
+			return rpc.Errorf(rpc.Conflict, "the storage server has the store %s of cluster %q; restart it to change either", st.cfg.Store, st.cfg.ClusterID)
 		}
 		if st.cfg.CacheBytes != cfg.CacheBytes {
-			s.cfg.Logger.Warn("The cache keeps its size until the volume server restarts", "bytes", st.cfg.CacheBytes)
+			s.cfg.Logger.Warn("The cache keeps its size until the storage server restarts", "bytes", st.cfg.CacheBytes)
 		}
 		return nil
 	}
@@ -121,7 +121,7 @@ func (s *server) configure(ctx context.Context, cfg storageapi.Config) (err erro
 	if st.cache, err = cache.Open(filepath.Join(s.dir, "cache"), cfg.CacheBytes); err != nil {
 		return err
 	}
-	st.Keeper, err = capture.Open(capture.Config{
+	st.Manager, err = capture.Open(capture.Config{
 		Dir: s.dir, Store: st.store, Cluster: cfg.ClusterID, Cache: st.cache,
 		BootID: strings.TrimSpace(string(bootID)), Pacer: &s.pacer, Logger: s.cfg.Logger, Changed: s.changed,
 		OpenRemote: s.registries.Open,

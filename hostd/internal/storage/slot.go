@@ -13,13 +13,13 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// slot is the volumes of one VM.
+// slot holds the drives and the memory of one VM.
 type slot struct {
 	name   string
 	dir    *fusefs.Dir
 	ctx    context.Context // ends when the slot starts to close
 	cancel context.CancelFunc
-	chores sync.WaitGroup // which end with ctx
+	tasks  sync.WaitGroup // which end with ctx
 
 	mu      sync.Mutex
 	closed  bool
@@ -39,7 +39,7 @@ type slot struct {
 }
 
 type drive struct {
-	*layered.Volume
+	*layered.File
 	readOnly bool
 }
 
@@ -58,7 +58,7 @@ func (s *slot) close() {
 	s.closed = true
 	s.dir.Close()
 	s.devices.close()
-	s.chores.Wait()
+	s.tasks.Wait()
 	s.dropDraft()
 	if s.writer != nil {
 		s.writer.Close()
@@ -100,7 +100,7 @@ func (s *slot) attach(ctx context.Context, st *storage, req storageapi.AttachReq
 	empty := st.Pool().NewStack(nil, 0)
 	defer empty.Release()
 	if req.Blank {
-		return s.addDrive(drive{Volume: st.Pool().NewVolume(empty, req.DiskBytes)})
+		return s.addDrive(drive{File: st.Pool().NewFile(empty, req.DiskBytes)})
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -121,14 +121,14 @@ func (s *slot) attach(ctx context.Context, st *storage, req storageapi.AttachReq
 	if !boot && !req.Copying {
 		working = st.WorkingSet(c)
 	}
-	// What a template's descendants read besides is their own.
+	// Only a restore of the template itself records the working set. A descendant also reads pages that only it has.
 	if working != nil && c.Memory.Stack.Shared() == len(c.Memory.Stack.Layers()) {
 		recordMemory, recordDisk = working.Recorders()
-		s.chores.Go(func() { working.Keep(s.ctx) })
+		s.tasks.Go(func() { working.Keep(s.ctx) })
 	}
 
-	volumes := make([]*layered.Volume, max(storageapi.Drives, len(c.Drives)))
-	for i := range volumes {
+	files := make([]*layered.File, max(storageapi.Drives, len(c.Drives)))
+	for i := range files {
 		part := capture.Part{Stack: empty, Bytes: layer.BlockBytes}
 		if i < len(c.Drives) {
 			part = c.Drives[i]
@@ -136,13 +136,13 @@ func (s *slot) attach(ctx context.Context, st *storage, req storageapi.AttachReq
 		if i == 0 {
 			part.Bytes = max(part.Bytes, req.DiskBytes)
 		}
-		volumes[i] = st.Pool().NewVolume(part.Stack, part.Bytes)
+		files[i] = st.Pool().NewFile(part.Stack, part.Bytes)
 	}
-	volumes[0].OnRead = recordDisk
-	s.governDrives(st, volumes)
-	for i, v := range volumes {
-		if err := s.addDrive(drive{v, i < len(c.Drives) && c.Drives[i].ReadOnly}); err != nil {
-			for _, unused := range volumes[i+1:] {
+	files[0].OnRead = recordDisk
+	s.governDrives(st, files)
+	for i, f := range files {
+		if err := s.addDrive(drive{f, i < len(c.Drives) && c.Drives[i].ReadOnly}); err != nil {
+			for _, unused := range files[i+1:] {
 				unused.Close()
 			}
 			s.pin = nil // so that what is half attached cannot be captured

@@ -279,7 +279,7 @@ func TestConfigureGuardsTheStore(t *testing.T) {
 	}
 	call(h, storageapi.Configure, h.config)
 	fails(h, storageapi.Configure, with("cluster", t.TempDir(), mib), rpc.Conflict, "restart")
-	if out, err := h.command().CombinedOutput(); err == nil || !strings.Contains(string(out), "another volume server") {
+	if out, err := h.command().CombinedOutput(); err == nil || !strings.Contains(string(out), "another storage server") {
 		t.Errorf("a second server: %v: %s", err, out)
 	}
 	h.wantCapture(h.template())

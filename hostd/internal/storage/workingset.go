@@ -39,7 +39,7 @@ func (s *slot) startPrefetch(st *storage, w *capture.WorkingSet, c *capture.Capt
 	s.prefetch = p
 	start := sync.OnceFunc(func() { close(p.started) })
 	c.Retain().Retain()
-	s.chores.Go(func() {
+	s.tasks.Go(func() {
 		defer c.Release()
 		defer start()
 		if w != nil {
@@ -49,7 +49,7 @@ func (s *slot) startPrefetch(st *storage, w *capture.WorkingSet, c *capture.Capt
 			})
 		}
 	})
-	s.chores.Go(func() {
+	s.tasks.Go(func() {
 		defer c.Release()
 		defer close(p.own)
 		<-p.started
@@ -75,7 +75,7 @@ func rangesOf(spans []layer.Span) (ranges []storageapi.Range) {
 	return ranges
 }
 
-// prefetchOf returns nil if the slot has none.
+// prefetchOf returns a slot's prefetch, or nil if it has none.
 func (s *server) prefetchOf(name string) (p *prefetch, err error) {
 	err = s.withSlot(name, func(slot *slot) error {
 		p = slot.prefetch

@@ -99,10 +99,10 @@ func TestASandboxsOwnPagesAreFetchedAndNamedOnce(t *testing.T) {
 	t.Parallel()
 	h := startHost(t)
 	v := h.restore(h.template())
-	loan := v.borrow()
+	writer := v.beginLayer()
 	own := []consecutive.Run{{First: 3, Count: 2}, {First: 400, Count: 30}}
-	ensure.NoError(t, loan.Write(own, noise(9, 32*4096)), loan.Zero([]consecutive.Run{{First: 100, Count: 50}}))
-	c := h.waitDurable(ensure.Value(v.commitLoan(loan)))
+	ensure.NoError(t, writer.Write(own, noise(9, 32*4096)), writer.Zero([]consecutive.Run{{First: 100, Count: 50}}))
+	c := h.waitDurable(ensure.Value(v.commitLayer(writer)))
 	h.restartCold()
 
 	v = h.restore(c)

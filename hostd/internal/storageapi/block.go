@@ -14,7 +14,7 @@ type Block string
 
 // The front ends.
 const (
-	// Auto is ublk where that can be had, and otherwise FUSE. As a flag, ublk must also measure better.
+	// Auto is ublk where that is available, and otherwise FUSE. As a flag, it also needs ublk to measure faster.
 	Auto Block = "auto"
 	// FUSE makes a drive a regular file.
 	FUSE Block = "fuse"

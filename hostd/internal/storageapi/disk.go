@@ -58,14 +58,14 @@ type Disk struct {
 
 // FileRoom keeps the files that hostd writes from taking the room that sandboxes need. It is not safe for concurrent use.
 type FileRoom struct {
-	Volumes rpc.Client
+	Storage rpc.Client
 	left    int64
 }
 
 // Take returns once so many more bytes may be written.
 func (r *FileRoom) Take(ctx context.Context, bytes int) error {
 	for r.left < int64(bytes) {
-		room, err := AskRoom.Call(ctx, r.Volumes, rpc.Empty{})
+		room, err := AskRoom.Call(ctx, r.Storage, rpc.Empty{})
 		if err != nil {
 			return fmt.Errorf("ask for room: %w", err)
 		}

@@ -147,7 +147,7 @@ func (x *index) segmentUse(position uint64) segmentUse {
 // eachSegment visits the segments that hold bytes of files, oldest first.
 func (x *index) eachSegment(f func(position uint64, use segmentUse)) {
 	c := x.Bucket(segmentsBucket).Cursor()
-	for k, v := c.First(); k != nil; k, v = c.Next() {
-		f(binary.BigEndian.Uint64(k), decodeSegmentUse(v))
+	for k, value := c.First(); k != nil; k, value = c.Next() {
+		f(binary.BigEndian.Uint64(k), decodeSegmentUse(value))
 	}
 }

@@ -23,7 +23,7 @@ const (
 	minCacheBytes = 16 * segmentBytes
 )
 
-// cache holds the host's copies of stored segments, for all its trees. It is safe for concurrent use.
+// cache holds the host's copies of stored segments, for all its volumes. It is safe for concurrent use.
 type cache struct {
 	// space measures the disk.
 	space   func() (free, total uint64)
@@ -54,7 +54,7 @@ func describeCopy(path string, data []byte) *cached {
 // space is what the file takes of the disk.
 func (c *cached) space() int64 { return (c.bytes + 4095) &^ 4095 }
 
-// read reports false if the file is gone or damaged.
+// read fills p from the copy, and reports false if the file is gone or damaged.
 func (c *cached) read(p []byte, offset int64) bool {
 	end := offset + int64(len(p))
 	if end > c.bytes {
@@ -110,7 +110,7 @@ func (c *cache) read(path string, p []byte, offset int64, fetch func() ([]byte, 
 	return nil
 }
 
-// add takes over a file.
+// add puts an existing file under the cache's control.
 func (c *cache) add(file *cached) {
 	if file.bytes == 0 {
 		_ = os.Remove(file.path) // as a rule there is none
@@ -126,12 +126,12 @@ func (c *cache) add(file *cached) {
 	c.makeRoom()
 }
 
-// drop needs mu.
+// drop removes a copy. The caller holds mu.
 func (c *cache) drop(e *list.Element) {
 	file := c.order.Remove(e).(*cached)
 	delete(c.byPath, file.path)
 	c.bytes -= file.space()
-	_ = os.Remove(file.path) // or else it goes when its tree is next opened
+	_ = os.Remove(file.path) // or else it goes when its volume is next opened
 }
 
 // makeRoom shrinks the cache to its share, and reports whether the disk has more than reservedBytes free.

@@ -8,7 +8,8 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 )
 
-// refusal tells a file's own refusal, which is a bare errno, from a failure of the host.
+// refusal returns the errno of an error that the guest should see, such as ENOENT. It reports false for a failure of the
+// host.
 func refusal(err error) (syscall.Errno, bool) {
 	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 		return syscall.ENOSPC, true
@@ -17,18 +18,18 @@ func refusal(err error) (syscall.Errno, bool) {
 	return errno, ok
 }
 
-// call carries out a guest's request. A refusal is in the reply.
-func (t *tree) call(ctx context.Context, session string, req fileop.Request) (reply fileop.Reply, err error) {
-	switch err = t.admit(ctx); {
+// call carries out a guest's request. An errno for the guest is in the reply, and an error is the host's.
+func (v *volume) call(ctx context.Context, session string, req fileop.Request) (reply fileop.Reply, err error) {
+	switch err = v.admit(ctx); {
 	case err != nil:
 	case req.Op == fileop.Sync || req.Op.Changes():
-		err = t.callAfter(ctx, session, req, &reply)
+		err = v.callAfter(ctx, session, req, &reply)
 	case req.Op >= fileop.TestLock && req.Op <= fileop.LeaveLocks:
-		err = t.askLocks(ctx, session, req, &reply)
+		err = v.askLocks(ctx, session, req, &reply)
 	case req.Op == fileop.Read:
-		err = t.readFor(ctx, req, &reply)
+		err = v.readFor(ctx, req, &reply)
 	default:
-		err = t.view(func(x *index) error { return t.inspect(x, req, &reply) })
+		err = v.view(func(x *index) error { return v.inspect(x, req, &reply) })
 	}
 	if errno, ok := refusal(err); ok {
 		return fileop.Failure(req.ID, errno), nil
@@ -37,17 +38,17 @@ func (t *tree) call(ctx context.Context, session string, req fileop.Request) (re
 	return reply, err
 }
 
-func (t *tree) readFor(ctx context.Context, req fileop.Request, reply *fileop.Reply) error {
+func (v *volume) readFor(ctx context.Context, req fileop.Request, reply *fileop.Reply) error {
 	if req.Size < 0 || req.Size > fileop.MaxData {
 		return syscall.EINVAL
 	}
 	data := make([]byte, req.Size)
-	file, n, err := t.readData(ctx, req.Node, data, req.Offset)
+	file, n, err := v.readData(ctx, req.Node, data, req.Offset)
 	reply.Attr, reply.Data = file.Attr, data[:n]
 	return err
 }
 
-func (t *tree) inspect(x *index, req fileop.Request, reply *fileop.Reply) (err error) {
+func (v *volume) inspect(x *index, req fileop.Request, reply *fileop.Reply) (err error) {
 	var n node
 	switch req.Op {
 	case fileop.Stat, fileop.Sync, fileop.Readlink:
@@ -61,27 +62,27 @@ func (t *tree) inspect(x *index, req fileop.Request, reply *fileop.Reply) (err e
 		n, err = x.directory(req.Node)
 		reply.N, reply.Data = int64(n.parent), fileop.EncodeEntries(x.list(req.Node, req.Name, listPage))
 	case fileop.Measure:
-		reply.Data = fileop.AppendFixed(nil, t.usage(x))
+		reply.Data = fileop.AppendFixed(nil, v.usage(x))
 		return nil
 	default:
 		return syscall.ENOSYS
 	}
-	t.use(n)
+	v.use(n)
 	reply.Attr = n.Attr
 	return err
 }
 
 // callAfter serves a change or a Sync, unless the guest's last change was lost.
-func (t *tree) callAfter(ctx context.Context, session string, req fileop.Request, reply *fileop.Reply) error {
+func (v *volume) callAfter(ctx context.Context, session string, req fileop.Request, reply *fileop.Reply) error {
 	tracked := req.Flags&fileop.Tracked != 0
 	req.Flags &^= fileop.Tracked
-	err := t.view(func(x *index) error {
+	err := v.view(func(x *index) error {
 		if kept, lost := x.lost(req.After); lost {
 			reply.Errno, reply.N = uint32(fileop.Lost), int64(kept)
-		} else if t.readOnly() && req.After > t.stored.Load() {
+		} else if v.readOnly() && req.After > v.stored.Load() {
 			return syscall.EROFS // this copy cannot tell what became of the change
 		} else if req.Op == fileop.Sync {
-			return t.inspect(x, req, reply)
+			return v.inspect(x, req, reply)
 		}
 		return nil
 	})
@@ -90,35 +91,35 @@ func (t *tree) callAfter(ctx context.Context, session string, req fileop.Request
 	}
 	var stamp uint64
 	if req.Op != fileop.Sync {
-		if err = t.admitChange(ctx); err == nil && req.Op == fileop.Write {
-			err = t.joinPieces(ctx, req)
+		if err = v.admitChange(ctx); err == nil && req.Op == fileop.Write {
+			err = v.joinPieces(ctx, req)
 		}
 		if err == nil {
-			err = t.exclusive(func() error {
-				defer func() { stamp = t.newest.Load() }()
-				return t.changeOnce(session, req, &reply.Result)
+			err = v.exclusive(func() error {
+				defer func() { stamp = v.newest.Load() }()
+				return v.changeOnce(session, req, &reply.Result)
 			})
 		}
 	}
-	// A lock that a successor did not know of could be given out twice.
+	// Locks are stored before they are granted, or the next home could give one out twice.
 	durable := req.Flags&fileop.Durable != 0 || req.Op == fileop.SetLocks && reply.Errno == 0
 	if err == nil && (req.Op == fileop.Sync || durable || !tracked) {
-		err = t.sync(ctx)
+		err = v.sync(ctx)
 	}
 	if tracked {
-		reply.Data = fileop.AppendFixed(nil, fileop.Progress{Stamp: stamp, Stored: t.stored.Load()})
+		reply.Data = fileop.AppendFixed(nil, fileop.Progress{Stamp: stamp, Stored: v.stored.Load()})
 	}
 	return err
 }
 
-// changeOnce needs mu locked.
-func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Result) error {
+// changeOnce makes a change, or returns its earlier result if the request is a repeat. The caller holds mu for writing.
+func (v *volume) changeOnce(session string, req fileop.Request, result *fileop.Result) error {
 	var repeated, unlocked bool
 	locked := req.Flags&fileop.Locked != 0
 	req.Flags &^= fileop.Locked
-	err := t.read(func(x *index) error {
+	err := v.read(func(x *index) error {
 		unlocked = locked && !x.hasLocks(session)
-		last, ok := x.receipt(session)
+		last, ok := x.lastResult(session)
 		if repeated = ok && req.ID == last.ID; repeated {
 			*result = last
 		} else if req.ID < last.ID {
@@ -131,18 +132,18 @@ func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Res
 	}
 	note := func(x *index, r fileop.Result) {
 		*result = r
-		x.putReceipt(session, r)
+		x.putLastResult(session, r)
 	}
 	switch {
 	case req.Op == fileop.SetLocks:
-		err = t.setLocks(session, req, note)
+		err = v.setLocks(session, req, note)
 	case unlocked:
 		err = fileop.LocksLost
 	default:
-		err = t.change(req, note)
+		err = v.change(req, note)
 	}
 	if errno, ok := refusal(err); ok {
-		return t.update(func(x *index) error {
+		return v.update(func(x *index) error {
 			note(x, fileop.Failure(req.ID, errno).Result)
 			return nil
 		})
@@ -150,18 +151,18 @@ func (t *tree) changeOnce(session string, req fileop.Request, result *fileop.Res
 	return err
 }
 
-// change calls note with the result, within the change's transaction. It needs mu locked.
-func (t *tree) change(req fileop.Request, note func(*index, fileop.Result)) (err error) {
+// change makes a change, and calls note with the result within its transaction. The caller holds mu for writing.
+func (v *volume) change(req fileop.Request, note func(*index, fileop.Result)) (err error) {
 	resizes := req.Op == fileop.SetAttr && req.Flags&fileop.SetSize != 0
 	if req.Op == fileop.Make || req.Op == fileop.Link {
-		err = t.makeRoom(0, 1, req.Other)
+		err = v.makeRoom(0, 1, req.Other)
 	} else if req.Op == fileop.Write || resizes {
-		req.Offset, err = t.roomFor(req)
+		req.Offset, err = v.roomFor(req)
 	}
 	if err != nil {
 		return err
 	}
-	return t.update(func(x *index) (err error) {
+	return v.update(func(x *index) (err error) {
 		var n node
 		result := fileop.Result{ID: req.ID}
 		switch req.Op {
@@ -182,12 +183,12 @@ func (t *tree) change(req fileop.Request, note func(*index, fileop.Result)) (err
 			}
 		case fileop.Write:
 			if n, err = x.node(req.Node); err == nil && len(req.Data) > 0 {
-				result.N, err = int64(len(req.Data)), t.writeData(x, req.Node, req.Offset, req.Data)
+				result.N, err = int64(len(req.Data)), v.writeData(x, req.Node, req.Offset, req.Data)
 				n = x.putNode(x.resize(n, max(n.Size, req.Offset+result.N)))
 			}
 		}
 		if result.Attr = n.Attr; err == nil {
-			t.use(n)
+			v.use(n)
 			note(x, result)
 		}
 		return err

@@ -101,7 +101,7 @@ func (m metadata) check() error {
 	return nil
 }
 
-// explain puts a file's refusal in words.
+// explain turns an errno into an error of the content API.
 func explain(p string, err error) error {
 	errno, ok := refusal(err)
 	if !ok {
@@ -129,19 +129,19 @@ func explain(p string, err error) error {
 
 // contentCall is one request of the content API.
 type contentCall struct {
-	*tree
+	paths
 	query
 	w http.ResponseWriter
 	r *http.Request
 }
 
-func (s *Site) registerContent(mux *http.ServeMux) {
+func (s *Server) registerContent(mux *http.ServeMux) {
 	handle := func(method, kind string, serve func(contentCall) error) {
 		mux.HandleFunc(method+" "+hostrpc.VolumeContentPath+"{id}/"+kind, func(w http.ResponseWriter, r *http.Request) {
 			q, err := parseQuery(r.URL.RawQuery)
 			c := contentCall{query: q, w: w, r: r}
 			if err == nil {
-				c.tree, err = s.awaitTree(r.Context(), r.PathValue("id"))
+				c.volume, err = s.awaitVolume(r.Context(), r.PathValue("id"))
 			}
 			if err == nil && method == http.MethodGet {
 				err = c.admit(r.Context())
@@ -152,7 +152,7 @@ func (s *Site) registerContent(mux *http.ServeMux) {
 				err = explain(c.path, serve(c))
 			}
 			if err != nil {
-				// A sender that is cut off in mid-body may never read why.
+				// Drain the body, since a client that is cut off while it sends may never read the error.
 				_, _ = io.CopyN(io.Discard, r.Body, maxDrainBytes)
 				rpc.WriteError(w, err)
 			}
@@ -167,7 +167,7 @@ func (s *Site) registerContent(mux *http.ServeMux) {
 	handle(http.MethodDelete, "path", contentCall.deletePath)
 }
 
-// reply acknowledges a change only once it is in the store.
+// reply sends a file's description. After a change it first waits until that is in the store.
 func (c contentCall) reply(status int, n node, err error) error {
 	if err == nil && c.r.Method != http.MethodGet {
 		err = c.sync(c.r.Context())

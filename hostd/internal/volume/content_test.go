@@ -25,7 +25,7 @@ import (
 )
 
 func (h *host) request(method, kind, p, options string, body io.Reader) *http.Response {
-	target := h.rpc.Base + hostrpc.VolumeContentPath + treeID + "/" + kind + "?path=" + url.QueryEscape(p) + "&" + options
+	target := h.rpc.Base + hostrpc.VolumeContentPath + volumeID + "/" + kind + "?path=" + url.QueryEscape(p) + "&" + options
 	return ensure.Value(h.rpc.HTTP.Do(ensure.Value(http.NewRequest(method, target, body))))
 }
 
@@ -90,7 +90,7 @@ func TestTheContentAPI(t *testing.T) {
 	h.audit()
 }
 
-func TestSymbolicLinksAreFollowedOnlyWithinTheTree(t *testing.T) {
+func TestSymbolicLinksAreFollowedOnlyWithinTheVolume(t *testing.T) {
 	h := newHost(t)
 	h.content("", "PUT file", "/d/f", "force=true", "inside")
 	for name, target := range map[string]string{"near": "d/../d", "absolute": "/d", "above": "../d", "loop": "loop"} {
@@ -126,13 +126,13 @@ func TestALargeDirectoryIsListedAndRemovedWhole(t *testing.T) {
 func TestAFailedUploadChangesNothing(t *testing.T) {
 	h := newHost(t)
 	h.content("", "PUT file", "/f", "", "old")
-	h.content(rpc.Conflict, "PUT file", "/f", "force=true", strings.Repeat("x", treeBytes))
+	h.content(rpc.Conflict, "PUT file", "/f", "force=true", strings.Repeat("x", volumeBytes))
 	cut := io.MultiReader(strings.NewReader(strings.Repeat("x", fileop.MaxData+1)), iotest.ErrReader(io.ErrUnexpectedEOF))
-	if _, err := h.opened().upload(t.Context(), "/f", metadata{}, true, cut); !errors.Is(err, errCutUpload) {
+	if _, err := (paths{h.opened()}).upload(t.Context(), "/f", metadata{}, true, cut); !errors.Is(err, errCutUpload) {
 		t.Errorf("got %v", err)
 	}
 	if got := h.content("", "GET file", "/f", "", ""); got != "old" || h.opened().bytes != 3 {
-		t.Errorf("the file holds %.20q, and the tree %d bytes", got, h.opened().bytes)
+		t.Errorf("the file holds %.20q, and the volume %d bytes", got, h.opened().bytes)
 	}
 }
 

@@ -44,33 +44,33 @@ func (x *index) runs(id uint64, p []byte, offset int64) (runs []run) {
 	return runs
 }
 
-// readRuns needs no lock, since a segment's bytes never change.
-func (t *tree) readRuns(ctx context.Context, runs []run) error {
+// readRuns reads the runs' bytes. It needs no lock, since a segment's bytes never change.
+func (v *volume) readRuns(ctx context.Context, runs []run) error {
 	if len(runs) == 1 {
-		return t.readRun(ctx, runs[0])
+		return v.readRun(ctx, runs[0])
 	}
 	reads, ctx := errgroup.WithContext(ctx)
 	reads.SetLimit(parallelPieces)
 	for _, r := range runs {
-		reads.Go(func() error { return t.readRun(ctx, r) })
+		reads.Go(func() error { return v.readRun(ctx, r) })
 	}
 	return reads.Wait()
 }
 
-func (t *tree) readRun(ctx context.Context, r run) error {
+func (v *volume) readRun(ctx context.Context, r run) error {
 	if r.Segment == legacySegment {
-		return readFileAt(legacyDataPath(t.legacyDir, r.node), r.into, int64(r.index)*blockBytes+int64(r.Offset))
+		return readFileAt(legacyDataPath(v.legacyDir, r.node), r.into, int64(r.index)*blockBytes+int64(r.Offset))
 	}
-	path := t.segmentPath(r.Segment)
-	if r.Segment > t.stored.Load() {
-		if err := readFileAt(path, r.into, int64(r.Offset)); err == nil || r.Segment > t.stored.Load() {
+	path := v.segmentPath(r.Segment)
+	if r.Segment > v.stored.Load() {
+		if err := readFileAt(path, r.into, int64(r.Offset)); err == nil || r.Segment > v.stored.Load() {
 			return err
 		}
 	}
-	return t.cache.read(path, r.into, int64(r.Offset), func() ([]byte, error) {
+	return v.cache.read(path, r.into, int64(r.Offset), func() ([]byte, error) {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), fetchTimeout) // other readers wait for it too
 		defer cancel()
-		return t.log.Data(ctx, r.Segment)
+		return v.log.Data(ctx, r.Segment)
 	})
 }
 
@@ -86,15 +86,15 @@ func readFileAt(path string, p []byte, offset int64) error {
 	return nil
 }
 
-// readData fills p, or as much of it as the file has. It must not have mu.
-func (t *tree) readData(ctx context.Context, id uint64, p []byte, offset int64) (file node, n int, err error) {
+// readData fills p, or as much of it as the file has. The caller must not hold mu.
+func (v *volume) readData(ctx context.Context, id uint64, p []byte, offset int64) (file node, n int, err error) {
 	if offset < 0 {
 		return file, 0, syscall.EINVAL
 	}
-	// Compaction can move the bytes, and delete their segment, between the two steps.
+	// Try twice: compaction can move the bytes, and delete their segment, between the lookup and the read.
 	for range 2 {
 		var runs []run
-		err = t.view(func(x *index) (err error) {
+		err = v.view(func(x *index) (err error) {
 			if file, err = x.regular(id); err == nil {
 				n = int(min(max(file.Size-offset, 0), int64(len(p))))
 				runs = x.runs(id, p[:n], offset)
@@ -104,25 +104,25 @@ func (t *tree) readData(ctx context.Context, id uint64, p []byte, offset int64) 
 		if err != nil {
 			return file, 0, err
 		}
-		t.use(file)
-		if err = t.readRuns(ctx, runs); err == nil {
+		v.use(file)
+		if err = v.readRuns(ctx, runs); err == nil {
 			return file, n, nil
 		}
 	}
 	return file, 0, err
 }
 
-// use keeps an orphan from being purged.
-func (t *tree) use(n node) {
+// use notes an access to a file, so that it is not purged if it is an orphan.
+func (v *volume) use(n node) {
 	if n.Links == 0 {
-		t.orphans.use(n.Node)
+		v.orphans.use(n.Node)
 	}
 }
 
-// roomFor returns where a write begins, once there is room for what it or a truncation adds. It needs mu locked.
-func (t *tree) roomFor(req fileop.Request) (offset int64, _ error) {
+// roomFor returns where a write begins, once there is room for what it or a truncation adds. The caller holds mu for writing.
+func (v *volume) roomFor(req fileop.Request) (offset int64, _ error) {
 	var file node
-	if err := t.read(func(x *index) (err error) { file, err = x.regular(req.Node); return err }); err != nil {
+	if err := v.read(func(x *index) (err error) { file, err = x.regular(req.Node); return err }); err != nil {
 		return 0, err
 	}
 	end := req.Size
@@ -140,15 +140,15 @@ func (t *tree) roomFor(req fileop.Request) (offset int64, _ error) {
 	} else if end > maxFileBytes {
 		return 0, syscall.EFBIG
 	}
-	return offset, t.makeRoom(max(end-file.Size, 0), 0, file.Node)
+	return offset, v.makeRoom(max(end-file.Size, 0), 0, file.Node)
 }
 
-// writeData appends bytes to the open segment, and makes them the file's at offset. It needs mu locked.
-func (t *tree) writeData(x *index, id uint64, offset int64, data []byte) error {
-	at, err := t.appendToSegment(data)
+// writeData appends bytes to the open segment, and makes them the file's at offset. The caller holds mu for writing.
+func (v *volume) writeData(x *index, id uint64, offset int64, data []byte) error {
+	at, err := v.appendToSegment(data)
 	if err == nil {
 		eachBlock(id, offset, len(data), func(b block, from, to uint32, done int) {
-			x.overlay(b, from, to, piece{from, to - from, t.open.position, at + uint32(done)})
+			x.overlay(b, from, to, piece{from, to - from, v.open.position, at + uint32(done)})
 		})
 	}
 	return err
@@ -156,7 +156,7 @@ func (t *tree) writeData(x *index, id uint64, offset int64, data []byte) error {
 
 // rewrite copies parts of a block to the open segment, which changes none of the file's bytes.
 // choose picks those parts from the block's pieces; only their Start and Length count.
-func (t *tree) rewrite(ctx context.Context, b block, choose func([]piece) []piece) error {
+func (v *volume) rewrite(ctx context.Context, b block, choose func([]piece) []piece) error {
 	var parts []piece
 	var runs []run
 	var buffer []byte
@@ -171,20 +171,20 @@ func (t *tree) rewrite(ctx context.Context, b block, choose func([]piece) []piec
 		}
 		return nil
 	}
-	if err := t.view(plan); err != nil || len(parts) == 0 {
+	if err := v.view(plan); err != nil || len(parts) == 0 {
 		return err
 	}
-	// This brings the segments to the host, so that the tree's lock need not wait for the store.
-	if err := t.readRuns(ctx, runs); err != nil {
+	// This brings the segments to the host, so that the volume's lock need not wait for the store.
+	if err := v.readRuns(ctx, runs); err != nil {
 		return err
 	}
-	return t.exclusive(func() error {
-		if err := errors.Join(t.read(plan), t.readRuns(ctx, runs)); err != nil {
+	return v.exclusive(func() error {
+		if err := errors.Join(v.read(plan), v.readRuns(ctx, runs)); err != nil {
 			return err
 		}
-		return t.update(func(x *index) error {
+		return v.update(func(x *index) error {
 			for _, p := range parts {
-				if err := t.writeData(x, b.node, start+int64(p.Start), buffer[p.Start:p.end()]); err != nil {
+				if err := v.writeData(x, b.node, start+int64(p.Start), buffer[p.Start:p.end()]); err != nil {
 					return err
 				}
 			}
@@ -193,10 +193,11 @@ func (t *tree) rewrite(ctx context.Context, b block, choose func([]piece) []piec
 	})
 }
 
-// joinPieces keeps small writes from growing the record of a block without bound. It must not have mu.
-func (t *tree) joinPieces(ctx context.Context, write fileop.Request) error {
+// joinPieces merges the pieces of blocks that have too many, so that small writes cannot grow a record without bound. The
+// caller must not hold mu.
+func (v *volume) joinPieces(ctx context.Context, write fileop.Request) error {
 	var crowded []block
-	err := t.view(func(x *index) error {
+	err := v.view(func(x *index) error {
 		offset := write.Offset
 		if n, _ := x.node(write.Node); write.Flags&fileop.Append != 0 { // the write itself refuses a bad file
 			offset = n.Size
@@ -212,7 +213,7 @@ func (t *tree) joinPieces(ctx context.Context, write fileop.Request) error {
 	})
 	for _, b := range crowded {
 		if err == nil {
-			err = t.rewrite(ctx, b, func(pieces []piece) []piece {
+			err = v.rewrite(ctx, b, func(pieces []piece) []piece {
 				if len(pieces) <= maxPieces {
 					return nil
 				}
@@ -223,10 +224,10 @@ func (t *tree) joinPieces(ctx context.Context, write fileop.Request) error {
 	return err
 }
 
-// reservedBytes is what volumes leave of their disk, for the host's sandboxes and for deleting.
+// reservedBytes is the room that volumes leave free on their disk, for the host's sandboxes and for deleting.
 const reservedBytes = 256 << 20
 
-// freeSpace takes a file system that cannot be measured to be an empty one.
+// freeSpace measures the disk. A file system that cannot be measured counts as huge and empty.
 func freeSpace(dir string) (free, total uint64) {
 	var st unix.Statfs_t
 	if unix.Statfs(dir, &st) != nil || st.Blocks == 0 {

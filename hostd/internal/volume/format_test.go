@@ -14,7 +14,7 @@ import (
 	"github.com/warren-vm/warren/testkit/ensure"
 )
 
-// The archives in testdata hold one tree: as the first release left it on its home, and as version 2
+// The archives in testdata hold one volume: as the first release left it on its home, and as version 2
 // has it in the store. They are never edited.
 const (
 	fixtureLog, fixtureOrphan, fixtureLastNode = 6, 7, 8
@@ -44,17 +44,17 @@ func (h *host) wantFixture() {
 	h.audit()
 }
 
-func TestATreeOfVersion1IsServedWhileItIsUploaded(t *testing.T) {
+func TestAVolumeOfVersion1IsServedWhileItIsUploaded(t *testing.T) {
 	h := openHost(t, &memoryStore{}, "a")
 	unpack(t, "version1.tar.gz", h.cfg.Dir)
 	other := openHost(t, h.store.memoryStore, "b")
 	ensure.Error(t, other.put(false, 64<<20), rpc.Damaged, "neither in the store nor on host")
 
 	stored := func() bool {
-		return ensure.Value(hostrpc.PutVolume.Call(t.Context(), h.rpc, hostrpc.PutVolumeRequest{VolumeRef: treeRef, MaxBytes: 64 << 20})).Stored
+		return ensure.Value(hostrpc.PutVolume.Call(t.Context(), h.rpc, hostrpc.PutVolumeRequest{VolumeRef: volumeRef, MaxBytes: 64 << 20})).Stored
 	}
 	if stored() {
-		t.Error("the tree counts as stored before its files are")
+		t.Error("the volume counts as stored before its files are")
 	}
 	again := appending(fixtureLog, "once")
 	again.ID, h.lastID = fixtureLastAppend, fixtureLastAppend
@@ -68,7 +68,7 @@ func TestATreeOfVersion1IsServedWhileItIsUploaded(t *testing.T) {
 	h = h.reboot()
 	h.wantFixture()
 	ensure.NoError(t, h.opened().tidy(t.Context()))
-	if _, err := os.Stat(filepath.Join(h.cfg.Dir, treeID)); err == nil || !stored() {
+	if _, err := os.Stat(filepath.Join(h.cfg.Dir, volumeID)); err == nil || !stored() {
 		t.Error("the upload has not ended")
 	}
 	h = h.successor()
@@ -76,7 +76,7 @@ func TestATreeOfVersion1IsServedWhileItIsUploaded(t *testing.T) {
 	h.wantFile("/new", "")
 }
 
-func TestATreeOfVersion2Opens(t *testing.T) {
+func TestAVolumeOfVersion2Opens(t *testing.T) {
 	h, dir := openHost(t, &memoryStore{}, "new"), t.TempDir()
 	unpack(t, "version2.tar.gz", dir)
 	for _, path := range ensure.Value(filepath.Glob(dir + "/*/*")) {

@@ -21,8 +21,8 @@ import (
 )
 
 var (
-	treeRef = hostrpc.VolumeRef{Volume: treeID}
-	syncing = fileop.Request{Args: fileop.Args{Op: fileop.Sync, Node: fileop.Root}}
+	volumeRef = hostrpc.VolumeRef{Volume: volumeID}
+	syncing   = fileop.Request{Args: fileop.Args{Op: fileop.Sync, Node: fileop.Root}}
 )
 
 func tracked(req fileop.Request, after uint64) fileop.Request {
@@ -80,7 +80,7 @@ func TestChangesAreStoredUnaskedAlsoByTheNextHostd(t *testing.T) {
 	running.Go(func() { h.Run(ctx) })
 	defer running.Wait()
 	defer cancel()
-	ensure.Eventually(t, "the change is stored", func() bool { open := h.openTrees()[treeID]; return open != nil && !open.waiting() })
+	ensure.Eventually(t, "the change is stored", func() bool { open := h.openVolumes()[volumeID]; return open != nil && !open.waiting() })
 	h.successor().wantBytes(file, "late")
 }
 
@@ -92,7 +92,7 @@ func TestWritersWaitForAStoreThatIsBehind(t *testing.T) {
 	h.opened().waitingSince = time.Now().Add(-maxWaitingTime)
 	req := tracked(appending(file, "b"), 0)
 	req.ID = 99
-	ensure.Error(t, ensure.ErrorOf(h.Call(t.Context(), treeID, "s", req)), rpc.Unavailable, "the store is down")
+	ensure.Error(t, ensure.ErrorOf(h.Call(t.Context(), volumeID, "s", req)), rpc.Unavailable, "the store is down")
 	h.store.before = nil
 	h.want(0, req)
 	h.wantBytes(file, "ab")
@@ -100,8 +100,8 @@ func TestWritersWaitForAStoreThatIsBehind(t *testing.T) {
 
 func TestAFormerHomeAcknowledgesNothing(t *testing.T) {
 	// Its clock is so slow that its lease never ends, and it is overtaken between two requests to the store.
-	old := openSite(t, Config{Dir: t.TempDir(), Host: "a", Store: &storeView{memoryStore: &memoryStore{}}, Lease: time.Hour})
-	ensure.NoError(t, old.put(true, treeBytes))
+	old := openHostWith(t, Config{Dir: t.TempDir(), Host: "a", Store: &storeView{memoryStore: &memoryStore{}}, Lease: time.Hour})
+	ensure.NoError(t, old.put(true, volumeBytes))
 	file := old.create("f")
 	stamp := stampOf(old.want(0, tracked(appending(file, "lost"), 0)))
 	var next *host
@@ -111,37 +111,37 @@ func TestAFormerHomeAcknowledgesNothing(t *testing.T) {
 		}
 		return nil
 	}
-	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), treeID, "s", tracked(syncing, stamp))), volumelog.ErrFenced, "")
-	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), treeID, "s", reading(file))), ErrElsewhere, "")
+	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), volumeID, "s", tracked(syncing, stamp))), volumelog.ErrFenced, "")
+	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), volumeID, "s", reading(file))), ErrElsewhere, "")
 	next.want(fileop.Lost, tracked(syncing, stamp))
 	next.successor().wantBytes(file, "")
 
-	// Nor does a call of a deposed leader give it the tree back.
-	ensure.Error(t, ensure.ErrorOf(hostrpc.PutVolume.Call(t.Context(), old.rpc, hostrpc.PutVolumeRequest{VolumeRef: treeRef, Epoch: 1})), rpc.Unavailable, "another host")
+	// Nor does a call of a deposed leader give it the volume back.
+	ensure.Error(t, ensure.ErrorOf(hostrpc.PutVolume.Call(t.Context(), old.rpc, hostrpc.PutVolumeRequest{VolumeRef: volumeRef, Epoch: 1})), rpc.Unavailable, "another host")
 	if left := ensure.Value(os.ReadDir(old.localDir)); len(left) > 0 {
 		t.Errorf("the former home keeps %v", left)
 	}
 }
 
-func TestAHomeThatReleasesATreeLosesNothingAndIsNotWaitedFor(t *testing.T) {
+func TestAHomeThatReleasesAVolumeLosesNothingAndIsNotWaitedFor(t *testing.T) {
 	old := newHost(t)
 	file := old.create("f")
 	stamp := stampOf(old.want(0, tracked(appending(file, "kept"), 0)))
-	ensure.Value(hostrpc.ReleaseVolume.Call(t.Context(), old.rpc, treeRef))
-	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), treeID, "s", reading(file))), ErrElsewhere, "")
+	ensure.Value(hostrpc.ReleaseVolume.Call(t.Context(), old.rpc, volumeRef))
+	ensure.Error(t, ensure.ErrorOf(old.Call(t.Context(), volumeID, "s", reading(file))), ErrElsewhere, "")
 
-	next := openSite(t, Config{Dir: old.cfg.Dir, Host: "b", Store: old.store, Lease: time.Hour})
+	next := openHostWith(t, Config{Dir: old.cfg.Dir, Host: "b", Store: old.store, Lease: time.Hour})
 	asked := make(chan string)
 	go func() { asked <- next.content("", "GET file", "/f", "", "") }()
-	ensure.Eventually(t, "the host asks for the tree", func() bool { return slices.Contains(next.Report().Unserved, treeID) })
-	ensure.NoError(t, next.put(false, treeBytes))
-	if got := <-asked; got != "kept" || next.ID != old.ID {
-		t.Errorf("got %q at site %s", got, next.ID)
+	ensure.Eventually(t, "the host asks for the volume", func() bool { return slices.Contains(next.Report().Unserved, volumeID) })
+	ensure.NoError(t, next.put(false, volumeBytes))
+	if got := <-asked; got != "kept" || next.DirID != old.DirID {
+		t.Errorf("got %q in directory %s", got, next.DirID)
 	}
 	next.want(0, tracked(syncing, stamp))
 }
 
-func TestASyncAndATakeoverCostLittleInALargeTree(t *testing.T) {
+func TestASyncAndATakeoverCostLittleInALargeVolume(t *testing.T) {
 	h := newHost(t)
 	ensure.NoError(t, h.put(false, 64<<20))
 	big := strings.Repeat("0123456789abcdef", 1<<20)
@@ -188,10 +188,10 @@ func TestSpaceIsReclaimedAfterTheGracePeriod(t *testing.T) {
 	h = h.successor()
 	h.wantFile("/f", kept)
 
-	ensure.Value(hostrpc.DeleteVolume.Call(t.Context(), h.rpc, treeRef))
+	ensure.Value(hostrpc.DeleteVolume.Call(t.Context(), h.rpc, volumeRef))
 	ensure.Error(t, h.put(false, 1), rpc.Damaged, "neither in the store nor on host")
 	if left := ensure.Value(os.ReadDir(h.localDir)); len(left)+len(h.store.all()) > 0 {
-		t.Errorf("a deleted tree leaves %v and %q", left, h.store.keys(""))
+		t.Errorf("a deleted volume leaves %v and %q", left, h.store.keys(""))
 	}
 }
 
@@ -216,19 +216,19 @@ func TestARestoredClusterOnlyReadsUntilItIsConfirmed(t *testing.T) {
 	before := live.store.all()
 	drill := openHost(t, live.store.memoryStore, "drill")
 	drill.store.unconfirmed.Store(true)
-	ensure.NoError(t, drill.put(false, 2*treeBytes))
+	ensure.NoError(t, drill.put(false, 2*volumeBytes))
 	drill.wantFile("/f", "live")
 	drill.content(rpc.Conflict, "PUT file", "/g", "", "drill")
 	drill.want(syscall.EROFS, removing("f"))
 	drill.sweepAfter(0)
-	ensure.Error(t, ensure.ErrorOf(hostrpc.DeleteVolume.Call(t.Context(), drill.rpc, treeRef)), rpc.Conflict, "")
+	ensure.Error(t, ensure.ErrorOf(hostrpc.DeleteVolume.Call(t.Context(), drill.rpc, volumeRef)), rpc.Conflict, "")
 	if !maps.EqualFunc(before, live.store.all(), slices.Equal) {
 		t.Errorf("the store had %q, and has %q", slices.Sorted(maps.Keys(before)), live.store.keys(""))
 	}
 	live.content("", "PUT file", "/later", "", "live")
 
 	drill.store.unconfirmed.Store(false)
-	ensure.NoError(t, drill.put(false, treeBytes))
+	ensure.NoError(t, drill.put(false, volumeBytes))
 	drill.wantFile("/later", "live")
 	drill.content("", "PUT file", "/g", "", "confirmed")
 }
@@ -250,7 +250,7 @@ func TestDamageIsNeverServed(t *testing.T) {
 			spoiled[(damage.at+len(whole))%len(whole)]++
 		}
 		h.store.set(damage.key, spoiled)
-		if err := openHost(t, h.store.memoryStore, "b").put(false, treeBytes); !errors.Is(err, rpc.Damaged) {
+		if err := openHost(t, h.store.memoryStore, "b").put(false, volumeBytes); !errors.Is(err, rpc.Damaged) {
 			t.Errorf("with %+v: %v", damage, err)
 		}
 		h.store.set(damage.key, whole)

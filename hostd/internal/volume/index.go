@@ -16,18 +16,18 @@ import (
 
 // The stored format. Numbers in keys are big-endian, so that they sort.
 var (
-	settingsBucket = []byte("settings")
-	nodesBucket    = []byte("nodes")    // number: fileop.Attr, parent, target
-	namesBucket    = []byte("names")    // directory and name: number, type
-	orphansBucket  = []byte("orphans")  // number: nothing
-	receiptsBucket = []byte("receipts") // session: time, fileop.Result
-	blocksBucket   = []byte("blocks")   // number and block: pieces
-	segmentsBucket = []byte("segments") // position: segmentUse
-	lossesBucket   = []byte("losses")   // a generation's start: the last position that it took over
-	locksBucket    = []byte("locks")    // session: ticket, fileop.Locks
+	settingsBucket    = []byte("settings")
+	nodesBucket       = []byte("nodes")    // number: fileop.Attr, parent, target
+	namesBucket       = []byte("names")    // directory and name: number, type
+	orphansBucket     = []byte("orphans")  // number: nothing
+	lastResultsBucket = []byte("receipts") // session: time, fileop.Result
+	blocksBucket      = []byte("blocks")   // number and block: pieces
+	segmentsBucket    = []byte("segments") // position: segmentUse
+	lossesBucket      = []byte("losses")   // a generation's start: the last position that it took over
+	locksBucket       = []byte("locks")    // session: ticket, fileop.Locks
 
 	// storedBuckets are in the store too. There a record's key begins with its bucket's place in this list.
-	storedBuckets = [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, receiptsBucket, blocksBucket, segmentsBucket, lossesBucket, locksBucket}
+	storedBuckets = [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, lastResultsBucket, blocksBucket, segmentsBucket, lossesBucket, locksBucket}
 
 	maxBytesKey = []byte("max_bytes")
 	ticketKey   = []byte("ticket") // the last one that was given out
@@ -56,13 +56,13 @@ type node struct {
 	target string // of a symbolic link
 }
 
-// index is one transaction on a tree's records.
+// index is one transaction on a volume's records.
 type index struct {
 	*bbolt.Tx
 	now int64
 	// err is the first failure to write, which fails the transaction.
 	err error
-	// What the tree must note once the transaction is committed.
+	// These say how to update the volume's counters once the transaction is committed.
 	changed           bool
 	added, grown      int64
 	orphaned, adopted []uint64
@@ -78,7 +78,7 @@ func (x *index) makeRoot() {
 	x.putNode(root)
 }
 
-// write changes a record, or deletes it if value is nil, without a note for the store.
+// write changes a record, or deletes it if value is nil. The change does not go to the store.
 func (x *index) write(bucket, key, value []byte) {
 	if value == nil {
 		x.err = cmp.Or(x.err, x.Bucket(bucket).Delete(key))
@@ -111,7 +111,7 @@ func (x *index) newNode(mode, uid, gid uint32) node {
 	return node{Attr: fileop.Attr{Node: id, Mode: mode, UID: uid, GID: gid, Atime: x.now, Mtime: x.now, Ctime: x.now}}
 }
 
-// putNode stores a record, as changed now.
+// putNode stores a file's record, with Ctime set to now.
 func (x *index) putNode(n node) node {
 	n.Ctime = x.now
 	x.put(nodesBucket, number(n.Node), n.encode())
@@ -176,8 +176,8 @@ func (x *index) lookup(dir uint64, name string) (node, error) {
 // list returns up to limit entries whose names sort after the given one.
 func (x *index) list(dir uint64, after string, limit int) (entries []fileop.Entry) {
 	c, prefix := x.Bucket(namesBucket).Cursor(), number(dir)
-	for k, v := c.Seek(nameKey(dir, after+"\x00")); len(entries) < limit && bytes.HasPrefix(k, prefix); k, v = c.Next() {
-		entries = append(entries, fileop.Entry{Node: binary.BigEndian.Uint64(v), Kind: binary.BigEndian.Uint32(v[8:]), Name: string(k[len(prefix):])})
+	for k, value := c.Seek(nameKey(dir, after+"\x00")); len(entries) < limit && bytes.HasPrefix(k, prefix); k, value = c.Next() {
+		entries = append(entries, fileop.Entry{Node: binary.BigEndian.Uint64(value), Kind: binary.BigEndian.Uint32(value[8:]), Name: string(k[len(prefix):])})
 	}
 	return entries
 }

@@ -54,11 +54,11 @@ func removeLegacy(dir string) error {
 func (x *index) importing() bool { return x.segmentUse(legacySegment).Live > 0 }
 
 // importLegacy fills an empty index.
-func (t *tree) importLegacy() error {
-	if err := atomicfile.Write(filepath.Join(t.legacyDir, "home"), []byte(t.claim.Host), 0o600); err != nil {
+func (v *volume) importLegacy() error {
+	if err := atomicfile.Write(filepath.Join(v.legacyDir, "home"), []byte(v.claim.Host), 0o600); err != nil {
 		return err
 	}
-	db, err := bbolt.Open(filepath.Join(t.legacyDir, indexFile), 0o600, &bbolt.Options{Timeout: legacyLockWait})
+	db, err := bbolt.Open(filepath.Join(v.legacyDir, indexFile), 0o600, &bbolt.Options{Timeout: legacyLockWait})
 	if errors.Is(err, bolterrors.ErrTimeout) {
 		return rpc.Errorf(rpc.Unavailable, "another host still has the volume open")
 	} else if err != nil {
@@ -68,9 +68,9 @@ func (t *tree) importLegacy() error {
 	err = db.Update(func(tx *bbolt.Tx) error {
 		old := &index{Tx: tx}
 		if tx.Bucket(settingsBucket) == nil {
-			return rpc.Errorf(rpc.Damaged, "the index in %s is empty", t.legacyDir)
-		} else if v := old.get(settingsBucket, legacyVersionKey); v != 1 && v != legacyImported {
-			return rpc.Errorf(rpc.Damaged, "the volume has format version %d, and this release reads 1", v)
+			return rpc.Errorf(rpc.Damaged, "the index in %s is empty", v.legacyDir)
+		} else if version := old.get(settingsBucket, legacyVersionKey); version != 1 && version != legacyImported {
+			return rpc.Errorf(rpc.Damaged, "the volume has format version %d, and this release reads 1", version)
 		}
 		return tx.Bucket(settingsBucket).Put(legacyVersionKey, number(legacyImported))
 	})
@@ -78,30 +78,30 @@ func (t *tree) importLegacy() error {
 		return err
 	}
 	return db.View(func(tx *bbolt.Tx) error {
-		for _, name := range [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, receiptsBucket} {
-			if err := t.importBucket(tx, name); err != nil {
+		for _, name := range [][]byte{settingsBucket, nodesBucket, namesBucket, orphansBucket, lastResultsBucket} {
+			if err := v.importBucket(tx, name); err != nil {
 				return err
 			}
 		}
-		_, err := t.transact(func(x *index) error {
-			return errors.Join(x.Bucket(nodesBucket).SetSequence(tx.Bucket(nodesBucket).Sequence()), t.importAppends(x))
+		_, err := v.transact(func(x *index) error {
+			return errors.Join(x.Bucket(nodesBucket).SetSequence(tx.Bucket(nodesBucket).Sequence()), importAppends(x, v.legacyDir))
 		})
-		return errors.Join(err, syncFileSystem(t.legacyDir))
+		return errors.Join(err, syncFileSystem(v.legacyDir))
 	})
 }
 
-func (t *tree) importBucket(from *bbolt.Tx, name []byte) (err error) {
+func (v *volume) importBucket(from *bbolt.Tx, name []byte) (err error) {
 	c := from.Bucket(name).Cursor()
-	for k, v := c.First(); k != nil && err == nil; {
-		_, err = t.transact(func(x *index) error {
+	for k, value := c.First(); k != nil && err == nil; {
+		_, err = v.transact(func(x *index) error {
 			for n := 0; k != nil && n < scanPage; n++ {
-				x.write(name, k, append([]byte{}, v...))
+				x.write(name, k, append([]byte{}, value...))
 				if string(name) == string(nodesBucket) {
-					if err := t.importFile(x, v); err != nil {
+					if err := importFile(x, v.legacyDir, value); err != nil {
 						return err
 					}
 				}
-				k, v = c.Next()
+				k, value = c.Next()
 			}
 			return nil
 		})
@@ -110,12 +110,12 @@ func (t *tree) importBucket(from *bbolt.Tx, name []byte) (err error) {
 }
 
 // importFile completes a record from the file with its bytes, which has its size and times.
-func (t *tree) importFile(x *index, record []byte) error {
+func importFile(x *index, legacyDir string, record []byte) error {
 	n, err := decodeNode(record)
 	if err != nil || !n.Is(syscall.S_IFREG) {
 		return err
 	}
-	f, err := os.Open(legacyDataPath(t.legacyDir, n.Node))
+	f, err := os.Open(legacyDataPath(legacyDir, n.Node))
 	if errors.Is(err, os.ErrNotExist) {
 		return nil // it never had bytes
 	} else if err != nil {
@@ -144,10 +144,10 @@ func (t *tree) importFile(x *index, record []byte) error {
 	return nil
 }
 
-// importAppends gives each session's last append a receipt. One that a crash interrupted was the
-// tree's last change, so the file's size tells how much of it happened.
-func (t *tree) importAppends(x *index) error {
-	dir := filepath.Join(t.legacyDir, "appends")
+// importAppends records each session's last append as its last result. One that a crash interrupted was the volume's last
+// change, so the file's size tells how much of it happened.
+func importAppends(x *index, legacyDir string) error {
+	dir := filepath.Join(legacyDir, "appends")
 	files, err := os.ReadDir(dir)
 	if err != nil {
 		return err
@@ -166,8 +166,8 @@ func (t *tree) importAppends(x *index) error {
 			n, _ := x.node(note.Node) // a file that is gone has no bytes
 			note.Bytes = min(max(n.Size-note.Offset, 0), note.Bytes)
 		}
-		if last, _ := x.receipt(f.Name()); note.Bytes > 0 && note.ID > last.ID {
-			x.write(receiptsBucket, []byte(f.Name()), encodeReceipt(x.now, fileop.Result{ID: note.ID, N: note.Bytes}))
+		if last, _ := x.lastResult(f.Name()); note.Bytes > 0 && note.ID > last.ID {
+			x.write(lastResultsBucket, []byte(f.Name()), encodeLastResult(x.now, fileop.Result{ID: note.ID, N: note.Bytes}))
 		}
 	}
 	return nil
@@ -184,22 +184,22 @@ func syncFileSystem(dir string) error {
 }
 
 // finishImport removes the directory of version 1 once the store has all that was in it.
-func (t *tree) finishImport(ctx context.Context) error {
-	if _, err := os.Stat(t.legacyDir); err != nil {
+func (v *volume) finishImport(ctx context.Context) error {
+	if _, err := os.Stat(v.legacyDir); err != nil {
 		return nil //nolint:nilerr // there is none
 	}
 	var importing bool
-	if err := t.view(func(x *index) error { importing = x.importing(); return nil }); err != nil || importing {
+	if err := v.view(func(x *index) error { importing = x.importing(); return nil }); err != nil || importing {
 		return err
 	}
-	if err := t.sync(ctx); err != nil {
+	if err := v.sync(ctx); err != nil {
 		return err
 	}
-	if err := t.log.MarkWhole(ctx); err != nil {
+	if err := v.log.MarkWhole(ctx); err != nil {
 		return err
 	}
-	if err := t.log.Objects.CheckMayDelete(ctx); err != nil {
+	if err := v.log.Objects.CheckMayDelete(ctx); err != nil {
 		return err
 	}
-	return removeLegacy(t.legacyDir)
+	return removeLegacy(v.legacyDir)
 }

@@ -14,14 +14,14 @@ import (
 	"github.com/warren-vm/warren/internal/await"
 )
 
-// A session's locks are a record of the index. It stays when the session ends or falls silent, until
-// another session wants one of its locks. Then all of it goes, and with it the session's right to
-// change anything. So safety rests on no clock: time only decides how long the other must wait.
+// A session's locks are a record of the index. The record stays when the session ends or stops renewing, until another
+// session wants one of its locks. Then the whole record goes, and the session's further changes fail. So safety rests on no
+// clock: time only decides how long the other session must wait.
 const (
 	defaultLockLease = 30 * time.Second
-	// lockWait bounds one AwaitLocks. A lease that ends wakes nobody.
+	// lockWait bounds one AwaitLocks, since the end of a lease does not wake those who wait.
 	lockWait = 3 * time.Second
-	// maxHolders bounds the sessions that have locks on a tree.
+	// maxHolders bounds the sessions that have locks on a volume.
 	maxHolders = 1024
 )
 
@@ -37,38 +37,38 @@ type holders struct {
 	changed await.Signal
 }
 
-func (h *holders) renew(session string) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.renewed[session] = time.Now()
+func (hs *holders) renew(session string) {
+	hs.mu.Lock()
+	defer hs.mu.Unlock()
+	hs.renewed[session] = time.Now()
 }
 
-// alive gives a full lease to a session that this home has not heard of yet.
-func (h *holders) alive(session string) bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if _, known := h.renewed[session]; !known {
-		h.renewed[session] = time.Now()
+// alive reports whether a session's lease holds. One that this home has not heard of yet gets a full lease.
+func (hs *holders) alive(session string) bool {
+	hs.mu.Lock()
+	defer hs.mu.Unlock()
+	if _, known := hs.renewed[session]; !known {
+		hs.renewed[session] = time.Now()
 	}
-	return time.Since(h.renewed[session]) < h.lease
+	return time.Since(hs.renewed[session]) < hs.lease
 }
 
 // announce wakes those who wait for a lock, after f has changed what is known of sessions.
-func (h *holders) announce(f func(renewed map[string]time.Time)) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	f(h.renewed)
-	h.version = max(h.version+1, time.Now().UnixNano()) // also above an earlier home's
-	h.changed.Raise()
+func (hs *holders) announce(f func(renewed map[string]time.Time)) {
+	hs.mu.Lock()
+	defer hs.mu.Unlock()
+	f(hs.renewed)
+	hs.version = max(hs.version+1, time.Now().UnixNano()) // also above an earlier home's
+	hs.changed.Raise()
 }
 
-func (h *holders) watch() (version int64, changed <-chan struct{}) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.version, h.changed.Next()
+func (hs *holders) watch() (version int64, changed <-chan struct{}) {
+	hs.mu.Lock()
+	defer hs.mu.Unlock()
+	return hs.version, hs.changed.Next()
 }
 
-// holding is a session's record.
+// holding is the record of a session's locks.
 type holding struct {
 	session string
 	ticket  uint64
@@ -88,64 +88,50 @@ func (x *index) holdings() (all []holding, _ error) {
 	return all, err
 }
 
-// sandboxOf cuts the epoch and the mount from a session's name.
+// sandboxOf returns the sandbox's ID from a session's name.
 func sandboxOf(session string) string {
 	sandbox, _, _ := strings.Cut(session, "-")
 	return sandbox
 }
 
 // askLocks serves the requests about locks that change no record.
-func (t *tree) askLocks(ctx context.Context, session string, req fileop.Request, reply *fileop.Reply) error {
-	version, changed := t.holders.watch()
+func (v *volume) askLocks(ctx context.Context, session string, req fileop.Request, reply *fileop.Reply) error {
+	version, changed := v.holders.watch()
 	if req.Op == fileop.AwaitLocks {
 		if version == req.Offset {
 			select {
 			case <-changed:
-			case <-time.After(min(lockWait, t.holders.lease)):
+			case <-time.After(min(lockWait, v.holders.lease)):
 			case <-ctx.Done():
 			}
 		}
 		return nil
 	}
-	return t.view(func(x *index) (err error) {
+	return v.view(func(x *index) (err error) {
 		switch {
 		case req.Op == fileop.TestLock:
 			reply.N = version
-			reply.Data, err = t.testLock(x, session, req.Data)
+			reply.Data, err = v.holders.testLock(x, session, req.Data)
 		case !x.hasLocks(session):
 		case req.Op == fileop.RenewLocks:
-			t.holders.renew(session)
+			v.holders.renew(session)
 			reply.N = 1
 		default:
-			t.holders.announce(func(renewed map[string]time.Time) { renewed[session] = time.Time{} })
+			v.holders.announce(func(renewed map[string]time.Time) { renewed[session] = time.Time{} })
 		}
 		return err
 	})
 }
 
-func (t *tree) testLock(x *index, session string, data []byte) ([]byte, error) {
-	wanted, err := fileop.DecodeLocks(data)
-	if err != nil || len(wanted) != 1 {
-		return nil, syscall.EINVAL
-	}
-	all, err := x.holdings()
-	for _, h := range all {
-		if i := slices.IndexFunc(h.locks, wanted[0].Conflicts); i >= 0 && h.session != session && t.holders.alive(h.session) {
-			return fileop.EncodeLocks(h.locks[i]), nil
-		}
-	}
-	return nil, err
-}
-
-// setLocks is change for SetLocks. It needs mu locked.
-func (t *tree) setLocks(session string, req fileop.Request, note func(*index, fileop.Result)) error {
+// setLocks is change for SetLocks. The caller holds mu for writing.
+func (v *volume) setLocks(session string, req fileop.Request, note func(*index, fileop.Result)) error {
 	wanted, err := fileop.DecodeLocks(req.Data)
 	if err != nil {
 		return syscall.EINVAL
 	}
 	var ended []string
-	err = t.update(func(x *index) (err error) {
-		if ended, err = t.displacedBy(x, holding{session, req.Other, wanted}); err != nil {
+	err = v.update(func(x *index) (err error) {
+		if ended, err = v.holders.displacedBy(x, holding{session, req.Other, wanted}); err != nil {
 			return err
 		}
 		for _, other := range ended {
@@ -161,7 +147,7 @@ func (t *tree) setLocks(session string, req fileop.Request, note func(*index, fi
 		return nil
 	})
 	if err == nil {
-		t.holders.announce(func(renewed map[string]time.Time) {
+		v.holders.announce(func(renewed map[string]time.Time) {
 			for _, other := range ended {
 				delete(renewed, other)
 			}
@@ -173,8 +159,22 @@ func (t *tree) setLocks(session string, req fileop.Request, note func(*index, fi
 	return err
 }
 
-// displacedBy names the sessions whose records must go if one is to have these locks, its own included.
-func (t *tree) displacedBy(x *index, want holding) (sessions []string, _ error) {
+func (hs *holders) testLock(x *index, session string, data []byte) ([]byte, error) {
+	wanted, err := fileop.DecodeLocks(data)
+	if err != nil || len(wanted) != 1 {
+		return nil, syscall.EINVAL
+	}
+	all, err := x.holdings()
+	for _, h := range all {
+		if i := slices.IndexFunc(h.locks, wanted[0].Conflicts); i >= 0 && h.session != session && hs.alive(h.session) {
+			return fileop.EncodeLocks(h.locks[i]), nil
+		}
+	}
+	return nil, err
+}
+
+// displacedBy returns the sessions whose records must be deleted before want is granted, its own included.
+func (hs *holders) displacedBy(x *index, want holding) (sessions []string, _ error) {
 	all, err := x.holdings()
 	if err != nil {
 		return nil, err
@@ -200,7 +200,7 @@ func (t *tree) displacedBy(x *index, want holding) (sessions []string, _ error) 
 	excess := len(others) + 1 - maxHolders
 	for _, h := range others {
 		conflicts := slices.ContainsFunc(h.locks, func(l fileop.Lock) bool { return slices.ContainsFunc(byNode[l.Node], l.Conflicts) })
-		if alive := t.holders.alive(h.session); alive && conflicts {
+		if alive := hs.alive(h.session); alive && conflicts {
 			return nil, syscall.EAGAIN
 		} else if !alive && (conflicts || excess > 0) {
 			sessions, excess = append(sessions, h.session), excess-1

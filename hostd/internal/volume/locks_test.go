@@ -17,7 +17,7 @@ func (h *host) lock(want syscall.Errno, session string, ticket uint64, files ...
 	for _, file := range files {
 		req.Data = append(req.Data, fileop.EncodeLocks(fileop.Lock{Node: file, Exclusive: true})...)
 	}
-	reply := ensure.Value(h.Call(context.Background(), treeID, session, req))
+	reply := ensure.Value(h.Call(context.Background(), volumeID, session, req))
 	if got := syscall.Errno(reply.Errno); got != want {
 		h.t.Fatalf("%s locks %v: got %v, want %v", session, files, got, want)
 	}
@@ -25,7 +25,7 @@ func (h *host) lock(want syscall.Errno, session string, ticket uint64, files ...
 }
 
 func (h *host) leave(session string) {
-	ensure.Value(h.Call(context.Background(), treeID, session, fileop.Request{Args: fileop.Args{Op: fileop.LeaveLocks}}))
+	ensure.Value(h.Call(context.Background(), volumeID, session, fileop.Request{Args: fileop.Args{Op: fileop.LeaveLocks}}))
 }
 
 func TestARollbackKeepsOnlyLocksThatHaveNotChanged(t *testing.T) {

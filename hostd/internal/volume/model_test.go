@@ -29,7 +29,7 @@ type version struct {
 	files map[string]modelFile
 }
 
-// trial is one guest's random changes to a tree, whose hosts and store fail.
+// trial is one guest's random changes to a volume, whose hosts and store fail.
 type trial struct {
 	t    *testing.T
 	rand *rand.Rand
@@ -51,13 +51,13 @@ func (tr *trial) send(req fileop.Request) (reply fileop.Reply, done bool) {
 	tr.lastID++
 	req = tracked(req, tr.now().stamp)
 	req.ID = tr.lastID
-	reply, err := tr.home.Call(context.Background(), treeID, "s", req)
+	reply, err := tr.home.Call(context.Background(), volumeID, "s", req)
 	if err == nil && reply.Errno == 0 && tr.rand.IntN(8) == 0 {
 		tr.fail() // and the reply is lost
 		err = errOutage
 	}
 	for errors.Is(err, rpc.Unavailable) {
-		reply, err = tr.home.Call(context.Background(), treeID, "s", req)
+		reply, err = tr.home.Call(context.Background(), volumeID, "s", req)
 	}
 	ensure.NoError(tr.t, err)
 	if syscall.Errno(reply.Errno) == fileop.Lost {
@@ -126,7 +126,7 @@ func (tr *trial) sync() {
 func (tr *trial) compare() {
 	tr.t.Helper()
 	if paths := tr.home.paths("/", ""); len(paths) != len(tr.now().files) {
-		tr.t.Fatalf("the tree has %q, and the model %d files", paths, len(tr.now().files))
+		tr.t.Fatalf("the volume has %q, and the model %d files", paths, len(tr.now().files))
 	}
 	for name, f := range tr.now().files {
 		tr.home.wantFile(name, f.bytes)
@@ -177,7 +177,7 @@ func (tr *trial) disturb() {
 	}
 	old := tr.former[len(tr.former)-1]
 	tr.former = tr.former[:len(tr.former)-1]
-	if open := old.openTrees()[treeID]; open != nil {
+	if open := old.openVolumes()[volumeID]; open != nil {
 		ctx := context.Background()
 		if open.waiting() && open.sync(ctx) == nil || open.checkpoint(ctx) == nil {
 			tr.t.Fatal("a former home has stored a change")

@@ -13,8 +13,8 @@ import (
 // used it for long.
 const (
 	orphanLife = 24 * time.Hour
-	// orphanRest is the time without use after which an orphan goes when room is short.
-	orphanRest = time.Minute
+	// orphanMinIdle is the time without use after which an orphan may be purged when room is short.
+	orphanMinIdle = time.Minute
 	// purgeBatch bounds one transaction.
 	purgeBatch = 4096
 )
@@ -65,10 +65,10 @@ func (o *orphans) oldestFirst() []orphan {
 	return all
 }
 
-// measureOrphans is oldestFirst with sizes. It needs mu.
-func (t *tree) measureOrphans() ([]orphan, error) {
-	all := t.orphans.oldestFirst()
-	return all, t.read(func(x *index) error {
+// measureOrphans is oldestFirst with sizes. The caller holds mu.
+func (v *volume) measureOrphans() ([]orphan, error) {
+	all := v.orphans.oldestFirst()
+	return all, v.read(func(x *index) error {
 		for i := range all {
 			n, err := x.node(all[i].id)
 			if err != nil {
@@ -80,25 +80,25 @@ func (t *tree) measureOrphans() ([]orphan, error) {
 	})
 }
 
-// makeRoom purges orphans, other than spare, if the tree cannot otherwise grow by so much. It
+// makeRoom purges orphans, other than spare, if the volume cannot otherwise grow by so much. It
 // needs mu locked.
-func (t *tree) makeRoom(bytes, entries int64, spare uint64) error {
+func (v *volume) makeRoom(bytes, entries int64, spare uint64) error {
 	if bytes > 0 {
-		bytes += t.bytes - t.maxBytes
+		bytes += v.bytes - v.maxBytes
 	}
 	if entries > 0 {
-		entries += t.entries - t.maxEntries
+		entries += v.entries - v.maxEntries
 	}
 	if bytes <= 0 && entries <= 0 {
 		return nil
 	}
-	all, err := t.measureOrphans()
+	all, err := v.measureOrphans()
 	if err != nil {
 		return err
 	}
 	var victims []uint64
 	for _, o := range all {
-		if bytes <= 0 && entries <= 0 && (time.Since(o.used) < orphanRest || len(victims) >= purgeBatch) {
+		if bytes <= 0 && entries <= 0 && (time.Since(o.used) < orphanMinIdle || len(victims) >= purgeBatch) {
 			break
 		}
 		if o.id != spare {
@@ -108,13 +108,13 @@ func (t *tree) makeRoom(bytes, entries int64, spare uint64) error {
 	if bytes > 0 || entries > 0 {
 		return syscall.ENOSPC
 	}
-	return t.purge(victims)
+	return v.purge(victims)
 }
 
-// purge deletes orphans. It needs mu locked.
-func (t *tree) purge(ids []uint64) error {
+// purge deletes orphans. The caller holds mu for writing.
+func (v *volume) purge(ids []uint64) error {
 	for batch := range slices.Chunk(ids, purgeBatch) {
-		err := t.update(func(x *index) error {
+		err := v.update(func(x *index) error {
 			for _, id := range batch {
 				n, err := x.node(id)
 				if err != nil {
@@ -134,15 +134,15 @@ func (t *tree) purge(ids []uint64) error {
 	return nil
 }
 
-// expire purges the orphans that were last used before the given time, and old receipts.
-func (t *tree) expire(unusedSince time.Time) error {
-	return t.exclusive(func() error {
+// expire purges the orphans that were last used before the given time, and old last results.
+func (v *volume) expire(unusedSince time.Time) error {
+	return v.exclusive(func() error {
 		var ids []uint64
-		for _, o := range t.orphans.oldestFirst() {
+		for _, o := range v.orphans.oldestFirst() {
 			if o.used.Before(unusedSince) {
 				ids = append(ids, o.id)
 			}
 		}
-		return errors.Join(t.purge(ids), t.expireReceipts())
+		return errors.Join(v.purge(ids), v.expireLastResults())
 	})
 }

@@ -11,17 +11,19 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 )
 
-// This file works on clean, absolute paths, for the content API.
+// paths works on a volume by clean, absolute paths, for the content API.
+type paths struct{ *volume }
 
 const (
 	maxLinksFollowed = 40
-	// removeBatch is how many steps of a removal hold up the tree's other users.
+	// removeBatch is how many steps of a removal run under the volume's lock at a time.
 	removeBatch = 1024
-	// The first user of an image, who runs a sandbox's commands, owns what has no other owner.
+	// defaultOwner owns files that are made without an owner. It is the first user of an image, who runs a sandbox's
+	// commands.
 	defaultOwner = 1000
 )
 
-// errLeaves refuses a symbolic link that means something only in a guest.
+// errLeaves is the error for a symbolic link that leads out of the volume, and so has a meaning only in a guest.
 const errLeaves = syscall.EXDEV
 
 // metadata is what a caller wants of a file's owner and mode.
@@ -105,12 +107,12 @@ func (x *index) parent(p string, m metadata, makeMissing bool) (node, error) {
 }
 
 // edit is update for a change that may add so many names.
-func (t *tree) edit(names int, f func(*index) (node, error)) (n node, err error) {
-	err = t.exclusive(func() error {
-		if err := t.makeRoom(0, int64(names), 0); err != nil && !errors.Is(err, syscall.ENOSPC) {
+func (v paths) edit(names int, f func(*index) (node, error)) (n node, err error) {
+	err = v.exclusive(func() error {
+		if err := v.makeRoom(0, int64(names), 0); err != nil && !errors.Is(err, syscall.ENOSPC) {
 			return err // it may need fewer, so the transaction decides
 		}
-		return t.update(func(x *index) (err error) {
+		return v.update(func(x *index) (err error) {
 			n, err = f(x)
 			return err
 		})
@@ -118,34 +120,34 @@ func (t *tree) edit(names int, f func(*index) (node, error)) (n node, err error)
 	return n, err
 }
 
-func (t *tree) stat(p string, follow bool) (n node, err error) {
-	err = t.view(func(x *index) (err error) {
+func (v paths) stat(p string, follow bool) (n node, err error) {
+	err = v.view(func(x *index) (err error) {
 		n, err = x.resolve(p, follow)
 		return err
 	})
 	return n, err
 }
 
-// openFile returns the file's bytes, also once it has been replaced.
-func (t *tree) openFile(ctx context.Context, p string) (*io.SectionReader, error) {
+// openFile returns a reader of a file, which keeps working if the file is replaced.
+func (v paths) openFile(ctx context.Context, p string) (*io.SectionReader, error) {
 	var n node
-	err := t.view(func(x *index) (err error) {
+	err := v.view(func(x *index) (err error) {
 		if n, err = x.resolve(p, true); err == nil {
 			n, err = x.regular(n.Node)
 		}
 		return err
 	})
-	return io.NewSectionReader(fileReader{ctx, t, n.Node}, 0, n.Size), err
+	return io.NewSectionReader(fileReader{ctx, v.volume, n.Node}, 0, n.Size), err
 }
 
 type fileReader struct {
-	ctx  context.Context
-	tree *tree
-	id   uint64
+	ctx    context.Context
+	volume *volume
+	id     uint64
 }
 
 func (r fileReader) ReadAt(p []byte, offset int64) (int, error) {
-	_, n, err := r.tree.readData(r.ctx, r.id, p, offset)
+	_, n, err := r.volume.readData(r.ctx, r.id, p, offset)
 	if err == nil && n < len(p) {
 		err = io.EOF
 	}
@@ -171,9 +173,9 @@ func (x *index) destination(p string, force bool) (fileop.Attr, error) {
 	return defaults(0o644), nil
 }
 
-// upload gives the file its name only after all its bytes.
-func (t *tree) upload(ctx context.Context, p string, m metadata, force bool, body io.Reader) (node, error) {
-	file, err := t.edit(len(split(p)), func(x *index) (node, error) {
+// upload writes a file, and gives it its name only once it has all its bytes.
+func (v paths) upload(ctx context.Context, p string, m metadata, force bool, body io.Reader) (node, error) {
+	file, err := v.edit(len(split(p)), func(x *index) (node, error) {
 		base, err := x.destination(p, force)
 		a := m.over(base)
 		n := x.newNode(syscall.S_IFREG|a.Mode, a.UID, a.GID)
@@ -184,8 +186,8 @@ func (t *tree) upload(ctx context.Context, p string, m metadata, force bool, bod
 		return file, err
 	}
 	var named node
-	if err = t.fill(ctx, file.Node, body); err == nil {
-		named, err = t.edit(0, func(x *index) (node, error) {
+	if err = v.fill(ctx, file.Node, body); err == nil {
+		named, err = v.edit(0, func(x *index) (node, error) {
 			dir, err := x.parent(p, metadata{UID: m.UID, GID: m.GID}, force)
 			if err == nil && force {
 				if err = x.remove(dir.Node, path.Base(p), false); errors.Is(err, syscall.ENOENT) {
@@ -199,12 +201,12 @@ func (t *tree) upload(ctx context.Context, p string, m metadata, force bool, bod
 		})
 	}
 	if err != nil {
-		t.discard(file.Node)
+		v.discard(file.Node)
 	}
 	return named, err
 }
 
-func (t *tree) fill(ctx context.Context, id uint64, body io.Reader) error {
+func (v paths) fill(ctx context.Context, id uint64, body io.Reader) error {
 	for buffer, ended := make([]byte, fileop.MaxData), false; !ended; {
 		// Not io.ReadFull, which reports a short last piece as net/http reports a cut body.
 		n := 0
@@ -214,11 +216,11 @@ func (t *tree) fill(ctx context.Context, id uint64, body io.Reader) error {
 				return errCutUpload
 			}
 		}
-		if err := t.admitChange(ctx); err != nil {
+		if err := v.admitChange(ctx); err != nil {
 			return err
 		}
 		write := fileop.Request{Args: fileop.Args{Op: fileop.Write, Node: id, Flags: fileop.Append}, Data: buffer[:n]}
-		if err := t.exclusive(func() error { return t.change(write, func(*index, fileop.Result) {}) }); err != nil {
+		if err := v.exclusive(func() error { return v.change(write, func(*index, fileop.Result) {}) }); err != nil {
 			return err
 		}
 	}
@@ -226,24 +228,24 @@ func (t *tree) fill(ctx context.Context, id uint64, body io.Reader) error {
 }
 
 // discard purges a failed upload. If that fails too, it goes as any orphan does.
-func (t *tree) discard(id uint64) {
-	_ = t.exclusive(func() error {
+func (v paths) discard(id uint64) {
+	_ = v.exclusive(func() error {
 		var n node
-		if err := t.read(func(x *index) (err error) { n, err = x.node(id); return err }); err != nil || n.Links > 0 {
+		if err := v.read(func(x *index) (err error) { n, err = x.node(id); return err }); err != nil || n.Links > 0 {
 			return err
 		}
-		return t.purge([]uint64{id})
+		return v.purge([]uint64{id})
 	})
 }
 
 // removeAll removes a file, or a directory with all that is in it.
-func (t *tree) removeAll(p string) error {
+func (v paths) removeAll(p string) error {
 	type step struct {
 		dir  uint64
 		name string
 	}
 	var stack []step
-	err := t.view(func(x *index) error {
+	err := v.view(func(x *index) error {
 		dir, err := x.resolve(path.Dir(p), true)
 		if err == nil {
 			_, err = x.lookup(dir.Node, path.Base(p))
@@ -252,7 +254,7 @@ func (t *tree) removeAll(p string) error {
 		return err
 	})
 	for err == nil && len(stack) > 0 {
-		_, err = t.edit(0, func(x *index) (node, error) {
+		_, err = v.edit(0, func(x *index) (node, error) {
 			for i := 0; i < removeBatch && len(stack) > 0; i++ {
 				top := stack[len(stack)-1]
 				n, err := x.lookup(top.dir, top.name)
@@ -274,11 +276,11 @@ func (t *tree) removeAll(p string) error {
 }
 
 // walk visits what is in a directory, by name and to the given depth. It holds no lock meanwhile.
-func (t *tree) walk(dir uint64, p string, depth int, visit func(string, node) error) error {
+func (v paths) walk(dir uint64, p string, depth int, visit func(string, node) error) error {
 	for after := ""; ; {
 		var entries []fileop.Entry
 		var nodes []node
-		err := t.view(func(x *index) (err error) {
+		err := v.view(func(x *index) (err error) {
 			entries = x.list(dir, after, listPage)
 			nodes = make([]node, len(entries))
 			for i := 0; i < len(entries) && err == nil; i++ {
@@ -292,7 +294,7 @@ func (t *tree) walk(dir uint64, p string, depth int, visit func(string, node) er
 		for i, n := range nodes {
 			after = entries[i].Name
 			if err = visit(path.Join(p, after), n); err == nil && depth > 1 && n.Is(syscall.S_IFDIR) {
-				err = t.walk(n.Node, path.Join(p, after), depth-1, visit)
+				err = v.walk(n.Node, path.Join(p, after), depth-1, visit)
 			}
 			if err != nil {
 				return err

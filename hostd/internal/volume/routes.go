@@ -15,7 +15,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// homeWait is how long a node's call waits for the leader to make this host the tree's home.
+// homeWait is how long a node's call waits for the leader to make this host the volume's home.
 const homeWait = 5 * time.Second
 
 func checkNames(id, session string) error {
@@ -26,32 +26,32 @@ func checkNames(id, session string) error {
 }
 
 // Call carries out a request from a guest on this host, or returns ErrElsewhere.
-func (s *Site) Call(ctx context.Context, id, session string, req fileop.Request) (fileop.Reply, error) {
+func (s *Server) Call(ctx context.Context, id, session string, req fileop.Request) (fileop.Reply, error) {
 	if err := checkNames(id, session); err != nil {
 		return fileop.Reply{}, err
 	}
 	if _, err := os.Stat(filepath.Join(s.localDir, id)); err != nil {
 		return fileop.Reply{}, ErrElsewhere // without asking the store
 	}
-	t, err := s.tree(ctx, id)
+	v, err := s.get(ctx, id)
 	if err != nil {
 		return fileop.Reply{}, err
 	}
-	return t.call(ctx, session, req)
+	return v.call(ctx, session, req)
 }
 
-// awaitTree returns the tree for a node's call. The node takes this host for the home, and if the
-// store does not, the host's report asks the leader to settle that.
-func (s *Site) awaitTree(ctx context.Context, id string) (*tree, error) {
+// awaitVolume returns the volume for a call that a node has sent here. If the store does not name this host as the home,
+// the host's report asks the leader to settle that, and the call waits up to homeWait.
+func (s *Server) awaitVolume(ctx context.Context, id string) (*volume, error) {
 	for giveUp := time.After(homeWait); ; {
 		s.mu.Lock()
 		opened := s.opened.Next()
 		s.mu.Unlock()
-		t, err := s.tree(ctx, id)
-		if err == nil && t.admit(ctx) != nil && t.ended.Load() {
+		v, err := s.get(ctx, id)
+		if err == nil && v.admit(ctx) != nil && v.ended.Load() {
 			continue
 		} else if !errors.Is(err, ErrElsewhere) {
-			return t, err
+			return v, err
 		}
 		s.mu.Lock()
 		s.unserved[id] = time.Now()
@@ -66,19 +66,19 @@ func (s *Site) awaitTree(ctx context.Context, id string) (*tree, error) {
 	}
 }
 
-// Report is for the host's report.
-func (s *Site) Report() *hostrpc.VolumeReport {
+// Report returns the volumes' part of the host's report.
+func (s *Server) Report() *hostrpc.VolumeReport {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	maps.DeleteFunc(s.unserved, func(_ string, at time.Time) bool { return time.Since(at) > homeWait })
 	return &hostrpc.VolumeReport{Unserved: slices.Sorted(maps.Keys(s.unserved))}
 }
 
-// Register serves hostrpc's methods and paths for trees.
-func (s *Site) Register(mux *http.ServeMux) {
+// Register serves hostrpc's methods and paths for volumes.
+func (s *Server) Register(mux *http.ServeMux) {
 	hostrpc.PutVolume.Handle(mux, s.put)
 	hostrpc.ReleaseVolume.Handle(mux, func(ctx context.Context, ref hostrpc.VolumeRef) (rpc.Empty, error) {
-		return rpc.Empty{}, s.at(ctx, ref.Volume, func(p *place) error { return s.release(ctx, p, ref.Volume) })
+		return rpc.Empty{}, s.withHandle(ctx, ref.Volume, func(h *handle) error { return s.release(ctx, h, ref.Volume) })
 	})
 	hostrpc.DeleteVolume.Handle(mux, s.delete)
 	hostrpc.SweepVolumes.Handle(mux, s.sweep)
@@ -92,28 +92,28 @@ func (s *Site) Register(mux *http.ServeMux) {
 	s.registerContent(mux)
 }
 
-func (s *Site) relayed(r *http.Request) (fileop.Reply, error) {
+func (s *Server) relayed(r *http.Request) (fileop.Reply, error) {
 	id, session := r.PathValue("id"), r.PathValue("session")
 	req, err := fileop.ReadRequest(r.Body)
 	if err := errors.Join(err, checkNames(id, session)); err != nil {
 		return fileop.Reply{}, err
 	}
-	t, err := s.awaitTree(r.Context(), id)
+	v, err := s.awaitVolume(r.Context(), id)
 	if err != nil {
 		return fileop.Reply{}, err
 	}
-	return t.call(r.Context(), session, req)
+	return v.call(r.Context(), session, req)
 }
 
-func (s *Site) put(ctx context.Context, req hostrpc.PutVolumeRequest) (reply hostrpc.PutVolumeReply, _ error) {
-	var t *tree
-	err := s.at(ctx, req.Volume, func(p *place) (err error) {
-		if open := p.tree.Load(); open != nil {
-			_ = open.checkClaim(ctx) // ends a tree that another host has had meanwhile; an outage shows below
+func (s *Server) put(ctx context.Context, req hostrpc.PutVolumeRequest) (reply hostrpc.PutVolumeReply, _ error) {
+	var v *volume
+	err := s.withHandle(ctx, req.Volume, func(h *handle) (err error) {
+		if open := h.volume.Load(); open != nil {
+			_ = open.checkClaim(ctx) // ends a volume that another host has had meanwhile; an outage shows below
 		}
-		if t, err = s.open(p, req.Volume); errors.Is(err, ErrElsewhere) {
-			t, err = s.takeOver(s.life, req.Volume, req)
-			p.tree.Store(t)
+		if v, err = s.open(h, req.Volume); errors.Is(err, ErrElsewhere) {
+			v, err = s.takeOver(s.life, req.Volume, req)
+			h.volume.Store(v)
 		}
 		return err
 	})
@@ -124,21 +124,21 @@ func (s *Site) put(ctx context.Context, req hostrpc.PutVolumeRequest) (reply hos
 	delete(s.unserved, req.Volume)
 	s.opened.Raise()
 	s.mu.Unlock()
-	if !t.readOnly() {
-		if err := errors.Join(t.setLimit(req.MaxBytes), t.sync(ctx)); err != nil {
+	if !v.readOnly() {
+		if err := errors.Join(v.setLimit(req.MaxBytes), v.sync(ctx)); err != nil {
 			return reply, err
 		}
 	}
-	reply.Stored, err = t.log.Whole(ctx)
+	reply.Stored, err = v.log.Whole(ctx)
 	return reply, err
 }
 
-func (s *Site) delete(ctx context.Context, ref hostrpc.VolumeRef) (result hostrpc.SweepResult, err error) {
-	err = s.at(ctx, ref.Volume, func(p *place) error {
+func (s *Server) delete(ctx context.Context, ref hostrpc.VolumeRef) (result hostrpc.SweepResult, err error) {
+	err = s.withHandle(ctx, ref.Volume, func(h *handle) error {
 		if err := s.cfg.Store.CheckMayDelete(ctx); err != nil {
 			return err
 		}
-		if err := errors.Join(p.close(), os.RemoveAll(filepath.Join(s.localDir, ref.Volume))); err != nil {
+		if err := errors.Join(h.close(), os.RemoveAll(filepath.Join(s.localDir, ref.Volume))); err != nil {
 			return err
 		}
 		deleted, err := s.log(ref.Volume).Destroy(ctx)

@@ -14,7 +14,7 @@ import (
 // segmentBytes is the size at which a segment is sealed. A read fetches whole segments.
 const segmentBytes = 4 << 20
 
-// openSegment takes the tree's changes. Its position is their stamp.
+// openSegment takes the volume's changes. Its position is their stamp.
 type openSegment struct {
 	position uint64
 	// file is nil until there are bytes. It can hold some that a failed change left.
@@ -22,59 +22,59 @@ type openSegment struct {
 	bytes int64
 }
 
-func (t *tree) segmentPath(position uint64) string {
-	return filepath.Join(t.dir, fmt.Sprintf("%016x", position))
+func (v *volume) segmentPath(position uint64) string {
+	return filepath.Join(v.dir, fmt.Sprintf("%016x", position))
 }
 
 // loadSegments finds the segments that are not stored yet, and removes the copies of the others.
-func (t *tree) loadSegments(x *index) error {
+func (v *volume) loadSegments(x *index) error {
 	stored := x.get(progressBucket, storedKey)
-	t.stored.Store(stored)
-	t.newest.Store(stored)
+	v.stored.Store(stored)
+	v.newest.Store(stored)
 	if last, _ := x.Bucket(sealedBucket).Cursor().Last(); last != nil {
-		t.noteChange(binary.BigEndian.Uint64(last))
+		v.noteChange(binary.BigEndian.Uint64(last))
 	}
-	t.open.position = t.newest.Load() + 1
+	v.open.position = v.newest.Load() + 1
 	if changed, _ := x.Bucket(changedBucket).Cursor().First(); changed != nil {
-		t.noteChange(t.open.position)
+		v.noteChange(v.open.position)
 	}
-	if info, err := os.Stat(t.segmentPath(t.open.position)); err == nil {
-		t.open.bytes = info.Size()
+	if info, err := os.Stat(v.segmentPath(v.open.position)); err == nil {
+		v.open.bytes = info.Size()
 	}
-	files, err := os.ReadDir(t.dir)
+	files, err := os.ReadDir(v.dir)
 	for _, f := range files {
 		if position, notSegment := strconv.ParseUint(f.Name(), 16, 64); err == nil && notSegment == nil && position <= stored {
-			err = removeFile(t.segmentPath(position))
+			err = removeFile(v.segmentPath(position))
 		}
 	}
 	return err
 }
 
-// appendToSegment returns the offset at which it wrote. It needs mu locked.
-func (t *tree) appendToSegment(data []byte) (offset uint32, err error) {
-	if !t.cache.makeRoom() {
+// appendToSegment writes to the open segment, and returns the offset. The caller holds mu for writing.
+func (v *volume) appendToSegment(data []byte) (offset uint32, err error) {
+	if !v.cache.makeRoom() {
 		return 0, syscall.ENOSPC
 	}
-	if t.open.file == nil {
-		if t.open.file, err = os.OpenFile(t.segmentPath(t.open.position), os.O_WRONLY|os.O_CREATE, 0o600); err != nil {
+	if v.open.file == nil {
+		if v.open.file, err = os.OpenFile(v.segmentPath(v.open.position), os.O_WRONLY|os.O_CREATE, 0o600); err != nil {
 			return 0, err
 		}
 	}
-	if _, err := t.open.file.WriteAt(data, t.open.bytes); err != nil {
+	if _, err := v.open.file.WriteAt(data, v.open.bytes); err != nil {
 		return 0, err
 	}
-	t.open.bytes += int64(len(data))
-	return uint32(t.open.bytes) - uint32(len(data)), nil
+	v.open.bytes += int64(len(data))
+	return uint32(v.open.bytes) - uint32(len(data)), nil
 }
 
-// seal ends the open segment, unless nothing has changed in it. It needs mu locked.
-func (t *tree) seal() error {
-	position := t.open.position
-	if t.newest.Load() < position {
+// seal ends the open segment, unless nothing has changed in it. The caller holds mu for writing.
+func (v *volume) seal() error {
+	position := v.open.position
+	if v.newest.Load() < position {
 		return nil
 	}
-	_, err := t.transact(func(x *index) error {
-		size := t.open.bytes + int64(len(x.changedRecords()))
+	_, err := v.transact(func(x *index) error {
+		size := v.open.bytes + int64(len(x.changedRecords()))
 		if use := x.segmentUse(position); use.Live > 0 {
 			x.put(segmentsBucket, number(position), segmentUse{use.Live, size}.encode())
 		}
@@ -85,10 +85,10 @@ func (t *tree) seal() error {
 	if err != nil {
 		return err
 	}
-	if t.open.file != nil {
-		t.open.file.Close() // the upload reads it again, and reports what is wrong with it
+	if v.open.file != nil {
+		v.open.file.Close() // the upload reads it again, and reports what is wrong with it
 	}
-	t.open = openSegment{position: position + 1}
+	v.open = openSegment{position: position + 1}
 	return nil
 }
 

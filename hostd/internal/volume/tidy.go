@@ -16,13 +16,12 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/volume/volumelog"
 )
 
-// Space in the store is reclaimed in three steps. Compaction copies what is still in use out of
-// segments that are mostly waste. A checkpoint makes the records of earlier segments needless. A
-// sweep deletes the objects that neither has left a use for.
+// Space in the store is reclaimed in three steps. Compaction copies what is still in use out of segments that are mostly
+// waste. A checkpoint makes the records of earlier segments needless. A sweep deletes the objects that are then unused.
 const (
 	// objectCost is what one more object is taken to cost, in bytes.
 	objectCost = 16 << 10
-	// minWaste is too little to be worth a checkpoint.
+	// minWaste is the waste, in bytes, below which no checkpoint is written.
 	minWaste = 256 << 10
 	// scanPage bounds the records that one transaction reads.
 	scanPage = 4096
@@ -30,44 +29,45 @@ const (
 	partBytes = 4 << 20
 )
 
-// tidy compacts and writes a checkpoint, where those pay. It needs tidying.
-func (t *tree) tidy(ctx context.Context) error {
-	newest := t.newest.Load()
-	if t.readOnly() || t.tidied.Load() == newest {
+// tidy compacts and writes a checkpoint, where those pay. The caller holds tidying.
+func (v *volume) tidy(ctx context.Context) error {
+	newest := v.newest.Load()
+	if v.readOnly() || v.tidied.Load() == newest {
 		return nil
 	}
-	if err := t.compact(ctx); err != nil {
+	if err := v.compact(ctx); err != nil {
 		return err
 	}
-	if err := t.finishImport(ctx); err != nil {
+	if err := v.finishImport(ctx); err != nil {
 		return err
 	}
 	var due bool
-	err := t.view(func(x *index) error {
+	err := v.view(func(x *index) error {
 		checkpoint := x.get(progressBucket, checkpointKey)
-		waste := int64(x.get(progressBucket, logBytesKey) + objectCost*(t.newest.Load()-checkpoint))
+		waste := int64(x.get(progressBucket, logBytesKey) + objectCost*(v.newest.Load()-checkpoint))
 		x.eachSegment(func(position uint64, use segmentUse) {
 			if position > checkpoint {
 				waste -= use.Live
 			}
 		})
-		// So a checkpoint never costs more than the changes that led to it.
+		// Wait until the waste exceeds the last checkpoint's size, so that a checkpoint never costs more than the changes
+		// that led to it.
 		due = waste > max(int64(x.get(progressBucket, checkpointBytesKey)), minWaste)
 		return nil
 	})
 	if err == nil && due {
-		err = t.checkpoint(ctx)
+		err = v.checkpoint(ctx)
 	}
 	if err == nil {
-		t.tidied.Store(newest)
+		v.tidied.Store(newest)
 	}
 	return err
 }
 
 // wasteful returns the segments that are to be emptied.
-func (t *tree) wasteful() (victims map[uint64]bool, _ error) {
+func (v *volume) wasteful() (victims map[uint64]bool, _ error) {
 	victims = map[uint64]bool{}
-	return victims, t.view(func(x *index) error {
+	return victims, v.view(func(x *index) error {
 		var live, waste int64
 		x.eachSegment(func(position uint64, use segmentUse) {
 			if live += use.Live; use.Size-use.Live > max(use.Live, objectCost) {
@@ -84,28 +84,28 @@ func (t *tree) wasteful() (victims map[uint64]bool, _ error) {
 	})
 }
 
-func (t *tree) compact(ctx context.Context) error {
-	victims, err := t.wasteful()
+func (v *volume) compact(ctx context.Context) error {
+	victims, err := v.wasteful()
 	choose := func(pieces []piece) []piece {
 		return slices.DeleteFunc(pieces, func(p piece) bool { return !victims[p.Segment] })
 	}
 	for next := (block{}).key(); err == nil && len(victims) > 0 && next != nil; {
 		var found []block
-		err = t.view(func(x *index) error {
+		err = v.view(func(x *index) error {
 			c := x.Bucket(blocksBucket).Cursor()
-			k, v := c.Seek(next)
+			k, value := c.Seek(next)
 			for n := 0; k != nil && n < scanPage; n++ {
-				if len(choose(decodePieces(v))) > 0 {
+				if len(choose(decodePieces(value))) > 0 {
 					found = append(found, blockOf(k))
 				}
-				k, v = c.Next()
+				k, value = c.Next()
 			}
 			next = bytes.Clone(k)
 			return nil
 		})
 		for _, b := range found {
-			if err = errors.Join(ctx.Err(), t.admitChange(ctx)); err == nil {
-				err = t.rewrite(ctx, b, choose)
+			if err = errors.Join(ctx.Err(), v.admitChange(ctx)); err == nil {
+				err = v.rewrite(ctx, b, choose)
 			}
 			if err != nil {
 				break
@@ -116,32 +116,32 @@ func (t *tree) compact(ctx context.Context) error {
 }
 
 // checkpoint writes the whole index to the store. Changes go on meanwhile.
-func (t *tree) checkpoint(ctx context.Context) error {
+func (v *volume) checkpoint(ctx context.Context) error {
 	var x index
 	var position uint64
-	err := t.exclusive(func() (err error) {
-		if err = t.seal(); err == nil {
-			position = t.open.position - 1
-			x.Tx, err = t.db.Begin(false)
+	err := v.exclusive(func() (err error) {
+		if err = v.seal(); err == nil {
+			position = v.open.position - 1
+			x.Tx, err = v.db.Begin(false)
 		}
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	// A file takes the records first, since the index cannot grow while a transaction reads it.
+	// Spool the records to a file before uploading, since the index cannot grow while a transaction reads it.
 	covered := x.get(progressBucket, logBytesKey)
-	file, parts, err := spool(x.Tx, t.dir)
+	file, parts, err := spool(x.Tx, v.dir)
 	if file != nil {
 		defer file.Close()
 	}
 	if err := errors.Join(err, x.Rollback()); err != nil {
 		return err
 	}
-	if err := t.sync(ctx); err != nil {
+	if err := v.sync(ctx); err != nil {
 		return err
 	}
-	size, err := t.log.PutCheckpoint(ctx, position, func(yield func([]byte, error) bool) {
+	size, err := v.log.PutCheckpoint(ctx, position, func(yield func([]byte, error) bool) {
 		for _, length := range parts {
 			part := make([]byte, length)
 			if _, err := io.ReadFull(file, part); !yield(part, err) {
@@ -150,13 +150,13 @@ func (t *tree) checkpoint(ctx context.Context) error {
 		}
 	})
 	if err == nil {
-		err = t.checkClaim(ctx)
+		err = v.checkClaim(ctx)
 	}
 	if err != nil {
 		return err
 	}
-	return t.exclusive(func() error {
-		_, err := t.transact(func(x *index) error {
+	return v.exclusive(func() error {
+		_, err := v.transact(func(x *index) error {
 			x.write(progressBucket, checkpointKey, number(position))
 			x.write(progressBucket, checkpointBytesKey, number(uint64(size)))
 			x.write(progressBucket, logBytesKey, number(x.get(progressBucket, logBytesKey)-covered))
@@ -182,8 +182,8 @@ func spool(tx *bbolt.Tx, dir string) (file *os.File, parts []int, err error) {
 	}
 	for place, name := range storedBuckets {
 		c := tx.Bucket(name).Cursor()
-		for k, v := c.First(); k != nil; k, v = c.Next() {
-			if part = (volumelog.Record{Key: append([]byte{byte(place)}, k...), Value: v}).Append(part); len(part) >= partBytes {
+		for k, value := c.First(); k != nil; k, value = c.Next() {
+			if part = (volumelog.Record{Key: append([]byte{byte(place)}, k...), Value: value}).Append(part); len(part) >= partBytes {
 				endPart()
 			}
 		}
@@ -192,15 +192,15 @@ func spool(tx *bbolt.Tx, dir string) (file *os.File, parts []int, err error) {
 	return file, parts, err
 }
 
-// sweep deletes the objects that have been garbage for the grace period. It returns them, and whether
-// it kept any. It needs tidying.
-func (t *tree) sweep(ctx context.Context, grace time.Duration) (due []store.Object, kept bool, _ error) {
-	if t.readOnly() {
+// sweep deletes the objects that have been garbage for the grace period. It returns them, and whether it kept any. The
+// caller holds tidying.
+func (v *volume) sweep(ctx context.Context, grace time.Duration) (due []store.Object, kept bool, _ error) {
+	if v.readOnly() {
 		return nil, false, nil
 	}
-	// A full store takes no changes, so that nothing more is condemned. It must still get its room back.
-	condemnErr := t.condemn(ctx)
-	err := t.view(func(x *index) error {
+	// condemn fails if the store is full. Go on and delete the earlier garbage anyway, so that the store gets room back.
+	condemnErr := v.condemn(ctx)
+	err := v.view(func(x *index) error {
 		return x.Bucket(condemnedBucket).ForEach(func(key, value []byte) error {
 			if time.Since(time.Unix(0, int64(binary.BigEndian.Uint64(value)))) >= grace {
 				due = append(due, store.Object{Key: string(key), Bytes: int64(binary.BigEndian.Uint64(value[8:]))})
@@ -213,14 +213,14 @@ func (t *tree) sweep(ctx context.Context, grace time.Duration) (due []store.Obje
 	if err != nil || len(due) == 0 {
 		return nil, kept, errors.Join(condemnErr, err)
 	}
-	if err = t.log.Objects.CheckMayDelete(ctx); err == nil {
-		err = t.log.Objects.Delete(ctx, due)
+	if err = v.log.Objects.CheckMayDelete(ctx); err == nil {
+		err = v.log.Objects.Delete(ctx, due)
 	}
 	if err != nil {
 		return nil, true, err
 	}
-	return due, kept, errors.Join(condemnErr, t.exclusive(func() error {
-		_, err := t.transact(func(x *index) error {
+	return due, kept, errors.Join(condemnErr, v.exclusive(func() error {
+		_, err := v.transact(func(x *index) error {
 			for _, o := range due {
 				x.write(condemnedBucket, []byte(o.Key), nil)
 			}
@@ -231,12 +231,12 @@ func (t *tree) sweep(ctx context.Context, grace time.Duration) (due []store.Obje
 }
 
 // condemn notes the objects that have become garbage.
-func (t *tree) condemn(ctx context.Context) error {
+func (v *volume) condemn(ctx context.Context) error {
 	var checkpoint, newest uint64
 	var known bool
 	used := map[uint64]bool{}
-	err := t.view(func(x *index) error {
-		checkpoint, newest = x.get(progressBucket, checkpointKey), t.newest.Load()
+	err := v.view(func(x *index) error {
+		checkpoint, newest = x.get(progressBucket, checkpointKey), v.newest.Load()
 		if known = x.get(progressBucket, condemnedKey) == checkpoint+newest; !known {
 			x.eachSegment(func(position uint64, _ segmentUse) { used[position] = true })
 		}
@@ -245,15 +245,15 @@ func (t *tree) condemn(ctx context.Context) error {
 	if err != nil || known {
 		return err
 	}
-	if err := t.sync(ctx); err != nil { // until then the stored state may use more
+	if err := v.sync(ctx); err != nil { // until then the stored state may use more
 		return err
 	}
-	garbage, err := t.log.Garbage(ctx, checkpoint, used)
+	garbage, err := v.log.Garbage(ctx, checkpoint, used)
 	if err != nil {
 		return err
 	}
-	return t.exclusive(func() error {
-		_, err := t.transact(func(x *index) error {
+	return v.exclusive(func() error {
+		_, err := v.transact(func(x *index) error {
 			for _, o := range garbage {
 				if x.Bucket(condemnedBucket).Get([]byte(o.Key)) == nil {
 					x.write(condemnedBucket, []byte(o.Key), append(number(uint64(x.now)), number(uint64(o.Bytes))...))

@@ -23,15 +23,15 @@ const (
 	maxWaitingTime = 3 * time.Second
 )
 
-// uploads is how far a tree's changes have got.
+// uploads is how far a volume's changes have got.
 type uploads struct {
 	// newest is the position of the last change, and stored the last that the store has for certain.
 	newest, stored atomic.Uint64
-	// sending is taken to send segments. Those who wait for it are served together.
+	// sending is a lock, held to send segments. One send serves all who wait for it.
 	sending chan struct{}
-	// flushing says that the site is sending for the tree.
+	// flushing says that Server.Run is sending the volume's changes.
 	flushing atomic.Bool
-	// ended says that the claim is gone, or that a read-only copy need not be one any more.
+	// ended says that the volume must be reopened: its claim is gone, or it is a read-only copy that may now be claimed.
 	ended atomic.Bool
 
 	timesMu sync.Mutex
@@ -40,7 +40,7 @@ type uploads struct {
 	waitingSince, checkedAt time.Time
 }
 
-// noteChange needs mu locked.
+// noteChange records a change at a position. The caller holds mu for writing.
 func (u *uploads) noteChange(position uint64) {
 	u.timesMu.Lock()
 	defer u.timesMu.Unlock()
@@ -57,86 +57,86 @@ func (u *uploads) sinceCheck() time.Duration {
 	return time.Since(u.checkedAt)
 }
 
-// checkClaim renews the tree's lease. A read-only copy ends once its cluster may take the volume over.
-func (t *tree) checkClaim(ctx context.Context) (err error) {
+// checkClaim renews the volume's lease. A read-only copy ends once its cluster may take the volume over.
+func (v *volume) checkClaim(ctx context.Context) (err error) {
 	began := time.Now()
-	if !t.readOnly() {
-		err = t.log.Check(ctx, t.claim)
-	} else if err = t.log.Objects.CheckMayDelete(ctx); err == nil {
+	if !v.readOnly() {
+		err = v.log.Check(ctx, v.claim)
+	} else if err = v.log.Objects.CheckMayDelete(ctx); err == nil {
 		err = volumelog.ErrFenced
 	} else if errors.Is(err, rpc.Conflict) {
 		err = nil
 	}
-	t.timesMu.Lock()
-	defer t.timesMu.Unlock()
+	v.timesMu.Lock()
+	defer v.timesMu.Unlock()
 	if errors.Is(err, volumelog.ErrFenced) {
-		t.ended.Store(true)
-	} else if err == nil && began.After(t.checkedAt) {
-		t.checkedAt = began
+		v.ended.Store(true)
+	} else if err == nil && began.After(v.checkedAt) {
+		v.checkedAt = began
 	}
 	return err
 }
 
-// admit returns nil only while no other host can be serving the tree: a successor waits out the lease.
-func (t *tree) admit(ctx context.Context) error {
-	if t.ended.Load() {
+// admit returns nil only while no other host can be serving the volume. It relies on the next home waiting out the lease.
+func (v *volume) admit(ctx context.Context) error {
+	if v.ended.Load() {
 		return volumelog.ErrFenced
-	} else if t.sinceCheck() < t.lease {
+	} else if v.sinceCheck() < v.lease {
 		return nil
 	}
-	return t.checkClaim(ctx)
+	return v.checkClaim(ctx)
 }
 
 // admitChange also waits for a store that is behind. That bounds the home's own files, and what is
 // lost with them.
-func (t *tree) admitChange(ctx context.Context) error {
-	if err := t.admit(ctx); err != nil {
+func (v *volume) admitChange(ctx context.Context) error {
+	if err := v.admit(ctx); err != nil {
 		return err
-	} else if t.readOnly() {
+	} else if v.readOnly() {
 		return syscall.EROFS
 	}
-	t.timesMu.Lock()
-	behind := t.newest.Load() > t.stored.Load()+maxWaitingSegments || t.waiting() && time.Since(t.waitingSince) > maxWaitingTime
-	t.timesMu.Unlock()
+	v.timesMu.Lock()
+	behind := v.newest.Load() > v.stored.Load()+maxWaitingSegments || v.waiting() && time.Since(v.waitingSince) > maxWaitingTime
+	v.timesMu.Unlock()
 	if behind {
-		return t.sync(ctx)
+		return v.sync(ctx)
 	}
 	return nil
 }
 
 // sync returns once every change so far is in the store, where any successor will find it.
-func (t *tree) sync(ctx context.Context) error {
-	for through := t.newest.Load(); t.stored.Load() < through; {
+func (v *volume) sync(ctx context.Context) error {
+	for through := v.newest.Load(); v.stored.Load() < through; {
 		select {
-		case t.sending <- struct{}{}:
+		case v.sending <- struct{}{}:
 		case <-ctx.Done():
 			return rpc.Errorf(rpc.Unavailable, "the store has not taken the volume's changes: %v", ctx.Err())
 		}
 		var err error
-		if t.stored.Load() < through {
-			err = t.send(ctx)
+		if v.stored.Load() < through {
+			err = v.send(ctx)
 		}
-		if <-t.sending; err != nil {
+		if <-v.sending; err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// send stores the oldest segments that wait, the open one included. It needs sending.
-func (t *tree) send(ctx context.Context) error {
+// send stores the oldest segments that wait, the open one included. The caller holds sending.
+func (v *volume) send(ctx context.Context) error {
 	var records [][]byte
 	var sealedAt time.Time
-	stored := t.stored.Load()
-	err := t.exclusive(func() error {
-		if err := t.seal(); err != nil {
+	stored := v.stored.Load()
+	err := v.exclusive(func() error {
+		if err := v.seal(); err != nil {
 			return err
 		}
-		if t.newest.Load() <= stored+2*maxWaitingSegments {
+		if v.newest.Load() <= stored+2*maxWaitingSegments {
 			sealedAt = time.Now()
 		}
-		return t.read(func(x *index) error {
-			for position := stored + 1; position <= min(t.newest.Load(), stored+2*maxWaitingSegments); position++ {
+		return v.read(func(x *index) error {
+			for position := stored + 1; position <= min(v.newest.Load(), stored+2*maxWaitingSegments); position++ {
 				records = append(records, bytes.Clone(x.Bucket(sealedBucket).Get(number(position))))
 			}
 			return nil
@@ -151,29 +151,29 @@ func (t *tree) send(ctx context.Context) error {
 	for i := range records {
 		position := stored + 1 + uint64(i)
 		puts.Go(func() error {
-			data, err := t.sealedData(position)
+			data, err := v.sealedData(position)
 			if err != nil {
 				return err
 			}
-			copies[i] = describeCopy(t.segmentPath(position), data)
-			return t.log.PutSegment(ctx, position, stored, data, records[i])
+			copies[i] = describeCopy(v.segmentPath(position), data)
+			return v.log.PutSegment(ctx, position, stored, data, records[i])
 		})
 	}
 	if err := puts.Wait(); err != nil {
 		return err
 	}
-	if err := t.checkClaim(ctx); err != nil {
+	if err := v.checkClaim(ctx); err != nil {
 		return err
 	}
-	return t.exclusive(func() error { return t.noteStored(copies, sealedAt) })
+	return v.exclusive(func() error { return v.noteStored(copies, sealedAt) })
 }
 
-// sealedData returns nothing for a segment that has only records.
-func (t *tree) sealedData(position uint64) ([]byte, error) {
-	data, err := os.ReadFile(t.segmentPath(position))
+// sealedData returns a sealed segment's bytes of files, or nothing if it has only records.
+func (v *volume) sealedData(position uint64) ([]byte, error) {
+	data, err := os.ReadFile(v.segmentPath(position))
 	if errors.Is(err, os.ErrNotExist) {
 		missing := err
-		err = t.view(func(x *index) error {
+		err = v.view(func(x *index) error {
 			if x.segmentUse(position).Live > 0 {
 				return missing
 			}
@@ -184,10 +184,10 @@ func (t *tree) sealedData(position uint64) ([]byte, error) {
 }
 
 // noteStored hands the files of the segments that were just stored to the cache. Unless sealedAt is
-// zero, every change that still waits came after it. It needs mu locked.
-func (t *tree) noteStored(copies []*cached, sealedAt time.Time) error {
-	first, last := t.stored.Load()+1, t.stored.Load()+uint64(len(copies))
-	_, err := t.transact(func(x *index) error {
+// zero, every change that still waits came after it. The caller holds mu for writing.
+func (v *volume) noteStored(copies []*cached, sealedAt time.Time) error {
+	first, last := v.stored.Load()+1, v.stored.Load()+uint64(len(copies))
+	_, err := v.transact(func(x *index) error {
 		for position := first; position <= last; position++ {
 			x.write(sealedBucket, number(position), nil)
 		}
@@ -197,13 +197,13 @@ func (t *tree) noteStored(copies []*cached, sealedAt time.Time) error {
 	if err != nil {
 		return err
 	}
-	t.timesMu.Lock()
-	if t.stored.Store(last); !sealedAt.IsZero() {
-		t.waitingSince = sealedAt
+	v.timesMu.Lock()
+	if v.stored.Store(last); !sealedAt.IsZero() {
+		v.waitingSince = sealedAt
 	}
-	t.timesMu.Unlock()
+	v.timesMu.Unlock()
 	for _, c := range copies {
-		t.cache.add(c)
+		v.cache.add(c)
 	}
 	return nil
 }

@@ -122,7 +122,7 @@ func (d *Directory) Groups(user User) ([]uint32, error) {
 	return groups, err
 }
 
-// Names gives the names of owners, as they were when it was made.
+// Names is a snapshot of the passwd and group files, for turning IDs into names.
 type Names struct{ passwd, group string }
 
 // Names reads the tables once, for a call that may describe many files.

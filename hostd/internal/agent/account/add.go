@@ -36,7 +36,7 @@ func (d *Directory) Add(spec, homes string) (User, error) {
 		shell = "/bin/sh"
 	}
 	var errs []error
-	// Without these, a program that has become another user could not name root.
+	// An image with no passwd file gets root's entries too, or a program running as another user could not look root up.
 	if names.passwd == "" {
 		errs = append(errs, appendLine(d.passwd, "root:x:0:0:root:/root:"+shell))
 	}

@@ -83,8 +83,8 @@ func parameter(cmdline, name string) (value string) {
 	return value
 }
 
-// loadModules only warns, since the kernel may not need the module: a device that stays missing
-// is reported by the step that waits for it.
+// loadModules loads the initramfs's kernel modules. A failure is only logged, since the kernel may not need the module. If
+// a device stays missing, the step that waits for it fails.
 func loadModules(log *slog.Logger) {
 	paths, _ := filepath.Glob(agentapi.ModulesDir + "/*.ko") // sorted; the pattern is valid
 	for _, path := range paths {

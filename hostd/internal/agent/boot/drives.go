@@ -33,7 +33,7 @@ func MakeMountPoint(path string) (string, error) {
 	if err := os.MkdirAll(path, 0o755); err != nil {
 		return "", err
 	}
-	// A symbolic link in the image may lead where the path itself was not allowed to.
+	// Check the path again after resolving it: a symbolic link in the image may lead to a forbidden place.
 	target, err := filepath.EvalSymlinks(path)
 	if err != nil {
 		return "", err

@@ -12,10 +12,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// What commands must leave for the agent and the kernel. The kernel never kills PID 1 for memory,
-// so the agent needs no oom_score_adj, and its children have no protection to inherit. But it would
-// crash if it could not start a thread, and the kernel panics if memory is full of files that no
-// kill can free.
+// The memory and PIDs that commands must leave for the agent and the kernel. The agent would crash if it could not start a
+// thread, and the kernel panics if memory is full of files that no kill can free. The agent needs no oom_score_adj, because
+// the kernel never kills PID 1 for memory.
 const (
 	reservedMemoryBytes = 32 << 20
 	reservedPIDs        = 512
@@ -24,7 +23,7 @@ const (
 func setLimits(log *slog.Logger) error {
 	for resource, limit := range map[int]syscall.Rlimit{
 		unix.RLIMIT_NOFILE: {Cur: 1 << 16, Max: 1 << 20},
-		// The cgroup is the one limit on PIDs, because it counts refusals, which lets an error name them.
+		// Only the cgroup limits PIDs. Unlike this limit it counts refused forks, so a command's error can report them.
 		unix.RLIMIT_NPROC: {Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY},
 	} {
 		if err := syscall.Setrlimit(resource, &limit); err != nil {
@@ -41,7 +40,7 @@ func setLimits(log *slog.Logger) error {
 		limitPIDs(),
 		writeSetting("/proc/sys/fs/inotify/max_user_instances", "1024"),
 		writeSetting("/proc/sys/fs/inotify/max_user_watches", "524288"),
-		// As in containers, where images are made: any user may ping, and listen on port 80.
+		// Images expect what containers allow: any user may ping, and listen on port 80.
 		writeSetting("/proc/sys/net/ipv4/ping_group_range", "0 2147483647"),
 		writeSetting("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"),
 	); err != nil {

@@ -64,3 +64,10 @@ func Shutdown() {
 	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
 	os.Exit(1) // the kernel panics, which also ends the sandbox
 }
+
+// DropCache frees the page cache and the caches of names and inodes. The kernel keeps dirty pages,
+// so they are written first.
+func (m *Machine) DropCache() error {
+	m.Sync()
+	return writeSetting("/proc/sys/vm/drop_caches", "3")
+}

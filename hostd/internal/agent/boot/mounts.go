@@ -68,7 +68,7 @@ func mountSystem(log *slog.Logger) error {
 	for name, target := range map[string]string{"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"} {
 		errs = append(errs, os.Symlink("/proc/self/fd"+target, "/dev/"+name))
 	}
-	// Elsewhere udev opens these to every user.
+	// The guest has no udev, which would open these to every user.
 	for _, device := range []string{"/dev/fuse", "/dev/net/tun"} {
 		if err := os.Chmod(device, 0o666); !errors.Is(err, fs.ErrNotExist) {
 			errs = append(errs, err)

@@ -102,7 +102,7 @@ func copyTree(from, to string) error {
 	return err
 }
 
-// RestoreFiles writes the files that every boot writes. A guest whose disk is full does without them.
+// RestoreFiles writes the files that every boot writes. Callers go on after an error, since the disk may be full.
 func RestoreFiles() error {
 	return errors.Join(sharedDir("/run/lock"), sharedDir("/tmp"), writeEtc("/etc"))
 }

@@ -20,8 +20,8 @@ const (
 	minHeadroomBytes = 12 << 20
 )
 
-// guardAgainstThrashing has the kernel kill a process in that state. Its goroutine lasts as long as
-// the VM, and sleeps until the kernel reports a stall.
+// guardAgainstThrashing has the kernel kill a process when the guest is out of memory as defined above. Its goroutine lasts
+// as long as the VM, and sleeps until the kernel reports a stall.
 func guardAgainstThrashing(log *slog.Logger) error {
 	pressure, err := unix.Open(WorkloadCgroup+"/memory.pressure", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -55,7 +55,8 @@ func readCgroup(name string) string {
 	return strings.TrimSpace(string(text))
 }
 
-// exhausted judges a cgroup by its memory.max, memory.current and memory.stat.
+// exhausted reports whether a cgroup has almost no memory left to reclaim, given its memory.max, memory.current and
+// memory.stat.
 func exhausted(limit, current, stat string) bool {
 	most, limitErr := strconv.ParseInt(limit, 10, 64)
 	used, currentErr := strconv.ParseInt(current, 10, 64)

@@ -1,5 +1,5 @@
-// Package filecopy gives a build's COPY its meaning. Pack selects files from a tree and writes a tar
-// whose names start at the destination, and Unpack applies that tar inside a guest.
+// Package filecopy implements a build's COPY. Pack selects files from a tree and writes a tar whose names are relative to
+// the destination, and Unpack applies that tar inside a guest.
 package filecopy
 
 import (
@@ -13,7 +13,7 @@ import (
 	"strings"
 )
 
-// soleRecord marks the entry of a tar that is one file, which the destination can therefore rename.
+// soleRecord is the PAX record that marks a tar of a single file. The destination may then name the file itself.
 const soleRecord = "WARREN.sole"
 
 const maxLinks = 40

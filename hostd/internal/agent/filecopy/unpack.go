@@ -121,7 +121,8 @@ func (u *unpacker) writeFile(dest string, content io.Reader) error {
 	return errors.Join(err, f.Close())
 }
 
-// describe sets the owner first, since that clears the setuid bit and capabilities.
+// describe sets a file's owner, mode and attributes. The owner comes first, since changing it clears the setuid bit and
+// capabilities.
 func (u *unpacker) describe(dest string, h *tar.Header) error {
 	owner, mode := Owner{h.Uid, h.Gid}, uint32(h.Mode)
 	if u.Owner != nil {

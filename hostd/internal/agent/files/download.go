@@ -32,7 +32,7 @@ func (s *Service) download(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// send returns an error only before the reply has begun.
+// send writes the requested file. It returns an error only if the reply has not begun.
 func (s *Service) send(w http.ResponseWriter, r *http.Request) error {
 	query := r.URL.Query()
 	_, path, err := s.resolve(query.Get("username"), query.Get("path"))

@@ -79,7 +79,7 @@ func readMetadata(path string) (metadata map[string]string) {
 	return metadata
 }
 
-// replaceMetadata leaves other extended attributes alone.
+// replaceMetadata replaces the extended attributes that hold a file's metadata, and keeps its others.
 func replaceMetadata(path string, metadata map[string]string) error {
 	for _, key := range metadataKeys(path) {
 		if err := unix.Removexattr(path, metadataAttribute+key); err != nil && !errors.Is(err, unix.ENODATA) {

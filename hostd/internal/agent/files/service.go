@@ -185,7 +185,7 @@ func (s *Service) remove(_ context.Context, call serve.Call, req envd.PathReques
 	if err != nil {
 		return envd.Empty{}, err
 	}
-	// Both are far more often an unset variable than a wish to lose everything.
+	// Refuse both: they far more often come from an unset variable than from a wish to delete everything.
 	if req.Path == "" || path == "/" {
 		return envd.Empty{}, envd.Errorf(envd.InvalidArgument, "refusing to remove the empty path or '/'")
 	}

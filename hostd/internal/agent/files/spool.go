@@ -37,7 +37,7 @@ func spoolFor(path string, head *bytes.Buffer, rest io.Reader) (*spool, error) {
 	return &spool{file: file}, nil
 }
 
-// Read frees what it returns, so that the copy to the real file needs no more room than the spool has.
+// Read also frees the bytes that it returns, so that copying to the real file needs no extra room.
 func (s *spool) Read(p []byte) (int, error) {
 	n, err := s.file.ReadAt(p, s.offset)
 	_ = unix.Fallocate(int(s.file.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, s.offset, int64(n)) // Close frees it otherwise

@@ -48,7 +48,7 @@ func Read(filesOnly bool) map[string]string {
 	return digests
 }
 
-// read takes half the system calls of os.ReadFile, which matters for a thousand settings.
+// read is os.ReadFile with half the system calls, which matters for a thousand settings.
 func read(path string) (text []byte) {
 	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -96,7 +96,7 @@ func walk(root string, visit func(path string, entry fs.DirEntry)) {
 	})
 }
 
-// notSettings can be written, but change by themselves or do work when they are read.
+// notSettings are writable files that Read skips: they change by themselves, or do work when they are read.
 var notSettings = []string{"/proc/sys/kernel/ns_last_pid", "/proc/sys/vm/stat_refresh"}
 
 func settings(w io.Writer) {
@@ -111,7 +111,7 @@ func settings(w io.Writer) {
 	contents(w, "/sys/devices/system/cpu/online", "/sys/devices/system/clocksource/*/current_clocksource", "/proc/1/limits", "/proc/1/oom_score_adj")
 }
 
-// devices covers /dev/shm too.
+// devices describes the files under /dev, including /dev/shm.
 func devices(w io.Writer) {
 	walk("/dev", func(path string, _ fs.DirEntry) { describeFile(w, path) })
 	contents(w, "/sys/block/loop*/loop/backing_file")
@@ -147,7 +147,7 @@ func messageQueues(w io.Writer) {
 	}
 }
 
-// keys leaves out keyrings, which the kernel makes for any user who logs in.
+// keys lists the kernel's keys. It skips keyrings, which the kernel makes for any user who logs in.
 func keys(w io.Writer) {
 	const kind = 7
 	for line := range strings.Lines(string(read("/proc/keys"))) {
@@ -157,7 +157,7 @@ func keys(w io.Writer) {
 	}
 }
 
-// cgroups leaves out the numbered ones that the agent makes for commands.
+// cgroups lists the cgroups, except the numbered ones that the agent makes for commands.
 func cgroups(w io.Writer) {
 	const root = "/sys/fs/cgroup"
 	walk(root, func(path string, entry fs.DirEntry) {

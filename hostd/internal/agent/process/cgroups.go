@@ -16,8 +16,8 @@ import (
 
 const maxSpareCgroups = 8
 
-// cgroups gives each command a cgroup, from which no fork or new session escapes. They have no
-// controllers, which makes them cheap: the limits are on their parent. A nil *cgroups has none to give.
+// cgroups gives each command a cgroup, which its children cannot leave by forking or starting a session. The groups have no
+// controllers, which makes them cheap: the limits are on their parent. With a nil *cgroups, commands get none.
 type cgroups struct {
 	dir                     string
 	memoryEvents, pidEvents int // -1 without the controller

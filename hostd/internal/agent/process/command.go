@@ -153,8 +153,8 @@ func (c *command) describeExit() envd.Exit {
 	return exit
 }
 
-// expire kills the whole process tree, unless the command's own process has exited: what that left
-// running is meant to stay. Either way endStream, which ends the stream that set the timeout, is called.
+// expire handles a command's timeout. It kills the whole process tree, unless the command's own process has exited:
+// background processes of a finished command are meant to stay. In both cases it calls endStream.
 func (c *command) expire(timeout time.Duration, endStream context.CancelCauseFunc) {
 	c.service.reaper.inspect(c.child, func(running bool) {
 		if !running {

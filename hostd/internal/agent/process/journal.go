@@ -21,7 +21,7 @@ type Journal struct {
 	events  []hostrpc.Event
 }
 
-// Claim empties the journal if it was another sandbox's.
+// Claim assigns the journal to a sandbox, and empties it if it was another's.
 func (j *Journal) Claim(sandbox string) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

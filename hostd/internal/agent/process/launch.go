@@ -84,7 +84,7 @@ func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfi
 
 func hasNUL(s string) bool { return strings.IndexByte(s, 0) >= 0 }
 
-// workdir refuses a missing directory only if the caller named it.
+// workdir returns the directory to run in. A missing one is an error only if the caller named it.
 func workdir(accounts *account.Directory, user account.User, cwd string) (string, error) {
 	dir, err := accounts.Resolve(user, cwd)
 	if err != nil {

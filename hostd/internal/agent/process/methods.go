@@ -69,7 +69,7 @@ func (s *Service) connect(ctx context.Context, call serve.Call, req envd.Process
 	return res.follow(ctx, r, stream)
 }
 
-// follow sends the command's events from r on, and detaches r.
+// follow sends the command's events from the reader's position on, and then detaches the reader.
 func (res *result) follow(ctx context.Context, r *reader, stream *serve.Stream) error {
 	defer r.detach()
 	if err := stream.Send(envd.ProcessResponse{Event: envd.ProcessEvent{Start: &envd.Selector{PID: res.pid}}}); err != nil {

@@ -7,9 +7,9 @@ import (
 	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
-// Bounds on one command's output. Each run of one kind of output counts chunkOverhead more bytes.
+// Bounds on one command's output. Each chunk counts as its length plus chunkOverhead.
 const (
-	// replayBytes is kept for streams that come later.
+	// replayBytes is how much output is kept for streams that connect later.
 	replayBytes = 1 << 20
 	// windowBytes is how far a command may run ahead of its fastest stream.
 	windowBytes = 256 << 10

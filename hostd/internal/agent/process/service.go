@@ -147,7 +147,7 @@ func (s *Service) find(selector envd.Selector) (*command, error) {
 	return nil, envd.Errorf(envd.NotFound, "process with pid %d not found", selector.PID)
 }
 
-// findResult is find that also knows ended commands.
+// findResult is like find, but also returns ended commands.
 func (s *Service) findResult(selector envd.Selector) (*result, error) {
 	c, err := s.find(selector)
 	if err == nil {

@@ -43,7 +43,7 @@ func openStdio(req envd.StartRequest, user account.User, null *os.File) (*stdio,
 		err = s.openPipes(req.Stdin == nil || *req.Stdin, null)
 	}
 	for _, fd := range s.toClose {
-		// Opening /dev/stdout or the terminal by name checks the owner.
+		// Give the streams to the user, or opening /dev/stdout or the terminal by name would be denied.
 		if err == nil && user.UID != 0 {
 			err = unix.Fchown(fd, int(user.UID), -1)
 		}

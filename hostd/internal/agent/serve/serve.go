@@ -27,7 +27,7 @@ type Call struct {
 	Header  http.Header
 }
 
-// Context bounds ctx by the call's timeout.
+// Context returns ctx with the call's timeout, if it has one.
 func (c Call) Context(ctx context.Context) (context.Context, context.CancelFunc) {
 	if c.Timeout == 0 {
 		return ctx, func() {}

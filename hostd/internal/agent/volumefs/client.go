@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// patience is how long a request waits for hostd.
-	patience      = 2 * time.Minute
+	// replyTimeout is how long a request waits for hostd.
+	replyTimeout  = 2 * time.Minute
 	maxHelloBytes = 512
 )
 
@@ -23,7 +23,7 @@ const (
 type client struct {
 	// restored drops what the kernel has cached.
 	restored func()
-	// turn is taken for each change, and for a Hold.
+	// turn is a lock, held during each change and during a Hold.
 	turn   chan struct{}
 	losses losses
 
@@ -80,7 +80,7 @@ func (c *client) exchange(req fileop.Request) fileop.Reply {
 	c.pending[req.ID] = p
 	c.mu.Unlock()
 
-	timeout := time.AfterFunc(patience, func() {
+	timeout := time.AfterFunc(replyTimeout, func() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.finish(fileop.Failure(req.ID, syscall.EIO))
@@ -92,7 +92,7 @@ func (c *client) exchange(req fileop.Request) fileop.Reply {
 	return <-p.reply
 }
 
-// finish needs mu.
+// finish delivers a reply to the request that waits for it. The caller holds mu.
 func (c *client) finish(reply fileop.Reply) {
 	if p, ok := c.pending[reply.ID]; ok {
 		delete(c.pending, reply.ID)
@@ -101,7 +101,7 @@ func (c *client) finish(reply fileop.Reply) {
 }
 
 func send(conn net.Conn, message []byte) {
-	_ = conn.SetWriteDeadline(time.Now().Add(patience)) // fails only if the write will
+	_ = conn.SetWriteDeadline(time.Now().Add(replyTimeout)) // fails only if the write will
 	if _, err := conn.Write(message); err != nil {
 		conn.Close()
 	}
@@ -128,7 +128,7 @@ func (c *client) accept(l net.Listener, peer netip.Addr) error {
 
 func (c *client) serve(conn net.Conn) {
 	defer conn.Close()
-	// The gateway's traffic for this port comes from the same address, but cannot begin like this.
+	// Users' traffic to this port comes from the same address as hostd's own, but cannot begin with a Hello.
 	hello, err := fileop.ReadReply(io.LimitReader(conn, maxHelloBytes))
 	if err != nil || hello.Signal != fileop.Hello {
 		return
@@ -162,7 +162,8 @@ func (c *client) receive(conn net.Conn, from io.Reader) bool {
 	return true
 }
 
-// hold outlasts its connection, which in a restored guest is broken from the start.
+// hold blocks changes until ctx ends. It outlasts its connection, because a restored guest must stay held although that
+// connection is broken.
 func (c *client) hold(ctx context.Context, conn net.Conn, id uint64) {
 	select {
 	case c.turn <- struct{}{}:

@@ -50,7 +50,7 @@ func newFileSystem() *fileSystem {
 
 func (fs *fileSystem) Init(server *fuse.Server) { fs.server = server }
 
-// dropPages also unmaps them. A file that is not open loses its pages when it is opened.
+// dropPages drops and unmaps the cached pages of open files. Other files lose theirs when they are next opened.
 func (fs *fileSystem) dropPages() {
 	fs.mu.Lock()
 	nodes := slices.Collect(maps.Keys(fs.opens))
@@ -155,7 +155,7 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 	if status.Ok() {
 		fs.open(out.NodeId, in.Flags, &out.OpenOut)
 	} else if status == fuse.Status(syscall.EEXIST) && in.Flags&syscall.O_EXCL == 0 {
-		// Another sandbox was first. The kernel starts again, and checks the permissions of that file.
+		// Another sandbox created the file first. ESTALE makes the kernel look it up again, and check its permissions.
 		return fuse.Status(syscall.ESTALE)
 	}
 	return status

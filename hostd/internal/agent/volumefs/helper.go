@@ -1,8 +1,7 @@
 // Package volumefs mounts persistent volumes in a guest, as FUSE file systems that hostd serves.
 //
-// Each mount has a helper: the agent's program, started again. The agent cannot do that work
-// itself, since all of it stands still while a command that it starts enters its directory and
-// loads its program, and both may be on a volume.
+// Each mount is served by a helper process, which is the agent's program started again. The agent cannot serve a mount
+// itself: it is blocked while a new command enters its directory and loads its program, and both may be on a volume.
 package volumefs
 
 import (
@@ -28,7 +27,7 @@ func RunIfHelper() {
 	if len(os.Args) != 4 || os.Args[0] != helperName {
 		return
 	}
-	// Commands are what the kernel should kill for memory. Without the right, that is only likely.
+	// When memory runs out, the kernel should kill commands and not the helper. This is best effort.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0o644)
 	if err := serve(os.Args[1], os.Args[2], os.Args[3]); err != nil {
 		fmt.Println(err)

@@ -11,8 +11,8 @@ import (
 	"github.com/warren-vm/warren/internal/await"
 )
 
-// confirmRest is the time between tries to tell a home that does not answer which locks the guest has.
-const confirmRest = time.Second
+// confirmInterval is how often the guest retries telling an unreachable home which locks it has.
+const confirmInterval = time.Second
 
 // heldLock is a lock of one process or open file.
 type heldLock struct {
@@ -22,7 +22,7 @@ type heldLock struct {
 	pid           uint32
 }
 
-// without returns the locks, less what l's owner has within l.
+// without returns the locks, with l's range removed from those of l's owner.
 func without(locks []heldLock, l heldLock) (rest []heldLock) {
 	for _, h := range locks {
 		if h.owner != l.owner || !h.Overlaps(l.Lock) {
@@ -41,7 +41,8 @@ func without(locks []heldLock, l heldLock) (rest []heldLock) {
 	return rest
 }
 
-// with returns the locks and l, which replaces what its owner had there, and joins like neighbours.
+// with returns the locks with l added. It replaces its owner's locks in that range, and merges with adjacent ones of the
+// same type.
 func with(locks []heldLock, l heldLock) []heldLock {
 	joined := l
 	return append(slices.DeleteFunc(without(locks, l), func(h heldLock) bool {
@@ -57,30 +58,30 @@ func with(locks []heldLock, l heldLock) []heldLock {
 type locks struct {
 	client *client
 
-	// sending is held to tell the home of the locks. It guards ticket.
+	// sending is held while locks are sent to the home. It guards ticket.
 	sending sync.Mutex
 	ticket  uint64
-	// doubtful says that the home may have locks of the guest's that held lacks. It needs sending too.
-	doubtful   bool
-	confirming atomic.Bool
+	// unconfirmed says that the home may list locks for this guest that are not in held. sending guards it.
+	unconfirmed bool
+	confirming  atomic.Bool
 
 	mu   sync.Mutex
 	held []heldLock
 	// changed is raised when a lock may have become free, here or in another sandbox.
 	changed await.Signal
-	// awaiting says that an AwaitLocks for the version awaited is in flight. One serves all who wait.
+	// awaiting says that an AwaitLocks for the version awaited is in flight. All waiters share that request.
 	awaiting bool
 	awaited  int64
 }
 
-// current returns a slice that never changes.
+// current returns the guest's locks. The slice is never changed afterwards.
 func (ls *locks) current() []heldLock {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	return ls.held
 }
 
-// edit reports whether f has changed the locks.
+// edit replaces the locks with f's result, and reports whether they changed.
 func (ls *locks) edit(f func([]heldLock) []heldLock) bool {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
@@ -92,7 +93,7 @@ func (ls *locks) edit(f func([]heldLock) []heldLock) bool {
 	return true
 }
 
-// send asks the home for these locks in place of those that the guest has. It needs sending.
+// send asks the home to replace the locks in have with those in want. The caller holds sending.
 func (ls *locks) send(have, want []heldLock) syscall.Errno {
 	req := request(fileop.SetLocks, 0, "")
 	if len(have) > 0 {
@@ -103,7 +104,7 @@ func (ls *locks) send(have, want []heldLock) syscall.Errno {
 	}
 	reply := ls.client.call(req)
 	if reply.Errno == 0 {
-		ls.ticket, ls.doubtful = uint64(reply.N), false
+		ls.ticket, ls.unconfirmed = uint64(reply.N), false
 	}
 	return syscall.Errno(reply.Errno)
 }
@@ -113,7 +114,7 @@ func (ls *locks) confirm() syscall.Errno {
 	ls.sending.Lock()
 	defer ls.sending.Unlock()
 	held := ls.current()
-	if len(held) == 0 && ls.ticket == 0 && !ls.doubtful {
+	if len(held) == 0 && ls.ticket == 0 && !ls.unconfirmed {
 		return 0
 	}
 	return ls.send(held, held)
@@ -130,12 +131,12 @@ func (ls *locks) confirmLater() {
 			if errno := ls.confirm(); errno != syscall.EIO && errno != syscall.ENOSPC || ls.confirming.Swap(true) {
 				return
 			}
-			time.Sleep(confirmRest)
+			time.Sleep(confirmInterval)
 		}
 	}()
 }
 
-// change makes a change, unless the guest's processes have locks that are no longer theirs.
+// change sends a change to the home. It fails if the guest's processes rely on locks that the home has taken away.
 func (ls *locks) change(req fileop.Request) fileop.Reply {
 	for {
 		if req.Flags &^= fileop.Locked; len(ls.current()) > 0 {
@@ -173,7 +174,7 @@ func (ls *locks) release(which func(heldLock) bool) {
 	}
 }
 
-func rival(held []heldLock, l heldLock) (_ heldLock, found bool) {
+func conflicting(held []heldLock, l heldLock) (_ heldLock, found bool) {
 	if i := slices.IndexFunc(held, func(h heldLock) bool { return h.owner != l.owner && h.Conflicts(l.Lock) }); i >= 0 {
 		return held[i], true
 	}
@@ -186,9 +187,9 @@ func (ls *locks) testAtHome(l heldLock) fileop.Reply {
 	return ls.client.call(req)
 }
 
-// test returns a lock that is in l's way.
+// test returns a lock that conflicts with l.
 func (ls *locks) test(l heldLock) (_ heldLock, found bool, _ syscall.Errno) {
-	if other, found := rival(ls.current(), l); found {
+	if other, found := conflicting(ls.current(), l); found {
 		return other, true, 0
 	}
 	reply := ls.testAtHome(l)
@@ -212,7 +213,7 @@ func (ls *locks) take(l heldLock) syscall.Errno {
 	defer ls.sending.Unlock()
 	held := ls.current()
 	want := with(held, l)
-	if _, found := rival(held, l); found {
+	if _, found := conflicting(held, l); found {
 		return syscall.EAGAIN
 	} else if len(want) > fileop.MaxLocks {
 		return syscall.ENOLCK
@@ -222,7 +223,7 @@ func (ls *locks) take(l heldLock) syscall.Errno {
 	case 0:
 		ls.edit(func(held []heldLock) []heldLock { return with(held, l) })
 	case syscall.EIO: // the home may have given the lock all the same
-		ls.doubtful = true
+		ls.unconfirmed = true
 		ls.confirmLater()
 	}
 	return errno
@@ -237,7 +238,7 @@ func (ls *locks) await(interrupt <-chan struct{}, l heldLock) syscall.Errno {
 		for free := false; !free; {
 			ls.mu.Lock()
 			changed := ls.changed.Next()
-			_, here := rival(ls.held, l)
+			_, here := conflicting(ls.held, l)
 			ls.mu.Unlock()
 			if !here {
 				reply := ls.testAtHome(l)
@@ -263,7 +264,8 @@ var alreadyChanged = func() <-chan struct{} {
 	return c
 }()
 
-// watchHome has changed raised once the home's locks are past the version. It reports false if they are already.
+// watchHome raises changed once the version of the home's locks differs from the given one. It reports false if it already
+// does.
 func (ls *locks) watchHome(version int64) bool {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()

@@ -65,7 +65,7 @@ func (g *guest) wantLocksLost(held *os.File) {
 }
 
 func TestFlockHoldsBetweenSandboxesUntilItsFileIsClosed(t *testing.T) {
-	a, b, held, wanted := rivals(t, newSite(t))
+	a, b, held, wanted := rivals(t, newStoredVolume(t))
 	wantErrno(t, "a second flock in the same sandbox", tryLock(a.open("lock", 0)), syscall.EAGAIN)
 	ensure.NoError(t, lockRange(wanted, unix.F_SETLK, unix.F_WRLCK, 0, 0), flock(held, unix.LOCK_SH), flock(wanted, unix.LOCK_SH))
 
@@ -77,7 +77,7 @@ func TestFlockHoldsBetweenSandboxesUntilItsFileIsClosed(t *testing.T) {
 }
 
 func TestFcntlLocksCoverRanges(t *testing.T) {
-	v := newSite(t)
+	v := newStoredVolume(t)
 	a, b := newGuest(t, v, "a-1"), newGuest(t, v, "b-1")
 	mine, theirs := a.open("f", 0), b.open("f", 0)
 	ensure.NoError(t, lockRange(mine, unix.F_SETLK, unix.F_WRLCK, 0, 20), lockRange(mine, unix.F_SETLK, unix.F_WRLCK, 20, 10),
@@ -97,7 +97,7 @@ func TestFcntlLocksCoverRanges(t *testing.T) {
 }
 
 func TestASignalEndsAWaitAndAnExitEndsALock(t *testing.T) {
-	v := newSite(t)
+	v := newStoredVolume(t)
 	a, b := newGuest(t, v, "a-1"), newGuest(t, v, "b-1")
 	holder := exec.Command("sh", "-c", `exec 3> "$0"; flock 3; echo locked; exec cat`, a.path("lock"))
 	defer ensure.Value(holder.StdinPipe()).Close()
@@ -115,7 +115,7 @@ func TestASignalEndsAWaitAndAnExitEndsALock(t *testing.T) {
 }
 
 func TestLocksKeepACounterRightAcrossATakeover(t *testing.T) {
-	v := newSite(t)
+	v := newStoredVolume(t)
 	guests := []*guest{newGuest(t, v, "a-1"), newGuest(t, v, "b-1")}
 	var counting sync.WaitGroup
 	for i := range 4 {
@@ -139,8 +139,8 @@ func TestLocksKeepACounterRightAcrossATakeover(t *testing.T) {
 }
 
 func TestLocksOutlastHostdAndAPauseThatNobodyUsed(t *testing.T) {
-	a, _, held, wanted := rivals(t, newSite(t))
-	a.end(volumelink.ErrRunsOn)
+	a, _, held, wanted := rivals(t, newStoredVolume(t))
+	a.end(volumelink.ErrGuestKeepsRunning)
 	a.link.Close()
 	wantErrno(t, "while hostd is down", tryLock(wanted), syscall.EAGAIN)
 	a.connect("a-1")
@@ -152,16 +152,16 @@ func TestLocksOutlastHostdAndAPauseThatNobodyUsed(t *testing.T) {
 
 func TestASandboxWhoseLockWasTakenChangesNothing(t *testing.T) {
 	t.Run("during a pause", func(t *testing.T) {
-		a, _, held, wanted := rivals(t, newSite(t))
+		a, _, held, wanted := rivals(t, newStoredVolume(t))
 		a.link.Close()
 		ensure.NoError(t, tryLock(wanted), flock(wanted, unix.LOCK_UN))
 		a.connect("a-2")
 		a.wantLocksLost(held)
 	})
 	t.Run("from a silent host", func(t *testing.T) {
-		v := newSite(t)
+		v := newStoredVolume(t)
 		a, _, held, wanted := rivals(t, v)
-		a.end(volumelink.ErrRunsOn)
+		a.end(volumelink.ErrGuestKeepsRunning)
 		a.link.Close()
 		v.lockLease = 50 * time.Millisecond
 		v.takeOver()
@@ -170,8 +170,8 @@ func TestASandboxWhoseLockWasTakenChangesNothing(t *testing.T) {
 		a.wantLocksLost(held)
 	})
 	t.Run("by the source of a fork", func(t *testing.T) {
-		a, _, held, wanted := rivals(t, newSite(t))
-		a.end(volumelink.ErrRunsOn)
+		a, _, held, wanted := rivals(t, newStoredVolume(t))
+		a.end(volumelink.ErrGuestKeepsRunning)
 		a.connect("child-1")
 		a.wantLocksLost(held)
 		wantErrno(t, "the source's lock", tryLock(wanted), syscall.EAGAIN)

@@ -7,19 +7,19 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agentapi/fileop"
 )
 
-// anyFile stands for a change of names, whose loss the next fsync of any file reports.
+// anyFile is the key for changes to directories. The loss of one is reported by the next fsync of any file.
 const anyFile = 0
 
-// losses knows which of the mount's changes the store may lack, and which were lost with a home.
-// It is safe for concurrent use.
+// losses tracks which of the mount's changes may not be in the store yet, and which were lost when a home failed. It is
+// safe for concurrent use.
 type losses struct {
 	mu sync.Mutex
 	// last is the stamp of the last change, and stored the stamp up to which unstored was cleared.
 	last, stored uint64
 	// unstored has the stamp of each file's last change.
 	unstored map[uint64]uint64
-	// unreported has the files that lost a change, until an fsync has said so. The value is true while
-	// they refuse writes, which would carry on after a gap.
+	// unreported has the files that lost a change, until an fsync reports it. The value is true while the file refuses
+	// writes, so that no program keeps writing after the missing data.
 	unreported map[uint64]bool
 }
 
@@ -29,7 +29,7 @@ func (l *losses) latest() uint64 {
 	return l.last
 }
 
-// note takes the reply to a change or a Sync.
+// note records the progress in the reply to a change or a Sync.
 func (l *losses) note(req fileop.Request, reply fileop.Reply) {
 	progress, _, err := fileop.CutFixed[fileop.Progress](reply.Data)
 	if err != nil || reply.Errno != 0 {
@@ -37,7 +37,7 @@ func (l *losses) note(req fileop.Request, reply fileop.Reply) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	// The home has vouched only for the changes up to After. Later ones may be another home's.
+	// The reply covers only the changes up to After. Later ones may have gone to another home.
 	if stored := min(progress.Stored, req.After); stored > l.stored {
 		l.stored = stored
 		maps.DeleteFunc(l.unstored, func(_, stamp uint64) bool { return stamp <= stored })
@@ -78,7 +78,7 @@ func (l *losses) refusesWrites(node uint64) bool {
 	return l.unreported[node]
 }
 
-// reopen lets a program write that did not have the file open when the loss was found.
+// reopen accepts writes to a file again. It is called when the file is opened after the loss was found.
 func (l *losses) reopen(node uint64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -87,7 +87,7 @@ func (l *losses) reopen(node uint64) {
 	}
 }
 
-// report tells an fsync, once, whether it must fail.
+// report returns true, once, if the file has lost a change. The calling fsync must then fail.
 func (l *losses) report(node uint64) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -23,7 +23,7 @@ func wantErrno(t *testing.T, what string, err error, want syscall.Errno) {
 }
 
 func TestWhatWasSyncedSurvivesTheHomeWithoutAnError(t *testing.T) {
-	v := newSite(t)
+	v := newStoredVolume(t)
 	g := newGuest(t, v, "s")
 	log := g.openLog()
 	ensure.Value(log.WriteString("fsync "))
@@ -39,7 +39,7 @@ func TestWhatWasSyncedSurvivesTheHomeWithoutAnError(t *testing.T) {
 }
 
 func TestWritesThatAreLostWithTheHomeFailTheNextFsync(t *testing.T) {
-	v := newSite(t)
+	v := newStoredVolume(t)
 	g := newGuest(t, v, "s")
 	log, closed, untouched := g.openLog(), g.open("closed", 0), g.open("untouched", 0)
 	ensure.Value(log.WriteString("kept "))

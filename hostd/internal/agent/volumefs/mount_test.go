@@ -44,10 +44,10 @@ type storedVolume struct {
 	epoch uint64
 	// lockLease is that of the next home.
 	lockLease time.Duration
-	home      atomic.Pointer[volume.Site]
+	home      atomic.Pointer[volume.Server]
 }
 
-func newSite(t *testing.T) *storedVolume {
+func newStoredVolume(t *testing.T) *storedVolume {
 	if _, err := os.Stat("/dev/fuse"); err != nil || os.Geteuid() != 0 {
 		t.Skip("mounting needs root and /dev/fuse")
 	}
@@ -60,34 +60,34 @@ func newSite(t *testing.T) *storedVolume {
 // takeOver gives the volume a new home. No home here stores a change unasked, so those that nothing has synced are lost.
 func (v *storedVolume) takeOver() {
 	v.epoch++
-	site, mux := ensure.Value(volume.Open(volume.Config{
+	home, mux := ensure.Value(volume.Open(volume.Config{
 		Dir: v.t.TempDir(), Host: fmt.Sprint("host", v.epoch), Store: v.store, Logger: slog.Default(), Lease: time.Millisecond, LockLease: v.lockLease,
 	})), http.NewServeMux()
-	v.t.Cleanup(site.Close)
-	site.Register(mux)
+	v.t.Cleanup(home.Close)
+	home.Register(mux)
 	server := httptest.NewServer(mux)
 	defer server.Close()
 	ensure.Value(hostrpc.PutVolume.Call(v.t.Context(), rpc.Client{HTTP: server.Client(), Base: server.URL},
 		hostrpc.PutVolumeRequest{VolumeRef: hostrpc.VolumeRef{Volume: "v"}, Create: v.epoch == 1, MaxBytes: 64 << 20, Epoch: v.epoch}))
-	v.home.Store(site)
+	v.home.Store(home)
 }
 
 // guest is a mount by this machine's kernel, with a real helper.
 type guest struct {
-	t     *testing.T
-	site  *storedVolume
-	table *Table
-	dir   string
-	port  int
-	link  *volumelink.Link
-	end   context.CancelCauseFunc
-	conn  atomic.Pointer[net.Conn]
+	t      *testing.T
+	stored *storedVolume
+	table  *Table
+	dir    string
+	port   int
+	link   *volumelink.Link
+	end    context.CancelCauseFunc
+	conn   atomic.Pointer[net.Conn]
 	// served is called after a request was carried out, and before its reply is sent.
 	served atomic.Pointer[func(context.Context, fileop.Request)]
 }
 
-func newGuest(t *testing.T, site *storedVolume, session string) *guest {
-	g := &guest{t: t, site: site, dir: t.TempDir()}
+func newGuest(t *testing.T, stored *storedVolume, session string) *guest {
+	g := &guest{t: t, stored: stored, dir: t.TempDir()}
 	g.table = &Table{Address: loopback, Peer: loopback, MountPoint: func(path string) (string, error) { return path, nil }}
 	g.port = ensure.Value(g.table.Set([]hostrpc.Mount{{Volume: "v", Path: g.dir}}))[0]
 	t.Cleanup(func() {
@@ -112,9 +112,9 @@ func (g *guest) connect(session string) {
 			return conn, err
 		},
 		Call: func(ctx context.Context, req fileop.Request) fileop.Reply {
-			reply, err := g.site.home.Load().Call(ctx, "v", session, req)
+			reply, err := g.stored.home.Load().Call(ctx, "v", session, req)
 			for err != nil && ctx.Err() == nil { // the home is being replaced
-				reply, err = g.site.home.Load().Call(ctx, "v", session, req)
+				reply, err = g.stored.home.Load().Call(ctx, "v", session, req)
 			}
 			if served := g.served.Load(); served != nil {
 				(*served)(ctx, req)
@@ -164,7 +164,7 @@ func TestAMountBehavesAsALocalDisk(t *testing.T) {
 		mkdir -m 2775 shared; chgrp 9 shared; mkdir shared/d; touch shared/f
 		mkdir many; (cd many; seq 600 | xargs touch; ls | cksum); rm -r many
 		find . -mindepth 1 \( -type d -printf '%p %m %n %U %G\n' -o -printf '%p %y %m %n %U %G %s %l\n' \) | sort`
-	g := newGuest(t, newSite(t), "s")
+	g := newGuest(t, newStoredVolume(t), "s")
 	if got, want := sh(t, g.dir, script), sh(t, t.TempDir(), script); got != want {
 		t.Errorf("on the mount:\n%s\non a disk:\n%s", got, want)
 	}
@@ -174,8 +174,8 @@ func TestAMountBehavesAsALocalDisk(t *testing.T) {
 }
 
 func TestMountsSeeEachOthersChangesAtOnce(t *testing.T) {
-	site := newSite(t)
-	a, b := newGuest(t, site, "a"), newGuest(t, site, "b")
+	stored := newStoredVolume(t)
+	a, b := newGuest(t, stored, "a"), newGuest(t, stored, "b")
 	writer := ensure.Value(os.Create(a.path("f")))
 	defer writer.Close()
 	reader := ensure.Value(os.Open(b.path("f")))
@@ -201,7 +201,7 @@ func TestMountsSeeEachOthersChangesAtOnce(t *testing.T) {
 }
 
 func TestChangesHappenOnceWhenRepliesAreLost(t *testing.T) {
-	g := newGuest(t, newSite(t), "s")
+	g := newGuest(t, newStoredVolume(t), "s")
 	var seen sync.Map
 	g.served.Store(new(func(ctx context.Context, req fileop.Request) {
 		if _, again := seen.LoadOrStore(req.ID, true); !again && req.Op.Changes() {
@@ -214,7 +214,7 @@ func TestChangesHappenOnceWhenRepliesAreLost(t *testing.T) {
 }
 
 func TestARestoredGuestRepeatsNoChange(t *testing.T) {
-	g := newGuest(t, newSite(t), "source")
+	g := newGuest(t, newStoredVolume(t), "source")
 	log, written, done := g.openLog(), make(chan struct{}), make(chan error)
 	write := func(text string) { _, err := log.WriteString(text); done <- err }
 
@@ -242,8 +242,8 @@ func TestARestoredGuestRepeatsNoChange(t *testing.T) {
 }
 
 func TestARestoredGuestDropsMappedPages(t *testing.T) {
-	site := newSite(t)
-	g, other := newGuest(t, site, "before"), newGuest(t, site, "other")
+	stored := newStoredVolume(t)
+	g, other := newGuest(t, stored, "before"), newGuest(t, stored, "other")
 	ensure.NoError(t, os.WriteFile(other.path("f"), []byte("old"), 0o644))
 	f := ensure.Value(os.Open(g.path("f")))
 	defer f.Close()
@@ -267,7 +267,7 @@ func TestARestoredGuestDropsMappedPages(t *testing.T) {
 }
 
 func TestATableKeepsWhatItHasAndRemovesTheRest(t *testing.T) {
-	g := newGuest(t, newSite(t), "s")
+	g := newGuest(t, newStoredVolume(t), "s")
 	log := g.openLog()
 	same := hostrpc.Mount{Volume: "v", Path: g.dir}
 	if ports := ensure.Value(g.table.Set([]hostrpc.Mount{same})); ports[0] != g.port {

@@ -33,11 +33,11 @@ type Table struct {
 type helper struct {
 	dir  string
 	port int
-	// socket is the other end of its input and output.
+	// socket is the agent's end of the helper's standard input and output.
 	socket *os.File
 }
 
-// Set implements agentapi.MountTrees.
+// Set implements agentapi.MountVolumes.
 func (t *Table) Set(mounts []hostrpc.Mount) (ports []int, _ error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -97,8 +97,7 @@ func (h *helper) alive() bool {
 	return fds[0].Revents&unix.POLLHUP == 0
 }
 
-// stop ends the helper first, which fails the requests that wait for it, and all later ones from
-// files that are still open.
+// stop ends the helper and then unmounts. Waiting requests fail, as do later ones on files that are still open.
 func (h *helper) stop() {
 	_ = unix.Shutdown(int(h.socket.Fd()), unix.SHUT_WR) // these three fail only if it has ended already
 	_, _ = io.Copy(io.Discard, h.socket)

@@ -26,7 +26,7 @@ const (
 	MaxTarget = 4095
 )
 
-// Root is the number of a tree's top directory.
+// Root is the number of a volume's top directory.
 const Root = 1
 
 // Op says what a request asks for.
@@ -40,7 +40,7 @@ const (
 	Read     Op = 4 // Size bytes of Node at Offset, in Data
 	Readlink Op = 5 // Node's target, in Data
 	Sync     Op = 6 // puts every change that was answered in the store
-	Measure  Op = 7 // the tree's Usage, in Data
+	Measure  Op = 7 // the volume's Usage, in Data
 
 	TestLock   Op = 8  // another session's Lock that conflicts with the one in Data, if any. N is the locks' version
 	AwaitLocks Op = 9  // returns once the locks' version is not Offset, or after some seconds
@@ -158,7 +158,7 @@ type Entry struct {
 	Name string
 }
 
-// Usage is how much of its limits a tree uses.
+// Usage is how much of its limits a volume uses.
 type Usage struct {
 	Bytes, MaxBytes     int64
 	Entries, MaxEntries int64

@@ -5,14 +5,14 @@ import (
 	"syscall"
 )
 
-// The guest settles locks between its own processes, and the home between sessions. A session's locks
-// have a ticket, which changes whenever they do. A later session of the same sandbox gets them by
-// showing that ticket, unless another session has taken one of them meanwhile.
+// The guest arbitrates locks between its own processes, and the home between sessions. The home gives a session's locks a
+// ticket, which changes whenever they do. A later session of the same sandbox takes the locks over by sending that ticket,
+// unless another session has taken one of them meanwhile.
 
 // MaxLocks bounds the locks of a session.
 const MaxLocks = 1024
 
-// LocksLost refuses a request of a guest whose locks are not its session's.
+// LocksLost is the error for a guest that relies on locks which its session no longer has.
 const LocksLost = syscall.ENOLCK
 
 // Lock covers the bytes of a file from Start through End.

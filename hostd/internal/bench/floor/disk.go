@@ -27,16 +27,16 @@ func (f *floor) output(ctx context.Context, req floorrpc.OutputRequest) (string,
 	return stdout.String(), err
 }
 
-// volumeTimer measures the volume server with no VM in the way.
-type volumeTimer struct {
-	served slot.Served
+// storageTimer measures the storage server with no VM in the way.
+type storageTimer struct {
+	served slot.ServedFiles
 	base   string // a capture
 
 	layered string // base, with a drive that has grown by target's areas
 	target  diskload.Target
 }
 
-func (t *volumeTimer) time(ctx context.Context, load floorrpc.DiskLoad) (map[string]floorrpc.DiskTimes, error) {
+func (t *storageTimer) time(ctx context.Context, load floorrpc.DiskLoad) (map[string]floorrpc.DiskTimes, error) {
 	if t.layered == "" {
 		if err := t.makeLayers(ctx, load); err != nil {
 			return nil, fmt.Errorf("make the layers: %w", err)
@@ -65,8 +65,8 @@ func (t *volumeTimer) time(ctx context.Context, load floorrpc.DiskLoad) (map[str
 	return times, nil
 }
 
-// makeLayers leaves its captures on the host, which the benchmark removes as a whole.
-func (t *volumeTimer) makeLayers(ctx context.Context, load floorrpc.DiskLoad) error {
+// makeLayers makes the layered capture. It does not clean up, since the benchmark removes the whole host.
+func (t *storageTimer) makeLayers(ctx context.Context, load floorrpc.DiskLoad) error {
 	client := t.served.Client
 	base, err := storageapi.Describe.Call(ctx, client, hostrpc.CaptureRef{Capture: t.base})
 	if err != nil {

@@ -26,14 +26,13 @@ func inputs() []string {
 	return names
 }
 
-// untouched is the time of a copy that its VM has not written to.
+// untouched is the modification time of a copy that its VM has not written to.
 var untouched = time.Unix(1, 0)
 
-// plainVolumes implements slot.Volumes with ordinary files. A capture is a directory of dir that
-// holds the inputs. Each slot gets copies, which are used again, since mending one is much quicker
-// than making one.
-type plainVolumes struct {
-	dir string
+// copiedFiles implements slot.Files with ordinary files. A capture is a directory that holds the inputs, and each slot gets
+// copies of them. Copies are reused, since updating one is much quicker than making one.
+type copiedFiles struct {
+	Dir
 	// shareMemory gives slots links to their capture's memory instead, so that siblings share its
 	// pages as Warren's do. QEMU cannot have that: it punches holes in the file as its guest frees pages.
 	shareMemory bool
@@ -49,26 +48,21 @@ type spareCopy struct {
 	of   string // the file that it equals, if that is known
 }
 
-func newPlainVolumes(dir string, shareMemory bool) *plainVolumes {
-	return &plainVolumes{
-		dir: dir, shareMemory: shareMemory,
+func newCopiedFiles(dir string, shareMemory bool) *copiedFiles {
+	return &copiedFiles{
+		Dir: Dir(dir), shareMemory: shareMemory,
 		uids: map[string]int{}, captures: map[string]string{}, spare: map[string][]spareCopy{},
 	}
 }
 
-func (v *plainVolumes) Path(name string) string { return filepath.Join(v.dir, name) }
-
-func (v *plainVolumes) Add(_ context.Context, slot string, uid int) error {
+func (v *copiedFiles) Add(ctx context.Context, slot string, uid int) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.uids[slot] = uid
-	if err := os.Mkdir(v.Path(slot), 0o700); err != nil {
-		return err
-	}
-	return os.Chown(v.Path(slot), uid, uid)
+	return v.Dir.Add(ctx, slot, uid)
 }
 
-func (v *plainVolumes) Attach(_ context.Context, req storageapi.AttachRequest) error {
+func (v *copiedFiles) Attach(_ context.Context, req storageapi.AttachRequest) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	v.captures[req.Name] = req.Capture
@@ -89,7 +83,7 @@ func (v *plainVolumes) Attach(_ context.Context, req storageapi.AttachRequest) e
 }
 
 // clone makes a copy of a file. The caller holds mu.
-func (v *plainVolumes) clone(from, to string) error {
+func (v *copiedFiles) clone(from, to string) error {
 	name := filepath.Base(to)
 	if spare := v.spare[name]; len(spare) > 0 {
 		i := max(0, slices.IndexFunc(spare, func(c spareCopy) bool { return c.of == from }))
@@ -99,11 +93,11 @@ func (v *plainVolumes) clone(from, to string) error {
 			return err
 		}
 	}
-	return copySparse(from, to, true)
+	return CopySparse(from, to, true)
 }
 
 // gather fills a directory with the capture that a paused slot has just written.
-func (v *plainVolumes) gather(slot, dir string) error {
+func (v *copiedFiles) gather(slot, dir string) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, name := range inputs() {
@@ -118,11 +112,11 @@ func (v *plainVolumes) gather(slot, dir string) error {
 			return err
 		}
 	}
-	return copySparse(filepath.Join(v.Path(slot), storageapi.MemoryOutFile), filepath.Join(dir, storageapi.MemoryFile), false)
+	return CopySparse(filepath.Join(v.Path(slot), storageapi.MemoryOutFile), filepath.Join(dir, storageapi.MemoryFile), false)
 }
 
-// Remove also takes the name of a capture.
-func (v *plainVolumes) Remove(_ context.Context, slot string) error {
+// Remove deletes the directory of a slot or of a capture, and keeps its files for reuse.
+func (v *copiedFiles) Remove(ctx context.Context, slot string) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	for _, name := range inputs() {
@@ -140,12 +134,12 @@ func (v *plainVolumes) Remove(_ context.Context, slot string) error {
 	}
 	delete(v.uids, slot)
 	delete(v.captures, slot)
-	return os.RemoveAll(v.Path(slot))
+	return v.Dir.Remove(ctx, slot)
 }
 
-// copySparse gives to, which it creates if need be, the size and the data of a file. Where that has
+// CopySparse gives to, which it creates if need be, the size and the data of a file. Where that has
 // holes, it makes holes too if punch is set, and otherwise changes nothing. It writes only what differs.
-func copySparse(from, to string, punch bool) error {
+func CopySparse(from, to string, punch bool) error {
 	src, err := os.Open(from)
 	if err != nil {
 		return err
@@ -178,11 +172,11 @@ func copySparse(from, to string, punch bool) error {
 		}
 		return err
 	})
-	// Writing it back later would slow a sample.
+	// Sync now, since writeback during a later sample would slow it.
 	return errors.Join(err, dst.Sync(), dst.Close())
 }
 
-// copyWithoutZeros copies a file of the volume server, which shows no holes, to a sparse file.
+// copyWithoutZeros copies a file of the storage server, which shows no holes, to a sparse file.
 func copyWithoutZeros(from, to string) error {
 	src, err := os.Open(from)
 	if err != nil {

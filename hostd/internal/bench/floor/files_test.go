@@ -14,7 +14,7 @@ func TestSiblingsShareOnlyTheirMemoryAndNoLaterCopyChangesIt(t *testing.T) {
 	if os.Geteuid() != os.Getegid() {
 		t.Skip("a slot's files get one number as both owner and group")
 	}
-	v := newPlainVolumes(t.TempDir(), true)
+	v := newCopiedFiles(t.TempDir(), true)
 	path := func(dir, name string) string { return filepath.Join(v.Path(dir), name) }
 	for _, capture := range []string{"old", "new"} {
 		ensure.NoError(t, os.Mkdir(v.Path(capture), 0o700))
@@ -35,7 +35,7 @@ func TestSiblingsShareOnlyTheirMemoryAndNoLaterCopyChangesIt(t *testing.T) {
 
 	ensure.NoError(t, v.Remove(t.Context(), "a"))
 	ensure.NoError(t, v.Remove(t.Context(), "old"))
-	ensure.NoError(t, v.clone(path("new", storageapi.MemoryFile), filepath.Join(v.dir, storageapi.MemoryFile)))
+	ensure.NoError(t, v.clone(path("new", storageapi.MemoryFile), v.Path(storageapi.MemoryFile)))
 	if got := string(ensure.Value(os.ReadFile(path("b", storageapi.MemoryFile)))); got != "old" {
 		t.Errorf("a running slot's memory became %q", got)
 	}

@@ -40,7 +40,7 @@ type Config struct {
 
 type floor struct {
 	maker *slot.Maker
-	files *plainVolumes
+	files *copiedFiles
 	meta  microvm.Meta
 
 	capture, snapshot string // directories of files
@@ -63,18 +63,17 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		d.SaveUnchanged = true
 	} else {
 		p.Driver.(*firecracker.Driver).Method = firecracker.Diff
-		// Firecracker syncs its snapshots, which Warren does not wait for; nor must its floor.
-		if err := unix.Mount("floor", dir, "tmpfs", 0, "mode=0700"); err != nil {
-			return fmt.Errorf("mount a tmpfs on %s: %w", dir, err)
+		if err := Dir(dir).MountTmpfs(); err != nil {
+			return err
 		}
 		defer func() { err = errors.Join(err, unix.Unmount(dir, unix.MNT_DETACH)) }()
 	}
 
-	f := &floor{files: newPlainVolumes(dir, !p.Driver.Traits().LenientMemory), capture: "capture"}
+	f := &floor{files: newCopiedFiles(dir, !p.Driver.Traits().LenientMemory), capture: "capture"}
 	if err := f.export(ctx, cfg); err != nil {
 		return fmt.Errorf("copy capture %s: %w", cfg.Capture, err)
 	}
-	f.maker = &slot.Maker{Dir: dir, Driver: p.Driver, Volumes: f.files, Logger: cfg.Logger}
+	f.maker = &slot.Maker{Dir: dir, Driver: p.Driver, Files: f.files, Logger: cfg.Logger}
 	if f.maker.Cgroups, err = cgroup.Open(cfg.CgroupParent); err != nil {
 		return err
 	}
@@ -89,9 +88,9 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	return f.serve(ctx, cfg)
 }
 
-// export copies the capture out of the host's volume server.
+// export copies the capture out of the host's storage server.
 func (f *floor) export(ctx context.Context, cfg Config) (err error) {
-	served := slot.Served{Dir: cfg.DataDir, Client: storageapi.NewClient(cfg.DataDir)}
+	served := slot.ServedFiles{Dir: cfg.DataDir, Client: storageapi.NewClient(cfg.DataDir)}
 	source, err := microvm.Describe(ctx, served.Client, cfg.Capture)
 	if err != nil {
 		return err
@@ -123,7 +122,7 @@ func (f *floor) serve(ctx context.Context, cfg Config) error {
 	floorrpc.Restore.Handle(mux, f.restore)
 	floorrpc.Run.Handle(mux, f.run)
 	floorrpc.Output.Handle(mux, f.output)
-	timer := &volumeTimer{served: slot.Served{Dir: cfg.DataDir, Client: storageapi.NewClient(cfg.DataDir)}, base: cfg.Capture}
+	timer := &storageTimer{served: slot.ServedFiles{Dir: cfg.DataDir, Client: storageapi.NewClient(cfg.DataDir)}, base: cfg.Capture}
 	floorrpc.TimeVolumes.Handle(mux, timer.time)
 	floorrpc.Snapshot.Handle(mux, f.takeSnapshot)
 	floorrpc.Keep.Handle(mux, f.keep)

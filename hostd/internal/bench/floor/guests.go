@@ -86,7 +86,7 @@ func (f *floor) restore(ctx context.Context, req floorrpc.RunRequest) (floorrpc.
 	})
 }
 
-// start restores and greets a guest in its turn, as Warren does.
+// start restores and greets a guest. It takes a turn first, as Warren's restores do.
 func (g *guest) start(ctx context.Context, defaults agentapi.Defaults) error {
 	done, err := microvm.TakeTurn(ctx)
 	if err != nil {
@@ -138,7 +138,7 @@ func (w *firstWrite) Write(p []byte) (int, error) {
 
 func (f *floor) takeSnapshot(ctx context.Context, vm floorrpc.VM) (out floorrpc.Snapshotted, err error) {
 	_, err = f.each(ctx, []floorrpc.VM{vm}, func(ctx context.Context, g *guest) (time.Time, error) {
-		memory := filepath.Join(g.Jail.Volumes, storageapi.MemoryOutFile)
+		memory := filepath.Join(g.Jail.FilesDir, storageapi.MemoryOutFile)
 		err := errors.Join(os.WriteFile(memory, nil, 0o600), os.Chown(memory, g.Jail.UID, g.Jail.UID),
 			os.Truncate(memory, int64(f.meta.Machine.MemoryMiB)<<20))
 		if err != nil {

@@ -21,18 +21,18 @@ import (
 const sequentialRequestBytes = 4096
 
 // StoreDrive puts a file in the store as the drive of a new capture, which lasts until a collection.
-func StoreDrive(ctx context.Context, volumes slot.Served, path string) (capture string, _ error) {
+func StoreDrive(ctx context.Context, files slot.ServedFiles, path string) (capture string, _ error) {
 	capture = storageapi.NewScratchID()
-	if _, err := storageapi.Import.Call(ctx, volumes.Client, storageapi.ImportRequest{Capture: capture, Path: path, Meta: json.RawMessage("{}")}); err != nil {
+	if _, err := storageapi.Import.Call(ctx, files.Client, storageapi.ImportRequest{Capture: capture, Path: path, Meta: json.RawMessage("{}")}); err != nil {
 		return "", err
 	}
-	_, err := hostrpc.WaitDurable.Call(ctx, volumes.Client, hostrpc.CaptureRef{Capture: capture})
+	_, err := hostrpc.WaitDurable.Call(ctx, files.Client, hostrpc.CaptureRef{Capture: capture})
 	return capture, err
 }
 
 // ReadDrive times a read of a capture's whole root drive, in small requests, one at a time.
-func ReadDrive(ctx context.Context, volumes slot.Served, capture string) (read floorrpc.SequentialRead, _ error) {
-	described, err := storageapi.Describe.Call(ctx, volumes.Client, hostrpc.CaptureRef{Capture: capture})
+func ReadDrive(ctx context.Context, files slot.ServedFiles, capture string) (read floorrpc.SequentialRead, _ error) {
+	described, err := storageapi.Describe.Call(ctx, files.Client, hostrpc.CaptureRef{Capture: capture})
 	if err != nil {
 		return read, err
 	}
@@ -41,7 +41,7 @@ func ReadDrive(ctx context.Context, volumes slot.Served, capture string) (read f
 	if err != nil {
 		return read, os.NewSyscallError("mmap", err)
 	}
-	err = block.WithSlot(ctx, volumes, storageapi.AttachRequest{Capture: capture, Copying: true}, func(_ storageapi.Slot, drive string) error {
+	err = block.WithSlot(ctx, files, storageapi.AttachRequest{Capture: capture, Copying: true}, func(_ storageapi.Slot, drive string) error {
 		fd, err := unix.Open(drive, unix.O_RDONLY|unix.O_DIRECT|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return &os.PathError{Op: "open", Path: drive, Err: err}

@@ -4,14 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/hostd/internal/linux/sparse"
+	"github.com/warren-vm/warren/hostd/internal/bench/floor"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/hostd/internal/vm/slot"
 	"github.com/warren-vm/warren/hostd/internal/vm/vmm"
@@ -21,9 +20,9 @@ import (
 	"github.com/warren-vm/warren/internal/trace"
 )
 
-// floor is the side that has only jailed Firecracker, its diff snapshots, and files on a tmpfs. A capture is a
+// floorSide is the side that has only jailed Firecracker, its diff snapshots, and files on a tmpfs. A capture is a
 // directory with a state file and a diff, and with a whole memory file once it is prepared for a restore.
-type floor struct {
+type floorSide struct {
 	maker  *slot.Maker
 	driver *serialDriver
 	kernel vmm.Kernel
@@ -33,26 +32,26 @@ type floor struct {
 	parents map[string]string
 }
 
-func openFloor(maker *slot.Maker, driver firecracker.Driver, kernel vmm.Kernel) (*floor, error) {
+func openFloor(maker *slot.Maker, driver firecracker.Driver, kernel vmm.Kernel) (*floorSide, error) {
 	if err := os.Mkdir(maker.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	// Firecracker syncs its snapshots, which Warren does not wait for; nor must its floor.
-	if err := unix.Mount("floor", maker.Dir, "tmpfs", 0, "mode=0700"); err != nil {
-		return nil, fmt.Errorf("mount a tmpfs on %s: %w", maker.Dir, err)
+	dir := floor.Dir(maker.Dir)
+	if err := dir.MountTmpfs(); err != nil {
+		return nil, err
 	}
 	driver.Method = firecracker.Diff
-	f := &floor{maker: maker, driver: &serialDriver{Driver: &driver}, kernel: kernel, parents: map[string]string{}}
-	maker.Driver, maker.Volumes = f.driver, plainVolumes(maker.Dir)
+	f := &floorSide{maker: maker, driver: &serialDriver{Driver: &driver}, kernel: kernel, parents: map[string]string{}}
+	maker.Driver, maker.Files = f.driver, emptyDrives{dir}
 	return f, nil
 }
 
-func (f *floor) close() error { return unix.Unmount(f.maker.Dir, unix.MNT_DETACH) }
+func (f *floorSide) close() error { return unix.Unmount(f.maker.Dir, unix.MNT_DETACH) }
 
 // path names a file of a slot or of a capture.
-func (f *floor) path(name, file string) string { return filepath.Join(f.maker.Dir, name, file) }
+func (f *floorSide) path(name, file string) string { return filepath.Join(f.maker.Dir, name, file) }
 
-func (f *floor) boot(ctx context.Context, m hostrpc.Machine) (_ *guest, err error) {
+func (f *floorSide) boot(ctx context.Context, m hostrpc.Machine) (_ *guest, err error) {
 	if f.slot, err = f.maker.Make(ctx); err != nil {
 		return nil, err
 	}
@@ -61,7 +60,7 @@ func (f *floor) boot(ctx context.Context, m hostrpc.Machine) (_ *guest, err erro
 }
 
 // prepare leaves a VMM waiting, with a memory file that has all the diffs.
-func (f *floor) prepare(ctx context.Context, from saved) (err error) {
+func (f *floorSide) prepare(ctx context.Context, from saved) (err error) {
 	if f.slot, err = f.maker.Make(ctx); err != nil {
 		return err
 	}
@@ -78,41 +77,21 @@ func (f *floor) prepare(ctx context.Context, from saved) (err error) {
 }
 
 // merge writes a capture's diff to a file, after those of its ancestors.
-func (f *floor) merge(name, to string) error {
+func (f *floorSide) merge(name, to string) error {
 	if parent := f.parents[name]; parent != "" {
 		if err := f.merge(parent, to); err != nil {
 			return err
 		}
 	}
-	diff, err := os.Open(f.path(name, storageapi.MemoryOutFile))
-	if err != nil {
-		return err
-	}
-	defer diff.Close()
-	memory, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE, 0o644)
-	if err != nil {
-		return err
-	}
-	defer memory.Close()
-	size, err := diff.Seek(0, io.SeekEnd)
-	if err != nil {
-		return err
-	}
-	buf := make([]byte, 1<<20)
-	return errors.Join(memory.Truncate(size), sparse.Walk(int(diff.Fd()), size, func(start, end int64, data bool) (err error) {
-		if data {
-			_, err = io.CopyBuffer(io.NewOffsetWriter(memory, start), io.NewSectionReader(diff, start, end-start), buf)
-		}
-		return err
-	}))
+	return floor.CopySparse(f.path(name, storageapi.MemoryOutFile), to, false)
 }
 
-func (f *floor) restore(ctx context.Context, from saved) (*guest, error) {
+func (f *floorSide) restore(ctx context.Context, from saved) (*guest, error) {
 	defer trace.Mark(ctx, "load")
 	return f.driver.connect(f.slot.Name, from.guest), f.slot.VM.Restore(ctx)
 }
 
-func (f *floor) capture(ctx context.Context, kind captureKind) (name string, stopped time.Duration, err error) {
+func (f *floorSide) capture(ctx context.Context, kind captureKind) (name string, stopped time.Duration, err error) {
 	began := time.Now()
 	if err := f.slot.VM.Pause(ctx); err != nil {
 		return "", 0, err
@@ -126,7 +105,7 @@ func (f *floor) capture(ctx context.Context, kind captureKind) (name string, sto
 }
 
 // finish moves the last snapshot's files out of the slot.
-func (f *floor) finish(context.Context) error {
+func (f *floorSide) finish(context.Context) error {
 	err := os.Mkdir(f.path(f.last, ""), 0o700)
 	for _, file := range []string{storageapi.MemoryOutFile, storageapi.StateOutFile} {
 		err = errors.Join(err, os.Rename(f.path(f.slot.Name, file), f.path(f.last, file)))
@@ -134,7 +113,7 @@ func (f *floor) finish(context.Context) error {
 	return err
 }
 
-func (f *floor) destroy() error {
+func (f *floorSide) destroy() error {
 	if f.slot != nil {
 		f.maker.Destroy(f.slot)
 		f.slot = nil
@@ -142,20 +121,18 @@ func (f *floor) destroy() error {
 	return nil
 }
 
-func (f *floor) discard(_ context.Context, names []string) (err error) {
+func (f *floorSide) discard(_ context.Context, names []string) (err error) {
 	for _, name := range names {
 		err = errors.Join(err, os.RemoveAll(f.path(name, "")))
 	}
 	return err
 }
 
-// plainVolumes implements slot.Volumes with a directory for each slot, which has empty drives.
-type plainVolumes string
+// emptyDrives implements slot.Files with a directory for each slot, which has only empty drives.
+type emptyDrives struct{ floor.Dir }
 
-func (v plainVolumes) Path(slot string) string { return filepath.Join(string(v), slot) }
-
-func (v plainVolumes) Add(_ context.Context, slot string, uid int) error {
-	err := errors.Join(os.Mkdir(v.Path(slot), 0o700), os.Chown(v.Path(slot), uid, uid))
+func (v emptyDrives) Add(ctx context.Context, slot string, uid int) error {
+	err := v.Dir.Add(ctx, slot, uid)
 	for i := range storageapi.Drives {
 		drive := filepath.Join(v.Path(slot), storageapi.DriveFile(i))
 		err = errors.Join(err, os.WriteFile(drive, make([]byte, 4096), 0o600), os.Chown(drive, uid, uid))
@@ -163,8 +140,6 @@ func (v plainVolumes) Add(_ context.Context, slot string, uid int) error {
 	return err
 }
 
-func (plainVolumes) Attach(context.Context, storageapi.AttachRequest) error {
+func (emptyDrives) Attach(context.Context, storageapi.AttachRequest) error {
 	return errors.ErrUnsupported
 }
-
-func (v plainVolumes) Remove(_ context.Context, slot string) error { return os.RemoveAll(v.Path(slot)) }

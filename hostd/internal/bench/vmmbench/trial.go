@@ -110,7 +110,7 @@ func (t *trial) run(ctx context.Context, from saved) (err error) {
 	if from, err = t.capture(ctx, "repeat", checkpoint); err != nil {
 		return err
 	}
-	// Nothing on Warren's side expects a checkpoint to be restored.
+	// No slot is prepared for a checkpoint, so this times a restore from scratch.
 	if err := t.restore(ctx, "unprepared_resume", from, afterLastResume, afterResume); err != nil {
 		return err
 	}
@@ -188,5 +188,5 @@ func (t *trial) settle(ctx context.Context) {
 
 func (t *trial) changedBytes() int { return t.pages.Runs * t.pages.RunPages * guestmem.PageBytes }
 
-// allowHugePages undoes what launching a VMM has done to this process, and so to the next that it starts.
+// allowHugePages undoes the PR_SET_THP_DISABLE that vmm.Launch sets on this process, which the next VMM would inherit.
 func allowHugePages() { _ = unix.Prctl(unix.PR_SET_THP_DISABLE, 0, 0, 0, 0) }

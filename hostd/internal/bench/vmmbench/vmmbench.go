@@ -1,5 +1,5 @@
 // Package vmmbench runs the trials of `warren bench vmm`: real, jailed Firecracker with a tiny guest, through
-// hostd's own slots, captures and volume server, and through nothing but its driver as the floor.
+// hostd's own slots, captures and storage server, and through nothing but its driver as the floor.
 package vmmbench
 
 import (
@@ -35,7 +35,7 @@ type Config struct {
 
 // Run speaks the protocol of floorrpc.TinyTrial, until the end of its input.
 func Run(ctx context.Context, cfg Config, requests io.Reader, replies io.Writer) (err error) {
-	runtime.LockOSThread() // the volume server ends with the thread that starts it
+	runtime.LockOSThread() // the storage server ends with the thread that starts it
 	defer runtime.UnlockOSThread()
 	state := kvm.Probe()
 	if state.Kind == kvm.Absent {

@@ -60,13 +60,13 @@ func openWarren(ctx context.Context, maker *slot.Maker, driver vmm.Driver, kerne
 	if err := w.server.Start(); err != nil {
 		return nil, err
 	}
-	volumes := slot.Served{Dir: maker.Dir, Client: storageapi.NewClient(maker.Dir)}
-	if err = configure(ctx, volumes); err == nil {
-		volumes.Block, err = block.Choose(ctx, volumes, front, maker.Logger)
+	files := slot.ServedFiles{Dir: maker.Dir, Client: storageapi.NewClient(maker.Dir)}
+	if err = configure(ctx, files); err == nil {
+		files.Block, err = block.Choose(ctx, files, front, maker.Logger)
 	}
-	maker.Driver, maker.Volumes = w.driver, volumes
+	maker.Driver, maker.Files = w.driver, files
 	pool := slot.NewPool(maker, daemon.DefaultSpareSlots, daemon.DefaultResumeSlots)
-	w.host = &microvm.Host{Slots: pool, Class: driver.Class(), Kernel: kernel, Volumes: volumes.Client, Logger: maker.Logger, NoAgents: true}
+	w.host = &microvm.Host{Slots: pool, Class: driver.Class(), Kernel: kernel, Storage: files.Client, Logger: maker.Logger, NoAgents: true}
 	if ctx, w.stop = context.WithCancel(ctx); err != nil {
 		return nil, errors.Join(err, w.close())
 	}
@@ -74,24 +74,24 @@ func openWarren(ctx context.Context, maker *slot.Maker, driver vmm.Driver, kerne
 	return w, nil
 }
 
-// configure waits for the volume server, and gives it the guests' disk.
-func configure(ctx context.Context, volumes slot.Served) error {
+// configure waits for the storage server, and gives it the guests' disk.
+func configure(ctx context.Context, files slot.ServedFiles) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	config := storageapi.Config{ClusterID: "bench", Store: filepath.Join(volumes.Dir, "store"), CacheBytes: daemon.DefaultCacheBytes}
+	config := storageapi.Config{ClusterID: "bench", Store: filepath.Join(files.Dir, "store"), CacheBytes: daemon.DefaultCacheBytes}
 	for {
-		_, err := storageapi.Configure.Call(ctx, volumes.Client, config)
+		_, err := storageapi.Configure.Call(ctx, files.Client, config)
 		if err == nil {
 			break
 		} else if !await.Sleep(ctx, 20*time.Millisecond) {
-			return fmt.Errorf("configure the volume server: %w", err)
+			return fmt.Errorf("configure the storage server: %w", err)
 		}
 	}
-	image := filepath.Join(volumes.Dir, "disk")
+	image := filepath.Join(files.Dir, "disk")
 	if err := os.WriteFile(image, make([]byte, diskMiB<<20), 0o600); err != nil {
 		return err
 	}
-	_, err := storageapi.Import.Call(ctx, volumes.Client, storageapi.ImportRequest{Capture: diskCapture, Path: image, Meta: microvm.Meta{}.Encode()})
+	_, err := storageapi.Import.Call(ctx, files.Client, storageapi.ImportRequest{Capture: diskCapture, Path: image, Meta: microvm.Meta{}.Encode()})
 	return err
 }
 
@@ -122,7 +122,7 @@ func (w *warren) prepare(_ context.Context, from saved) error {
 }
 
 func (w *warren) restore(ctx context.Context, from saved) (*guest, error) {
-	source, err := microvm.Describe(ctx, w.host.Volumes, from.name)
+	source, err := microvm.Describe(ctx, w.host.Storage, from.name)
 	if err != nil {
 		return nil, err
 	}
@@ -149,7 +149,7 @@ func (w *warren) capture(ctx context.Context, kind captureKind) (name string, st
 // finish waits for the upload, so that a restore reads from the cache, as most do. It also has the disk
 // written, or the kernel would do that during some later step, on either side.
 func (w *warren) finish(ctx context.Context) error {
-	_, err := hostrpc.WaitDurable.Call(ctx, w.host.Volumes, hostrpc.CaptureRef{Capture: w.uploading})
+	_, err := hostrpc.WaitDurable.Call(ctx, w.host.Storage, hostrpc.CaptureRef{Capture: w.uploading})
 	syscall.Sync()
 	return err
 }
@@ -163,6 +163,6 @@ func (w *warren) destroy() error {
 }
 
 func (w *warren) discard(ctx context.Context, names []string) error {
-	_, err := hostrpc.Forget.Call(ctx, w.host.Volumes, hostrpc.CaptureList{Captures: names})
+	_, err := hostrpc.Forget.Call(ctx, w.host.Storage, hostrpc.CaptureList{Captures: names})
 	return err
 }

@@ -12,7 +12,7 @@ import (
 	"strings"
 )
 
-// closedRanges hold clouds' metadata services that are not link-local. Nothing opens them.
+// closedRanges hold clouds' metadata services that are not link-local. No --allow-registry entry opens them.
 var closedRanges = []netip.Prefix{
 	netip.MustParsePrefix("0.0.0.0/8"),
 	netip.MustParsePrefix("100.100.100.200/32"),
@@ -111,7 +111,7 @@ func (t target) String() string { return net.JoinHostPort(t.host, strconv.Itoa(i
 // addressRules say which addresses a request may go to.
 type addressRules struct {
 	allowed []Allowed
-	// unscreened lists every address.
+	// unscreened allows every private address, as if --allow-registry listed it.
 	unscreened bool
 	// trusted is for a server that the operator chose, a mirror or a proxy. It needs no entry.
 	trusted bool
@@ -147,7 +147,8 @@ func (r addressRules) check(t target, ip netip.Addr) error {
 	case ip.IsPrivate() || within(privateRanges, ip):
 		return unlisted("at a private address")
 	}
-	// A service of the host's that a firewall hides from the internet is not hidden from hostd.
+	// Refuse the host's own public addresses too. A firewall that hides a service from the internet does not hide it from
+	// hostd.
 	own, err := net.InterfaceAddrs()
 	if err != nil {
 		return fmt.Errorf("list the host's addresses: %w", err)

@@ -14,7 +14,7 @@ const (
 	// A registry that limits the rate is given longer than one that fails.
 	maxLimitedTries = 9
 	maxFailedTries  = 4
-	// longestWait is the most that a Retry-After is honoured for. One that asks for more is final.
+	// longestWait is the longest Retry-After that is honoured. A reply that asks for more fails the request.
 	longestWait = 2 * time.Minute
 )
 

@@ -16,7 +16,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/imageref"
 )
 
-// maxCuts bounds how often in a row a download is taken up again without having got further.
+// maxCuts bounds how often in a row a download is resumed without making progress.
 const maxCuts = 5
 
 // Download gives a layer's blob to consume, and succeeds only if its size and digest are right.

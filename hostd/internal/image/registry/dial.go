@@ -21,7 +21,7 @@ const (
 	maxHandshakeBytes = 1 << 20
 )
 
-// route is what a dial needs to know of its request, in whose context it is.
+// route is what a dial needs to know about its request. It travels in the request's context.
 type route struct {
 	target
 	// proxy is the operator's, if the request goes through it.
@@ -54,7 +54,8 @@ func (r addressRules) dial(ctx context.Context, network, address string) (net.Co
 	return dialer.DialContext(ctx, network, address)
 }
 
-// checkBehindProxy looks the name up too. The proxy may choose any of its addresses, so all must pass.
+// checkBehindProxy resolves and checks a name that the proxy will dial. The proxy may choose any of its addresses, so all
+// must pass.
 func (r addressRules) checkBehindProxy(ctx context.Context, t target) error {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()

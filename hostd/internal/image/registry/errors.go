@@ -39,19 +39,19 @@ func refuseAddress(format string, args ...any) error {
 	return addressError{refuse(ErrAddress, format, args...)}
 }
 
-// consumerError is a failure of the caller's own, which another source would not mend.
+// consumerError is an error from Download's consume function. Trying another mirror would not help.
 type consumerError struct{ error }
 
 func (e consumerError) Unwrap() error { return e.error }
 
-// explain gives an error its kind.
+// explain wraps an error in one of the kinds above, and removes what must not be shown.
 func (e endpoint) explain(err error) error {
 	if err == nil || errors.As(err, new(consumerError)) {
 		return err
 	}
 	reply, ok := errors.AsType[*transport.Error](err)
 	if !ok {
-		// A URL that a registry redirects to often holds a signature.
+		// Drop URLs from the error, since one that a registry redirects to often holds a signature.
 		for u := new(url.Error); errors.As(err, &u); {
 			err = u.Err
 		}
@@ -62,7 +62,7 @@ func (e endpoint) explain(err error) error {
 		if errors.As(err, new(rpc.Code)) {
 			return err
 		}
-		// The libraries put what a server sent in quotes, or on a line of its own.
+		// Cut what the server sent, which the libraries put in quotes or on a line of its own.
 		text := err.Error()
 		if i := strings.IndexAny(text, "\"\n"); i >= 0 {
 			text = text[:i]

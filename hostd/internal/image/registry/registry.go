@@ -49,7 +49,7 @@ type Client struct {
 	// local serves images whose names are on loopback, trusted serves mirrors, and remote all else.
 	local, trusted, remote *http.Transport
 	proxy                  func(*http.Request) (*url.URL, error)
-	// firstWait begins a back-off.
+	// firstWait is the first delay of a back-off.
 	firstWait time.Duration
 }
 
@@ -59,7 +59,7 @@ func New(mirrors []Mirror, allowed []Allowed, logger *slog.Logger) *Client {
 	return newWithRules(mirrors, addressRules{allowed: allowed}, logger)
 }
 
-// NewUnscreened returns a client for which every private address counts as listed.
+// NewUnscreened returns a client that may connect to every private address.
 func NewUnscreened(mirrors []Mirror, logger *slog.Logger) *Client {
 	return newWithRules(mirrors, addressRules{unscreened: true}, logger)
 }
@@ -132,7 +132,7 @@ func (c *Client) open(ctx context.Context, e endpoint) (*session, error) {
 	if e.login != (hostrpc.RegistryLogin{}) {
 		auth = authn.FromConfig(authn.AuthConfig{Username: e.login.Username, Password: e.login.Password, IdentityToken: e.login.IdentityToken})
 	}
-	// The next place to ask is better than a wait for a mirror.
+	// A busy mirror is not retried, since asking the next endpoint is quicker.
 	var inner http.RoundTripper = guard{client: c, endpoint: e}
 	if !e.mirror {
 		inner = backOff{next: inner, first: c.firstWait}

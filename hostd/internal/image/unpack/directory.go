@@ -25,7 +25,7 @@ type directory struct {
 	fd    int
 	inode uint64
 	times [2]unix.Timespec
-	// claimed says that its ancestors are among the layer's own names.
+	// claimed says that its ancestors are recorded in applier.own.
 	claimed bool
 }
 
@@ -135,8 +135,8 @@ func isDirectory(dir int, name string) bool {
 	return unix.Fstatat(dir, name, &stat, unix.AT_SYMLINK_NOFOLLOW) == nil && stat.Mode&unix.S_IFMT == unix.S_IFDIR
 }
 
-// entryKey is a name in a directory, in constant space. A directory that has something of the
-// layer's below it is recorded as itself, with no name.
+// entryKey identifies a name in a directory, in constant space. A directory that holds something of this layer's is
+// recorded by its own inode, with no name.
 type entryKey struct{ inode, name uint64 }
 
 var nameSeed = maphash.MakeSeed()

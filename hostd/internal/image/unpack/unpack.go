@@ -59,7 +59,7 @@ func Apply(ctx context.Context, root *os.File, r io.Reader) (err error) {
 	}
 }
 
-// blame marks the errors that the layer has caused, and not the disk.
+// blame wraps in ErrMalformed the errors that the layer caused, and leaves those of the disk as they are.
 func blame(err error) error {
 	errno, _ := errors.AsType[unix.Errno](err)
 	if slices.Contains([]unix.Errno{
@@ -159,7 +159,7 @@ func (a *applier) create(dir int, name string, h *tar.Header, content io.Reader)
 
 var zeros [bufferBytes]byte
 
-// fill leaves long runs of zeros as holes.
+// fill writes a file's content, and leaves long runs of zeros as holes.
 func (a *applier) fill(f *os.File, content io.Reader, size int64) error {
 	for offset := int64(0); offset < size; {
 		part := a.buf[:min(int64(len(a.buf)), size-offset)]

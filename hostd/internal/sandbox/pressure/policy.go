@@ -36,8 +36,8 @@ const (
 
 	// MinIdle is how long a sandbox must have been idle to be paused as such.
 	MinIdle = 5 * time.Second
-	// Patience is how long a guest stays frozen before a busy one is paused to make room.
-	Patience = 30 * time.Second
+	// MaxFreeze is how long a guest stays frozen before a busy one is paused to make room.
+	MaxFreeze = 30 * time.Second
 )
 
 // Reading is the state of the host's memory, in bytes. Page cache counts as available.
@@ -47,7 +47,7 @@ type Reading struct {
 	Rise int64
 }
 
-// capacity leaves out what other programs have taken.
+// capacity is the memory that sandboxes can have: the limit, less what other programs have taken.
 func (r Reading) capacity() int64 { return r.Used + r.Available }
 
 // step is the unit of the thresholds.
@@ -55,7 +55,7 @@ func (r Reading) step() int64 { return min(max(r.capacity()/20, minStepBytes), m
 
 func (r Reading) level() Level { return Level(min(max(5-r.Available/r.step(), 0), int64(Freezing))) }
 
-// Interval is how soon to read again, so that the last step is not crossed unseen.
+// Interval returns how soon to read again, so that guests cannot use up the last step between two readings.
 func (r Reading) Interval() time.Duration {
 	seconds := float64(r.Available-r.step()) / float64(2*growthPerCPU*int64(runtime.NumCPU()))
 	return time.Duration(min(max(seconds, 0.01), 1) * float64(time.Second))
@@ -71,7 +71,7 @@ type Guest struct {
 	Called bool
 	// Idle is how long it has had no request and done no work.
 	Idle time.Duration
-	// Order is the one in force, and FrozenFor how long that has had it frozen.
+	// Order is the order in force, and FrozenFor how long the guest has been frozen by it.
 	Order
 	FrozenFor time.Duration
 }
@@ -104,14 +104,14 @@ func (p Plan) Admits(starting int, resume bool) bool {
 func Decide(r Reading, guests []Guest) Plan {
 	p := Plan{Reading: r, Level: r.level(), Orders: make([]Order, len(guests))}
 	wanted := p.freeze(guests)
-	// Pausing goes on until sandboxes are admitted again, so that it does not flutter at a threshold.
+	// Once begun, pausing goes on until sandboxes are admitted again, so that it does not start and stop at one threshold.
 	if p.Level < Pausing && (p.Level < Refusing || !slices.ContainsFunc(guests, func(g Guest) bool { return g.Evict == hostrpc.EvictIdle })) {
 		return p
 	}
 	missing := max(wanted, 4*r.step()) - r.Available
 	missing = p.evict(guests, missing, hostrpc.EvictIdle, func(a, b Guest) int { return cmp.Compare(b.Idle, a.Idle) })
 
-	overdue := slices.ContainsFunc(guests, func(g Guest) bool { return g.FrozenFor >= Patience })
+	overdue := slices.ContainsFunc(guests, func(g Guest) bool { return g.FrozenFor >= MaxFreeze })
 	if p.Level == Freezing && (overdue || r.Available < r.step()/4) {
 		p.evict(guests, missing, hostrpc.EvictBusy, func(a, b Guest) int {
 			return cmp.Or(trueFirst(!a.Called, !b.Called), cmp.Compare(b.Private, a.Private))
@@ -125,10 +125,10 @@ func Decide(r Reading, guests []Guest) Plan {
 // The largest may go on until the last step. If all grew together, none could finish and give its
 // memory back; so while use is rising fast, the others stop early enough to leave it room.
 func (p *Plan) freeze(guests []Guest) (wanted int64) {
-	hungry := func(g Guest) bool { return g.Growing || g.Freeze }
+	growing := func(g Guest) bool { return g.Growing || g.Freeze }
 	first := -1
 	for i, g := range guests {
-		if hungry(g) && (first < 0 || g.Private > guests[first].Private) {
+		if growing(g) && (first < 0 || g.Private > guests[first].Private) {
 			first = i
 		}
 	}
@@ -137,15 +137,15 @@ func (p *Plan) freeze(guests []Guest) (wanted int64) {
 	}
 	needed := 2*p.step() + max(0, min(guests[first].Configured-guests[first].Private, p.Rise, p.capacity()/2))
 	for i, g := range guests {
-		if hungry(g) && (p.Available < p.step() || p.Available < needed && i != first) {
+		if growing(g) && (p.Available < p.step() || p.Available < needed && i != first) {
 			p.Orders[i].Freeze, p.Level, wanted = true, Freezing, needed
 		}
 	}
 	return wanted
 }
 
-// evict orders guests out until they free the missing bytes, and returns what is still missing.
-// Those that have that order already come first, since their pause may have begun.
+// evict orders guests to be paused until they free the missing bytes, and returns what is still missing. Those that have
+// that order already come first, since their pause may have begun.
 func (p *Plan) evict(guests []Guest, missing int64, kind hostrpc.Eviction, order func(a, b Guest) int) int64 {
 	var candidates []int
 	for i, g := range guests {

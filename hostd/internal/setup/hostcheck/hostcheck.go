@@ -103,7 +103,7 @@ func checkRoot(root bool) Result {
 	return Result{"root", OK, "running as root", ""}
 }
 
-// checkLoop only warns, since all but the conversion of images works without loop devices.
+// checkLoop checks for loop devices. It only warns, since only the conversion of images needs them.
 func checkLoop() Result {
 	r := checkDevice("loop", "/dev/loop-control")
 	if r.Status == Fail {

@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// checkKVM says what follows from the state of KVM for the value of --vmm.
+// checkKVM judges the state of KVM, given the value of --vmm.
 func checkKVM(state KVMState, flag string, root, customKernel bool) Result {
 	const emulator = "the emulator, which is slow and not a security boundary"
 	fix := "turn on virtualization in the firmware (in a VM, nested virtualization), then modprobe kvm_intel or kvm_amd"

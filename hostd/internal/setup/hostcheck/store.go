@@ -14,7 +14,7 @@ import (
 
 const storeTimeout = 30 * time.Second
 
-// Store asks the volume server that runs in the data directory whether its store is the cluster's.
+// Store asks the storage server that runs in the data directory whether its store is the cluster's.
 func Store(ctx context.Context, dataDir string) Result {
 	const name = "store"
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
@@ -26,11 +26,11 @@ func Store(ctx context.Context, dataDir string) Result {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, unix.ECONNREFUSED), errors.Is(err, rpc.NotFound):
 		return Result{name, OK, "none is in use in " + dataDir, ""}
 	case errors.As(err, new(*rpc.Error)):
-		return Result{name, Fail, err.Error(), "check hostd's --store, and the volume server's AWS_* variables"}
+		return Result{name, Fail, err.Error(), "check hostd's --store, and the storage server's AWS_* variables"}
 	case err != nil:
-		return Result{name, Warn, "the volume server cannot be asked: " + err.Error(), "use sudo, and give the --data-dir that hostd has"}
+		return Result{name, Warn, "the storage server cannot be asked: " + err.Error(), "use sudo, and give the --data-dir that hostd has"}
 	case why != "":
-		return Result{name, Fail, why, "mount the cluster's store, or give it to hostd as --store and restart the volume server; `warren host list` may say more"}
+		return Result{name, Fail, why, "mount the cluster's store, or give it to hostd as --store and restart the storage server; `warren host list` may say more"}
 	case status.Told.ID == "":
 		return Result{name, Warn, "the cluster has not adopted " + status.Location + " or any other store", "see `warren host list`"}
 	case status.Full:

@@ -29,7 +29,7 @@ func checkKernel(release string) Result {
 	return Result{"kernel", OK, "Linux " + release, ""}
 }
 
-// checkDevice opens the device of a module, since a node says nothing of the driver behind it.
+// checkDevice opens a module's device, since the node can exist without its driver.
 func checkDevice(module, path string) Result {
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {

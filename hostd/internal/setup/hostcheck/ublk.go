@@ -5,7 +5,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 )
 
-// Block checks the front end for drives that --block names. Only ublk itself needs ublk.
+// Block checks the front end for drives that --block names. Only --block ublk fails without ublk.
 func Block(flag storageapi.Block) Result {
 	if flag == storageapi.FUSE {
 		return Result{"block", OK, "drives are served over FUSE", ""}

@@ -3,11 +3,11 @@ package cache
 // MaxAheadBytes is how far ahead of one reader it is worth fetching, for a cache of this size.
 func (c *Cache) MaxAheadBytes() int64 { return c.Capacity() / 8 }
 
-// FetchAhead starts to fetch the chunks from first to last, which nobody has asked for yet. It never
-// waits, and reports whether each is now cached or on its way. No read fails because such a fetch did.
+// FetchAhead starts to fetch the chunks from first to last, which nobody has asked for yet. It never waits, and reports
+// whether each is now cached or on its way. No read fails because such a fetch did.
 //
-// It leaves half of the turns to reads. Chunks that were fetched ahead and are still unread may take a
-// quarter of the cache, or as much as is unused.
+// It leaves half of the concurrent fetches to reads. Chunks that were fetched ahead and are still unread may take a quarter
+// of the cache, or as much as is unused.
 func (s *Set) FetchAhead(src Source, first, last int) bool {
 	c, turns := s.cache, s.cache.turns(src)
 	c.mu.Lock()

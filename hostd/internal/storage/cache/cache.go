@@ -40,8 +40,8 @@ var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 // Key names a set of chunks. The same key must always mean the same bytes.
 type Key [16]byte
 
-// Cache is the set of cells. It evicts by second chance: the chunk that has gone unread for a
-// whole turn of the cells goes first.
+// Cache is the set of cells. It evicts by the clock algorithm: the first chunk that the hand finds unread since its last
+// pass.
 type Cache struct {
 	data, table *os.File
 	capacity    int          // cells

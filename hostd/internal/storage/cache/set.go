@@ -28,7 +28,7 @@ type Source interface {
 	Matches(chunk int, data []byte) bool
 }
 
-// Separate is a Source whose fetches take turns of its own, and none of those that the others share.
+// Separate is a Source that bounds its fetches with a semaphore of its own, instead of the cache's.
 type Separate interface{ Turns() chan struct{} }
 
 // Set is the chunks of one key, read as one array of blocks.
@@ -43,7 +43,7 @@ type Set struct {
 	flights map[int]*flight
 }
 
-// flight is a fetch, which all who want its chunks wait for.
+// flight is a fetch in progress. Every reader of its chunks waits for it.
 type flight struct {
 	first, n int
 	ahead    bool // FetchAhead began it, and took its turn
@@ -200,7 +200,7 @@ func (s *Set) launch(src Source, f *flight) {
 	for i := range f.n {
 		s.flights[f.first+i] = f
 	}
-	s.cache.fetches.Go(func() { s.fly(src, f) })
+	s.cache.fetches.Go(func() { s.runFlight(src, f) })
 }
 
 // turns returns the semaphore that bounds a source's fetches.
@@ -211,7 +211,7 @@ func (c *Cache) turns(src Source) chan struct{} {
 	return c.fetching
 }
 
-func (s *Set) fly(src Source, f *flight) {
+func (s *Set) runFlight(src Source, f *flight) {
 	c := s.cache
 	turns := c.turns(src)
 	if !f.ahead {

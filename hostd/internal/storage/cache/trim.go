@@ -13,8 +13,8 @@ const trimBatch = 4096
 // stay on the disk. Calls must not overlap.
 func (c *Cache) Trim(calls uint32) {
 	for first := 0; ; first += trimBatch {
-		cold, more := c.age(first, calls)
-		for cell, n := range consecutive.Runs(cold) {
+		unread, more := c.age(first, calls)
+		for cell, n := range consecutive.Runs(unread) {
 			_ = unix.Fadvise(int(c.data.Fd()), int64(cell)*ChunkBytes, int64(n)*ChunkBytes, unix.FADV_DONTNEED) // only advice
 		}
 		if !more {
@@ -23,15 +23,15 @@ func (c *Cache) Trim(calls uint32) {
 	}
 }
 
-// age counts a call against one batch of cells, and returns those that have just become cold. It
-// returns each twice, since the first advice only starts the writing of a dirty page.
-func (c *Cache) age(first int, calls uint32) (cold []int, more bool) {
+// age counts a call of Trim against one batch of cells, and returns those that have just gone unread for that many calls.
+// It returns each twice, since the first advice only starts the writing of a dirty page.
+func (c *Cache) age(first int, calls uint32) (unread []int, more bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for cell := first; cell < min(first+trimBatch, len(c.cells)); cell++ {
 		if e := c.cells[cell]; e != nil && e.unread.Load() <= calls && e.unread.Add(1) >= calls {
-			cold = append(cold, cell)
+			unread = append(unread, cell)
 		}
 	}
-	return cold, first+trimBatch < len(c.cells)
+	return unread, first+trimBatch < len(c.cells)
 }

@@ -12,8 +12,8 @@ func TestOnlyUnreadChunksGoColdAndTheyStayCached(t *testing.T) {
 	unread := []int{set.entries[0].Load().cell, set.entries[2].Load().cell}
 	for call, want := range [][]int{nil, unread, unread, nil} {
 		src.read(t, set, ChunkBytes, BlockBytes)
-		if cold, _ := set.cache.age(0, 2); !slices.Equal(cold, want) {
-			t.Errorf("call %d: cells %v are cold, want %v", call+1, cold, want)
+		if unread, _ := set.cache.age(0, 2); !slices.Equal(unread, want) {
+			t.Errorf("call %d: cells %v are cold, want %v", call+1, unread, want)
 		}
 	}
 	src.read(t, set, 0, len(src.data))

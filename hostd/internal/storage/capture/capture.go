@@ -14,7 +14,7 @@ import (
 
 const parallelReads = 64
 
-// Part is one volume of an open capture. The zero Part is absent.
+// Part is one drive, the memory or the device state of an open capture. The zero Part is absent.
 type Part struct {
 	Stack *layered.Stack
 	Bytes int64
@@ -33,7 +33,7 @@ func (p Part) chain() Chain {
 	return c
 }
 
-// Capture is the volumes of a capture, ready to read. It has a reference to each stack.
+// Capture is an open capture, ready to read. It has a reference to the stack of each part.
 type Capture struct {
 	Drives        []Part
 	Memory, State Part
@@ -65,30 +65,30 @@ func (c *Capture) Release() {
 }
 
 // openLayers returns a reference to each layer, or to none.
-func (k *Keeper) openLayers(ctx context.Context, ids []layer.ID) ([]*layer.Layer, error) {
+func (mgr *Manager) openLayers(ctx context.Context, ids []layer.ID) ([]*layer.Layer, error) {
 	layers := make([]*layer.Layer, len(ids))
 	g, ctx := errgroup.WithContext(ctx)
 	g.SetLimit(parallelReads)
 	for i, id := range ids {
 		g.Go(func() (err error) {
-			layers[i], err = k.lib.Open(ctx, id)
+			layers[i], err = mgr.lib.Open(ctx, id)
 			return err
 		})
 	}
 	if err := g.Wait(); err != nil {
-		k.lib.Release(slices.DeleteFunc(layers, func(l *layer.Layer) bool { return l == nil })...)
+		mgr.lib.Release(slices.DeleteFunc(layers, func(l *layer.Layer) bool { return l == nil })...)
 		return nil, err
 	}
 	return layers, nil
 }
 
 // assemble opens a manifest's layers and builds their merged indexes.
-func (k *Keeper) assemble(ctx context.Context, m *Manifest) (*Capture, error) {
-	layers, err := k.openLayers(ctx, layersOf(m.chains()...))
+func (mgr *Manager) assemble(ctx context.Context, m *Manifest) (*Capture, error) {
+	layers, err := mgr.openLayers(ctx, layersOf(m.chains()...))
 	if err != nil {
 		return nil, fmt.Errorf("open capture %s: %w", m.ID, err)
 	}
-	defer k.lib.Release(layers...)
+	defer mgr.lib.Release(layers...)
 	parts := make([]Part, len(m.Drives)+2)
 	c := &Capture{Drives: parts[:len(m.Drives)]}
 	rest := layers
@@ -97,11 +97,11 @@ func (k *Keeper) assemble(ctx context.Context, m *Manifest) (*Capture, error) {
 		rest = rest[len(own):]
 		for _, l := range own {
 			if e := l.Extents(); len(e) > 0 && int64(e[len(e)-1].End()-1)*layer.BlockBytes >= chain.Bytes {
-				err = rpc.Errorf(rpc.Damaged, "layer %s reaches past the end of its volume in capture %s", l.ID(), m.ID)
+				err = rpc.Errorf(rpc.Damaged, "layer %s reaches past the end of its drive or memory in capture %s", l.ID(), m.ID)
 			}
 		}
 		if i < len(m.Drives) || m.Memory.Bytes > 0 {
-			parts[i] = Part{Stack: k.pool.NewStack(own, chain.Shared), Bytes: chain.Bytes, ReadOnly: chain.ReadOnly}
+			parts[i] = Part{Stack: mgr.pool.NewStack(own, chain.Shared), Bytes: chain.Bytes, ReadOnly: chain.ReadOnly}
 		}
 	}
 	c.Memory, c.State = parts[len(m.Drives)], parts[len(m.Drives)+1]

@@ -31,14 +31,14 @@ type condemnedRecord struct {
 type grace struct {
 	period time.Duration
 	now    time.Time
-	// before is what the last sweep kept, and after what this one keeps. What is referenced again is
-	// not in after, so its period starts anew if it is ever condemned again.
+	// before is what the last sweep kept, and after what this one keeps. An object that is referenced again is left out of
+	// after, so its grace period starts anew if it becomes garbage again.
 	before, after map[string]int64
-	// awaited holds the times of the sweeps whose finds a lost host may yet need.
+	// awaited holds the times of the sweeps whose garbage is kept, because a lost host may come back and need it.
 	awaited map[int64]bool
 }
 
-// await keeps what the first sweep after a host's loss has found, which may be this one.
+// await keeps the garbage that was found by the first sweep after a host's loss. That may be this sweep.
 func (g *grace) await(lostAt time.Time) {
 	first := g.now.UnixMilli()
 	for _, since := range g.before {
@@ -76,33 +76,34 @@ func (g *grace) due() (first time.Time) {
 	return first
 }
 
-// readCondemned returns nothing for a record that it cannot use, which only lengthens the periods.
-func (k *Keeper) readCondemned(ctx context.Context) (map[string]int64, error) {
-	data, err := k.cfg.Store.Get(ctx, store.CondemnedKey, maxCondemnedBytes)
+// readCondemned returns when each object was first found unreferenced. An unusable record counts as empty, which only
+// lengthens the grace periods.
+func (mgr *Manager) readCondemned(ctx context.Context) (map[string]int64, error) {
+	data, err := mgr.cfg.Store.Get(ctx, store.CondemnedKey, maxCondemnedBytes)
 	if err != nil && !errors.Is(err, rpc.Damaged) {
 		return nil, err
 	}
 	var r condemnedRecord
-	if json.Unmarshal(data, &r) != nil || r.Version != condemnedVersion || r.Collector != k.cfg.Store.Status().Told.Collector {
+	if json.Unmarshal(data, &r) != nil || r.Version != condemnedVersion || r.Collector != mgr.cfg.Store.Status().Told.Collector {
 		r.Since = nil
 	}
 	return r.Since, nil
 }
 
-// writeCondemned needs no room in the store if nothing is kept.
-func (k *Keeper) writeCondemned(ctx context.Context, g *grace) error {
+// writeCondemned stores what this sweep kept. If that is nothing it deletes the record, which works in a full store.
+func (mgr *Manager) writeCondemned(ctx context.Context, g *grace) error {
 	if len(g.after) == 0 {
-		return k.cfg.Store.Delete(ctx, []store.Object{{Key: store.CondemnedKey}})
+		return mgr.cfg.Store.Delete(ctx, []store.Object{{Key: store.CondemnedKey}})
 	}
 	if maps.Equal(g.before, g.after) {
 		return nil
 	}
-	data, err := json.Marshal(condemnedRecord{condemnedVersion, k.cfg.Store.Status().Told.Collector, g.after})
+	data, err := json.Marshal(condemnedRecord{condemnedVersion, mgr.cfg.Store.Status().Told.Collector, g.after})
 	if err != nil {
 		return err
 	}
-	if err := k.cfg.Store.CheckMayDelete(ctx); err != nil {
+	if err := mgr.cfg.Store.CheckMayDelete(ctx); err != nil {
 		return err
 	}
-	return k.cfg.Store.Put(ctx, store.CondemnedKey, data)
+	return mgr.cfg.Store.Put(ctx, store.CondemnedKey, data)
 }

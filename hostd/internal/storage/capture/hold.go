@@ -27,7 +27,7 @@ type hold struct {
 	done   chan struct{}      // closed when the upload has ended, with err
 	err    error
 
-	durable bool // guarded by Keeper.mu
+	durable bool // guarded by Manager.mu
 }
 
 func (h *hold) layerIDs() []layer.ID {
@@ -40,7 +40,7 @@ func (h *hold) layerIDs() []layer.ID {
 // Commit records a capture so that it survives the process, and starts to upload it. It writes
 // only the new layers' extents and the manifest, and syncs nothing. It takes its own references.
 // If the capture comes from a slot, pin is that slot's, and moves on to the new layers.
-func (k *Keeper) Commit(id string, c *Capture, meta json.RawMessage, pin *Pin) error {
+func (mgr *Manager) Commit(id string, c *Capture, meta json.RawMessage, pin *Pin) error {
 	m := &Manifest{ID: id, Memory: c.Memory.chain(), State: c.State.chain(), Meta: meta}
 	for _, d := range c.Drives {
 		m.Drives = append(m.Drives, d.chain())
@@ -57,44 +57,44 @@ func (k *Keeper) Commit(id string, c *Capture, meta json.RawMessage, pin *Pin) e
 			}
 		}
 	}
-	if err := k.reserve(id); err != nil {
+	if err := mgr.reserve(id); err != nil {
 		return err
 	}
-	if err = k.save(h); err != nil {
+	if err = mgr.save(h); err != nil {
 		err = fmt.Errorf("commit capture %s: %w", id, err)
 	}
 
-	k.mu.Lock()
-	delete(k.committing, id)
+	mgr.mu.Lock()
+	delete(mgr.committing, id)
 	if err == nil {
-		k.held[id] = h
-		k.lib.Retain(h.local...)
-		k.collection.noteHold(h)
+		mgr.held[id] = h
+		mgr.lib.Retain(h.local...)
+		mgr.collection.noteHold(h)
 		if pin != nil {
 			pin.advance(m)
-			k.collection.notePin(pin)
+			mgr.collection.notePin(pin)
 		}
-		k.warm(id, &hot{manifest: m, capture: c.Retain()})
-		k.startUpload(h)
+		mgr.keepLoaded(id, &loadedCapture{manifest: m, capture: c.Retain()})
+		mgr.startUpload(h)
 	}
-	k.mu.Unlock()
+	mgr.mu.Unlock()
 	if err == nil {
-		k.cfg.Changed()
+		mgr.cfg.Changed()
 	}
 	return err
 }
 
-func (k *Keeper) reserve(id string) error {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if h := k.hot[id]; k.held[id] != nil || k.committing[id] || k.condemned[id] || h != nil && h.manifest != nil {
+func (mgr *Manager) reserve(id string) error {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	if lc := mgr.loaded[id]; mgr.held[id] != nil || mgr.committing[id] || mgr.condemned[id] || lc != nil && lc.manifest != nil {
 		return rpc.Errorf(rpc.Conflict, "capture ID %s has been used", id)
 	}
-	k.committing[id] = true
+	mgr.committing[id] = true
 	return nil
 }
 
-func (k *Keeper) save(h *hold) error {
+func (mgr *Manager) save(h *hold) error {
 	crashpoint.Reach("volumes-commit-start")
 	for _, l := range h.local {
 		if err := l.Save(); err != nil {
@@ -102,11 +102,11 @@ func (k *Keeper) save(h *hold) error {
 		}
 	}
 	crashpoint.Reach("volumes-commit-layers")
-	partial := k.path(h.id, partialSuffix)
+	partial := mgr.path(h.id, partialSuffix)
 	err := os.WriteFile(partial, h.encoded, 0o600)
 	if err == nil {
 		crashpoint.Reach("volumes-commit-partial")
-		err = os.Rename(partial, k.path(h.id, pendingSuffix))
+		err = os.Rename(partial, mgr.path(h.id, pendingSuffix))
 	}
 	if err != nil {
 		_ = os.Remove(partial)
@@ -118,28 +118,28 @@ func (k *Keeper) save(h *hold) error {
 
 // Forget ends the hold on a capture, if there is one. An upload that is under way is abandoned,
 // and the capture is then gone, but for the layers that others use.
-func (k *Keeper) Forget(ctx context.Context, id string) error {
-	k.mu.Lock()
-	h := k.held[id]
+func (mgr *Manager) Forget(ctx context.Context, id string) error {
+	mgr.mu.Lock()
+	h := mgr.held[id]
 	if h == nil {
-		k.mu.Unlock()
+		mgr.mu.Unlock()
 		return nil
 	}
 	suffix := pendingSuffix
 	if h.durable {
 		suffix = durableSuffix
 	}
-	if err := os.Remove(k.path(id, suffix)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		k.mu.Unlock()
+	if err := os.Remove(mgr.path(id, suffix)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		mgr.mu.Unlock()
 		return fmt.Errorf("forget capture %s: %w", id, err)
 	}
 	crashpoint.Reach("volumes-forget")
-	delete(k.held, id)
+	delete(mgr.held, id)
 	if !h.durable {
-		k.cool(id)
+		mgr.unload(id)
 	}
-	k.mu.Unlock()
-	k.cfg.Changed()
+	mgr.mu.Unlock()
+	mgr.cfg.Changed()
 	if h.cancel == nil {
 		return nil
 	}

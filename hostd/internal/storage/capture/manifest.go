@@ -40,7 +40,7 @@ type Manifest struct {
 	Meta   json.RawMessage `json:"meta,omitempty"`
 }
 
-// Chain is one volume of a capture.
+// Chain lists the layers of one part of a capture.
 type Chain struct {
 	Bytes int64 `json:"bytes"`
 	// Layers is in order from the lowest.

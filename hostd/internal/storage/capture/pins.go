@@ -18,9 +18,9 @@ const collectionTime = 6 * time.Hour
 // Pin keeps what one slot reads, and what its next capture builds on, from collection. It does not
 // keep the capture that the slot started from.
 type Pin struct {
-	keeper *Keeper
+	manager *Manager
 
-	// Guarded by keeper.mu:
+	// Guarded by manager.mu:
 	opening string  // the capture, until its layers are known
 	mapped  []Chain // the memory and state that the VM was restored from
 	drives  []Chain
@@ -35,9 +35,9 @@ func (p *Pin) advance(m *Manifest) {
 
 // Close ends the pin.
 func (p *Pin) Close() {
-	p.keeper.mu.Lock()
-	defer p.keeper.mu.Unlock()
-	delete(p.keeper.pins, p)
+	p.manager.mu.Lock()
+	defer p.manager.mu.Unlock()
+	delete(p.manager.pins, p)
 }
 
 // names is a set of captures and layers.
@@ -62,7 +62,7 @@ func (n names) add(other names) {
 }
 
 // collection is this host's part in a collection: all that it has held since the first step.
-// It is guarded by Keeper.mu, and is nil between collections.
+// It is guarded by Manager.mu, and is nil between collections.
 type collection struct {
 	id    string
 	begun time.Time
@@ -93,50 +93,50 @@ func (c *collection) notePin(p *Pin) {
 }
 
 // BeginCollection is the first step of a hostrpc.Collection. It ends any earlier one.
-func (k *Keeper) BeginCollection(ctx context.Context, id string, sweeper bool) error {
+func (mgr *Manager) BeginCollection(ctx context.Context, id string, sweeper bool) error {
 	c := &collection{id: id, begun: time.Now(), names: newNames()}
-	k.mu.Lock()
-	k.collection = c
-	for _, h := range k.held {
+	mgr.mu.Lock()
+	mgr.collection = c
+	for _, h := range mgr.held {
 		c.noteHold(h)
 	}
-	for p := range k.pins {
+	for p := range mgr.pins {
 		c.notePin(p)
 	}
-	k.mu.Unlock()
+	mgr.mu.Unlock()
 	if !sweeper {
 		return nil
 	}
-	if err := k.cfg.Store.CheckMayDelete(ctx); err != nil {
+	if err := mgr.cfg.Store.CheckMayDelete(ctx); err != nil {
 		return err
 	}
 	var listing []store.Object
 	for _, prefix := range [...]string{folder, layer.Folder, ""} {
-		objects, err := k.cfg.Store.List(ctx, prefix)
+		objects, err := mgr.cfg.Store.List(ctx, prefix)
 		if err != nil {
 			return err
 		}
 		listing = append(listing, objects...)
 	}
-	k.mu.Lock()
-	defer k.mu.Unlock()
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
 	c.listed, c.listing = true, listing
 	return nil
 }
 
 // current returns the collection with that ID. The caller holds mu.
-func (k *Keeper) current(id string) (*collection, error) {
-	if k.collection == nil || k.collection.id != id {
+func (mgr *Manager) current(id string) (*collection, error) {
+	if mgr.collection == nil || mgr.collection.id != id {
 		return nil, rpc.Errorf(rpc.NotFound, "collection %.80q is not under way on this host", id)
 	}
-	return k.collection, nil
+	return mgr.collection, nil
 }
 
 // Pins names all that this host has held since BeginCollection.
-func (k *Keeper) Pins(id string) (hostrpc.PinList, error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	c, err := k.current(id)
+func (mgr *Manager) Pins(id string) (hostrpc.PinList, error) {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	c, err := mgr.current(id)
 	if err != nil {
 		return hostrpc.PinList{}, err
 	}

@@ -28,9 +28,9 @@ type sweep struct {
 
 // Sweep deletes what BeginCollection listed and nothing has referred to for the grace period. All
 // that nothing refers to leaves the cache. It deletes nothing if a root's manifest cannot be read.
-func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.SweepResult, error) {
+func (mgr *Manager) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.SweepResult, error) {
 	var result hostrpc.SweepResult
-	s, err := k.plan(ctx, req)
+	s, err := mgr.plan(ctx, req)
 	if err != nil {
 		return result, fmt.Errorf("sweep, which deleted nothing: %w", err)
 	}
@@ -40,11 +40,11 @@ func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.S
 		name    string
 		objects []store.Object
 	}{{"manifests", s.manifests}, {"indexes", s.indexes}, {"packs", s.packs}} {
-		if err := k.cfg.Store.Delete(ctx, step.objects); err != nil {
+		if err := mgr.cfg.Store.Delete(ctx, step.objects); err != nil {
 			if errors.Is(err, rpc.Conflict) { // another cluster has taken over, and may open these
-				k.mu.Lock()
-				k.condemned = nil
-				k.mu.Unlock()
+				mgr.mu.Lock()
+				mgr.condemned = nil
+				mgr.mu.Unlock()
 			}
 			return result, fmt.Errorf("sweep: %w", err)
 		}
@@ -55,13 +55,13 @@ func (k *Keeper) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.S
 		crashpoint.Reach("volumes-sweep-" + step.name)
 	}
 	// This comes last, when a store that was full has room.
-	if err := k.writeCondemned(ctx, &s.grace); err != nil {
+	if err := mgr.writeCondemned(ctx, &s.grace); err != nil {
 		return result, fmt.Errorf("record what is condemned: %w", err)
 	}
 	return result, nil
 }
 
-func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, error) {
+func (mgr *Manager) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, error) {
 	s := &sweep{pinned: newNames(), kept: newNames(), grace: grace{period: req.Grace, now: req.Now, after: map[string]int64{}, awaited: map[int64]bool{}}}
 	for _, id := range append(req.Pins.Captures, req.Roots...) {
 		if err := CheckID(id); err != nil {
@@ -78,24 +78,24 @@ func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, er
 		}
 		s.pinned.layers[id] = true
 	}
-	k.mu.Lock()
-	c, err := k.current(req.ID)
+	mgr.mu.Lock()
+	c, err := mgr.current(req.ID)
 	if err == nil && !c.listed {
 		err = rpc.Errorf(rpc.Conflict, "this host is not the sweeper of collection %.80q", req.ID)
 	}
-	k.mu.Unlock()
+	mgr.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
 	if req.Grace > 0 || len(req.HostsLostAt) > 0 {
-		if s.grace.before, err = k.readCondemned(ctx); err != nil {
+		if s.grace.before, err = mgr.readCondemned(ctx); err != nil {
 			return nil, err
 		}
 	}
 	for _, at := range req.HostsLostAt {
 		s.grace.await(at)
 	}
-	if err := k.mark(ctx, s.kept, req.Roots, true); err != nil {
+	if err := mgr.mark(ctx, s.kept, req.Roots, true); err != nil {
 		return nil, err
 	}
 	listed := map[string]bool{}
@@ -104,35 +104,35 @@ func (k *Keeper) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, er
 			listed[id] = true
 		}
 	}
-	// This host's own pins count up to the instant at which the rest is condemned.
+	// Repeat until no new pins have appeared: this host's own count up to the instant at which garbage is chosen.
 	for {
-		cached := k.cfg.Cache.Keys()
-		unread, err := k.condemn(s, c, listed)
+		cached := mgr.cfg.Cache.Keys()
+		unread, err := mgr.condemn(s, c, listed)
 		if err != nil {
 			return nil, err
 		}
 		if len(unread) == 0 {
 			for _, key := range cached {
 				if !s.kept.layers[layer.ID(key)] {
-					k.cfg.Cache.Drop(key)
+					mgr.cfg.Cache.Drop(key)
 				}
 			}
 			return s, nil
 		}
-		if err := k.mark(ctx, s.kept, unread, false); err != nil {
+		if err := mgr.mark(ctx, s.kept, unread, false); err != nil {
 			return nil, err
 		}
 	}
 }
 
 // mark adds captures and their layers to kept. Unless they are required, damaged ones keep nothing.
-func (k *Keeper) mark(ctx context.Context, kept names, ids []string, required bool) error {
+func (mgr *Manager) mark(ctx context.Context, kept names, ids []string, required bool) error {
 	var mu sync.Mutex
 	g, ctx := errgroup.WithContext(ctx)
 	g.SetLimit(parallelReads)
 	for _, id := range ids {
 		g.Go(func() error {
-			m, err := k.fetchManifest(ctx, id)
+			m, err := mgr.fetchManifest(ctx, id)
 			if err != nil && (required || !errors.Is(err, rpc.Damaged)) {
 				return err
 			}
@@ -149,10 +149,10 @@ func (k *Keeper) mark(ctx context.Context, kept names, ids []string, required bo
 
 // condemn ends the collection and decides what is deleted, unless there are pinned captures in the
 // listing that are not marked yet. It returns those.
-func (k *Keeper) condemn(s *sweep, c *collection, listed map[string]bool) (unread []string, err error) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.collection != c {
+func (mgr *Manager) condemn(s *sweep, c *collection, listed map[string]bool) (unread []string, err error) {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	if mgr.collection != c {
 		return nil, rpc.Errorf(rpc.NotFound, "collection %.80q has been replaced", c.id)
 	}
 	s.pinned.add(c.names)
@@ -165,23 +165,23 @@ func (k *Keeper) condemn(s *sweep, c *collection, listed map[string]bool) (unrea
 		return unread, nil
 	}
 	s.kept.add(s.pinned)
-	k.collection, k.condemned = nil, map[string]bool{}
+	mgr.collection, mgr.condemned = nil, map[string]bool{}
 	for _, o := range c.listing {
-		if id := s.sort(o); id != "" {
-			k.condemned[id] = true
+		if id := s.classify(o); id != "" {
+			mgr.condemned[id] = true
 		}
 	}
-	for id := range k.hot {
+	for id := range mgr.loaded {
 		if !s.kept.captures[id] {
-			k.cool(id)
+			mgr.unload(id)
 		}
 	}
 	return nil, nil
 }
 
-// sort files an object for deletion if it is garbage past its grace period, and returns the capture
-// whose manifest that was. Objects with names that Warren does not make are left alone.
-func (s *sweep) sort(o store.Object) (capture string) {
+// classify adds an object to the lists for deletion if it is garbage past its grace period. If that was a manifest, it
+// returns the capture. Objects with names that Warren does not make are left alone.
+func (s *sweep) classify(o store.Object) (capture string) {
 	keep := s.kept
 	if o.Partial() {
 		keep = s.pinned // or else its writer has died

@@ -32,106 +32,106 @@ const (
 	syncAfter = 5 * time.Second
 )
 
-// stall is the last failure of an upload. It stands until the store takes another byte.
+// stall is the last failure of an upload. It counts as current until the store takes another byte.
 type stall struct {
 	err      error
 	uploaded int64
 }
 
-func (k *Keeper) startUpload(h *hold) {
-	ctx, cancel := context.WithCancel(k.ctx)
+func (mgr *Manager) startUpload(h *hold) {
+	ctx, cancel := context.WithCancel(mgr.ctx)
 	delay, hurry := context.WithTimeout(ctx, uploadDelay)
 	h.cancel, h.hurry, h.done = cancel, hurry, make(chan struct{})
-	k.work.Go(func() {
+	mgr.work.Go(func() {
 		defer cancel()
 		var syncer sync.WaitGroup
 		syncer.Go(func() {
 			select {
 			case <-time.After(syncAfter):
-				k.sync(h)
+				mgr.sync(h)
 			case <-h.done:
 			}
 		})
 		<-delay.Done()
-		h.err = k.upload(ctx, h)
+		h.err = mgr.upload(ctx, h)
 		close(h.done)
 		syncer.Wait()
 		if h.err != nil {
 			if ctx.Err() == nil {
-				k.cfg.Logger.Error("A capture can never be uploaded", "capture", h.id, "error", h.err)
+				mgr.cfg.Logger.Error("A capture can never be uploaded", "capture", h.id, "error", h.err)
 			}
 			<-ctx.Done()
-			if k.holds(h) { // the server is stopping, and the next one needs the files
-				k.sync(h)
+			if mgr.holds(h) { // the server is stopping, and the next one needs the files
+				mgr.sync(h)
 				return
 			}
 		}
-		k.lib.Release(h.local...)
+		mgr.lib.Release(h.local...)
 		h.local, h.encoded = nil, nil
 	})
 }
 
-func (k *Keeper) holds(h *hold) bool {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	return k.held[h.id] == h
+func (mgr *Manager) holds(h *hold) bool {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	return mgr.held[h.id] == h
 }
 
 // sync makes a capture that is not in the store survive a power loss.
-func (k *Keeper) sync(h *hold) {
+func (mgr *Manager) sync(h *hold) {
 	var err error
 	for _, l := range h.local {
 		err = errors.Join(err, l.Sync())
 	}
-	err = errors.Join(err, store.Sync(k.path(h.id, pendingSuffix)), store.Sync(k.dir))
+	err = errors.Join(err, store.Sync(mgr.path(h.id, pendingSuffix)), store.Sync(mgr.dir))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) { // uploaded or forgotten meanwhile
-		k.cfg.Logger.Warn("Cannot sync a capture to this host's disk", "capture", h.id, "error", err)
+		mgr.cfg.Logger.Warn("Cannot sync a capture to this host's disk", "capture", h.id, "error", err)
 	}
 }
 
 // upload tries until the capture is durable, or is found damaged, or ctx ends.
-func (k *Keeper) upload(ctx context.Context, h *hold) error {
+func (mgr *Manager) upload(ctx context.Context, h *hold) error {
 	select {
-	case k.uploads <- struct{}{}:
-		defer func() { <-k.uploads }()
+	case mgr.uploads <- struct{}{}:
+		defer func() { <-mgr.uploads }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 	var backoff store.Backoff
-	for err := k.uploadOnce(ctx, h); err != nil; {
+	for err := mgr.uploadOnce(ctx, h); err != nil; {
 		if ctx.Err() != nil || errors.Is(err, rpc.Damaged) {
 			return fmt.Errorf("upload capture %s: %w", h.id, err)
 		}
-		now := &stall{err: err, uploaded: k.cfg.Store.UploadedBytes()}
-		if last := k.stall.Swap(now); last == nil || last.uploaded != now.uploaded {
-			k.cfg.Logger.Warn("An upload failed, and will be retried", "capture", h.id, "error", err)
+		now := &stall{err: err, uploaded: mgr.cfg.Store.UploadedBytes()}
+		if last := mgr.stall.Swap(now); last == nil || last.uploaded != now.uploaded {
+			mgr.cfg.Logger.Warn("An upload failed, and will be retried", "capture", h.id, "error", err)
 		}
 		if err := backoff.Wait(ctx); err != nil {
 			return err
 		}
-		// A small read tells whether compressing again is worth it.
-		if err = k.cfg.Store.CheckOwner(ctx, k.cfg.Cluster); err != nil {
+		// Check with a small read that the store is back, before compressing the data again.
+		if err = mgr.cfg.Store.CheckOwner(ctx, mgr.cfg.Cluster); err != nil {
 			err = rpc.Errorf(rpc.Unavailable, "check the store's owner record: %v", err)
 		} else {
-			err = k.uploadOnce(ctx, h)
+			err = mgr.uploadOnce(ctx, h)
 		}
 	}
 	return nil
 }
 
-func (k *Keeper) uploadOnce(ctx context.Context, h *hold) error {
+func (mgr *Manager) uploadOnce(ctx context.Context, h *hold) error {
 	if h.manifest == nil { // all is well if it had been uploaded
-		if _, err := k.fetchManifest(ctx, h.id); err != nil {
+		if _, err := mgr.fetchManifest(ctx, h.id); err != nil {
 			return fmt.Errorf("its manifest on this host is damaged, and: %w", err)
 		}
-		return k.markDurable(h)
+		return mgr.markDurable(h)
 	}
 	if h.recovered { // a layer that is not here was either uploaded or lost
-		layers, err := k.openLayers(ctx, h.layerIDs())
+		layers, err := mgr.openLayers(ctx, h.layerIDs())
 		if err != nil {
 			return err
 		}
-		k.lib.Release(layers...)
+		mgr.lib.Release(layers...)
 	}
 	g, layerCtx := errgroup.WithContext(ctx)
 	g.SetLimit(parallelLayers)
@@ -142,45 +142,45 @@ func (k *Keeper) uploadOnce(ctx context.Context, h *hold) error {
 		return err
 	}
 	crashpoint.Reach("volumes-upload-layers")
-	if err := k.cfg.Store.Put(ctx, folder+h.id, h.encoded); err != nil {
+	if err := mgr.cfg.Store.Put(ctx, folder+h.id, h.encoded); err != nil {
 		return err
 	}
 	crashpoint.Reach("volumes-upload-manifest")
-	return k.markDurable(h)
+	return mgr.markDurable(h)
 }
 
-func (k *Keeper) markDurable(h *hold) error {
-	k.mu.Lock()
+func (mgr *Manager) markDurable(h *hold) error {
+	mgr.mu.Lock()
 	var err error
-	if k.held[h.id] == h {
-		err = os.Rename(k.path(h.id, pendingSuffix), k.path(h.id, durableSuffix))
+	if mgr.held[h.id] == h {
+		err = os.Rename(mgr.path(h.id, pendingSuffix), mgr.path(h.id, durableSuffix))
 		h.durable = err == nil || errors.Is(err, fs.ErrNotExist)
 	}
-	k.mu.Unlock()
+	mgr.mu.Unlock()
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	k.cfg.Changed()
+	mgr.cfg.Changed()
 	return nil
 }
 
 // WaitDurable returns once a capture is in the store. It returns rpc.Unavailable if uploads are
 // failing when the outage limit has passed, rpc.Damaged if the capture's data is lost, and
 // rpc.NotFound if it is neither held nor in the store.
-func (k *Keeper) WaitDurable(ctx context.Context, id string) error {
-	k.mu.Lock()
-	h := k.held[id]
+func (mgr *Manager) WaitDurable(ctx context.Context, id string) error {
+	mgr.mu.Lock()
+	h := mgr.held[id]
 	durable := h != nil && h.durable
-	k.mu.Unlock()
+	mgr.mu.Unlock()
 	if durable {
 		return nil
 	}
 	if h != nil {
-		if err := k.awaitUpload(ctx, h); err == nil || ctx.Err() != nil || k.holds(h) {
+		if err := mgr.awaitUpload(ctx, h); err == nil || ctx.Err() != nil || mgr.holds(h) {
 			return err
 		}
 	}
-	_, err := k.fetchManifest(ctx, id)
+	_, err := mgr.fetchManifest(ctx, id)
 	if errors.Is(err, store.ErrNotFound) {
 		return rpc.Errorf(rpc.NotFound, "capture %s is neither on this host nor in the store", id)
 	}
@@ -188,21 +188,21 @@ func (k *Keeper) WaitDurable(ctx context.Context, id string) error {
 }
 
 // Hurry starts a held capture's upload now and at full speed, as if someone already waited for it.
-func (k *Keeper) Hurry(id string) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if h := k.held[id]; h != nil && !h.durable && k.ctx.Err() == nil {
-		k.work.Go(func() { _ = k.awaitUpload(k.ctx, h) }) // WaitDurable gives the outcome
+func (mgr *Manager) Hurry(id string) {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	if h := mgr.held[id]; h != nil && !h.durable && mgr.ctx.Err() == nil {
+		mgr.work.Go(func() { _ = mgr.awaitUpload(mgr.ctx, h) }) // WaitDurable gives the outcome
 	}
 }
 
-func (k *Keeper) awaitUpload(ctx context.Context, h *hold) error {
+func (mgr *Manager) awaitUpload(ctx context.Context, h *hold) error {
 	h.hurry()
-	defer k.cfg.Pacer.Hurry()()
-	limit := k.cfg.Store.OutageLimit()
+	defer mgr.cfg.Pacer.Hurry()()
+	limit := mgr.cfg.Store.OutageLimit()
 	tick := time.NewTicker(limit)
 	defer tick.Stop()
-	for before := k.cfg.Store.UploadedBytes(); ; before = k.cfg.Store.UploadedBytes() {
+	for before := mgr.cfg.Store.UploadedBytes(); ; before = mgr.cfg.Store.UploadedBytes() {
 		select {
 		case <-h.done:
 			return h.err
@@ -210,7 +210,7 @@ func (k *Keeper) awaitUpload(ctx context.Context, h *hold) error {
 			return ctx.Err()
 		case <-tick.C:
 		}
-		if s := k.stall.Load(); s != nil && s.uploaded == before && before == k.cfg.Store.UploadedBytes() {
+		if s := mgr.stall.Load(); s != nil && s.uploaded == before && before == mgr.cfg.Store.UploadedBytes() {
 			return rpc.Errorf(rpc.Unavailable, "capture %s is only on its host, whose uploads have failed for %v: %v", h.id, limit, s.err)
 		}
 	}

@@ -23,7 +23,7 @@ const parallelVerifies = 4
 
 // Verify reads every byte of the captures from the store, each layer once. Missing and damaged
 // objects are problems of each capture that needs them. An outage is an error.
-func (k *Keeper) Verify(ctx context.Context, ids []string) (hostrpc.VerifyResult, error) {
+func (mgr *Manager) Verify(ctx context.Context, ids []string) (hostrpc.VerifyResult, error) {
 	var (
 		mu     sync.Mutex
 		result hostrpc.VerifyResult
@@ -41,7 +41,7 @@ func (k *Keeper) Verify(ctx context.Context, ids []string) (hostrpc.VerifyResult
 	g.SetLimit(parallelReads)
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
 		g.Go(func() error {
-			m, err := k.fetchManifest(manifestCtx, id)
+			m, err := mgr.fetchManifest(manifestCtx, id)
 			if errors.Is(err, rpc.Damaged) {
 				report([]string{id}, folder+id, err)
 				return nil
@@ -64,7 +64,7 @@ func (k *Keeper) Verify(ctx context.Context, ids []string) (hostrpc.VerifyResult
 	g.SetLimit(parallelVerifies)
 	for id, captures := range users {
 		g.Go(func() error {
-			bytes, err := k.lib.Verify(layerCtx, id, func(key string, err error) { report(captures, key, err) })
+			bytes, err := mgr.lib.Verify(layerCtx, id, func(key string, err error) { report(captures, key, err) })
 			mu.Lock()
 			defer mu.Unlock()
 			result.Layers++
@@ -83,13 +83,13 @@ func (k *Keeper) Verify(ctx context.Context, ids []string) (hostrpc.VerifyResult
 
 // FindMissing names those of the captures whose manifests are not in the store, which need not be the
 // cluster's.
-func (k *Keeper) FindMissing(ctx context.Context, ids []string) ([]string, error) {
-	if err := k.cfg.Store.CheckOwner(ctx, k.cfg.Cluster); errors.Is(err, store.ErrNotFound) {
+func (mgr *Manager) FindMissing(ctx context.Context, ids []string) ([]string, error) {
+	if err := mgr.cfg.Store.CheckOwner(ctx, mgr.cfg.Cluster); errors.Is(err, store.ErrNotFound) {
 		return ids, nil
 	} else if err != nil {
 		return nil, err
 	}
-	objects, err := k.cfg.Store.ListUnchecked(ctx, folder)
+	objects, err := mgr.cfg.Store.ListUnchecked(ctx, folder)
 	if err != nil {
 		return nil, err
 	}
@@ -100,9 +100,9 @@ func (k *Keeper) FindMissing(ctx context.Context, ids []string) ([]string, error
 	return slices.DeleteFunc(ids, func(id string) bool { return stored[folder+id] }), nil
 }
 
-// DoubtUploads makes the next Keeper in dir check and finish the uploads of all held captures. It is
-// for a host whose store has changed: what was durable in the last store may not be in this one.
-func DoubtUploads(dir string) error {
+// MarkAllPending makes the next Manager in dir check and finish the uploads of all held captures. It is for a host whose
+// store has changed: what was durable in the last store may not be in this one.
+func MarkAllPending(dir string) error {
 	dir = filepath.Join(dir, "captures")
 	entries, err := os.ReadDir(dir)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -25,11 +25,11 @@ const (
 // WorkingSet is what the restores of one template read first. All that descends from the template
 // shares it, since a guest's kernel and programs stay where they are.
 type WorkingSet struct {
-	keeper *Keeper
-	id     layer.ID
-	loaded chan struct{}
-	grown  chan struct{}
-	used   time.Time // guarded by keeper.mu
+	manager *Manager
+	id      layer.ID
+	loaded  chan struct{}
+	grown   chan struct{}
+	used    time.Time // guarded by manager.mu
 
 	mu           sync.Mutex
 	memory, disk record
@@ -72,23 +72,23 @@ func (r *record) prepend(spans []layer.Span) {
 }
 
 // WorkingSet returns that of a capture's template, or nil if it has none.
-func (k *Keeper) WorkingSet(c *Capture) *WorkingSet {
+func (mgr *Manager) WorkingSet(c *Capture) *WorkingSet {
 	if c.Memory.Stack == nil || c.Memory.Stack.Shared() == 0 {
 		return nil
 	}
 	id := c.Memory.Stack.Layers()[c.Memory.Stack.Shared()-1].ID()
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.ctx.Err() != nil {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	if mgr.ctx.Err() != nil {
 		return nil
 	}
-	w := k.workingSets[id]
+	w := mgr.workingSets[id]
 	if w == nil {
-		w = &WorkingSet{keeper: k, id: id, loaded: make(chan struct{}), grown: make(chan struct{}, 1), saved: -1}
-		if len(k.workingSets) < maxHot {
-			k.workingSets[id] = w
+		w = &WorkingSet{manager: mgr, id: id, loaded: make(chan struct{}), grown: make(chan struct{}, 1), saved: -1}
+		if len(mgr.workingSets) < maxLoaded {
+			mgr.workingSets[id] = w
 		}
-		k.work.Go(w.load)
+		mgr.work.Go(w.load)
 	}
 	w.used = time.Now()
 	return w
@@ -96,8 +96,8 @@ func (k *Keeper) WorkingSet(c *Capture) *WorkingSet {
 
 func (w *WorkingSet) load() {
 	defer close(w.loaded)
-	t, err := w.keeper.lib.ReadTouched(w.keeper.ctx, w.id)
-	// One that is missing or damaged is made anew. One that may be better than ours is left alone.
+	t, err := w.manager.lib.ReadTouched(w.manager.ctx, w.id)
+	// A missing or damaged record is made anew. One that could not be read, or has a later format, is not overwritten.
 	if err != nil && (!errors.Is(err, rpc.Damaged) || errors.Is(err, layer.ErrVersion)) {
 		return
 	}
@@ -148,11 +148,11 @@ func (w *WorkingSet) save() {
 	t := w.touched()
 	w.saved = w.memory.count + w.disk.count
 	w.mu.Unlock()
-	k := w.keeper
-	ctx, cancel := context.WithTimeout(k.ctx, saveTimeout)
+	mgr := w.manager
+	ctx, cancel := context.WithTimeout(mgr.ctx, saveTimeout)
 	defer cancel()
-	if err := k.lib.WriteTouched(ctx, w.id, t); err != nil {
-		k.cfg.Logger.Debug("Cannot store a working set", "layer", w.id, "error", err)
+	if err := mgr.lib.WriteTouched(ctx, w.id, t); err != nil {
+		mgr.cfg.Logger.Debug("Cannot store a working set", "layer", w.id, "error", err)
 	}
 }
 
@@ -160,8 +160,8 @@ func (w *WorkingSet) touched() layer.Touched {
 	return layer.Touched{Memory: slices.Clone(w.memory.spans), Disk: slices.Clone(w.disk.spans)}
 }
 
-// Recorders returns a function to call with each read of the memory, and one for the root drive.
-// Each takes note of its first reads alone, and after those costs one atomic load.
+// Recorders returns a function to call with each read of the memory, and one for the root drive. Each records only its
+// first reads, and after those costs one atomic load.
 func (w *WorkingSet) Recorders() (memory, disk func(off int64, bytes int)) {
 	return w.recorder(&w.memory), w.recorder(&w.disk)
 }
@@ -174,7 +174,7 @@ func (w *WorkingSet) recorder(r *record) func(off int64, bytes int) {
 		}
 		span := layer.Span{Block: uint32(off / layer.BlockBytes), Count: uint32((bytes + layer.BlockBytes - 1) / layer.BlockBytes)}
 		seen.Add(int64(span.Count))
-		// Advice is not worth a wait behind the reads of other sandboxes.
+		// The record is only a hint, so skip this read rather than wait for other sandboxes'.
 		if w.mu.TryLock() {
 			defer w.mu.Unlock()
 			r.add(span)
@@ -195,7 +195,7 @@ func (w *WorkingSet) Fetch(ctx context.Context, c *Capture, started func([]layer
 	t, blocks := w.touched(), w.memory.count+w.disk.count
 	w.mu.Unlock()
 	start := inOrder(t.Memory)
-	if int64(blocks)*layer.BlockBytes > w.keeper.cfg.Cache.Capacity()/4 {
+	if int64(blocks)*layer.BlockBytes > w.manager.cfg.Cache.Capacity()/4 {
 		started(start)
 		return nil
 	}

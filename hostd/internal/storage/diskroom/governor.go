@@ -23,7 +23,7 @@ const (
 	// roundGap is the least time between two rounds, however many writers ask for one.
 	roundGap      = 10 * time.Millisecond
 	parallelMoves = 4
-	// moveRetry is the rest after a failed move.
+	// moveRetry is the wait after a failed move.
 	moveRetry = 500 * time.Millisecond
 )
 
@@ -194,7 +194,7 @@ func (g *Governor) grantAllowances(r reading) time.Duration {
 		if allowance == 0 && w.capturing.Load() {
 			allowance = 1 // which admits one request
 		}
-		// More requests may wait than this admits.
+		// The allowance may not cover all waiting requests, so start the next round soon.
 		if w.grant(allowance); allowance > 0 && waiting && w.refused.Load() == 0 {
 			interval = roundGap
 		}
@@ -202,7 +202,7 @@ func (g *Governor) grantAllowances(r reading) time.Duration {
 	return interval
 }
 
-// startMoves takes the largest writers first. The caller holds mu.
+// startMoves starts to move data to the store, from the largest writers first. The caller holds mu.
 func (g *Governor) startMoves(r reading) {
 	if g.cfg.HoldsStore || r.level() < storageapi.DiskMoving || time.Since(g.failedAt) < moveRetry {
 		return

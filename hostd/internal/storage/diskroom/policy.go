@@ -8,19 +8,19 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 )
 
-// Thresholds of available bytes, in parts.
+// Thresholds of available bytes, as multiples of reading.part.
 const (
 	cacheParts = 8 // the cache leaves this much
 	moveParts  = 7
 )
 
-// Thresholds of available bytes, in steps.
+// Thresholds of available bytes, as multiples of reading.step.
 const (
 	refuseSteps = 5
 	holdSteps   = 4
-	// fileSteps is what hostd's own files leave.
+	// fileSteps is the room that hostd's own files must leave.
 	fileSteps = 3
-	// pauseSteps is what only small writers and captures may use.
+	// pauseSteps is the room that only small writers and captures may use.
 	pauseSteps = 2
 	fullSteps  = 1
 )
@@ -36,7 +36,7 @@ const (
 	// keptSteps is the room, in the smallest steps, that hostd's own files may not take from sandboxes.
 	keptSteps = 16
 
-	// fastestWrites is the bytes a second that readings must keep up with.
+	// fastestWrites is the highest rate of writing, in bytes a second, that the interval of readings allows for.
 	fastestWrites = 4 << 30
 	leastInterval = 100 * time.Millisecond
 	mostInterval  = time.Second
@@ -52,15 +52,15 @@ type reading struct {
 	local int64
 }
 
-// room is what would be available if the volume server gave up all that it can.
+// room is what would be available if the storage server gave up all that it can.
 func (r reading) room() int64 { return max(r.available+r.cache+r.local, 0) }
 
 func (r reading) leastStep() int64 { return max(min(r.size/leastStepDivisor, leastStepBytes), 1) }
 
-// part is the unit of the measures that harm nobody. They begin early, so it has no upper bound.
+// part is the unit of the thresholds for shrinking the cache and moving data. Those harm nobody, so it has no upper bound.
 func (r reading) part() int64 { return max(r.room()/parts, r.leastStep()) }
 
-// step is the unit of the measures that refuse or delay work.
+// step is the unit of the thresholds for refusing or delaying work.
 func (r reading) step() int64 { return min(r.part(), mostStepBytes) }
 
 // smallBytes is the most local data that a small writer has.

@@ -11,7 +11,7 @@ const (
 	gib = 1 << 30
 )
 
-// writing is a disk that only the volume server uses, with nothing cached.
+// writing is a disk that only the storage server uses, with nothing cached.
 func writing(size, available int64) reading {
 	return reading{size: size, available: available, local: size - available}
 }

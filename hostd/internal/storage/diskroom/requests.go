@@ -15,7 +15,7 @@ const (
 	reservationTime = 2 * time.Minute
 )
 
-// AskRoom implements volumeapi.AskRoom.
+// AskRoom implements storageapi.AskRoom.
 func (g *Governor) AskRoom(ctx context.Context) (bytes int64, _ error) {
 	var r reading
 	hopeless := func() bool { return r.room() < keptSteps*r.leastStep() }
@@ -35,7 +35,7 @@ func (g *Governor) AskRoom(ctx context.Context) (bytes int64, _ error) {
 	return r.smallBytes(), nil
 }
 
-// Reserve implements volumeapi.ReserveRoom.
+// Reserve implements storageapi.ReserveRoom.
 func (w *Writer) Reserve(ctx context.Context, bytes int64) error {
 	g := w.governor
 	g.mu.Lock()
@@ -51,7 +51,8 @@ func (w *Writer) Reserve(ctx context.Context, bytes int64) error {
 		g.wake()
 		return nil
 	}
-	// With the store down nothing can be moved, and the cache is all that running sandboxes can read.
+	// Do not reserve while the store is down. Nothing can be moved, and running sandboxes need the cache that this would
+	// shrink.
 	if failure != nil {
 		return rpc.Errorf(rpc.Unavailable, "no data can be moved to the store: %v", failure)
 	}

@@ -16,7 +16,7 @@ type Source interface {
 	Move(ctx context.Context) (bytes int64, err error)
 }
 
-// Writer admits the writes to a Source. It implements volume.Gate.
+// Writer admits the writes to a Source. It implements layered.Gate.
 type Writer struct {
 	governor *Governor
 	name     string
@@ -92,8 +92,8 @@ func (w *Writer) await(ctx context.Context, done func() bool) error {
 	return w.governor.await(ctx, done)
 }
 
-// BeginCapture makes a writer that would be held only slow, until EndCapture, because a VMM cannot stop its guest before
-// the writes in flight have ended. It returns ENOSPC if there is no room for those either.
+// BeginCapture gives the writer a small allowance even if it would be held, until EndCapture, because a VMM cannot stop its
+// guest before the writes in flight have ended. It returns ENOSPC if there is no room for those either.
 func (w *Writer) BeginCapture() error {
 	if w.waiting.Load() > 0 {
 		g := w.governor

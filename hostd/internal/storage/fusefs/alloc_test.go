@@ -27,9 +27,9 @@ import (
 
 const block = layer.BlockBytes
 
-// newDrive returns a directory that is not mounted, and a volume of four blocks: one in the cache,
+// newDrive returns a directory that is not mounted, and a drive of four blocks: one in the cache,
 // one in a local layer, and two unwritten.
-func newDrive(t *testing.T) (_ *Dir, _ *layered.Volume, content []byte) {
+func newDrive(t *testing.T) (_ *Dir, _ *layered.File, content []byte) {
 	dir, log, pacer := t.TempDir(), slog.New(slog.DiscardHandler), &layer.Pacer{}
 	st := ensure.Value(store.Open(t.Context(), filepath.Join(dir, "store"), time.Minute))
 	ensure.NoError(t, st.Claim(t.Context(), "test"))
@@ -37,30 +37,30 @@ func newDrive(t *testing.T) (_ *Dir, _ *layered.Volume, content []byte) {
 	lib, _, err := layer.OpenLibrary(layer.Config{Dir: filepath.Join(dir, "layers"), Store: st, Cache: chunks, BootID: "boot", Pacer: pacer, Logger: log}, nil)
 	ensure.NoError(t, err)
 	pool := layered.NewPool(lib, log)
-	v := pool.NewVolume(pool.NewStack(nil, 0), 4*block)
+	f := pool.NewFile(pool.NewStack(nil, 0), 4*block)
 	t.Cleanup(func() {
-		v.Close()
+		f.Close()
 		pool.Close()
 		lib.Close()
 		ensure.NoError(t, chunks.Close())
 	})
-	content = make([]byte, v.Size())
+	content = make([]byte, f.Size())
 	_, _ = rand.Read(content[:3*block])
 	for i := range 2 {
-		ensure.NoError(t, v.WriteAt(t.Context(), content[i*block:][:block], int64(i)*block))
-		if v.Seal(); i == 0 {
-			ensure.NoError(t, v.Freeze(true).Layers()[0].Upload(t.Context()))
+		ensure.NoError(t, f.WriteAt(t.Context(), content[i*block:][:block], int64(i)*block))
+		if f.Seal(); i == 0 {
+			ensure.NoError(t, f.Freeze(true).Layers()[0].Upload(t.Context()))
 		}
 	}
-	v.Freeze(true)
+	f.Freeze(true)
 	disk := ensure.Value(diskroom.Open(diskroom.Config{Dir: dir, Cache: chunks, Library: lib, Pool: pool, Changed: func() {}, Logger: log}))
 	t.Cleanup(disk.Close)
-	v.Gate = disk.Add("drive", unmoved{v})
+	f.Gate = disk.Add("drive", unmoved{f})
 	fs := &FS{foreground: pacer.Foreground, ctx: context.Background()}
-	return fs.newDir(0, 0o500, func() {}), v, content
+	return fs.newDir(0, 0o500, func() {}), f, content
 }
 
-type unmoved struct{ *layered.Volume }
+type unmoved struct{ *layered.File }
 
 func (unmoved) Move(context.Context) (int64, error) { return 0, nil }
 
@@ -78,8 +78,8 @@ func raw[T any](v *T) []byte { return unsafe.Slice((*byte)(unsafe.Pointer(v)), u
 
 // The kernel is played by a socket, since a process must not use a mount that it serves.
 func TestFUSERequestsDoNotAllocate(t *testing.T) {
-	d, v, content := newDrive(t)
-	d.AddDrive("disk", v)
+	d, f, content := newDrive(t)
+	d.AddDrive("disk", f)
 	ends := ensure.Value(unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0))
 	defer unix.Close(ends[0])
 	defer unix.Close(ends[1])
@@ -102,10 +102,10 @@ func TestUblkRequestsDoNotAllocate(t *testing.T) {
 		t.Skip("only the lab runs this: it uses a device that it serves, so it would hang if it were killed")
 	}
 	ensure.NoError(t, exec.Command("modprobe", "ublk_drv").Run())
-	d, v, content := newDrive(t)
+	d, f, content := newDrive(t)
 	dev := ensure.Value(ublk.New(1))
 	defer func() { ensure.NoError(t, dev.Close()) }()
-	ensure.NoError(t, d.AddDevice("disk", v, false, dev))
+	ensure.NoError(t, d.AddDevice("disk", f, false, dev))
 	number := uint64(d.lookup("disk").device)
 	name := ensure.Value(filepath.EvalSymlinks(fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(number), unix.Minor(number))))
 	fd := ensure.Value(unix.Open("/dev/"+filepath.Base(name), unix.O_RDWR|unix.O_DIRECT|unix.O_CLOEXEC, 0))

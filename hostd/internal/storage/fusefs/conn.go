@@ -132,7 +132,7 @@ func (q *queue) startReader() {
 	go q.read()
 }
 
-// readRequests sees to it that some reader is always idle, since any request can block.
+// readRequests reads and answers requests. It keeps another reader idle meanwhile, since any request can block.
 func (q *queue) readRequests() {
 	defer q.readers.Done()
 	m := messages.Get().(*message)
@@ -155,7 +155,7 @@ func (q *queue) readRequests() {
 	}
 }
 
-// stay counts a reader as idle again, unless enough are.
+// stay counts a reader as idle again. It reports false, and the reader ends, if enough are idle.
 func (q *queue) stay() bool {
 	for idle := q.idle.Load(); idle < q.maxIdle; idle = q.idle.Load() {
 		if q.idle.CompareAndSwap(idle, idle+1) {
@@ -208,10 +208,10 @@ func (c *conn) answerNow(request, body []byte) (n int, code fuse.Status) {
 	}()
 	switch in := unsafe.Pointer(&request[0]); (*fuse.InHeader)(in).Opcode {
 	case opRead:
-		data, code := c.handler.readInto(impatient, (*fuse.ReadIn)(in), body)
+		data, code := c.handler.readInto(noWait, (*fuse.ReadIn)(in), body)
 		return len(data), code
 	case opWrite:
-		written, code := c.handler.Write(impatient, (*fuse.WriteIn)(in), request[inBytes:])
+		written, code := c.handler.Write(noWait, (*fuse.WriteIn)(in), request[inBytes:])
 		if !code.Ok() {
 			return 0, code
 		}
@@ -223,7 +223,7 @@ func (c *conn) answerNow(request, body []byte) (n int, code fuse.Status) {
 	return 0, mustWait
 }
 
-// send fills in a message's header. Sending fails only if the kernel has no more use for it.
+// send fills in a message's header and sends it. That fails only if the kernel no longer wants the reply.
 func (q *queue) send(p []byte, unique uint64, code fuse.Status) {
 	*(*fuse.OutHeader)(unsafe.Pointer(&p[0])) = fuse.OutHeader{Length: uint32(len(p)), Status: -int32(code), Unique: unique}
 	_, _ = unix.Write(q.fd, p)

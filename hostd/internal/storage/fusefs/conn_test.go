@@ -13,8 +13,8 @@ import (
 
 // The kernel is played by sockets, one for each descriptor.
 func TestRepliesReachTheDescriptorThatHasTheRequest(t *testing.T) {
-	d, v, _ := newDrive(t)
-	d.AddDrive("disk", v)
+	d, f, _ := newDrive(t)
+	d.AddDrive("disk", f)
 	var ours, kernels []int
 	for range 3 {
 		ends := ensure.Value(unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0))

@@ -13,12 +13,12 @@ import (
 
 // AddDevice starts a block device for a drive, and adds its node, which only the directory's uid and
 // root can open. Requests wait and fail as those of a file do. Close the device after the directory.
-func (d *Dir) AddDevice(name string, v *layered.Volume, readOnly bool, dev *ublk.Device) error {
+func (d *Dir) AddDevice(name string, f *layered.File, readOnly bool, dev *ublk.Device) error {
 	n := &node{name: name, mode: unix.S_IFBLK | 0o600, uid: d.node.uid, dir: d}
 	if readOnly {
 		n.mode &^= 0o200
 	}
-	number, err := dev.Start(&device{handler: handler{FS: d.fs}, node: n, volume: v, readOnly: readOnly}, v.Size(), readOnly)
+	number, err := dev.Start(&device{handler: handler{FS: d.fs}, node: n, file: f, readOnly: readOnly}, f.Size(), readOnly)
 	if err != nil {
 		return err
 	}
@@ -31,21 +31,21 @@ func (d *Dir) AddDevice(name string, v *layered.Volume, readOnly bool, dev *ublk
 type device struct {
 	handler  handler
 	node     *node
-	volume   *layered.Volume
+	file     *layered.File
 	readOnly bool
 }
 
 func (d *device) do(ctx context.Context, r ublk.Request) error {
 	switch r.Op {
 	case ublk.Read:
-		return d.volume.ReadAt(ctx, r.Data, r.Offset)
+		return d.file.ReadAt(ctx, r.Data, r.Offset)
 	case ublk.Write:
-		return d.volume.WriteAt(ctx, r.Data, r.Offset)
+		return d.file.WriteAt(ctx, r.Data, r.Offset)
 	}
-	return d.volume.Zero(ctx, r.Offset, r.Bytes)
+	return d.file.Zero(ctx, r.Offset, r.Bytes)
 }
 
-// refuses does not rely on the kernel's flag, which root can clear.
+// refuses reports a write to a read-only drive. The kernel's read-only flag is not enough, since root can clear it.
 func (d *device) refuses(r ublk.Request) bool { return d.readOnly && r.Op != ublk.Read }
 
 func (d *device) Try(r ublk.Request) bool {
@@ -58,7 +58,7 @@ func (d *device) Do(r ublk.Request) error {
 		return unix.EROFS
 	}
 	action := [...]string{ublk.Read: "read", ublk.Write: "write", ublk.Zero: "zero"}[r.Op]
-	if d.handler.slowly(request{node: d.node, action: action}, func(ctx context.Context) error { return d.do(ctx, r) }) != fuse.OK {
+	if d.handler.doWaiting(request{node: d.node, action: action}, func(ctx context.Context) error { return d.do(ctx, r) }) != fuse.OK {
 		return unix.EIO
 	}
 	return nil

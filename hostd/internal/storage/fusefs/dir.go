@@ -27,7 +27,7 @@ type Writer interface {
 
 // A Writer may also be either of these.
 type (
-	// zeroer takes holes.
+	// zeroer can have holes punched in it.
 	zeroer interface {
 		Zero(ctx context.Context, off, n int64) error
 	}
@@ -186,7 +186,7 @@ func (d *Dir) Fault() error {
 	return nil
 }
 
-// Fail gives the directory a fault that no request has met yet.
+// Fail gives the directory a fault that was found outside any request.
 func (d *Dir) Fail(err error) { d.setFault("keep", "the drives", err) }
 
 func (d *Dir) setFault(action, name string, err error) {

@@ -114,8 +114,7 @@ func (h *handler) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	}
 }
 
-// Fsync only reports earlier failures. What outlives a slot is a capture, and that has its own
-// way to the disk.
+// Fsync only reports earlier failures. Nothing of a slot needs to be durable but its captures, which are synced elsewhere.
 func (h *handler) Fsync(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 	switch n := h.node(in.NodeId); {
 	case n == nil:

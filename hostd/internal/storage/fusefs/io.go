@@ -11,8 +11,8 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storage/cache"
 )
 
-// Each request is first tried under cache.NoWait, which needs no set-up. Only one that must wait
-// for the store or for room, or that fails, goes on to handler.slowly.
+// Each request is first tried under cache.NoWait, which needs no set-up. Only one that must wait for the store or for room,
+// or that fails, goes on to handler.doWaiting.
 
 func (h *handler) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
 	data, code := h.readInto(interrupt, in, buf)
@@ -22,7 +22,7 @@ func (h *handler) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (
 	return fuse.ReadResultData(data), fuse.OK
 }
 
-// readInto returns the start of buf.
+// readInto serves a read, and returns the part of buf that it filled.
 func (h *handler) readInto(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) ([]byte, fuse.Status) {
 	n := h.node(in.NodeId)
 	if n == nil {
@@ -31,7 +31,7 @@ func (h *handler) readInto(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byt
 	h.foreground()
 	off := int64(in.Offset)
 	p := buf[:max(0, min(int64(in.Size), n.size()-off))]
-	ahead := n.memory != nil && in.Flags&unix.O_NOATIME != 0 // see volumeapi.FirstPages
+	ahead := n.memory != nil && in.Flags&unix.O_NOATIME != 0 // see storageapi.FirstPages
 	if n.memory != nil && n.memory.onRead != nil && !ahead {
 		n.memory.onRead(off, len(p))
 	}
@@ -40,7 +40,7 @@ func (h *handler) readInto(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byt
 			return nil, fuse.EIO
 		}
 		r := request{node: n, handle: in.Fh, thread: in.Pid, interrupt: interrupt, action: "read"}
-		if code := h.slowly(r, func(ctx context.Context) error { return n.read(ctx, p, off) }); !code.Ok() {
+		if code := h.doWaiting(r, func(ctx context.Context) error { return n.read(ctx, p, off) }); !code.Ok() {
 			return nil, code
 		}
 	}
@@ -60,7 +60,7 @@ func (n *node) read(ctx context.Context, p []byte, off int64) error {
 func (h *handler) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	n := h.node(in.NodeId)
 	if n != nil && n.memory != nil {
-		h.spoil(n.memory)
+		h.invalidate(n.memory)
 	}
 	if code := n.writable(); !code.Ok() {
 		return 0, code
@@ -72,7 +72,7 @@ func (h *handler) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte
 	}
 	if n.writer.WriteAt(cache.NoWait, data, off) != nil {
 		r := request{node: n, thread: in.Pid, interrupt: interrupt, action: "write"}
-		if code := h.slowly(r, func(ctx context.Context) error { return n.writer.WriteAt(ctx, data, off) }); !code.Ok() {
+		if code := h.doWaiting(r, func(ctx context.Context) error { return n.writer.WriteAt(ctx, data, off) }); !code.Ok() {
 			return 0, code
 		}
 	}
@@ -112,11 +112,11 @@ func (h *handler) Fallocate(interrupt <-chan struct{}, in *fuse.FallocateIn) fus
 		return fuse.OK
 	}
 	r := request{node: n, thread: in.Pid, interrupt: interrupt, action: "zero"}
-	return h.slowly(r, func(ctx context.Context) error { return z.Zero(ctx, off, length) })
+	return h.doWaiting(r, func(ctx context.Context) error { return z.Zero(ctx, off, length) })
 }
 
-// refuse answers a request that changed nothing. That is no fault of a slot, but a capture whose
-// VMM was refused is not to be trusted.
+// refuse fails a request that changed nothing. The slot gets no fault, but an output file records the error, which fails
+// its capture.
 func (n *node) refuse(action string, err error) fuse.Status {
 	if n.output != nil {
 		err := fmt.Errorf("%s %s: %w", action, n.name, err)

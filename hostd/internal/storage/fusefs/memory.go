@@ -20,10 +20,10 @@ const (
 )
 
 type memoryKey struct {
-	layers  string // the IDs of all, joined
-	bytes   int64
-	lenient bool
-	spoiled uint64 // the inode, once no new slot may have it
+	layers       string // the IDs of all, joined
+	bytes        int64
+	lenient      bool
+	invalidInode uint64 // the inode, once no new slot may have it
 }
 
 // memory is a read-only file that is one inode in many directories.
@@ -45,11 +45,10 @@ type lookup struct {
 	order  uint64
 }
 
-// AddMemory adds a read-only file that keeps its page cache. Files of the same layers and size are
-// one inode. A lenient file can be opened for writing and have holes punched in it, to no effect.
-// A failed read is a fault, and so is a write.
+// AddMemory adds a read-only file that keeps its page cache. Files of the same layers and size are one inode. A lenient
+// file can be opened for writing and have holes punched in it, to no effect. A failed read is a fault, and so is a write.
 //
-// It reports whether the inode is new. If so onRead, unless it is nil, is told of all that VMMs read.
+// It reports whether the inode is new. If so, onRead is called with each read by a VMM, unless it is nil.
 func (d *Dir) AddMemory(name string, stack *layered.Stack, bytes int64, lenient bool, onRead func(off int64, bytes int)) (isNew bool) {
 	var layers []byte
 	for _, l := range stack.Layers() {
@@ -86,13 +85,13 @@ func (fs *FS) leaveMemory(m *memory, d *Dir) {
 	}
 }
 
-// spoil answers a write. Some kernels keep the bytes of a refused write in the page cache, where
-// every slot would see them, so those that have the inode fail and later ones get another.
-func (fs *FS) spoil(m *memory) {
+// invalidate handles a write to a memory. Some kernels keep the bytes of a refused write in the page cache, where every
+// slot would see them. So the slots that have the inode get a fault, and later ones get a new inode.
+func (fs *FS) invalidate(m *memory) {
 	fs.mu.Lock()
 	if fs.memories[m.key] == m {
 		delete(fs.memories, m.key)
-		m.key.spoiled = m.node.id
+		m.key.invalidInode = m.node.id
 		fs.memories[m.key] = m
 	}
 	users := slices.Collect(maps.Keys(m.users))

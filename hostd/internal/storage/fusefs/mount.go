@@ -1,7 +1,7 @@
-// Package fusefs presents volumes as files of a FUSE file system, in one directory for each slot.
+// Package fusefs presents layered files in a FUSE file system, with one directory for each slot.
 //
-// The process that serves the mount must not use it, nor make the kernel wait for a reply of its
-// own: if it were killed just then, it could never exit.
+// The process that serves the mount must not use it, nor make the kernel wait for a reply of its own: if it were killed
+// just then, it could never exit.
 package fusefs
 
 import (
@@ -29,7 +29,7 @@ type FS struct {
 	ctx        context.Context // ends the requests that wait
 	cancel     context.CancelFunc
 	served     chan struct{}
-	chores     sync.WaitGroup
+	tasks      sync.WaitGroup
 
 	root   *Dir
 	nodes  sync.Map      // inode number to *node
@@ -72,7 +72,7 @@ func Mount(path string, foreground func(), log *slog.Logger) (*FS, error) {
 		defer close(fs.served)
 		fs.conn.serve()
 	}()
-	fs.chores.Go(fs.expireMemories)
+	fs.tasks.Go(fs.expireMemories)
 	return fs, nil
 }
 
@@ -83,7 +83,7 @@ func (fs *FS) Done() <-chan struct{} { return fs.served }
 // mounts, fail from then on.
 func (fs *FS) Close() error {
 	fs.cancel()
-	fs.chores.Wait()
+	fs.tasks.Wait()
 	if err := unmount(fs.path); err != nil {
 		return fmt.Errorf("unmount %s: %w", fs.path, err)
 	}

@@ -22,8 +22,8 @@ const (
 	killCheck = 20 * time.Millisecond
 )
 
-// A request whose interrupt is impatient gets the status mustWait, instead of a wait.
-var impatient = make(<-chan struct{})
+// noWait is the interrupt channel of a request that must not wait. It gets the status mustWait instead.
+var noWait = make(<-chan struct{})
 
 const mustWait = fuse.Status(unix.EINPROGRESS)
 
@@ -36,9 +36,9 @@ type request struct {
 	action    string
 }
 
-// slowly does a request that may wait for the store or for room on the disk, and deals with its failure.
-func (h *handler) slowly(r request, do func(context.Context) error) fuse.Status {
-	if r.interrupt == impatient {
+// doWaiting serves a request that may wait for the store or for room on the disk, and deals with its failure.
+func (h *handler) doWaiting(r request, do func(context.Context) error) fuse.Status {
+	if r.interrupt == noWait {
 		return mustWait
 	}
 	dirs, parent := []*Dir{r.node.dir}, h.ctx

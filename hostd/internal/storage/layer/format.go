@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// BlockBytes is the unit of a volume.
+	// BlockBytes is the unit of a layered file.
 	BlockBytes = cache.BlockBytes
-	// MaxBlocks is the length of the largest volume, 1 TiB.
+	// MaxBlocks is the length of the largest layered file, 1 TiB.
 	MaxBlocks = 1 << 28
 	// Folder is where the store keeps layers. Each key there starts with a layer's ID and a dot.
 	Folder = "layers/"

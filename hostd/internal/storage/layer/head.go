@@ -27,7 +27,7 @@ const (
 	everyBlock = 0x5555_5555_5555_5555 // times a state, a word full of that state
 )
 
-// allocateBytes is the least write for which allocate pays.
+// allocateBytes is the smallest write for which allocating ahead pays.
 const allocateBytes = 256 << 10
 
 var zeroBlock [BlockBytes]byte
@@ -46,7 +46,7 @@ type Head struct {
 	file     atomic.Pointer[os.File]
 }
 
-// NewHead returns an empty head for a volume of that many blocks.
+// NewHead returns an empty head for a layered file of that many blocks.
 func (lib *Library) NewHead(blocks uint32) *Head {
 	pages := make([]atomic.Pointer[[pageWords]atomic.Uint64], (blocks+pageBlocks-1)/pageBlocks)
 	return &Head{lib: lib, id: newID(), blocks: blocks, pages: pages}
@@ -75,7 +75,9 @@ func (h *Head) Write(p []byte, block uint32) error {
 				return err
 			}
 			if n >= allocateBytes {
-				h.allocate(f, block, count)
+				if state, _ := h.Run(block, 1); state != Data {
+					allocate(f, unix.FALLOC_FL_KEEP_SIZE, int64(block), int64(count))
+				}
 			}
 			if _, err := f.WriteAt(p[:n], int64(block)*BlockBytes); err != nil {
 				return err
@@ -87,32 +89,12 @@ func (h *Head) Write(p []byte, block uint32) error {
 	return nil
 }
 
-// allocate finds room for new blocks all at once. ext4 would account for each as it is written, which
-// takes a third longer. The write reports any lack of room.
-func (h *Head) allocate(f *os.File, block, count uint32) {
-	if state, _ := h.Run(block, 1); state != Data {
-		_ = unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_KEEP_SIZE, int64(block)*BlockBytes, int64(count)*BlockBytes)
-	}
-}
-
 // Zero makes blocks read as zeros. It must not overlap Seal or Discard.
 func (h *Head) Zero(block, count uint32) {
 	if hadData := h.mark(block, count, Zeroed); hadData {
 		// This only frees space, so a file system without holes is no fault.
 		_ = unix.Fallocate(int(h.file.Load().Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, int64(block)*BlockBytes, int64(count)*BlockBytes)
 	}
-}
-
-// control calls f with a descriptor that stays open meanwhile.
-func control(file *os.File, f func(fd int) error) error {
-	conn, err := file.SyscallConn()
-	if err != nil {
-		return err
-	}
-	if err := conn.Control(func(fd uintptr) { err = f(int(fd)) }); err != nil {
-		return err
-	}
-	return err
 }
 
 // Read fills p from blocks whose state is Data.

@@ -1,8 +1,8 @@
-// Package layer holds the immutable layers of volumes, and the heads that they are sealed from.
+// Package layer holds the immutable layers of drives and memory, and the heads that they are sealed from.
 //
-// A layer starts local: a head's sparse file or a loan's packed ones, and its list of extents. Upload writes it to the
-// store as packs of chunks and an index. From then on it is read through the cache, and the local
-// files are gone. Its extents are the same in both forms.
+// A layer starts local: a head's sparse file or a Writer's packed ones, and its list of extents. Upload writes it to the
+// store as packs of chunks and an index. From then on it is read through the cache, and the local files are gone. Its
+// extents are the same in both forms.
 package layer
 
 import (
@@ -128,8 +128,8 @@ func (l *Layer) Sync() error {
 	return errors.Join(err, store.Sync(l.lib.dir))
 }
 
-// noteLoss remembers a failure to write the file back, which the kernel reports only once, and
-// returns any that it knows of.
+// noteLoss records a failure to write the file back, which the kernel reports only once. It returns the first such failure,
+// or nil.
 func (l *Layer) noteLoss(err error) error {
 	l.files.Lock()
 	defer l.files.Unlock()

@@ -48,7 +48,7 @@ type Library struct {
 	log     *slog.Logger
 	packing chan struct{} // bounds the packs in memory
 	pending atomic.Int64
-	chores  sync.WaitGroup
+	tasks   sync.WaitGroup
 
 	openRemote func(origin []byte) (Remote, error)
 
@@ -127,7 +127,7 @@ func (lib *Library) recover(id ID) (*Layer, error) {
 
 // Close closes the layers that still have references, and leaves their files for the next start.
 func (lib *Library) Close() {
-	lib.chores.Wait()
+	lib.tasks.Wait()
 	lib.mu.Lock()
 	defer lib.mu.Unlock()
 	for _, l := range lib.layers {
@@ -218,7 +218,7 @@ func (lib *Library) Release(layers ...*Layer) {
 		if !l.Stored() {
 			lib.pending.Add(-int64(l.dataBlocks) * BlockBytes)
 			lib.removeFiles(l.id, l.data)
-			lib.chores.Go(func() { lib.cache.Drop(cache.Key(l.id)) })
+			lib.tasks.Go(func() { lib.cache.Drop(cache.Key(l.id)) })
 		}
 	}
 }
@@ -229,7 +229,7 @@ func (lib *Library) path(id ID, suffix string) string {
 
 // removeFiles deletes a local layer in the background, since freeing a large file takes a while.
 func (lib *Library) removeFiles(id ID, data []*os.File) {
-	lib.chores.Go(func() {
+	lib.tasks.Go(func() {
 		lib.remove(lib.path(id, mapSuffix))
 		lib.remove(lib.path(id, syncedSuffix))
 		for i := range data {

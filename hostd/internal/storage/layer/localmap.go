@@ -10,6 +10,8 @@ import (
 	"sort"
 	"strconv"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -33,7 +35,7 @@ type localMap struct {
 // place is where an extent of data begins in a layer's files.
 type place struct{ file, block uint32 }
 
-// add appends a block, as part of the last extent if it continues that in both the volume and the file.
+// add appends a block, as part of the last extent if it continues that in both the layered file and the file.
 func (m *localMap) add(block uint32, state State, at place) {
 	e := Extent{Block: block, Count: 1, Pos: Zeros}
 	if state == Data {
@@ -135,4 +137,10 @@ func (l *Layer) readLocal(p []byte, block uint32) error {
 		return fmt.Errorf("read layer %s: %w", l.id, err)
 	}
 	return nil
+}
+
+// allocate finds room for new blocks all at once. ext4 would otherwise account for each as it is written, which
+// takes a third longer. A lack of room is left for the write to report.
+func allocate(f *os.File, mode uint32, block, count int64) {
+	_ = unix.Fallocate(int(f.Fd()), mode, block*BlockBytes, count*BlockBytes)
 }

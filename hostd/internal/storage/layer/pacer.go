@@ -53,7 +53,7 @@ func (p *Pacer) Foreground() {
 	}
 }
 
-// Hurry suspends resting until done is called, because a caller waits for the background work.
+// Hurry lets background work run at full speed until done is called, because a caller waits for it.
 func (p *Pacer) Hurry() (done func()) {
 	p.hurried.Add(1)
 	return func() { p.hurried.Add(-1) }
@@ -90,7 +90,7 @@ func (p *Pacer) joinCount() (_ round, place int) {
 	if now := time.Now(); !now.Before(p.round.end) {
 		last := p.round.count
 		p.round = round{end: now.Add(roundTime)}
-		// Cores that are free only because workers rest are still short.
+		// If workers had to rest in the last round, count again: the machine may look idle only because they did.
 		rested := last != nil && float64(last.workers) > last.cores
 		if p.busy.Swap(false) && (rested || p.overloaded()) {
 			p.round.count = &count{done: make(chan struct{})}

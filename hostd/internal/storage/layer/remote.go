@@ -49,10 +49,10 @@ func newRemote(x *index, source Remote) *remote {
 	return &remote{index: x, source: source, turns: make(chan struct{}, remoteFetches)}
 }
 
-// Turns keeps a slow registry from holding up reads of the store.
+// Turns implements cache.Separate, so that a slow registry does not hold up reads of the store.
 func (r *remote) Turns() chan struct{} { return r.turns }
 
-// Matches has no checksum to go by, so chunks that an earlier process cached are fetched again.
+// Matches is always false, since there is no checksum. Chunks that an earlier process cached are fetched again.
 func (*remote) Matches(int, []byte) bool { return false }
 
 func (r *remote) Fetch(ctx context.Context, first, n int) ([]byte, error) {

@@ -12,12 +12,12 @@ const (
 	maxTouchedBytes = 1 << 20
 )
 
-// Span is a run of a volume's blocks.
+// Span is a run of a layered file's blocks.
 type Span struct{ Block, Count uint32 }
 
-// Touched lists what restores have read of a memory and of a root drive, in the order of the first
-// reads. It is advice, so it may be replaced, and losing it loses only time. It is stored under the
-// ID of the memory's top layer, and is collected with that layer.
+// Touched lists what restores have read of a memory and of a root drive, in the order of the first reads. It is only a
+// hint, so it may be replaced, and losing it loses only time. It is stored under the ID of the memory's top layer, and is
+// collected with that layer.
 type Touched struct{ Memory, Disk []Span }
 
 func (t Touched) encode(id ID) []byte {

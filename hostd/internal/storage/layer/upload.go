@@ -3,6 +3,7 @@ package layer
 import (
 	"context"
 	"errors"
+	"os"
 	"sort"
 	"sync"
 
@@ -29,7 +30,8 @@ func (l *Layer) Upload(ctx context.Context) error {
 		return nil
 	}
 	if l.recovered {
-		// Other hosts may be reading it, and another release might compress it differently.
+		// The last process may have finished the upload. Do not overwrite it: other hosts may be reading it, and this
+		// release might compress it differently.
 		switch x, err := fetchIndex(ctx, l.lib.store, l.id); {
 		case err == nil:
 			l.becomeStored(x)
@@ -175,4 +177,22 @@ func (lib *Library) Verify(ctx context.Context, id ID, report func(key string, e
 		err = check(id.packKey(pack), maxPackBytes, func(data []byte) error { return x.checkPack(pack, data) })
 	}
 	return bytes, err
+}
+
+// control calls f with a descriptor that stays open meanwhile.
+func control(file *os.File, f func(fd int) error) error {
+	conn, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if err := conn.Control(func(fd uintptr) { err = f(int(fd)) }); err != nil {
+		return err
+	}
+	return err
+}
+
+// Offload is Upload, but does not put the layer in the cache. It is for when the host's disk is short of room.
+func (l *Layer) Offload(ctx context.Context) error {
+	defer l.set.Bypass()()
+	return l.Upload(ctx)
 }

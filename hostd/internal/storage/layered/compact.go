@@ -13,19 +13,19 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 )
 
-// When layers are merged. Depth costs a read nothing, so the aim is to let go of covered data, and
-// to bound what must be fetched to open a chain.
+// When layers are merged. Depth costs a read nothing, so the aims are to free data that higher layers cover, and to bound
+// what must be fetched to open a chain.
 const (
-	// A layer is worn once copying what is visible of it costs at most 1/wornRatio of keeping it.
-	// So merging worn layers adds at most 1/(wornRatio-1) to the bytes that a lineage stores. What is
-	// visible is taken not to compress, however well the rest did.
-	wornRatio = 8
+	// A layer is mostly covered once copying its visible part costs at most 1/coveredRatio of keeping it. So merging such
+	// layers adds at most 1/(coveredRatio-1) to the bytes that a lineage stores. The visible part is assumed not to
+	// compress, however well the rest did.
+	coveredRatio = 8
 	// layerCostBlocks is what keeping a layer is taken to cost beyond its data.
 	layerCostBlocks = 32
-	// Worn layers are merged once there are minWorn, or they keep minCoveredBlocks of covered data.
-	minWorn          = 4
+	// Mostly covered layers are merged once there are minMostlyCovered, or they keep minCoveredBlocks of covered data.
+	minMostlyCovered = 4
 	minCoveredBlocks = 4096
-	// Past maxDepth unshared layers, the smallest deepMerge are merged, worn or not.
+	// Past maxDepth unshared layers, the smallest deepMerge are merged, however little of them is covered.
 	maxDepth  = 256
 	deepMerge = 64
 
@@ -34,7 +34,7 @@ const (
 
 var parallelMerges = max(2, runtime.GOMAXPROCS(0)/8)
 
-// Pool makes stacks and volumes, and owns their background compaction.
+// Pool makes stacks and files, and owns their background compaction.
 type Pool struct {
 	lib     *layer.Library
 	log     *slog.Logger
@@ -83,11 +83,11 @@ type merge struct {
 // chooseVictims returns the layers that are worth merging now.
 func (s *Stack) chooseVictims() []*layer.Layer {
 	cost := func(l *layer.Layer) int { return s.visible[l].data + len(l.Extents())/256 }
-	var worn, others []*layer.Layer
+	var mostlyCovered, others []*layer.Layer
 	covered := 0
 	for _, l := range s.layers[s.shared:] {
-		if cost(l)*wornRatio <= l.KeptBlocks()+layerCostBlocks {
-			worn = append(worn, l)
+		if cost(l)*coveredRatio <= l.KeptBlocks()+layerCostBlocks {
+			mostlyCovered = append(mostlyCovered, l)
 			covered += int(l.DataBlocks()) - s.visible[l].data
 		} else {
 			others = append(others, l)
@@ -96,9 +96,9 @@ func (s *Stack) chooseVictims() []*layer.Layer {
 	switch {
 	case len(others) > maxDepth:
 		slices.SortStableFunc(others, func(a, b *layer.Layer) int { return cmp.Compare(cost(a), cost(b)) })
-		return append(worn, others[:len(others)-maxDepth+deepMerge-1]...)
-	case len(worn) >= minWorn || covered >= minCoveredBlocks:
-		return worn
+		return append(mostlyCovered, others[:len(others)-maxDepth+deepMerge-1]...)
+	case len(mostlyCovered) >= minMostlyCovered || covered >= minCoveredBlocks:
+		return mostlyCovered
 	}
 	return nil
 }
@@ -136,7 +136,7 @@ func (p *Pool) startMerge(s *Stack) *merge {
 	return m
 }
 
-// run returns no layer if the room for its bytes has gone while it waited for its turn.
+// run copies the victims' visible blocks to a new layer. It returns no layer if the disk no longer has room for it.
 func (m *merge) run(ctx context.Context, regions [][]segment, bytes int64) (*layer.Layer, error) {
 	select {
 	case m.pool.merging <- struct{}{}:

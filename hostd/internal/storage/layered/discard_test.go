@@ -28,34 +28,34 @@ func wantContent(t *testing.T, r blockReader, want []byte) {
 
 func TestDiscardZeroesOnlyOwnDataThatIsOlderThanTheMark(t *testing.T) {
 	r := newRig(t)
-	v, want := r.blank(8*block), make([]byte, 8*block)
-	defer v.Close()
+	f, want := r.blank(8*block), make([]byte, 8*block)
+	defer f.Close()
 	write := func(off, n int) {
 		p := noise(uint64(off+n), n)
-		ensure.NoError(t, v.WriteAt(t.Context(), p, int64(off)))
+		ensure.NoError(t, f.WriteAt(t.Context(), p, int64(off)))
 		copy(want[off:], p)
 	}
 	write(0, block) // a template's
-	r.commit(v, true)
+	r.commit(f, true)
 	write(1*block, block) // in an unshared layer
-	r.commit(v, false)
+	r.commit(f, false)
 	write(2*block, block) // in a sealed head
-	v.Seal()
+	f.Seal()
 	write(3*block, 4*block) // in the head
-	if got := v.OwnBytes(); got != 6*block {
-		t.Errorf("the volume owns %d blocks, want 6", got/block)
+	if got := f.OwnBytes(); got != 6*block {
+		t.Errorf("the layered file owns %d blocks, want 6", got/block)
 	}
-	mark := v.Mark()
+	mark := f.Mark()
 	write(4*block, block)
 	write(5*block+512, 512)
-	zeroed, err := v.Discard(mark, []layer.Span{{Block: 0, Count: 6}, {Block: 7, Count: 1}})
+	zeroed, err := f.Discard(mark, []layer.Span{{Block: 0, Count: 6}, {Block: 7, Count: 1}})
 	if err != nil || zeroed != 3 {
 		t.Errorf("zeroed %d blocks, want 3: %v", zeroed, err)
 	}
 	clear(want[1*block : 4*block])
-	wantContent(t, v, want)
+	wantContent(t, f, want)
 	var data uint32
-	for _, l := range r.commit(v, false).Layers() {
+	for _, l := range r.commit(f, false).Layers() {
 		data += l.DataBlocks()
 	}
 	if data != 4 {
@@ -64,19 +64,19 @@ func TestDiscardZeroesOnlyOwnDataThatIsOlderThanTheMark(t *testing.T) {
 }
 
 func TestDiscardRefusesStaleMarksAndWrongLists(t *testing.T) {
-	v, want := newRig(t).blank(4*block), noise(1, 4*block)
-	defer v.Close()
-	ensure.NoError(t, v.WriteAt(t.Context(), want, 0))
+	f, want := newRig(t).blank(4*block), noise(1, 4*block)
+	defer f.Close()
+	ensure.NoError(t, f.WriteAt(t.Context(), want, 0))
 	refuse := func(what string, mark uint64, code error, free ...layer.Span) {
 		t.Helper()
-		if _, err := v.Discard(mark, free); !errors.Is(err, code) {
+		if _, err := f.Discard(mark, free); !errors.Is(err, code) {
 			t.Errorf("%s gave %v, want %v", what, err, code)
 		}
-		wantContent(t, v, want)
+		wantContent(t, f, want)
 	}
 	all := layer.Span{Count: 4}
 	refuse("no mark", 0, ErrStaleMark, all)
-	replaced, mark := v.Mark(), v.Mark()
+	replaced, mark := f.Mark(), f.Mark()
 	refuse("a replaced mark", replaced, ErrStaleMark, all)
 	refuse("a run past the end", mark, rpc.Invalid, layer.Span{Count: 1}, layer.Span{Block: 3, Count: 2})
 	refuse("a run that wraps around", mark, rpc.Invalid, layer.Span{Block: 2, Count: 1<<32 - 1})
@@ -116,8 +116,8 @@ func TestDiscardsThatRaceWithWritesAndSealsKeepEveryUsedBlock(t *testing.T) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
 			r, fs := newRig(t), &fileSystem{used: make([]bool, blocks)}
-			v, want := r.blank(blocks*block), make([]byte, blocks*block)
-			defer v.Close()
+			f, want := r.blank(blocks*block), make([]byte, blocks*block)
+			defer f.Close()
 			// Each step of a writer lets the host take one, so that they interleave on any scheduler.
 			steps := make(chan struct{})
 			var guest sync.WaitGroup
@@ -130,7 +130,7 @@ func TestDiscardsThatRaceWithWritesAndSealsKeepEveryUsedBlock(t *testing.T) {
 						content := want[b*block:][:block]
 						off, n := 0, block
 						if fs.used[b] {
-							if err := v.ReadAt(t.Context(), got, int64(b*block)); err != nil || !bytes.Equal(got, content) {
+							if err := f.ReadAt(t.Context(), got, int64(b*block)); err != nil || !bytes.Equal(got, content) {
 								t.Errorf("block %d is in use and has changed: %v", b, err)
 								return
 							}
@@ -143,7 +143,7 @@ func TestDiscardsThatRaceWithWritesAndSealsKeepEveryUsedBlock(t *testing.T) {
 						}
 						fs.set(b, true)
 						copy(content[off:], noise(random.Uint64(), n))
-						if err := v.WriteAt(t.Context(), content[off:off+n], int64(b*block+off)); err != nil {
+						if err := f.WriteAt(t.Context(), content[off:off+n], int64(b*block+off)); err != nil {
 							t.Error(err)
 						}
 					}
@@ -162,29 +162,29 @@ func TestDiscardsThatRaceWithWritesAndSealsKeepEveryUsedBlock(t *testing.T) {
 			for range steps {
 				switch op := random.IntN(40); {
 				case op < 2:
-					mark = v.Mark()
+					mark = f.Mark()
 				case op < 6:
 					calls = append(calls, call{mark, fs.free()})
 				case op < 10 && len(calls) > 0:
 					c := calls[max(0, len(calls)-1-random.IntN(3))]
-					n, err := v.Discard(c.mark, c.free)
+					n, err := f.Discard(c.mark, c.free)
 					if zeroed += n; err != nil && !errors.Is(err, ErrStaleMark) {
 						t.Error(err)
 					}
 				case op == 10:
-					v.Seal()
+					f.Seal()
 				case op == 11:
-					v.Freeze(false).Release()
+					f.Freeze(false).Release()
 				}
 			}
 			if zeroed == 0 {
 				t.Error("nothing was discarded during the race")
 			}
-			_, err := v.Discard(v.Mark(), fs.free())
+			_, err := f.Discard(f.Mark(), fs.free())
 			ensure.NoError(t, err)
-			wantContent(t, r.commit(v, false), want)
-			if got, used := v.OwnBytes()/block, len(slices.DeleteFunc(fs.used, func(u bool) bool { return !u })); got != int64(used) {
-				t.Errorf("the volume keeps %d blocks, and %d are in use", got, used)
+			wantContent(t, r.commit(f, false), want)
+			if got, used := f.OwnBytes()/block, len(slices.DeleteFunc(fs.used, func(u bool) bool { return !u })); got != int64(used) {
+				t.Errorf("the layered file keeps %d blocks, and %d are in use", got, used)
 			}
 		})
 	}

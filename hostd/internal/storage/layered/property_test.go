@@ -14,17 +14,17 @@ import (
 	"github.com/warren-vm/warren/testkit/testsize"
 )
 
-// Only a window of each volume is used, which lies across the border of two regions and of two of
+// Only a window of each file is used, which lies across the border of two regions and of two of
 // a head's pages.
 const (
 	windowBytes = 300 * block
 	windowStart = 16384*block - windowBytes/2
-	volumeBytes = windowStart + windowBytes
+	fileBytes   = windowStart + windowBytes
 )
 
-// subject is a volume, and the plain array that it must agree with.
+// subject is a file, and the plain array that it must agree with.
 type subject struct {
-	*Volume
+	*File
 	want, atSeal []byte
 }
 
@@ -41,13 +41,13 @@ type world struct {
 	merges   int64
 }
 
-func TestVolumesAgreeWithAByteArray(t *testing.T) {
+func TestFilesAgreeWithAByteArray(t *testing.T) {
 	seeds := testsize.Pick[uint64](3, 100)
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			t.Parallel()
 			w := &world{rig: newRig(t), rand: rand.New(rand.NewPCG(seed, 0))}
-			w.subjects = []*subject{{w.blank(volumeBytes), make([]byte, windowBytes), make([]byte, windowBytes)}}
+			w.subjects = []*subject{{w.blank(fileBytes), make([]byte, windowBytes), make([]byte, windowBytes)}}
 			for range 1000 {
 				w.step()
 			}
@@ -127,7 +127,7 @@ func (w *world) fork(c frozen) {
 		w.subjects[0].Close()
 		w.subjects = w.subjects[1:]
 	}
-	w.subjects = append(w.subjects, &subject{w.pool.NewVolume(c.Stack, volumeBytes), slices.Clone(c.want), c.want})
+	w.subjects = append(w.subjects, &subject{w.pool.NewFile(c.Stack, fileBytes), slices.Clone(c.want), c.want})
 }
 
 // prune drops a capture, once its index has agreed with one that is built from its layers alone.

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// maxStreams is how many interleaved sequential readers of one volume are followed.
+	// maxStreams is how many interleaved sequential readers of one file are followed.
 	maxStreams = 16
 	// Reads count as sequential once minStreamReads of them, each starting where the last one ended,
 	// have covered more than minStreamBytes. That is twice what Linux reads around a page fault.
@@ -23,8 +23,8 @@ const (
 	stepBytes = cache.MaxFetchChunks * cache.ChunkBytes
 )
 
-// streams finds the sequential readers of a volume, and fetches ahead of them. Only a read that
-// needs the store begins a stream. No method waits, and one that finds a stream in use leaves it.
+// streams finds the sequential readers of a file, and fetches ahead of them. Only a read that needs the store begins a
+// stream. No method waits: a stream that is locked is skipped.
 type streams struct {
 	// next is where each stream's last read ended, or 0. It changes under the stream's lock.
 	next   [maxStreams]atomic.Int64
@@ -45,11 +45,11 @@ type stream struct {
 func (s *stream) sequential() bool { return s.reads >= minStreamReads && s.readBytes > minStreamBytes }
 
 // noteRead is told of each read, and whether it lacked data.
-func (v *Volume) noteRead(off, end int64, missed bool) {
-	t := &v.streams
+func (f *File) noteRead(off, end int64, missed bool) {
+	t := &f.streams
 	for i := range t.next {
 		next := t.next[i].Load()
-		if next != 0 && off <= next+slackBytes && end >= next-slackBytes && v.follow(i, off, end) {
+		if next != 0 && off <= next+slackBytes && end >= next-slackBytes && f.follow(i, off, end) {
 			return
 		}
 	}
@@ -71,8 +71,8 @@ func (v *Volume) noteRead(off, end int64, missed bool) {
 }
 
 // follow reports whether a read near the end of stream i belongs to it, and if so moves the stream on.
-func (v *Volume) follow(i int, off, end int64) bool {
-	t, s := &v.streams, &v.streams.all[i]
+func (f *File) follow(i int, off, end int64) bool {
+	t, s := &f.streams, &f.streams.all[i]
 	if !s.mu.TryLock() {
 		return true
 	}
@@ -91,23 +91,23 @@ func (v *Volume) follow(i int, off, end int64) bool {
 	s.usedAt.Store(t.misses.Load())
 	t.next[i].Store(end)
 	if s.sequential() && end >= s.retryAt {
-		v.fetchAhead(s, end)
+		f.fetchAhead(s, end)
 	}
 	return true
 }
 
 // fetchAhead keeps a window of data on its way. The window is as long as what the stream has read,
 // so a reader that stops has wasted no more than it used.
-func (v *Volume) fetchAhead(s *stream, from int64) {
-	window := min(s.readBytes, maxWindowBytes, v.pool.lib.MaxAheadBytes())
+func (f *File) fetchAhead(s *stream, from int64) {
+	window := min(s.readBytes, maxWindowBytes, f.pool.lib.MaxAheadBytes())
 	step := max(cache.ChunkBytes, min(stepBytes, window/2))
-	for s.fetchedTo = max(s.fetchedTo, from); s.fetchedTo+step <= from+window && s.fetchedTo < v.bytes; s.fetchedTo += step {
-		w := v.view.Load()
+	for s.fetchedTo = max(s.fetchedTo, from); s.fetchedTo+step <= from+window && s.fetchedTo < f.bytes; s.fetchedTo += step {
+		w := f.view.Load()
 		if w == nil {
 			return
 		}
 		var p layer.Prefetch
-		end := uint32((min(s.fetchedTo+step, v.bytes) + layer.BlockBytes - 1) / layer.BlockBytes)
+		end := uint32((min(s.fetchedTo+step, f.bytes) + layer.BlockBytes - 1) / layer.BlockBytes)
 		for block := uint32(s.fetchedTo / layer.BlockBytes); block < end; {
 			state, count := w.run(block, end-block)
 			if state == layer.Absent {

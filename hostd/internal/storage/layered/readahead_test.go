@@ -15,9 +15,9 @@ import (
 
 const mib = 1 << 20
 
-// coldDrive is a volume whose data is not on the host.
+// coldDrive is a file whose data is not on the host.
 type coldDrive struct {
-	*Volume
+	*File
 	t    *testing.T
 	rig  *rig
 	want []byte
@@ -36,10 +36,10 @@ func newColdDrive(t *testing.T, bytes int, cacheBytes int64) *coldDrive {
 }
 
 func (d *coldDrive) inStore() *coldDrive {
-	d.Volume = d.rig.blank(len(d.want))
+	d.File = d.rig.blank(len(d.want))
 	d.t.Cleanup(d.Close)
 	ensure.NoError(d.t, d.WriteAt(d.t.Context(), d.want, 0))
-	d.rig.upload(d.rig.commit(d.Volume, true))
+	d.rig.upload(d.rig.commit(d.File, true))
 	for _, key := range d.rig.cache.Keys() {
 		d.rig.cache.Drop(key)
 	}
@@ -51,7 +51,7 @@ func (d *coldDrive) inRegistry() *coldDrive {
 	defer d.rig.lib.Release(l)
 	stack := d.rig.pool.NewStack([]*layer.Layer{l}, 1)
 	defer stack.Release()
-	d.Volume = d.rig.pool.NewVolume(stack, int64(len(d.want)))
+	d.File = d.rig.pool.NewFile(stack, int64(len(d.want)))
 	d.t.Cleanup(d.Close)
 	return d
 }

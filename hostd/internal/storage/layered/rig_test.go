@@ -66,17 +66,17 @@ func (r *rig) close() {
 	ensure.NoError(r.t, r.cache.Close())
 }
 
-func (r *rig) blank(bytes int) *Volume {
+func (r *rig) blank(bytes int) *File {
 	empty := r.pool.NewStack(nil, 0)
 	defer empty.Release()
-	return r.pool.NewVolume(empty, int64(bytes))
+	return r.pool.NewFile(empty, int64(bytes))
 }
 
 // commit seals and freezes, and waits for the compaction that this starts. The result is valid
-// until the volume's next commit.
-func (r *rig) commit(v *Volume, share bool) *Stack {
-	v.Seal()
-	s := v.Freeze(share)
+// until the file's next commit.
+func (r *rig) commit(f *File, share bool) *Stack {
+	f.Seal()
+	s := f.Freeze(share)
 	s.Release()
 	r.pool.merges.Wait()
 	return s

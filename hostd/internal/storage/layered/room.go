@@ -18,30 +18,30 @@ type Gate interface {
 	AwaitRoom(ctx context.Context) error
 }
 
-// changeWhenRoom is change, behind the volume's gate if it has one.
-func (v *Volume) changeWhenRoom(ctx context.Context, p []byte, off, n int64) error {
-	if v.Gate == nil {
-		return v.change(ctx, p, off, n)
+// changeWhenRoom is change, but waits at the file's Gate if it has one.
+func (f *File) changeWhenRoom(ctx context.Context, p []byte, off, n int64) error {
+	if f.Gate == nil {
+		return f.change(ctx, p, off, n)
 	}
 	if p != nil {
-		if err := v.Gate.Admit(ctx, n); err != nil {
+		if err := f.Gate.Admit(ctx, n); err != nil {
 			return err
 		}
 	}
 	for {
-		err := v.change(ctx, p, off, n)
+		err := f.change(ctx, p, off, n)
 		if !errors.Is(err, syscall.ENOSPC) && !errors.Is(err, syscall.EDQUOT) {
 			return err
 		}
-		if err := v.Gate.AwaitRoom(ctx); err != nil {
+		if err := f.Gate.AwaitRoom(ctx); err != nil {
 			return err
 		}
 	}
 }
 
-// LocalBytes is the size of what has been written to the volume and is not in the store. Of that, unfrozen is in heads.
-func (v *Volume) LocalBytes() (all, unfrozen int64) {
-	w := v.view.Load()
+// LocalBytes is the size of what has been written to the file and is not in the store. Of that, unfrozen is in heads.
+func (f *File) LocalBytes() (all, unfrozen int64) {
+	w := f.view.Load()
 	if w == nil {
 		return 0, 0
 	}
@@ -50,16 +50,16 @@ func (v *Volume) LocalBytes() (all, unfrozen int64) {
 	}
 	all = unfrozen
 	for _, l := range w.stack.layers {
-		if v.OwnsLocal(l) {
+		if f.OwnsLocal(l) {
 			all += int64(l.DataBlocks()) * layer.BlockBytes
 		}
 	}
 	return all, unfrozen
 }
 
-// OwnsLocal reports whether a layer of the volume's stack is not in the store, and is not one that it started with.
-func (v *Volume) OwnsLocal(l *layer.Layer) bool {
-	return !l.Stored() && !slices.Contains(v.inherited, l)
+// OwnsLocal reports whether a layer of the file's stack is not in the store, and is not one that it started with.
+func (f *File) OwnsLocal(l *layer.Layer) bool {
+	return !l.Stored() && !slices.Contains(f.inherited, l)
 }
 
 // localLayers returns those that are not in the store.

@@ -43,7 +43,7 @@ func (p *Pool) NewStack(layers []*layer.Layer, shared int) *Stack {
 	for _, l := range layers {
 		s.push(l)
 	}
-	// A lineage that moves to another host after each capture must be compacted some time.
+	// Start a merge here too, or a sandbox that moves to another host after each capture would never be compacted.
 	if len(layers)-shared > maxDepth {
 		s.merge = p.startMerge(s)
 	}
@@ -220,3 +220,7 @@ func (s *Stack) data(first, end uint32) iter.Seq[segment] {
 		}
 	}
 }
+
+// With returns a reference to the stack with one more layer on top. If share is set, that stack's layers
+// are never compacted.
+func (s *Stack) With(top *layer.Layer, share bool) *Stack { return s.next([]*layer.Layer{top}, share) }

@@ -24,7 +24,7 @@ type Logins struct {
 
 	mu    sync.Mutex
 	known map[hostrpc.LoginRef]*answer
-	// clients have the settings that hostd gave last, which are mirrors and allowed.
+	// clients were made from mirrors and allowed, the settings that hostd gave last.
 	clients          *clients
 	mirrors, allowed []string
 }
@@ -90,7 +90,7 @@ func (l *Logins) last(ref hostrpc.LoginRef) *answer {
 	return l.known[ref]
 }
 
-// access is for one image. screened says that --allow-registry binds it.
+// access returns the login and client for one image. screened says that --allow-registry applies to it.
 func (l *Logins) access(ref hostrpc.LoginRef, screened bool) registry.Access {
 	return func(ctx context.Context) (hostrpc.RegistryLogin, *registry.Client, error) {
 		ctx, cancel := context.WithTimeout(ctx, answerTimeout)

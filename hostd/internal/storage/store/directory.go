@@ -27,8 +27,8 @@ func (d directory) path(key string) string { return filepath.Join(string(d), key
 
 func (d directory) location() string { return string(d) }
 
-// present tells a store that lacks an object from one that is itself gone, as when a share is not
-// mounted. The second is an outage.
+// present returns an error if the store's directory is itself gone, as when a share is not mounted. That is an outage, and
+// not a missing object.
 func (d directory) present() error {
 	if _, err := os.Stat(d.path(OwnerKey)); err != nil {
 		return fmt.Errorf("look for the store's owner record: %w", err)

@@ -15,19 +15,19 @@ import (
 
 const identityVersion = 1
 
-// identity tells a store from all others but its copies. It is written once.
+// identity is a store's random ID, which only copies of the store share. It is written once.
 type identity struct {
 	Version int    `json:"version"`
 	ID      string `json:"id"`
 }
 
-// knowledge is what this host has been told of the store, and has seen of it.
-type knowledge struct {
+// knownStatus is what the control plane has said about the store, and what this host last read from it.
+type knownStatus struct {
 	mu      sync.Mutex
 	cluster string
 	status  hostrpc.StoreStatus
-	// lookedAt is when the Look that gave status began.
-	lookedAt time.Time
+	// refreshedAt is when the Refresh that gave status began.
+	refreshedAt time.Time
 	// refusedAt is when the store last refused a write for lack of room.
 	refusedAt time.Time
 }
@@ -45,14 +45,14 @@ func (s *Store) owner() string {
 	return s.known.cluster
 }
 
-// Tell says which store is the cluster's. While this is another, it behaves as in an outage.
-func (s *Store) Tell(c hostrpc.ClusterStore) {
+// Expect says which store is the cluster's. If this is another, it behaves as in an outage.
+func (s *Store) Expect(c hostrpc.ClusterStore) {
 	s.known.mu.Lock()
 	defer s.known.mu.Unlock()
 	s.known.status.Told = c
 }
 
-// Status is the outcome of the last Look that the store answered.
+// Status is the outcome of the last Refresh that the store answered.
 func (s *Store) Status() hostrpc.StoreStatus {
 	s.known.mu.Lock()
 	defer s.known.mu.Unlock()
@@ -61,8 +61,8 @@ func (s *Store) Status() hostrpc.StoreStatus {
 	return status
 }
 
-// Look reads the store's records, and updates Status. It fails only if the store does not answer.
-func (s *Store) Look(ctx context.Context) error {
+// Refresh reads the store's records, and updates Status. It fails only if the store does not answer.
+func (s *Store) Refresh(ctx context.Context) error {
 	began, seen := time.Now(), hostrpc.StoreStatus{Location: s.backend.location()}
 	var id identity
 	o, err := s.readOwner(ctx, s.owner())
@@ -81,14 +81,14 @@ func (s *Store) Look(ctx context.Context) error {
 	seen.ID, seen.Collector, seen.Full = id.ID, o.Collector, s.backend.nearlyFull()
 	s.known.mu.Lock()
 	defer s.known.mu.Unlock()
-	if !began.Before(s.known.lookedAt) {
+	if !began.Before(s.known.refreshedAt) {
 		seen.Told = s.known.status.Told
-		s.known.status, s.known.lookedAt = seen, began
+		s.known.status, s.known.refreshedAt = seen, began
 	}
 	return nil
 }
 
-// Mismatch returns rpc.Unavailable if, by the last Look, this is not the cluster's store.
+// Mismatch returns rpc.Unavailable if the last Refresh found that this is not the cluster's store.
 func (s *Store) Mismatch() error { return mismatch(s.Status()) }
 
 func mismatch(status hostrpc.StoreStatus) error {
@@ -98,25 +98,24 @@ func mismatch(status hostrpc.StoreStatus) error {
 	return nil
 }
 
-// lookForCluster is Look and then Mismatch.
-func (s *Store) lookForCluster(ctx context.Context) (hostrpc.StoreStatus, error) {
-	if err := s.Look(ctx); err != nil {
+// refreshAndCheck is Refresh and then Mismatch.
+func (s *Store) refreshAndCheck(ctx context.Context) (hostrpc.StoreStatus, error) {
+	if err := s.Refresh(ctx); err != nil {
 		return hostrpc.StoreStatus{}, err
 	}
 	status := s.Status()
 	return status, mismatch(status)
 }
 
-// CheckAgain is Mismatch, but looks again before it fails, in case the store is back.
+// CheckAgain is Mismatch, but refreshes before it fails, in case the store is back.
 func (s *Store) CheckAgain(ctx context.Context) (err error) {
 	if s.Mismatch() != nil {
-		_, err = s.lookForCluster(ctx)
+		_, err = s.refreshAndCheck(ctx)
 	}
 	return err
 }
 
-// checkIdentity makes sure, with one small read, that the store has not been emptied or exchanged
-// since the last Look.
+// checkIdentity makes sure, with one small read, that the store has not been emptied or exchanged since the last Refresh.
 func (s *Store) checkIdentity(ctx context.Context) error {
 	var id identity
 	if status := s.Status(); mismatch(status) == nil {
@@ -127,7 +126,7 @@ func (s *Store) checkIdentity(ctx context.Context) error {
 			return nil
 		}
 	}
-	_, err := s.lookForCluster(ctx)
+	_, err := s.refreshAndCheck(ctx)
 	return err
 }
 
@@ -150,7 +149,7 @@ func (s *Store) Identify(ctx context.Context) (string, error) {
 	if id.ID == "" {
 		return "", rpc.Errorf(rpc.Damaged, "%s in the store %s holds no identity", identityKey, s.url)
 	}
-	return id.ID, s.Look(ctx)
+	return id.ID, s.Refresh(ctx)
 }
 
 // probe names a probe as a partial object, so that collection deletes one that is left behind.

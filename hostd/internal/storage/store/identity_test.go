@@ -24,7 +24,7 @@ func TestEveryOperationNoticesThatTheStoreWasExchanged(t *testing.T) {
 			dir := t.TempDir()
 			s := ensure.Value(Open(ctx, dir, time.Second))
 			ensure.NoError(t, s.Claim(ctx, "cluster"))
-			s.Tell(hostrpc.ClusterStore{ID: ensure.Value(s.Identify(ctx))})
+			s.Expect(hostrpc.ClusterStore{ID: ensure.Value(s.Identify(ctx))})
 			ensure.NoError(t, os.Remove(filepath.Join(dir, identityKey)))
 			ensure.Error(t, operation(s), rpc.Unavailable, "is not the cluster's")
 		})

@@ -80,7 +80,7 @@ func (s *Store) readOwner(ctx context.Context, cluster string) (o owner, _ error
 // returns rpc.Conflict if the cluster may not, and rpc.Unavailable if the store is down or is not
 // the cluster's.
 func (s *Store) CheckMayDelete(ctx context.Context) error {
-	status, err := s.lookForCluster(ctx)
+	status, err := s.refreshAndCheck(ctx)
 	if err == nil && status.Collector != status.Told.Collector {
 		return rpc.Errorf(rpc.Conflict, "this cluster may not delete in the store %s: either it was restored from a backup and is not confirmed, or a cluster that was has taken its place", s.url)
 	}
@@ -89,8 +89,8 @@ func (s *Store) CheckMayDelete(ctx context.Context) error {
 
 // SetCollector makes this host's cluster the only one that may delete in its store.
 func (s *Store) SetCollector(ctx context.Context, c hostrpc.ClusterStore) error {
-	s.Tell(c)
-	if _, err := s.lookForCluster(ctx); err != nil {
+	s.Expect(c)
+	if _, err := s.refreshAndCheck(ctx); err != nil {
 		return err
 	}
 	if err := s.writeRecord(ctx, OwnerKey, owner{collectorVersion, s.owner(), c.Collector}, s.backend.put); err != nil {

@@ -10,8 +10,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// damagedAttempts is how often damage must be seen before it is blamed on the object, and not on
-// the way here.
+// damagedAttempts is how often a read must find damage before it is blamed on the object, and not on the transfer.
 const damagedAttempts = 3
 
 // Retry repeats a small read or delete until it succeeds. It returns rpc.Damaged once that has
@@ -46,7 +45,7 @@ func (s *Store) RetryElsewhere(ctx context.Context, source string, attempt func(
 	}
 }
 
-// attemptTimeout is when a store that accepts a small request and says nothing is given up on.
+// attemptTimeout bounds one small request to a store that does not answer.
 func (s *Store) attemptTimeout() time.Duration {
 	return min(max(s.outageLimit, 5*time.Second), 20*time.Second)
 }

@@ -29,7 +29,7 @@ const (
 	// transferTimeout bounds one request for a whole object or for a page of a listing.
 	transferTimeout = 2 * time.Minute
 	parallelDeletes = 16
-	// deleteBatch is how many objects are deleted on the strength of one CheckMayDelete.
+	// deleteBatch is how many objects are deleted after each CheckMayDelete.
 	deleteBatch = 256
 )
 
@@ -51,7 +51,7 @@ type backend interface {
 	readAt(ctx context.Context, key string, p []byte, off int64) error
 	list(ctx context.Context, prefix string) ([]Object, error)
 	remove(ctx context.Context, key string) error
-	// location tells this way to a store from others.
+	// location is the store's address, by which hosts compare their stores.
 	location() string
 	nearlyFull() bool
 }
@@ -62,7 +62,7 @@ type Store struct {
 	url               string
 	outageLimit       time.Duration
 	fetched, uploaded atomic.Int64
-	known             knowledge
+	known             knownStatus
 }
 
 // Open prepares the store at an absolute directory or at s3://bucket/prefix, without reaching it.
@@ -124,7 +124,8 @@ func (s *Store) ReadAt(ctx context.Context, key string, p []byte, off int64) err
 	return nil
 }
 
-// readError calls an object missing only if it is the cluster's store that lacks it.
+// readError wraps a read's error. A missing object counts as missing only if this is the cluster's store, and otherwise as
+// an outage.
 func (s *Store) readError(ctx context.Context, key string, err error) error {
 	if errors.Is(err, ErrNotFound) {
 		if err := s.checkIdentity(ctx); err != nil {

@@ -28,12 +28,12 @@ const (
 	recordFile = "block.json"
 	areaBytes  = 8 << 20
 	rounds     = 3
-	// worthwhile is the most time that ublk may take, against FUSE. A tie goes to FUSE, which needs
-	// no device and no thread for each drive.
+	// worthwhile is the highest ratio of ublk's time to FUSE's at which ublk is chosen. A tie goes to FUSE, which needs no
+	// device and no thread for each drive.
 	worthwhile = 0.9
 )
 
-// record remembers a measurement, for as long as its key holds.
+// record is a stored measurement. It is valid while its key stays the same.
 type record struct {
 	key
 	// Ratio is ublk's time over FUSE's.
@@ -47,8 +47,8 @@ type key struct {
 }
 
 // Choose returns what slots are to ask for, given hostd's flag. Auto leaves the choice to the
-// volume server's flag, and then to a measurement.
-func Choose(ctx context.Context, volumes slot.Served, flag storageapi.Block, log *slog.Logger) (storageapi.Block, error) {
+// storage server's flag, and then to a measurement.
+func Choose(ctx context.Context, files slot.ServedFiles, flag storageapi.Block, log *slog.Logger) (storageapi.Block, error) {
 	chosen := func(block storageapi.Block, why string) {
 		log.Info("chose the front end for drives", "block", block, "reason", why)
 	}
@@ -56,9 +56,9 @@ func Choose(ctx context.Context, volumes slot.Served, flag storageapi.Block, log
 		chosen(flag, "--block")
 		return flag, nil
 	}
-	support, err := storageapi.DescribeBlock.Call(ctx, volumes.Client, rpc.Empty{})
-	if err != nil { // hostd can be newer than the volume server
-		support.NoUblk = "the volume server does not offer ublk: " + err.Error()
+	support, err := storageapi.DescribeBlock.Call(ctx, files.Client, rpc.Empty{})
+	if err != nil {
+		return "", fmt.Errorf("ask the storage server for its front ends: %w", err)
 	}
 	switch forced := flag == storageapi.Ublk || support.Block == storageapi.Ublk; {
 	case forced && support.NoUblk != "":
@@ -70,7 +70,7 @@ func Choose(ctx context.Context, volumes slot.Served, flag storageapi.Block, log
 		chosen(storageapi.FUSE, support.NoUblk)
 		return storageapi.FUSE, nil
 	}
-	ratio, err := remembered(filepath.Join(volumes.Dir, recordFile), func() (float64, error) { return compare(ctx, volumes) })
+	ratio, err := remembered(filepath.Join(files.Dir, recordFile), func() (float64, error) { return compare(ctx, files) })
 	if err != nil {
 		chosen(storageapi.FUSE, "the measurement failed: "+err.Error())
 		return storageapi.FUSE, ctx.Err()
@@ -84,7 +84,7 @@ func Choose(ctx context.Context, volumes slot.Served, flag storageapi.Block, log
 	return storageapi.Auto, nil
 }
 
-// remembered measures only once for each kernel and release of Warren.
+// remembered returns the stored result of measure. It measures once for each kernel and release of Warren.
 func remembered(path string, measure func() (float64, error)) (float64, error) {
 	var name unix.Utsname
 	_ = unix.Uname(&name) // fails only for a bad pointer
@@ -105,13 +105,13 @@ func remembered(path string, measure func() (float64, error)) (float64, error) {
 }
 
 // compare returns the geometric mean, over diskload's cases, of ublk's best time over FUSE's.
-func compare(ctx context.Context, volumes slot.Served) (float64, error) {
+func compare(ctx context.Context, files slot.ServedFiles) (float64, error) {
 	best := map[storageapi.Block]map[string]time.Duration{storageapi.FUSE: {}, storageapi.Ublk: {}}
 	for range rounds {
 		for block, least := range best {
-			volumes.Block = block
+			files.Block = block
 			blank := storageapi.AttachRequest{Blank: true, DiskBytes: diskload.Areas * areaBytes}
-			err := WithSlot(ctx, volumes, blank, func(_ storageapi.Slot, drive string) error {
+			err := WithSlot(ctx, files, blank, func(_ storageapi.Slot, drive string) error {
 				target := diskload.Target{Path: drive, AreaBytes: areaBytes, Threads: true}
 				if err := target.WriteLayer(0, 1); err != nil {
 					return err
@@ -135,10 +135,10 @@ func compare(ctx context.Context, volumes slot.Served) (float64, error) {
 }
 
 // Tidy removes the slots of a measurement that an earlier hostd did not finish.
-func Tidy(ctx context.Context, volumes slot.Served, slots []storageapi.SlotStatus) (err error) {
+func Tidy(ctx context.Context, files slot.ServedFiles, slots []storageapi.SlotStatus) (err error) {
 	for _, s := range slots {
 		if strings.HasPrefix(s.Name, scratchPrefix) {
-			err = errors.Join(err, volumes.Remove(ctx, s.Name))
+			err = errors.Join(err, files.Remove(ctx, s.Name))
 		}
 	}
 	return err

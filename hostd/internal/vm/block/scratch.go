@@ -13,15 +13,15 @@ import (
 const scratchPrefix = "measure-"
 
 // WithSlot calls f with a slot that has no VM, and with the path of its root drive.
-func WithSlot(ctx context.Context, volumes slot.Served, req storageapi.AttachRequest, f func(s storageapi.Slot, drive string) error) (err error) {
+func WithSlot(ctx context.Context, files slot.ServedFiles, req storageapi.AttachRequest, f func(s storageapi.Slot, drive string) error) (err error) {
 	req.Name = scratchPrefix + strings.ToLower(rand.Text())
-	defer func() { err = errors.Join(err, volumes.Remove(context.WithoutCancel(ctx), req.Name)) }()
-	// Were this call abandoned, the slot could appear after its removal.
-	if err := volumes.Add(context.WithoutCancel(ctx), req.Name, 0); err != nil {
+	defer func() { err = errors.Join(err, files.Remove(context.WithoutCancel(ctx), req.Name)) }()
+	// The call must not be cancelled, or the server could create the slot after its removal.
+	if err := files.Add(context.WithoutCancel(ctx), req.Name, 0); err != nil {
 		return err
 	}
-	if err := volumes.Attach(ctx, req); err != nil {
+	if err := files.Attach(ctx, req); err != nil {
 		return err
 	}
-	return f(req.Slot, volumes.Path(req.Name)+"/"+storageapi.DriveFile(0))
+	return f(req.Slot, files.Path(req.Name)+"/"+storageapi.DriveFile(0))
 }

@@ -19,11 +19,11 @@ const removeTimeout = 30 * time.Second
 // Group holds one sandbox's processes.
 type Group struct{ node }
 
-// Enter sees to it that a process which the calling thread starts with attr is in the group from its first
-// instruction. The thread must be locked, and be thrown away afterwards. Call done after the start.
+// Enter makes the next process that the calling thread starts with attr begin in the group. The thread must be locked, and
+// be thrown away afterwards. Call done after the start.
 //
-// Moving a process later would take a lock that the whole machine shares, and on which KVM waits when it
-// creates any other VM.
+// Moving a process later would take a lock that the whole machine shares, and on which KVM waits when it creates any other
+// VM.
 func (g *Group) Enter(attr *syscall.SysProcAttr) (done func(), err error) {
 	if g.version == 2 {
 		dir, err := os.Open(g.dirs["cpu"])
@@ -109,8 +109,8 @@ func (g *Group) kill() error {
 	if err != nil {
 		return err
 	}
-	// A listed process may have ended and left its number to a stranger. So take a handle on each
-	// first, and signal it only if its number is still in the group.
+	// A listed process may have ended, and its PID been reused. So take a handle on each first, and signal it only if its
+	// PID is still in the group.
 	handles := map[int]*os.Process{}
 	for _, pid := range listed {
 		if p, err := os.FindProcess(pid); err == nil {

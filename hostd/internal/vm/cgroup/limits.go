@@ -19,11 +19,11 @@ type Limits struct {
 	PIDs int
 }
 
-// knob is the file that holds one limit, and the word that it takes for none.
-type knob struct{ controller, file, none string }
+// limitFile is the file that holds one limit, and the word that it takes for none.
+type limitFile struct{ controller, file, none string }
 
-// knobs are in the order of the fields of Limits.
-var knobs = map[int][3]knob{
+// limitFiles are in the order of the fields of Limits.
+var limitFiles = map[int][3]limitFile{
 	1: {{"cpu", "cpu.cfs_quota_us", "-1"}, {"memory", "memory.limit_in_bytes", "-1"}, {"pids", "pids.max", "max"}},
 	2: {{"cpu", "cpu.max", "max"}, {"memory", "memory.max", "max"}, {"pids", "pids.max", "max"}},
 }
@@ -34,7 +34,7 @@ func (g *Group) SetLimits(l Limits) error {
 		return fmt.Errorf("cgroup limits %+v are out of range", l)
 	}
 	values := [3]int64{int64(l.MilliCPUs) * periodMicros / 1000, l.MemoryBytes, int64(l.PIDs)}
-	for i, k := range knobs[g.version] {
+	for i, k := range limitFiles[g.version] {
 		value := k.none
 		if values[i] > 0 {
 			value = strconv.FormatInt(values[i], 10)
@@ -49,7 +49,7 @@ func (g *Group) SetLimits(l Limits) error {
 // Limits reads the group's limits back from the kernel.
 func (g *Group) Limits() (Limits, error) {
 	var values [3]int64
-	for i, k := range knobs[g.version] {
+	for i, k := range limitFiles[g.version] {
 		text, err := read(g.dirs[k.controller], k.file)
 		if err != nil {
 			return Limits{}, fmt.Errorf("read the %s limit: %w", k.controller, err)

@@ -1,6 +1,6 @@
 // Package lease freezes VMs whose leases have lapsed.
 //
-// hostd renews leases, and both hostd and the volume server enforce them, so a VM is frozen even
+// hostd renews leases, and both hostd and the storage server enforce them, so a VM is frozen even
 // when hostd is dead or stuck. They share a directory with an empty file for each leased VM, named
 // for its slot. The file's modification time is the expiry, as an Instant. Like VMs, the files mean
 // nothing after a reboot.
@@ -132,6 +132,6 @@ func (t Table) freeze(slot string) (frozen bool, _ error) {
 	case t.lapsed(slot):
 		return true, nil
 	}
-	// A renewal came in between, and its thaw may have been too early.
+	// The lease was renewed meanwhile, and the renewal's SIGCONT may have come before this SIGSTOP.
 	return false, t.signal(slot, unix.SIGCONT)
 }

@@ -58,9 +58,8 @@ func (c control) RoundTrip(r *http.Request) (*http.Response, error) {
 	return c.RoundTripper.RoundTrip(r)
 }
 
-// tell makes a call to the agent. The guest's error code is dropped: it must not be able to pass
-// its refusal off as the host's.
-func tell[Req, Resp any](ctx context.Context, v *VM, m rpc.Method[Req, Resp], req Req) (Resp, error) {
+// callAgent calls the guest's agent. It drops the error's code, so that a guest cannot pass its refusal off as the host's.
+func callAgent[Req, Resp any](ctx context.Context, v *VM, m rpc.Method[Req, Resp], req Req) (Resp, error) {
 	resp, err := m.Call(ctx, Control(v.transport), req)
 	if err != nil {
 		err = errors.New("the guest's agent: " + err.Error())
@@ -85,19 +84,18 @@ func (v *VM) identify(ctx context.Context, g Guest) error {
 	return nil
 }
 
-// setClock prefers a greeting, whose code the guest has run since its restore.
+// setClock sends the time in a greeting, whose code the guest has already paged in. It tries twice, because the idle
+// connection that the first try reuses may have broken, as during a long freeze.
 func (v *VM) setClock(ctx context.Context) error {
 	if _, err := v.transport.greet(ctx, agentapi.Identity{}); err == nil {
 		return nil
 	}
-	return tellTime(func(now time.Time) error {
-		_, err := tell(ctx, v, agentapi.SetClock, agentapi.Clock{Now: now})
-		return err
-	})
+	_, err := v.transport.greet(ctx, agentapi.Identity{})
+	return err
 }
 
-// tellTime sends a guest the host's time. A guest that is slow to answer, as one whose memory comes
-// from the store is, has set a time that was already old, so it is sent again.
+// tellTime sends a guest the host's time. If the guest was slow to answer, as when its memory comes from the store, the
+// time that it set was already old, so it is sent again.
 func tellTime(send func(now time.Time) error) error {
 	for range 3 {
 		sent := time.Now()
@@ -113,7 +111,7 @@ func (v *VM) Configure(ctx context.Context, env map[string]string) error {
 	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
 	defer cancel()
 	return v.during(ctx, func(ctx context.Context) error {
-		_, err := tell(ctx, v, agentapi.SetDefaults, v.defaults(env))
+		_, err := callAgent(ctx, v, agentapi.SetDefaults, v.defaults(env))
 		return err
 	})
 }
@@ -123,7 +121,7 @@ func (v *VM) Sync(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
 	defer cancel()
 	return v.during(ctx, func(ctx context.Context) error {
-		if _, err := tell(ctx, v, agentapi.Sync, rpc.Empty{}); err != nil {
+		if _, err := callAgent(ctx, v, agentapi.Sync, rpc.Empty{}); err != nil {
 			return fmt.Errorf("flush the file systems: %w", err)
 		}
 		v.DiscardFreeBlocks(ctx)
@@ -137,7 +135,7 @@ func (v *VM) hangUp(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
 	defer cancel()
 	v.transport.CloseIdleConnections()
-	// By its reply to a last call, the agent has seen the others close.
+	// Make one last call: by its reply, the agent has seen the other connections close.
 	last := v.Envd()
 	last.Header = http.Header{"Connection": {"close"}}
 	_ = last.Health(ctx)

@@ -33,13 +33,16 @@ func answering(t *testing.T, toGreeting, reply string) *VM {
 	})}
 }
 
-func TestAnAgentThatRefusesAGreetingWithOnlyATimeIsCalledInstead(t *testing.T) {
-	refusal, ok := "\x0b\x00\x00\x00\x01no entropy", "HTTP/1.1 200 OK\r\n\r\n{}"
-	if err := answering(t, refusal, ok).setClock(t.Context()); err != nil {
-		t.Error(err)
+func TestTheClockIsSetThoughTheIdleConnectionHasBroken(t *testing.T) {
+	const ok, refusal = "\x01\x00\x00\x00\x01", "\x03\x00\x00\x00\x01no"
+	v := answering(t, ok, "") // its agent closes each connection after one greeting
+	for range 2 {
+		if err := v.setClock(t.Context()); err != nil {
+			t.Error(err)
+		}
 	}
-	if answering(t, refusal, refusal).setClock(t.Context()) == nil {
-		t.Error("the clock was set though the agent refused both ways")
+	if answering(t, refusal, "").setClock(t.Context()) == nil {
+		t.Error("the clock was set though the agent refused")
 	}
 }
 

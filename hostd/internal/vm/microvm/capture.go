@@ -59,19 +59,19 @@ func (v *VM) Capture(ctx context.Context, id string, o CaptureOptions) error {
 func (v *VM) AbortCapture(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
 	defer cancel()
-	_, _ = storageapi.AbortCapture.Call(ctx, v.host.Volumes, storageapi.Slot{Name: v.slot.Name})
+	_, _ = storageapi.AbortCapture.Call(ctx, v.host.Storage, storageapi.Slot{Name: v.slot.Name})
 }
 
 func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
 	slot := storageapi.Slot{Name: v.slot.Name}
-	begun, err := storageapi.BeginCapture.Call(ctx, v.host.Volumes, storageapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly, Lend: true})
+	begun, err := storageapi.BeginCapture.Call(ctx, v.host.Storage, storageapi.BeginCaptureRequest{Slot: slot, DiskOnly: o.DiskOnly, WantMemoryLayer: true})
 	if err != nil {
 		return fmt.Errorf("begin a capture: %w", err)
 	}
 	crashpoint.Reach("capture-begun")
 	var pages pageOutput // nil for the disk alone
 	if !o.DiskOnly {
-		if pages, err = v.openPageOutput(begun.Loan); err != nil {
+		if pages, err = v.openPageOutput(begun.MemoryLayer); err != nil {
 			return err
 		}
 		defer pages.Close()
@@ -88,7 +88,7 @@ func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
 		trace.Include(ctx, "stop", stopped)
 		trace.Mark(ctx, "copy_ahead")
 	}
-	release := v.holdTrees(ctx)
+	release := v.holdVolumes(ctx)
 	defer release()
 	trace.Mark(ctx, "begin")
 
@@ -106,10 +106,10 @@ func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
 	crashpoint.Reach("capture-sealed")
 
 	commit := storageapi.CommitRequest{Slot: slot, Capture: id, Meta: v.Meta.Encode(), Shared: o.Shared, Hurry: o.Hurry}
-	if loan, ok := pages.(*layer.Loan); ok {
-		commit.Receipt = loan.Receipt()
+	if writer, ok := pages.(*layer.Writer); ok {
+		commit.BlockMap = writer.Finish()
 	}
-	_, err = storageapi.Commit.Call(ctx, v.host.Volumes, commit)
+	_, err = storageapi.Commit.Call(ctx, v.host.Storage, commit)
 	trace.Mark(ctx, "volume_call")
 	if err == nil && stopped {
 		crashpoint.Reach("capture-committed")
@@ -138,11 +138,11 @@ func (v *VM) stopAndSeal(ctx context.Context, begun storageapi.BeginCaptureReply
 	}
 	trace.Mark(ctx, "vmm_capture")
 	crashpoint.Reach("capture-written")
-	if err := storageapi.Flush(v.slot.Jail.Volumes, begun.Devices); err != nil {
+	if err := storageapi.Flush(v.slot.Jail.FilesDir, begun.Devices); err != nil {
 		return err
 	}
-	if _, err := storageapi.Seal.Call(ctx, v.host.Volumes, storageapi.Slot{Name: v.slot.Name}); err != nil {
-		return fmt.Errorf("seal the volumes: %w", err)
+	if _, err := storageapi.Seal.Call(ctx, v.host.Storage, storageapi.Slot{Name: v.slot.Name}); err != nil {
+		return fmt.Errorf("seal the drives and memory: %w", err)
 	}
 	return nil
 }
@@ -150,7 +150,7 @@ func (v *VM) stopAndSeal(ctx context.Context, begun storageapi.BeginCaptureReply
 // Resume restarts the vCPUs and the clock, even if ctx has ended. A VM that cannot run again is
 // ended, so that it is not taken for a running one.
 func (v *VM) Resume(ctx context.Context) {
-	// A cancellation means that the VM or hostd is ending, and the next hostd resumes the VM.
+	// Keep trying unless ctx is cancelled. That means that the VM or hostd is ending, and the next hostd resumes the VM.
 	for !v.tryResume(ctx) && !errors.Is(ctx.Err(), context.Canceled) {
 		v.host.Logger.Warn("a VMM cannot answer while it waits for a drive", "slot", v.slot.Name)
 	}

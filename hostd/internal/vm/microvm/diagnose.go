@@ -13,8 +13,8 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// ReasonVolumesLost is why VMs end when the process that serves their memory and disks has died.
-const ReasonVolumesLost = "the host's volume server died"
+// ReasonStorageLost is why VMs end when the process that serves their memory and disks has died.
+const ReasonStorageLost = "the host's storage server died"
 
 const maxReasonBytes = 4096
 
@@ -23,7 +23,7 @@ const kernelShutdown = "] reboot: "
 
 // diagnose says why the VMM has exited.
 func (v *VM) diagnose() hostrpc.End {
-	// A failure of storage comes first, since it makes a guest die in any manner.
+	// Check storage first, since its failure can make a guest die in any manner.
 	reason := v.host.storageStatus(v.slot.Name).Fault
 	if reason == "" {
 		reason = v.process.Fault()
@@ -41,17 +41,17 @@ func (v *VM) diagnose() hostrpc.End {
 	return end
 }
 
-// storageStatus asks the volume server about a slot. Its own death is a fault too.
+// storageStatus asks the storage server about a slot. If the server has died, that is reported as the slot's fault.
 func (h *Host) storageStatus(slot string) storageapi.SlotStatus {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 	defer cancel()
-	status, err := storageapi.Watch.Call(ctx, h.Volumes, storageapi.WatchRequest{})
+	status, err := storageapi.Watch.Call(ctx, h.Storage, storageapi.WatchRequest{})
 	if ctx.Err() != nil {
 		return storageapi.SlotStatus{}
 	}
 	i := slices.IndexFunc(status.Slots, func(s storageapi.SlotStatus) bool { return s.Name == slot })
 	if err != nil || i < 0 {
-		return storageapi.SlotStatus{Fault: ReasonVolumesLost}
+		return storageapi.SlotStatus{Fault: ReasonStorageLost}
 	}
 	return status.Slots[i]
 }
@@ -61,7 +61,7 @@ func (h *Host) explainStart(slot string, err error) error {
 	switch s := h.storageStatus(slot); {
 	case s.Damaged:
 		return rpc.Errorf(rpc.Damaged, "%s", s.Fault)
-	case s.Fault == ReasonVolumesLost:
+	case s.Fault == ReasonStorageLost:
 		return rpc.Errorf(rpc.Unavailable, "%s", s.Fault)
 	case s.Fault != "":
 		return errors.New(s.Fault)

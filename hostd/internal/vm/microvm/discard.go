@@ -31,8 +31,8 @@ func (v *VM) DiscardFreeBlocks(ctx context.Context) {
 			continue
 		}
 		drive := storageapi.Drive{Slot: storageapi.Slot{Name: v.slot.Name}, Index: i}
-		bytes, err := discardFree(ctx, v.host.Volumes, guest, drive, d.Path)
-		// An agent or a volume server that lacks the methods answers without an rpc.Error. A conflict
+		bytes, err := discardFree(ctx, v.host.Storage, guest, drive, d.Path)
+		// An agent or a storage server that lacks the methods answers without an rpc.Error. A conflict
 		// means that another call has taken over.
 		if _, refused := errors.AsType[*rpc.Error](err); refused && !errors.Is(err, rpc.Conflict) && v.life.Err() == nil {
 			v.host.Logger.Warn("cannot discard a drive's free blocks", "slot", v.slot.Name, "drive", i, "error", fmt.Sprintf("%.300s", err))
@@ -43,10 +43,10 @@ func (v *VM) DiscardFreeBlocks(ctx context.Context) {
 }
 
 // discardFree returns how many bytes it has discarded. A guest that lies can harm only its own drive.
-func discardFree(ctx context.Context, volumes, guest rpc.Client, drive storageapi.Drive, path string) (bytes int64, _ error) {
+func discardFree(ctx context.Context, storage, guest rpc.Client, drive storageapi.Drive, path string) (bytes int64, _ error) {
 	var done *agentapi.Discarded
 	for req := (agentapi.FreeRequest{Drive: drive.Index, Path: path}); ; {
-		mark, err := storageapi.MarkDrive.Call(ctx, volumes, drive)
+		mark, err := storageapi.MarkDrive.Call(ctx, storage, drive)
 		if err != nil {
 			return bytes, fmt.Errorf("mark the drive: %w", err)
 		}
@@ -57,7 +57,7 @@ func discardFree(ctx context.Context, volumes, guest rpc.Client, drive storageap
 			}
 		}
 		// Even with no blocks, this ends the recording of writes.
-		discarded, discardErr := storageapi.Discard.Call(ctx, volumes, storageapi.DiscardRequest{Drive: drive, Mark: mark.ID, Free: free.Runs})
+		discarded, discardErr := storageapi.Discard.Call(ctx, storage, storageapi.DiscardRequest{Drive: drive, Mark: mark.ID, Free: free.Runs})
 		if err != nil {
 			return bytes, fmt.Errorf("the guest's agent: %w", err)
 		} else if discardErr != nil {

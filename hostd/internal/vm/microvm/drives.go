@@ -31,21 +31,21 @@ func (h *Host) WithDrives(ctx context.Context, from Source, drives []hostrpc.Dri
 		return from, nil, rpc.Errorf(rpc.Invalid, "that makes %d drives with the parent's, and the limit is %d", n, hostrpc.MaxDrives)
 	}
 	req.Meta = to.Meta.Encode()
-	// Were this call abandoned, the capture could appear after its release.
-	if _, err := storageapi.Compose.Call(context.WithoutCancel(ctx), h.Volumes, req); err != nil {
+	// The call must not be cancelled, or the server could create the capture after its release.
+	if _, err := storageapi.Compose.Call(context.WithoutCancel(ctx), h.Storage, req); err != nil {
 		return from, nil, fmt.Errorf("attach the drives: %w", err)
 	}
 	return to, func() {
-		if _, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), h.Volumes, hostrpc.CaptureList{Captures: []string{to.Capture}}); err != nil {
+		if _, err := hostrpc.Forget.Call(context.WithoutCancel(ctx), h.Storage, hostrpc.CaptureList{Captures: []string{to.Capture}}); err != nil {
 			h.Logger.Warn("cannot discard a scratch capture", "capture", to.Capture, "error", err)
 		}
 	}, nil
 }
 
-// mountDrives follows a boot. A restored guest has its mounts in its memory.
+// mountDrives mounts the extra drives after a boot. A restored guest has them mounted already.
 func (v *VM) mountDrives(ctx context.Context) error {
 	for i, d := range v.Meta.Drives {
-		if _, err := tell(ctx, v, agentapi.MountDrive, agentapi.Mount{Drive: i + 1, Path: d.Path, ReadOnly: d.ReadOnly}); err != nil {
+		if _, err := callAgent(ctx, v, agentapi.MountDrive, agentapi.Mount{Drive: i + 1, Path: d.Path, ReadOnly: d.ReadOnly}); err != nil {
 			return fmt.Errorf("mount the drive at %q: %w", d.Path, err)
 		}
 	}

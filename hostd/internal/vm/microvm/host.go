@@ -1,5 +1,5 @@
-// Package microvm runs one guest from start to end, for a sandbox or for a build: it joins a slot,
-// its volumes and the guest's agent.
+// Package microvm runs one guest from start to end, for a sandbox or for a build: it joins a slot, its files and the
+// guest's agent.
 package microvm
 
 import (
@@ -22,13 +22,13 @@ import (
 // startTimeout bounds a start. It allows for a cold cache and for nested emulation.
 const startTimeout = 5 * time.Minute
 
-// Host starts VMs, and ends them when their volumes fail.
+// Host starts VMs, and ends them when their storage fails.
 type Host struct {
 	Slots   *slot.Pool
 	Class   hostrpc.Class
 	Kernel  vmm.Kernel
-	Volumes rpc.Client
-	Trees   *volumelink.Router
+	Storage rpc.Client
+	Volumes *volumelink.Router
 	Logger  *slog.Logger
 	// NoAgents is for benchmarks, whose guests run no agent and are told nothing.
 	NoAgents bool
@@ -49,7 +49,7 @@ type Spec struct {
 	Egress hostrpc.Egress
 }
 
-// Guest is who a VM is.
+// Guest is what the agent is told about its sandbox.
 type Guest struct {
 	hostrpc.VM
 	// Env is added to the template's variables.
@@ -110,7 +110,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		}
 		trace.Mark(ctx, "identity")
 		defer trace.Mark(ctx, "mounts")
-		return v.mountTrees(ctx, spec.Guest)
+		return v.mountVolumes(ctx, spec.Guest)
 	})
 	if err != nil {
 		defer v.Destroy()
@@ -154,12 +154,12 @@ func (h *Host) SetFaults(bySlot map[string]string) {
 	}
 }
 
-// VolumesLost ends every VM, because the volume server has died.
-func (h *Host) VolumesLost() {
+// StorageLost ends every VM, because the storage server has died.
+func (h *Host) StorageLost() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, v := range h.running {
-		v.process.Fail(ReasonVolumesLost)
+		v.process.Fail(ReasonStorageLost)
 	}
 }
 

@@ -27,8 +27,8 @@ func (v *VM) PrivateBytes() (int64, error) {
 	return (resident - ofFiles) * int64(os.Getpagesize()), err
 }
 
-// MovedBytes returns how much the VMM has read and written, which is mostly the guest's drives and network.
-func (v *VM) MovedBytes() (int64, error) {
+// IOBytes returns how much the VMM has read and written, which is mostly the guest's drives and network.
+func (v *VM) IOBytes() (int64, error) {
 	var read, written int64
 	err := v.scanProc("io", "rchar: %d\nwchar: %d", &read, &written)
 	return read + written, err
@@ -47,7 +47,7 @@ func (v *VM) DropGuestCache(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, agentTimeout)
 	defer cancel()
 	return v.during(ctx, func(ctx context.Context) error {
-		_, err := tell(ctx, v, agentapi.DropCache, rpc.Empty{})
+		_, err := callAgent(ctx, v, agentapi.DropCache, rpc.Empty{})
 		return err
 	})
 }
@@ -56,7 +56,7 @@ func (v *VM) DropGuestCache(ctx context.Context) error {
 // reads it from there, and leaves the original behind. If the file is shared, later starts need its
 // data, and only the zeros go. If not, the pages that this VMM has mapped and not changed go too.
 func (v *VM) DropHostCache(shared bool) error {
-	path := filepath.Join(v.slot.Jail.Volumes, storageapi.MemoryFile)
+	path := filepath.Join(v.slot.Jail.FilesDir, storageapi.MemoryFile)
 	if !shared {
 		// A page fault also maps those of its neighbours that were read ahead, which the guest may never use.
 		memory, err := guestmem.Find(v.process.PID, path)

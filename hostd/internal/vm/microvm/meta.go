@@ -47,8 +47,8 @@ type Source struct {
 }
 
 // Describe looks a capture up.
-func Describe(ctx context.Context, volumes rpc.Client, capture string) (Source, error) {
-	d, err := storageapi.Describe.Call(ctx, volumes, hostrpc.CaptureRef{Capture: capture})
+func Describe(ctx context.Context, storage rpc.Client, capture string) (Source, error) {
+	d, err := storageapi.Describe.Call(ctx, storage, hostrpc.CaptureRef{Capture: capture})
 	if err != nil {
 		return Source{}, fmt.Errorf("read capture %s: %w", capture, err)
 	}

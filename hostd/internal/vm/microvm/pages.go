@@ -11,25 +11,25 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/vm/vmm/guestmem"
 )
 
-// pageOutput takes the pages that a driver copies for a capture. Closing it cannot lose an error: the volume
+// pageOutput takes the pages that a driver copies for a capture. Closing it cannot lose an error: the storage
 // server has the files open too, and syncs them.
 type pageOutput interface {
 	guestmem.Sink
 	io.Closer
 }
 
-// openPageOutput opens the layer that the volume server has lent. The server is not restarted with hostd, so
-// it can be of a release that lends none.
-func (v *VM) openPageOutput(lent *storageapi.Loan) (out pageOutput, err error) {
-	if lent != nil {
-		out, err = layer.OpenLoan(lent.Path, lent.Bytes)
+// openPageOutput opens the capture's memory layer, or else MemoryOutFile. The storage server is not restarted with hostd,
+// so it can be the first release's, which offers no layer.
+func (v *VM) openPageOutput(offered *storageapi.MemoryLayer) (out pageOutput, err error) {
+	if offered != nil {
+		out, err = layer.OpenWriter(offered.Path, offered.Bytes)
 	} else {
 		var f *os.File
-		f, err = os.OpenFile(filepath.Join(v.slot.Jail.Volumes, storageapi.MemoryOutFile), os.O_WRONLY, 0)
+		f, err = os.OpenFile(filepath.Join(v.slot.Jail.FilesDir, storageapi.MemoryOutFile), os.O_WRONLY, 0)
 		out = guestmem.File{File: f}
 	}
 	if err != nil {
-		return nil, fmt.Errorf("open the volume server's file for the memory: %w", err)
+		return nil, fmt.Errorf("open the storage server's file for the memory: %w", err)
 	}
 	return out, nil
 }

@@ -65,7 +65,7 @@ func (t *Transport) Greet(ctx context.Context, id agentapi.Identity) (version in
 	return t.greet(ctx, id)
 }
 
-// greet tells the time too. A greeted connection that has carried no request serves again.
+// greet sends a greeting with the present time. It reuses the last greeting's connection if no request has taken it.
 func (t *Transport) greet(ctx context.Context, id agentapi.Identity) (version int, err error) {
 	conn, err := t.dialPort(ctx, agentapi.Port)
 	if err != nil {

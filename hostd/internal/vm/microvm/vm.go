@@ -57,7 +57,8 @@ func (v *VM) Slot() string { return v.slot.Name }
 // Life ends when the VM does. Its cause is an *EndedError or ErrDestroyed.
 func (v *VM) Life() context.Context { return v.life }
 
-// Answered says that a request has ended. After the first, the host may spend time on replacing the slot.
+// Answered says that a request has ended. The first call lets the pool replace the slot, which it puts off so as not to
+// slow the start.
 func (v *VM) Answered() { v.answered.Do(v.host.Slots.Refill) }
 
 // SetEgress replaces the guest's egress rules.
@@ -101,7 +102,7 @@ func (v *VM) Destroy() {
 
 // Abandon lets go of the guest and leaves it running, for the next hostd.
 func (v *VM) Abandon() {
-	v.end(fmt.Errorf("%w: %w", ErrDestroyed, volumelink.ErrRunsOn))
+	v.end(fmt.Errorf("%w: %w", ErrDestroyed, volumelink.ErrGuestKeepsRunning))
 	v.close(v.slot.Abandon)
 }
 

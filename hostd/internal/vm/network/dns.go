@@ -135,7 +135,7 @@ func (n *Namespace) resolve(transport string, query []byte) []byte {
 		for _, server := range n.host.cfg.DNS {
 			reply, err := exchange(n.ctx, transport, server, query)
 			if err == nil {
-				// Before the reply, since the guest connects as soon as it has it.
+				// Open the addresses before replying, since the guest connects as soon as it has them.
 				err = n.open(questions[0].Name.String(), addressesIn(reply))
 			}
 			if err == nil {

@@ -55,7 +55,7 @@ func (n *Namespace) Recall(e *hostrpc.Egress) (err error) {
 	return nil
 }
 
-// enforce makes the kernel follow the arguments. The caller holds egressMu.
+// enforce writes the rules that follow from the arguments to the kernel. The caller holds egressMu.
 func (n *Namespace) enforce(p policy, grants []grant, inherited spans) error {
 	if n.ctx.Err() != nil {
 		return net.ErrClosed

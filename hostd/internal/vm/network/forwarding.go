@@ -31,7 +31,7 @@ func forwarding(device string) string {
 	return strings.TrimSpace(string(value))
 }
 
-// setForwarding passes over a device that has gone.
+// setForwarding writes a device's setting. It is no error if the device has gone.
 func setForwarding(device, value string) error {
 	if err := sysctl(forwardingOf(device), value); !errors.Is(err, os.ErrNotExist) {
 		return err
@@ -81,7 +81,7 @@ func transitRules(devices []netlink.Link) []terms {
 	return rules
 }
 
-// startForwarding follows the installation of the devices' transitRules.
+// startForwarding turns forwarding on for the devices. Their transitRules must be installed first.
 func startForwarding(devices []netlink.Link) (err error) {
 	for _, d := range devices {
 		if name := d.Attrs().Name; forwarding(name) == "0" {

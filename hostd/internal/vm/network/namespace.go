@@ -43,7 +43,7 @@ type Namespace struct {
 	markRecalled context.CancelFunc
 }
 
-// newNamespace needs closedMu, until the namespace is set up or closed.
+// newNamespace returns a namespace that is not set up yet. The caller holds closedMu until it is set up or closed.
 func (h *Host) newNamespace() *Namespace {
 	n := &Namespace{host: h, closed: h.closed, conns: map[*guestConn]struct{}{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())

@@ -40,8 +40,8 @@ func parsePolicy(e hostrpc.Egress) (p policy, err error) {
 	return p, nil
 }
 
-// parseLayer seals a layer that denies every address and does not allow the gateway's. If it then
-// has no domains either, the gateway is closed.
+// parseLayer parses one set of rules. The layer is sealed if it denies every address and does not allow the gateway's. If
+// it then has no domains either, the gateway is closed.
 func parseLayer(allowed, denied []string) (l layer, err error) {
 	if n := len(allowed) + len(denied); n > MaxEgressEntries {
 		return l, fmt.Errorf("%d egress rules: the limit is %d", n, MaxEgressEntries)

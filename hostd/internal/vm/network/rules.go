@@ -86,7 +86,7 @@ func (h *Host) removeRules() error {
 // host's rules. The caller holds closedMu.
 func (h *Host) installNamespaceRules() error {
 	tooMany := terms{&expr.Connlimit{Count: h.flows, Flags: expr.NFT_CONNLIMIT_F_INV}}
-	slowly := terms{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxDNSRate, Unit: expr.LimitTimeSecond, Burst: maxDNSRate}}
+	withinRate := terms{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxDNSRate, Unit: expr.LimitTimeSecond, Burst: maxDNSRate}}
 
 	b := newBatch(namespaceTable)
 	b.conn.AddTable(b.table)
@@ -105,7 +105,7 @@ func (h *Host) installNamespaceRules() error {
 	b.chain("dns",
 		rule(inSet(destination(), deniedSet), refuse()),
 		rule(tcpAfterOpening(), accept()),
-		rule(slowly, accept()),
+		rule(withinRate, accept()),
 		drop())
 	b.filter("input", nftables.ChainHookInput, nftables.ChainPriorityFilter,
 		rule(from(uplinkName), drop()),

@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// repairRest spaces repairs, so that a program that keeps undoing them cannot keep a core busy.
-	repairRest = 100 * time.Millisecond
-	// failureRest is the wait after a repair that failed.
-	failureRest = 500 * time.Millisecond
+	// repairDelay spaces repairs, so that a program that keeps undoing them cannot keep a core busy.
+	repairDelay = 100 * time.Millisecond
+	// failureDelay is the wait after a repair that failed.
+	failureDelay = 500 * time.Millisecond
 )
 
 // Watch puts the owner's table back whenever another program changes any part of it, follows the host's
@@ -30,10 +30,10 @@ func (h *Host) Watch(ctx context.Context) {
 	for _, round := range []func(context.Context) error{h.installAndAwaitChange, h.closeAddressesAndAwaitChange} {
 		wg.Go(func() {
 			for rest := time.Duration(0); await.Sleep(ctx, rest); {
-				rest = repairRest
+				rest = repairDelay
 				if err := round(ctx); err != nil && ctx.Err() == nil {
 					h.cfg.Logger.Error("cannot keep the sandboxes' network rules in place", "error", err)
-					rest = failureRest
+					rest = failureDelay
 				}
 			}
 		})

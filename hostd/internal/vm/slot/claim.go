@@ -20,8 +20,8 @@ const claimsDir = "/run/warren/slots"
 
 func claimPath(index int) string { return filepath.Join(claimsDir, strconv.Itoa(index)) }
 
-// claim takes a free index. It goes round, so that the kernel has long finished with the last
-// slot that had the index.
+// claim takes a free index. It cycles through all of them, so that the kernel has long finished with the last slot that had
+// the index.
 func (m *Maker) claim(name string) (int, error) {
 	if err := os.MkdirAll(claimsDir, 0o755); err != nil {
 		return 0, err

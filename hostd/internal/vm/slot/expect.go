@@ -43,8 +43,8 @@ func (p *Pool) takeExpected(ctx context.Context, l Load) *Slot {
 	return p.pop(kept)
 }
 
-// ShedExpected destroys the slots that are kept for resumes, and returns once they are gone.
-func (p *Pool) ShedExpected() { p.destroy(p.retireExpected()) }
+// DropExpected destroys the slots that are kept for resumes, and returns once they are gone.
+func (p *Pool) DropExpected() { p.destroy(p.retireExpected()) }
 
 // retireExpected stops keeping slots for resumes, and returns those that were ready.
 func (p *Pool) retireExpected() (slots []*Slot) {

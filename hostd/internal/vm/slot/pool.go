@@ -19,8 +19,8 @@ const (
 	// forkTime is how long after a capture's first use its starts add empty slots instead of filled
 	// ones. A fork's children all start in that time, and no more starts follow them.
 	forkTime = 10 * time.Second
-	// shedTime is how long after Shed no slots are added. While memory is short, Shed comes more often.
-	shedTime = 15 * time.Second
+	// noGrowthTime is how long after FreeMemory the pool does not grow. While memory is short, FreeMemory comes more often.
+	noGrowthTime = 15 * time.Second
 )
 
 // slotMaker is the part of Maker that a pool uses.
@@ -31,8 +31,8 @@ type slotMaker interface {
 	Destroy(s *Slot)
 }
 
-// Pool keeps slots ready, so that a start has nothing to make. Each start that finds none makes it
-// keep one more, and it gives up again those that go unused.
+// Pool keeps slots ready, so that a start has nothing to make. It grows by one for each start that finds none, and shrinks
+// again when slots go unused.
 type Pool struct {
 	maker  slotMaker
 	log    *slog.Logger
@@ -46,7 +46,7 @@ type Pool struct {
 	expected    []*stock  // see Expect
 	making      int       // slots, for all stocks together
 	refillAt    time.Time // when the last refill that was put off is due
-	growthAfter time.Time // see shedTime
+	growthAfter time.Time // see noGrowthTime
 }
 
 // NewPool returns a pool that keeps spare empty slots, and up to resumes for Expect, while Run runs.
@@ -216,12 +216,12 @@ func (p *Pool) Forget(captures []string) {
 	p.drop(func(st *stock) bool { return slices.Contains(captures, st.load.Capture) })
 }
 
-// Shed gives memory back. It destroys the slots that are kept for resumes and those that demand has
+// FreeMemory gives memory back. It destroys the slots that are kept for resumes and those that demand has
 // added, and returns once they are gone.
-func (p *Pool) Shed() {
+func (p *Pool) FreeMemory() {
 	var slots []*Slot
 	p.mu.Lock()
-	p.growthAfter = time.Now().Add(shedTime)
+	p.growthAfter = time.Now().Add(noGrowthTime)
 	for _, st := range p.growing() {
 		st.extra = 0
 		slots = append(slots, st.trim()...)
@@ -242,7 +242,7 @@ func (p *Pool) destroy(slots []*Slot) {
 	destroying.Wait()
 }
 
-// Flush discards every slot that is kept or being made, as when their volumes are gone.
+// Flush discards every slot that is kept or being made, as when the storage server has died.
 func (p *Pool) Flush() {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -262,15 +262,15 @@ func TestShedGivesBackAllThatDemandAdded(t *testing.T) {
 		r.burst(10, paused, false)
 		r.Expect(paused)
 		r.want("before", counts{"": 10, "template": 10, "paused": 1})
-		r.ShedExpected()
-		r.wantNow("after ShedExpected", counts{"": 10, "template": 10})
+		r.DropExpected()
+		r.wantNow("after FreeMemoryExpected", counts{"": 10, "template": 10})
 		r.Expect(paused)
 		time.Sleep(time.Second)
-		r.Shed()
-		r.wantNow("after Shed", counts{"": 4, "template": 2})
+		r.FreeMemory()
+		r.wantNow("after FreeMemory", counts{"": 4, "template": 2})
 		r.burst(10, template, true)
 		r.want("while memory is short", counts{"": 4, "template": 2})
-		time.Sleep(shedTime)
+		time.Sleep(noGrowthTime)
 		r.burst(10, template, true)
 		r.want("once it is not", counts{"": 4, "template": 10})
 	})
@@ -309,7 +309,7 @@ func TestAResumeWaitsForTheSlotThatIsBeingMadeForIt(t *testing.T) {
 
 func TestSlotsThatAreUnwantedWhileBeingMadeAreDestroyed(t *testing.T) {
 	withPool(t, 0, 1, func(_ *testing.T, r rig) {
-		for name, drop := range map[string]func(){"Forget": func() { r.Forget([]string{"paused"}) }, "Flush": r.Flush, "Shed": r.Shed} {
+		for name, drop := range map[string]func(){"Forget": func() { r.Forget([]string{"paused"}) }, "Flush": r.Flush, "FreeMemory": r.FreeMemory} {
 			r.Expect(paused)
 			synctest.Wait()
 			drop()

@@ -18,21 +18,21 @@ const (
 )
 
 // readAhead fills the page cache with what a restore will probably read, while the VMM gets ready and the guest
-// begins to run. The volume server must not use its own mount, so this is done here. A failure costs only time.
-func (v Served) readAhead(ctx context.Context, slot storageapi.Slot) {
-	ranges, _ := storageapi.FirstPages.Call(ctx, v.Client, slot)
-	for v.readRanges(slot, ranges) == nil {
-		if ranges, _ = storageapi.OwnPages.Call(ctx, v.Client, slot); len(ranges) == 0 {
+// begins to run. The storage server must not use its own mount, so this is done here. A failure costs only time.
+func (f ServedFiles) readAhead(ctx context.Context, slot storageapi.Slot) {
+	ranges, _ := storageapi.FirstPages.Call(ctx, f.Client, slot)
+	for f.readRanges(slot, ranges) == nil {
+		if ranges, _ = storageapi.OwnPages.Call(ctx, f.Client, slot); len(ranges) == 0 {
 			return
 		}
 	}
 }
 
-func (v Served) readRanges(slot storageapi.Slot, ranges []storageapi.Range) error {
+func (f ServedFiles) readRanges(slot storageapi.Slot, ranges []storageapi.Range) error {
 	if len(ranges) == 0 {
 		return nil
 	}
-	fd, err := unix.Open(filepath.Join(v.Path(slot.Name), storageapi.MemoryFile), unix.O_RDONLY|unix.O_NOATIME|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(filepath.Join(f.Path(slot.Name), storageapi.MemoryFile), unix.O_RDONLY|unix.O_NOATIME|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}

@@ -85,8 +85,8 @@ func (p *Pool) beginSlot() (*stock, chan struct{}) {
 	return st, st.made
 }
 
-// neediest returns the stock that lacks a slot most, or nil. A resume may never come, so its slot
-// waits until the other stocks are half full.
+// neediest returns the stock that is furthest from full, or nil. A resume may never come, so its slot waits until the other
+// stocks are half full.
 func (p *Pool) neediest() *stock {
 	emptiest := p.empty
 	for _, st := range p.waiting {

@@ -1,5 +1,5 @@
-// Package slot makes, ahead of time, everything that a VM needs from its host: a uid, a network
-// namespace, a cgroup, a directory of volumes and a VMM.
+// Package slot makes, ahead of time, everything that a VM needs from its host: a uid, a network namespace, a cgroup, a
+// directory for its drives and memory, and a VMM.
 package slot
 
 import (
@@ -32,7 +32,7 @@ const destroyTimeout = 5 * time.Minute
 
 // Slot is the place of one VM. It is used once.
 type Slot struct {
-	// Name is also the name of its directory of volumes.
+	// Name is also the name of its directory in Files.
 	Name  string
 	Net   *network.Namespace
 	Group *cgroup.Group
@@ -51,14 +51,14 @@ type Maker struct {
 	OtherDrivers map[hostrpc.Class]vmm.Driver
 	Network      *network.Host
 	Cgroups      *cgroup.Parent
-	Volumes      Volumes
+	Files        Files
 	Logger       *slog.Logger
 
 	nextIndex atomic.Int64
 }
 
-// Volumes provides slots with their files.
-type Volumes interface {
+// Files provides each slot with a directory of its drives and memory.
+type Files interface {
 	// Add makes a slot's directory.
 	Add(ctx context.Context, slot string, uid int) error
 	// Attach fills it.
@@ -75,10 +75,10 @@ func (m *Maker) slotsDir() string { return filepath.Join(m.Dir, vmm.JailsDir) }
 func (m *Maker) newSlot(name string, index int) *Slot {
 	s := &Slot{Name: name, index: index}
 	s.Jail = vmm.Jail{
-		Dir:     filepath.Join(m.slotsDir(), name),
-		Volumes: m.Volumes.Path(name),
-		UID:     FirstUID + index,
-		Tap:     network.TapName,
+		Dir:      filepath.Join(m.slotsDir(), name),
+		FilesDir: m.Files.Path(name),
+		UID:      FirstUID + index,
+		Tap:      network.TapName,
 		Enter: func(attr *syscall.SysProcAttr) (func(), error) {
 			if err := s.Net.Enter(); err != nil {
 				return nil, err
@@ -101,14 +101,14 @@ func (m *Maker) makeFor(ctx context.Context, driver vmm.Driver) (*Slot, error) {
 		return nil, err
 	}
 	s := m.newSlot(name, index)
-	if err := m.furnish(ctx, s, driver); err != nil {
+	if err := m.setUp(ctx, s, driver); err != nil {
 		m.Destroy(s)
 		return nil, fmt.Errorf("make a slot: %w", err)
 	}
 	return s, nil
 }
 
-func (m *Maker) furnish(ctx context.Context, s *Slot, driver vmm.Driver) (err error) {
+func (m *Maker) setUp(ctx context.Context, s *Slot, driver vmm.Driver) (err error) {
 	if err := os.MkdirAll(s.Jail.Dir, 0o700); err != nil {
 		return err
 	}
@@ -118,7 +118,7 @@ func (m *Maker) furnish(ctx context.Context, s *Slot, driver vmm.Driver) (err er
 	if s.Net, err = m.Network.Add(s.index, s.Jail.UID); err != nil {
 		return err
 	}
-	if err := m.Volumes.Add(ctx, s.Name, s.Jail.UID); err != nil {
+	if err := m.Files.Add(ctx, s.Name, s.Jail.UID); err != nil {
 		return err
 	}
 	s.VM, err = driver.Open(ctx, s.Jail)
@@ -143,7 +143,7 @@ func Limits(m hostrpc.Machine, t vmm.Traits) cgroup.Limits {
 	}
 }
 
-// Fill attaches the load's volumes to an empty slot, and leaves it ready for Boot or Restore.
+// Fill attaches the load's capture to an empty slot, and leaves it ready for Boot or Restore.
 func (m *Maker) Fill(ctx context.Context, s *Slot, l Load) error {
 	traits := m.Driver.Traits()
 	if err := s.Group.SetLimits(Limits(l.Machine, traits)); err != nil {
@@ -155,9 +155,9 @@ func (m *Maker) Fill(ctx context.Context, s *Slot, l Load) error {
 	trace.Mark(ctx, "slot")
 	if l.Boot {
 		req.BlankMemoryBytes, req.DiskBytes = int64(l.Machine.MemoryMiB)<<20, int64(l.Machine.DiskMiB)<<20
-		return m.Volumes.Attach(ctx, req)
+		return m.Files.Attach(ctx, req)
 	}
-	if err := m.Volumes.Attach(ctx, req); err != nil {
+	if err := m.Files.Attach(ctx, req); err != nil {
 		return err
 	}
 	trace.Mark(ctx, "attach")
@@ -203,8 +203,9 @@ func (m *Maker) Destroy(s *Slot) {
 	defer cancel()
 	var errs []error
 	if p := s.process(); p != nil {
-		// A VMM cannot exit while a request to its block device waits for the store or for room. This ends such waits.
-		stuck := time.AfterFunc(stuckAfter, func() { _ = m.Volumes.Remove(ctx, s.Name) })
+		// A VMM cannot exit while a request to its block device waits for the store or for room. Removing its files ends
+		// such waits.
+		stuck := time.AfterFunc(stuckAfter, func() { _ = m.Files.Remove(ctx, s.Name) })
 		errs = append(errs, kill(ctx, p))
 		stuck.Stop()
 	}
@@ -212,8 +213,8 @@ func (m *Maker) Destroy(s *Slot) {
 	if s.Group != nil {
 		errs = append(errs, s.Group.Remove())
 	}
-	// A volume server that does not answer has died, and its slots with it.
-	if err := m.Volumes.Remove(ctx, s.Name); errors.As(err, new(*rpc.Error)) && !errors.Is(err, rpc.Unavailable) {
+	// A storage server that does not answer has died, and its slots with it.
+	if err := m.Files.Remove(ctx, s.Name); errors.As(err, new(*rpc.Error)) && !errors.Is(err, rpc.Unavailable) {
 		errs = append(errs, err)
 	}
 	err := errors.Join(append(errs, os.RemoveAll(s.Jail.Dir))...)

@@ -67,7 +67,7 @@ func (h hostSize) limits(spare, resumes int) limits {
 	return l
 }
 
-// stock is the ready slots for one load. The pool's lock guards it.
+// stock holds the ready slots for one load. The pool's lock guards it.
 type stock struct {
 	load  Load // zero for empty slots
 	ready []*Slot
@@ -109,7 +109,7 @@ func (st *stock) retire() []*Slot {
 	return st.trim()
 }
 
-// review gives up as many extra slots as no start has needed since the last review, and returns them.
+// review shrinks the stock by the extra slots that no start has needed since the last review, and returns them.
 func (st *stock) review() []*Slot {
 	st.extra = max(0, st.extra-st.unused)
 	surplus := st.trim()

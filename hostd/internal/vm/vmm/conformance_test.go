@@ -61,7 +61,7 @@ func TestVMMIsTheChosenExecutableUnderItsOwnUIDAndRoot(t *testing.T) {
 			t.Error("the VMM may have transparent huge pages")
 		}
 
-		root := r.maker.Volumes.Path(vm.Slot())
+		root := r.maker.Files.Path(vm.Slot())
 		if harness.VMM() == "firecracker" {
 			root = filepath.Join(r.maker.Dir, "slots", vm.Slot(), filepath.Base(executable), "vm", "root")
 		}
@@ -235,7 +235,7 @@ func TestDestroyLeavesNothing(t *testing.T) {
 	paths := []string{
 		fmt.Sprintf("/proc/%d", r.pid(t, vm)),
 		filepath.Join(r.maker.Dir, "slots", vm.Slot()),
-		filepath.Join(r.maker.Volumes.Path(vm.Slot()), storageapi.MemoryFile),
+		filepath.Join(r.maker.Files.Path(vm.Slot()), storageapi.MemoryFile),
 	}
 	for _, path := range paths {
 		must(os.Stat(path))(t)

@@ -31,14 +31,14 @@ func TestFreedMemoryAndPageCacheGoBackToTheHost(t *testing.T) {
 	wantBack("64 MiB were freed", 48*mib, func() { sh(t, vm, `rm /dev/shm/big`) })
 
 	// The file is still dirty when the cache is dropped.
-	moved := must(vm.MovedBytes())(t)
+	moved := must(vm.IOBytes())(t)
 	file := sh(t, vm, `yes | head -c 64M > /big; cksum /big`)
 	wantBack("64 MiB of page cache were dropped", 48*mib, func() {
 		if err := vm.DropGuestCache(t.Context()); err != nil {
 			t.Fatal(err)
 		}
 	})
-	if moved = must(vm.MovedBytes())(t) - moved; moved < 64*mib {
+	if moved = must(vm.IOBytes())(t) - moved; moved < 64*mib {
 		t.Errorf("the VMM wrote 64 MiB, and is seen to have moved %d", moved/mib)
 	}
 	for _, shared := range []bool{true, false} {

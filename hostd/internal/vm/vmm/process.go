@@ -229,7 +229,7 @@ func (p *Process) watch() {
 // Done is closed once the process has exited and its console is complete.
 func (p *Process) Done() <-chan struct{} { return p.done }
 
-// Status says how the process ended, as a predicate: "was killed by SIGKILL". Call it after Done.
+// Status says how the process ended, in words that follow "the VMM": "was killed by SIGKILL". Call it after Done.
 func (p *Process) Status() string { return p.status }
 
 // Kill sends SIGKILL and does not wait.
@@ -265,7 +265,7 @@ func (p *Process) Fault() string {
 	return ""
 }
 
-// Explain adds the VMM's last words to the error of a call that it may have died under.
+// Explain adds the end of the console to a call's error, if the VMM has exited.
 func (p *Process) Explain(ctx context.Context, err error) error {
 	ctx, cancel := context.WithTimeout(ctx, exitGrace)
 	defer cancel()

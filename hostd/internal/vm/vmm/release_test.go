@@ -26,15 +26,15 @@ func (upgraded) Open(context.Context, vmm.Jail) (vmm.VM, error) {
 // hostWith returns a second host that shares all but its driver and its class with the rig's.
 func (r *rig) hostWith(t *testing.T, driver vmm.Driver, class hostrpc.Class) (*microvm.Host, *slot.Maker) {
 	maker := &slot.Maker{
-		Dir: r.maker.Dir, Driver: driver, Network: r.maker.Network, Cgroups: r.maker.Cgroups, Volumes: r.maker.Volumes, Logger: r.maker.Logger,
+		Dir: r.maker.Dir, Driver: driver, Network: r.maker.Network, Cgroups: r.maker.Cgroups, Files: r.maker.Files, Logger: r.maker.Logger,
 	}
-	host := &microvm.Host{Slots: slot.NewPool(maker, 0, 0), Class: class, Kernel: r.host.Kernel, Volumes: r.host.Volumes, Logger: r.host.Logger}
+	host := &microvm.Host{Slots: slot.NewPool(maker, 0, 0), Class: class, Kernel: r.host.Kernel, Storage: r.host.Storage, Logger: r.host.Logger}
 	t.Cleanup(host.Slots.Close)
 	return host, maker
 }
 
 func (r *rig) specOf(t *testing.T, capture string) microvm.Spec {
-	spec := microvm.Spec{Source: must(microvm.Describe(t.Context(), r.host.Volumes, capture))(t)}
+	spec := microvm.Spec{Source: must(microvm.Describe(t.Context(), r.host.Storage, capture))(t)}
 	spec.Guest.Sandbox = "guest"
 	return spec
 }
@@ -54,7 +54,7 @@ func TestACaptureIsRestoredByTheReleaseThatMadeIt(t *testing.T) {
 	vm := must(host.Start(t.Context(), spec))(t)
 	defer vm.Destroy()
 	sh(t, vm, "true")
-	if got := must(microvm.Describe(t.Context(), host.Volumes, capture(t, vm, microvm.CaptureOptions{})))(t).Meta.Class; got != made.Class() {
+	if got := must(microvm.Describe(t.Context(), host.Storage, capture(t, vm, microvm.CaptureOptions{})))(t).Meta.Class; got != made.Class() {
 		t.Errorf("its next capture has the class %v", got)
 	}
 }

@@ -32,12 +32,12 @@ func TestMain(m *testing.M) { os.Exit(testnet.Run(m.Run)) }
 
 var machine = hostrpc.Machine{CPUs: 1, MemoryMiB: 256, DiskMiB: hostrpc.BaseDiskMiB}
 
-// rig is a host without hostd's daemon: a driver, real slots and a real volume server.
+// rig is a host without hostd's daemon: a driver, real slots and a real storage server.
 type rig struct {
 	maker *slot.Maker
 	host  *microvm.Host
 
-	server    *os.Process // of volumes
+	server    *os.Process // the storage server
 	baseImage string
 }
 
@@ -79,17 +79,17 @@ func emptyRig(t *testing.T, name string, block storageapi.Block) *rig {
 	}
 	server := must(os.StartProcess(harness.Bin(t, "warren-hostd"), []string{"warren-hostd", "volumes", "--data-dir", dir},
 		&os.ProcAttr{Files: []*os.File{nil, nil, os.Stderr}}))(t)
-	volumes := storageapi.NewClient(dir)
+	storage := storageapi.NewClient(dir)
 	harness.Eventually(t, func() error {
-		_, err := storageapi.Configure.Call(ctx, volumes, storageapi.Config{ClusterID: "test", Store: dir + "/store", CacheBytes: 4 << 30})
+		_, err := storageapi.Configure.Call(ctx, storage, storageapi.Config{ClusterID: "test", Store: dir + "/store", CacheBytes: 4 << 30})
 		return err
 	})
 	r := &rig{server: server, baseImage: p.BaseImage, maker: &slot.Maker{
-		Dir: dir, Driver: p.Driver, Volumes: slot.Served{Dir: dir, Client: volumes, Block: block}, Logger: slog.Default(),
+		Dir: dir, Driver: p.Driver, Files: slot.ServedFiles{Dir: dir, Client: storage, Block: block}, Logger: slog.Default(),
 		Cgroups: must(cgroup.Open(testnet.CgroupParent()))(t),
 		Network: must(network.Open(network.Config{Range: network.DefaultRange, Owner: dir, Logger: slog.Default()}))(t),
 	}}
-	r.host = &microvm.Host{Slots: slot.NewPool(r.maker, 0, 0), Class: p.Driver.Class(), Kernel: p.Kernel, Volumes: volumes, Logger: slog.Default()}
+	r.host = &microvm.Host{Slots: slot.NewPool(r.maker, 0, 0), Class: p.Driver.Class(), Kernel: p.Kernel, Storage: storage, Logger: slog.Default()}
 	return r
 }
 
@@ -115,7 +115,7 @@ func (r *rig) boot(t *testing.T, capture string, m hostrpc.Machine) *microvm.VM 
 
 func (r *rig) start(t *testing.T, capture string, boot *hostrpc.Machine) *microvm.VM {
 	t.Helper()
-	spec := microvm.Spec{Source: must(microvm.Describe(t.Context(), r.host.Volumes, capture))(t), Boot: boot != nil}
+	spec := microvm.Spec{Source: must(microvm.Describe(t.Context(), r.host.Storage, capture))(t), Boot: boot != nil}
 	if boot != nil {
 		spec.Meta.Machine = *boot
 	}

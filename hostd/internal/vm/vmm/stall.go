@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// fileCalls are the system calls in which a VMM waits for the volume server. That has limits of its own.
+// fileCalls are the system calls in which a VMM waits for the storage server. That has limits of its own.
 var fileCalls = []int{
 	unix.SYS_READ, unix.SYS_READV, unix.SYS_PREAD64, unix.SYS_WRITE, unix.SYS_WRITEV, unix.SYS_PWRITE64,
 	unix.SYS_OPEN, unix.SYS_OPENAT, unix.SYS_FSYNC, unix.SYS_FTRUNCATE,
@@ -60,4 +60,13 @@ func (p *Process) sleep() string {
 	}
 	_, switches, _ := strings.Cut(string(status), "\nvoluntary_ctxt_switches:")
 	return switches
+}
+
+// WaitsForFile reports whether the VMM's main thread is in a call on a file. Firecracker serves its drives on that
+// thread, and answers no request while one of them waits for the store or for room on the host's disk.
+func (p *Process) WaitsForFile() bool {
+	call, _ := os.ReadFile(fmt.Sprintf("/proc/%d/syscall", p.PID)) // unreadable if it has exited
+	number := -1
+	_, _ = fmt.Sscan(string(call), &number)
+	return slices.Contains(fileCalls, number)
 }

@@ -55,7 +55,7 @@ func TestGuestOnUblkKeepsItsWritesThroughAPause(t *testing.T) {
 	tree, image := t.TempDir(), filepath.Join(t.TempDir(), "image")
 	ensure.NoError(t, os.WriteFile(filepath.Join(tree, "old"), files["old"], 0o644), exec.Command("mke2fs", "-q", "-t", "ext4", "-b", "4096", "-d", tree, image, "32M").Run())
 	small := hostrpc.Machine{CPUs: 1, MemoryMiB: 256, DiskMiB: 32}
-	must(storageapi.Import.Call(ctx, r.host.Volumes, storageapi.ImportRequest{Capture: "image", Path: image, Meta: microvm.Meta{Machine: small}.Encode()}))(t)
+	must(storageapi.Import.Call(ctx, r.host.Storage, storageapi.ImportRequest{Capture: "image", Path: image, Meta: microvm.Meta{Machine: small}.Encode()}))(t)
 
 	vm := r.boot(t, "image", small)
 	t.Log("booted")
@@ -77,7 +77,7 @@ func TestGuestOnUblkKeepsItsWritesThroughAPause(t *testing.T) {
 	last := capture(t, vm, microvm.CaptureOptions{DiskOnly: true})
 
 	// The disk alone has all, as seen through the other front end.
-	served := slot.Served{Dir: r.maker.Dir, Client: r.host.Volumes}
+	served := slot.ServedFiles{Dir: r.maker.Dir, Client: r.host.Storage}
 	ensure.NoError(t, block.WithSlot(ctx, served, storageapi.AttachRequest{Capture: last}, func(_ storageapi.Slot, drive string) error {
 		if out, err := exec.Command("e2fsck", "-y", "-E", "journal_only", drive).CombinedOutput(); err != nil {
 			return fmt.Errorf("replay the journal: %w: %s", err, out)
@@ -92,7 +92,7 @@ func TestGuestOnUblkKeepsItsWritesThroughAPause(t *testing.T) {
 
 	ensure.NoError(t, r.server.Signal(unix.SIGTERM))
 	if state := must(r.server.Wait())(t); !state.Success() {
-		t.Errorf("under a running guest, the volume server ended with %v", state)
+		t.Errorf("under a running guest, the storage server ended with %v", state)
 	}
 	if left, err := os.ReadDir("/sys/class/ublk-char"); len(left) > 0 || err != nil {
 		t.Error(errors.Join(fmt.Errorf("the devices %v are left", left), err))

@@ -22,16 +22,16 @@ var ErrGone = errors.New("the VMM has exited")
 type Jail struct {
 	// Dir is an empty directory for the driver's own files. Whoever made it removes it.
 	Dir string
-	// Volumes is the directory in which the files of volumeapi appear.
-	Volumes string
+	// FilesDir is the directory in which the storage server's files for the slot appear.
+	FilesDir string
 	// UID is the VMM's user and group, which nothing else has.
 	UID int
 	// Tap names the guest's network device in the namespace that Enter joins. Empty means none.
 	Tap string
 	// Input, unless it is nil, is a pipe that leads to the guest's serial port.
 	Input *os.File
-	// Enter runs on the thread that starts the VMM, which is thrown away afterwards. It sees to it that a
-	// process started with attr is in the jail's network namespace and cgroup. Call done after that start.
+	// Enter runs on the thread that starts the VMM, which is thrown away afterwards. It makes a process that is started
+	// with attr begin in the jail's network namespace and cgroup. Call done after that start.
 	Enter func(attr *syscall.SysProcAttr) (done func(), err error)
 }
 
@@ -47,7 +47,7 @@ type Kernel struct {
 type Traits struct {
 	// OverheadMiB is the most memory that the VMM needs beside the guest's.
 	OverheadMiB int
-	// LenientMemory is volumeapi.AttachRequest's field of that name.
+	// LenientMemory is storageapi.AttachRequest's field of that name.
 	LenientMemory bool
 	// SlowCaptures, unless it is nil, says why captures on this host cannot take the fastest way.
 	SlowCaptures error
@@ -68,7 +68,7 @@ type Driver interface {
 type VM interface {
 	// Boot starts a kernel on the jail's drives.
 	Boot(ctx context.Context, m hostrpc.Machine, k Kernel) error
-	// Prepare does all that can be done before a restore, once the volumes are attached.
+	// Prepare does all that can be done before a restore, once the slot's files are attached.
 	Prepare(ctx context.Context, m hostrpc.Machine) error
 	// Restore loads the capture and returns once the vCPUs run.
 	Restore(ctx context.Context) error
@@ -76,8 +76,8 @@ type VM interface {
 	Pause(ctx context.Context) error
 	// Resume starts the vCPUs if they are stopped.
 	Resume(ctx context.Context) error
-	// Capture saves a paused VM: its device state to volumeapi.StateOutFile, and the memory that changed
-	// since its last capture or its start to either out or volumeapi.MemoryOutFile. With full, it assumes
+	// Capture saves a paused VM: its device state to storageapi.StateOutFile, and the memory that changed
+	// since its last capture or its start to either out or storageapi.MemoryOutFile. With full, it assumes
 	// that any number of its earlier captures were lost.
 	Capture(ctx context.Context, full bool, out guestmem.Sink) error
 	// Process is nil until the VMM has been launched.
@@ -98,7 +98,7 @@ type AheadCopier interface {
 func KernelArgs(own ...string) string {
 	return strings.Join(append([]string{
 		"console=ttyS0", "quiet", "pci=off", "i8042.noaux", "i8042.nokbd", "cryptomgr.notests",
-		// A kernel that has lost its footing must end the VM, and at once.
+		// After an oops or a panic the kernel must end the VM at once.
 		"oops=panic", "panic=-1",
 		// Neither has a use here, and each wakes an idle guest.
 		"nowatchdog", "sysctl.vm.compaction_proactiveness=0",

@@ -1,5 +1,5 @@
 // Package volumelink is hostd's end of a guest's mount of a persistent volume. A link serves one
-// tree, which the host chose: no message from the guest can name another.
+// volume, which the host chose: no message from the guest can name another.
 package volumelink
 
 import (
@@ -27,7 +27,7 @@ const (
 
 // Config describes a link.
 type Config struct {
-	// Session is this mount's in this run of the sandbox, and no other's.
+	// Session names this mount in this run of the sandbox, and is unique.
 	Session string
 	Dial    func(context.Context) (net.Conn, error)
 	// Call carries out a request, and is safe for concurrent use.
@@ -139,7 +139,7 @@ func (l *Link) setConn(conn net.Conn) {
 	l.stopWaiting()
 }
 
-// stopWaiting needs mu.
+// stopWaiting ends the wait for an answer to a Hold. The caller holds mu.
 func (l *Link) stopWaiting() {
 	if l.held != nil {
 		close(l.held)

@@ -17,8 +17,8 @@ const (
 	leaveTimeout = 2 * time.Second
 )
 
-// ErrRunsOn keeps the guest's locks for the next hostd, if it is the cause of the end of a link's context.
-var ErrRunsOn = errors.New("the guest runs on")
+// ErrGuestKeepsRunning, as the cause of the end of a link's context, keeps the guest's locks for the next hostd.
+var ErrGuestKeepsRunning = errors.New("the guest runs on")
 
 func (l *Link) noteLocks() {
 	l.hasLocks.Store(true)
@@ -47,9 +47,9 @@ func (l *Link) renewLocks(ctx context.Context) {
 	}
 }
 
-// leaveLocks frees the guest's locks sooner than silence would. ctx has ended.
+// leaveLocks frees the guest's locks now, instead of when their lease ends. ctx has ended.
 func (l *Link) leaveLocks(ctx context.Context) {
-	if l.hasLocks.Load() && !errors.Is(context.Cause(ctx), ErrRunsOn) {
+	if l.hasLocks.Load() && !errors.Is(context.Cause(ctx), ErrGuestKeepsRunning) {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTimeout)
 		defer cancel()
 		l.cfg.Call(ctx, fileop.Request{Args: fileop.Args{Op: fileop.LeaveLocks}})

@@ -16,15 +16,15 @@ import (
 )
 
 const (
-	// patience is how long a request waits for its tree's home. The guest waits a little longer.
-	patience = 90 * time.Second
+	// homeTimeout is how long a request waits for its volume's home. The guest waits a little longer.
+	homeTimeout = 90 * time.Second
 	// tryTimeout gives up on a node or a home that has vanished in mid-call.
 	tryTimeout = 20 * time.Second
 )
 
-// Router takes guests' requests to their trees' homes.
+// Router takes guests' requests to their volumes' homes.
 type Router struct {
-	Site *volume.Site
+	Server *volume.Server
 	// Nodes reaches any node of the control plane.
 	Nodes  rpc.Client
 	Logger *slog.Logger
@@ -34,15 +34,15 @@ type Router struct {
 }
 
 // Call waits out a home that restarts or moves. The reply is ESTALE if the volume was deleted.
-func (r *Router) Call(ctx context.Context, tree, session string, req fileop.Request) fileop.Reply {
-	limited, cancel := context.WithTimeout(ctx, patience)
+func (r *Router) Call(ctx context.Context, id, session string, req fileop.Request) fileop.Reply {
+	limited, cancel := context.WithTimeout(ctx, homeTimeout)
 	defer cancel()
 	for delay := (backoff{}); ; {
-		reply, err := r.local(limited, tree, session, req)
+		reply, err := r.local(limited, id, session, req)
 		again := false
-		// A host that cannot reach the store does not learn that the volume has moved.
+		// Relay after Unavailable too: a host that cannot reach the store does not learn that the volume has moved.
 		if errors.Is(err, volume.ErrElsewhere) || errors.Is(err, rpc.Unavailable) {
-			reply, err = r.relay(limited, tree, session, req)
+			reply, err = r.relay(limited, id, session, req)
 			again = errors.Is(err, rpc.Unavailable) || !errors.As(err, new(*rpc.Error))
 		}
 		switch {
@@ -54,22 +54,22 @@ func (r *Router) Call(ctx context.Context, tree, session string, req fileop.Requ
 			continue
 		}
 		if now := time.Now().Unix(); ctx.Err() == nil && r.warned.Swap(now) != now {
-			r.Logger.Warn("a guest's use of a persistent volume failed", "volume", tree, "error", err)
+			r.Logger.Warn("a guest's use of a persistent volume failed", "volume", id, "error", err)
 		}
 		return fileop.Failure(req.ID, syscall.EIO)
 	}
 }
 
-func (r *Router) local(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {
+func (r *Router) local(ctx context.Context, id, session string, req fileop.Request) (fileop.Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
 	defer cancel()
-	return r.Site.Call(ctx, tree, session, req)
+	return r.Server.Call(ctx, id, session, req)
 }
 
-func (r *Router) relay(ctx context.Context, tree, session string, req fileop.Request) (fileop.Reply, error) {
+func (r *Router) relay(ctx context.Context, id, session string, req fileop.Request) (fileop.Reply, error) {
 	ctx, cancel := context.WithTimeout(ctx, tryTimeout)
 	defer cancel()
-	body, err := r.Nodes.Post(ctx, hostrpc.VolumeRelayPath+tree+"/"+session, bytes.NewReader(req.Encode()))
+	body, err := r.Nodes.Post(ctx, hostrpc.VolumeRelayPath+id+"/"+session, bytes.NewReader(req.Encode()))
 	if err != nil {
 		return fileop.Reply{}, err
 	}

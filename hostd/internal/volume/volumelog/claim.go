@@ -17,7 +17,7 @@ const Nobody = "nobody"
 // ErrFenced says that another host has claimed the volume, or that the volume was deleted.
 var ErrFenced = rpc.Errorf(rpc.Unavailable, "another host has taken over the volume")
 
-// Claim makes a host the volume's home. It is an empty object, whose name says it all.
+// Claim makes a host the volume's home. It is an empty object, with these fields in its name.
 type Claim struct {
 	// Epoch is that of the leader's call which chose the host. A higher one wins.
 	Epoch uint64
@@ -65,7 +65,7 @@ func (l Log) Take(ctx context.Context, epoch uint64, host string) (mine Claim, d
 		}
 		mine.Generation = max(mine.Generation, c.Generation+1)
 	}
-	// Never repeated: a first request that arrived late could bring back a claim that was deleted.
+	// Do not retry: a first request that arrived late could bring back a claim that was deleted.
 	if err := l.Objects.Put(ctx, l.claimKey(mine), nil); err != nil {
 		return mine, false, err
 	}

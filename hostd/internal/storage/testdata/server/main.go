@@ -1,4 +1,4 @@
-// Command server is the volume server alone, which tests build with crash points.
+// Command server is the storage server alone, which tests build with crash points.
 package main
 
 import (

@@ -51,12 +51,12 @@ type layout struct {
 	Memory guestmem.Memory
 }
 
-// noteLayout follows the load of a capture.
+// noteLayout records the layout, after a capture has been loaded.
 func (v *vm) noteLayout() (err error) {
 	if v.layout.Method = v.method; v.method == Diff {
 		return nil
 	}
-	if v.layout.Memory, err = guestmem.FindWhole(v.process.PID, filepath.Join(v.jail.Volumes, storageapi.MemoryFile)); err != nil {
+	if v.layout.Memory, err = guestmem.FindWhole(v.process.PID, filepath.Join(v.jail.FilesDir, storageapi.MemoryFile)); err != nil {
 		return fmt.Errorf("find the guest's memory: %w", err)
 	}
 	if v.method == CopyTracked {
@@ -68,7 +68,7 @@ func (v *vm) noteLayout() (err error) {
 	return os.WriteFile(filepath.Join(v.jail.Dir, layoutFile), data, 0o600)
 }
 
-// recallLayout is for a VM that an earlier hostd started.
+// recallLayout reads the layout of a VM that an earlier hostd started.
 func (v *vm) recallLayout() error {
 	v.captured = true // for all that is known
 	data, err := os.ReadFile(filepath.Join(v.jail.Dir, layoutFile))
@@ -123,12 +123,12 @@ func (v *vm) Capture(ctx context.Context, full bool, out guestmem.Sink) error {
 	method, first := v.layout.Method, !v.captured
 	v.captured = true
 	if method == Diff || method == CopyFirst && !first && !full {
-		// KVM's log has all changes since the last diff, so also those that a copy has saved since.
+		// KVM's log has all changes since the last diff. It includes those that a copy has saved since, which is harmless.
 		kind := models.SnapshotCreateParamsSnapshotTypeDiff
 		if full {
 			kind = models.SnapshotCreateParamsSnapshotTypeFull
 		}
-		return v.failed(ctx, "take a snapshot", v.createSnapshot(ctx, kind, volume(storageapi.MemoryOutFile)))
+		return v.failed(ctx, "take a snapshot", v.createSnapshot(ctx, kind, jailPath(storageapi.MemoryOutFile)))
 	}
 
 	// Saving the devices' state can write to the guest's memory, so it comes first.
@@ -182,6 +182,6 @@ func (v *vm) saveStateAlone(ctx context.Context) error {
 func (v *vm) createSnapshot(ctx context.Context, kind, memoryPath string) error {
 	defer v.process.EndIfStalled(stallLimit, "it took a snapshot")()
 	return v.api.put(ctx, "/snapshot/create", models.SnapshotCreateParams{
-		SnapshotType: kind, SnapshotPath: new(volume(storageapi.StateOutFile)), MemFilePath: &memoryPath,
+		SnapshotType: kind, SnapshotPath: new(jailPath(storageapi.StateOutFile)), MemFilePath: &memoryPath,
 	})
 }

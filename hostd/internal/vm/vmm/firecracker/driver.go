@@ -18,10 +18,10 @@ import (
 	"github.com/warren-vm/warren/internal/machine/emulation"
 )
 
-// Names inside a jail. The volumes' paths are frozen into every capture.
+// Names inside a jail. The paths of the drives are frozen into every capture.
 const (
 	jailID     = "vm"
-	volumesDir = "/volumes"
+	filesDir   = "/volumes"
 	socketPath = "/api.sock"
 )
 
@@ -110,7 +110,7 @@ func (d *Driver) Open(ctx context.Context, jail vmm.Jail) (vmm.VM, error) {
 
 func (d *Driver) open(ctx context.Context, jail vmm.Jail) (*vm, error) {
 	root := filepath.Join(jail.Dir, filepath.Base(d.firecracker), jailID, "root")
-	if err := os.MkdirAll(root+volumesDir, 0o700); err != nil {
+	if err := os.MkdirAll(root+filesDir, 0o700); err != nil {
 		return nil, err
 	}
 	uid := strconv.Itoa(jail.UID)
@@ -120,7 +120,7 @@ func (d *Driver) open(ctx context.Context, jail vmm.Jail) (*vm, error) {
 			"--id", jailID, "--exec-file", d.firecracker, "--uid", uid, "--gid", uid,
 			"--chroot-base-dir", jail.Dir, "--", "--api-sock", socketPath,
 		},
-		Before:    func() error { return mountJail(root, jail.Volumes) },
+		Before:    func() error { return mountJail(root, jail.FilesDir) },
 		Userfault: d.Method == CopyTracked,
 	})
 	if err != nil {
@@ -137,9 +137,9 @@ func (d *Driver) open(ctx context.Context, jail vmm.Jail) (*vm, error) {
 	return v, nil
 }
 
-// mountJail binds the volumes into the jail, in a mount namespace that only the jailer inherits.
-// The host's mount table stays short, which the jailer's speed depends on, and nothing can leak.
-func mountJail(root, volumes string) error {
+// mountJail binds the slot's files into the jail, in a mount namespace that only the jailer inherits. The host's mount
+// table stays short, which the jailer's speed depends on, and nothing can leak.
+func mountJail(root, files string) error {
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return fmt.Errorf("make a mount namespace: %w", err)
 	}
@@ -154,8 +154,8 @@ func mountJail(root, volumes string) error {
 	if err := unix.Mount("", root, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_NOSUID, ""); err != nil {
 		return fmt.Errorf("allow devices in the jail: %w", err)
 	}
-	if err := unix.Mount(volumes, root+volumesDir, "", unix.MS_BIND, ""); err != nil {
-		return fmt.Errorf("bind %s into the jail: %w", volumes, err)
+	if err := unix.Mount(files, root+filesDir, "", unix.MS_BIND, ""); err != nil {
+		return fmt.Errorf("bind %s into the jail: %w", files, err)
 	}
 	return nil
 }

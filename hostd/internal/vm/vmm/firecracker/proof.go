@@ -82,7 +82,7 @@ type proof struct {
 
 func newProof(d *Driver, dir string) *proof {
 	return &proof{driver: d, dir: dir, machine: hostrpc.Machine{CPUs: 1, MemoryMiB: 4}, jail: vmm.Jail{
-		Dir: filepath.Join(dir, "jail"), Volumes: filepath.Join(dir, "volumes"), UID: proofUID,
+		Dir: filepath.Join(dir, "jail"), FilesDir: filepath.Join(dir, "volumes"), UID: proofUID,
 		Enter: func(attr *syscall.SysProcAttr) (func(), error) {
 			attr.Cloneflags |= syscall.CLONE_NEWNET
 			return func() {}, nil
@@ -119,7 +119,7 @@ func (p *proof) run(ctx context.Context) error {
 	return nil
 }
 
-func (p *proof) path(name string) string { return filepath.Join(p.jail.Volumes, name) }
+func (p *proof) path(name string) string { return filepath.Join(p.jail.FilesDir, name) }
 
 // create makes a file that the VMM can write.
 func (p *proof) create(name string, content []byte) error {
@@ -127,7 +127,7 @@ func (p *proof) create(name string, content []byte) error {
 }
 
 func (p *proof) boot(ctx context.Context) error {
-	if err := errors.Join(os.MkdirAll(p.jail.Volumes, 0o700), os.Chown(p.jail.Volumes, proofUID, proofUID)); err != nil {
+	if err := errors.Join(os.MkdirAll(p.jail.FilesDir, 0o700), os.Chown(p.jail.FilesDir, proofUID, proofUID)); err != nil {
 		return err
 	}
 	kernel, err := tinyguest.Install(p.dir)

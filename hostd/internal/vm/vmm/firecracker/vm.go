@@ -36,7 +36,7 @@ type vm struct {
 	captured   bool // since its start
 }
 
-func volume(name string) string { return path.Join(volumesDir, name) }
+func jailPath(name string) string { return path.Join(filesDir, name) }
 
 func (v *vm) Boot(ctx context.Context, m hostrpc.Machine, k vmm.Kernel) error {
 	files := map[string]string{k.Image: kernelPath}
@@ -80,7 +80,7 @@ func (v *vm) configure(ctx context.Context, m hostrpc.Machine, source *models.Bo
 	for i := range storageapi.Drives {
 		id := storageapi.DriveFile(i)
 		_, err = v.api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(id).
-			WithBody(&models.Drive{DriveID: &id, PathOnHost: new(volume(id)), IsReadOnly: new(v.jail.ReadOnly(i)), IsRootDevice: new(false)}))
+			WithBody(&models.Drive{DriveID: &id, PathOnHost: new(jailPath(id)), IsReadOnly: new(v.jail.ReadOnly(i)), IsRootDevice: new(false)}))
 		if err != nil {
 			return err
 		}
@@ -96,7 +96,7 @@ func (v *vm) configure(ctx context.Context, m hostrpc.Machine, source *models.Bo
 	return v.api.put(ctx, "/balloon", balloon{DeflateOnOOM: true, FreePageReporting: true})
 }
 
-// Prepare has little to do: Firecracker learns its machine from the capture.
+// Prepare has little to do, since Firecracker learns its machine from the capture.
 func (v *vm) Prepare(context.Context, hostrpc.Machine) error {
 	v.onDevices = v.jail.IsDevice(0)
 	return nil
@@ -105,8 +105,8 @@ func (v *vm) Prepare(context.Context, hostrpc.Machine) error {
 func (v *vm) Restore(ctx context.Context) error {
 	atOnce := v.method == Diff && !v.onDevices // nothing must happen between the load and the resume
 	err := v.failed(ctx, "restore", v.api.put(ctx, "/snapshot/load", snapshotLoad{
-		SnapshotPath: volume(storageapi.StateFile),
-		MemBackend:   memoryBackend{Type: "File", Path: volume(storageapi.MemoryFile)},
+		SnapshotPath: jailPath(storageapi.StateFile),
+		MemBackend:   memoryBackend{Type: "File", Path: jailPath(storageapi.MemoryFile)},
 		// A snapshot does not keep this setting.
 		TrackDirtyPages: v.method != CopyTracked,
 		ResumeVM:        atOnce,

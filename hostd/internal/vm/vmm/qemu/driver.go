@@ -67,7 +67,7 @@ func New(ctx context.Context) (*Driver, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Guards against speculation do not survive translation, and slow it.
+	// Mitigations for speculative execution have no effect under emulation, and slow it.
 	d.kernelArgs = vmm.KernelArgs("reboot=t", "mitigations=off", workarounds)
 	return d, nil
 }

@@ -38,7 +38,7 @@ func (v *vm) launch(ctx context.Context, m hostrpc.Machine, args ...string) erro
 	v.process, err = vmm.Launch(v.jail, vmm.Command{
 		Path:   v.driver.path,
 		Args:   append(v.driver.machineArgs(v.jail, m), args...),
-		Dir:    v.jail.Volumes,
+		Dir:    v.jail.FilesDir,
 		Files:  []*os.File{socket},
 		Before: refuseHugePages,
 	})
@@ -71,7 +71,7 @@ func (v *vm) Prepare(ctx context.Context, m hostrpc.Machine) error {
 	if err := v.launch(ctx, m, "-incoming", "defer"); err != nil {
 		return err
 	}
-	state, err := os.Open(filepath.Join(v.jail.Volumes, storageapi.StateFile))
+	state, err := os.Open(filepath.Join(v.jail.FilesDir, storageapi.StateFile))
 	if err != nil {
 		return err
 	}
@@ -105,7 +105,7 @@ func (v *vm) Capture(ctx context.Context, full bool, out guestmem.Sink) error {
 		return err
 	}
 	trace.Mark(ctx, "device_state")
-	memory, err := guestmem.FindWhole(v.process.PID, filepath.Join(v.jail.Volumes, storageapi.MemoryFile))
+	memory, err := guestmem.FindWhole(v.process.PID, filepath.Join(v.jail.FilesDir, storageapi.MemoryFile))
 	if err != nil {
 		return fmt.Errorf("find the guest's memory: %w", err)
 	}

@@ -31,8 +31,8 @@ func Install(dir string) (vmm.Kernel, error) {
 	return k, os.WriteFile(k.Image, Kernel(), 0o644)
 }
 
-// Guest talks to one guest. A copy of it that is made at a capture, with another Input and Console, talks
-// to a restore of that capture. Each line of descent can take 127 commands.
+// Guest talks to one guest. A copy of it that is made at a capture, with another Input and Console, talks to a restore of
+// that capture. A guest takes at most 127 commands, counting those before its restores.
 type Guest struct {
 	// Input is the other end of the jail's Input.
 	Input   *os.File

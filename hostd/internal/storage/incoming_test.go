@@ -14,21 +14,21 @@ import (
 	"github.com/warren-vm/warren/testkit/ensure"
 )
 
-// borrow begins a capture with a loan, and writes its device state.
-func (v *vm) borrow() *layer.Loan {
+// beginLayer begins a capture with a memory layer, and writes its device state.
+func (v *vm) beginLayer() *layer.Writer {
 	v.t.Helper()
-	lent := call(v.host, storageapi.BeginCapture, storageapi.BeginCaptureRequest{Slot: v.slot, Lend: true}).Loan
-	loan := ensure.Value(layer.OpenLoan(lent.Path, lent.Bytes))
-	v.t.Cleanup(func() { _ = loan.Close() })
+	incoming := call(v.host, storageapi.BeginCapture, storageapi.BeginCaptureRequest{Slot: v.slot, WantMemoryLayer: true}).MemoryLayer
+	writer := ensure.Value(layer.OpenWriter(incoming.Path, incoming.Bytes))
+	v.t.Cleanup(func() { _ = writer.Close() })
 	v.now.state = noise(1, 1000)
 	ensure.Value(v.open(storageapi.StateOutFile, os.O_WRONLY).Write(v.now.state))
-	return loan
+	return writer
 }
 
-func (v *vm) commitLoan(loan *layer.Loan) (*snapshot, error) {
+func (v *vm) commitLayer(writer *layer.Writer) (*snapshot, error) {
 	call(v.host, storageapi.Seal, v.slot)
 	c := &snapshot{id: newID(), disk: v.now.disk, memory: slices.Clone(v.now.memory), state: v.now.state}
-	return c, ensure.ErrorOf(try(v.host, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: c.id, Receipt: loan.Receipt()}))
+	return c, ensure.ErrorOf(try(v.host, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: c.id, BlockMap: writer.Finish()}))
 }
 
 var firstBlock = []consecutive.Run{{Count: 1}}
@@ -37,7 +37,7 @@ func TestLentMemoryIsCapturedAsItsLastWritesLeftIt(t *testing.T) {
 	t.Parallel()
 	h := startHost(t)
 	v := h.restore(h.template())
-	loan := v.borrow()
+	writer := v.beginLayer()
 	// Data and zeros cover each other, and the template's own data. Each writer has a part of the memory.
 	const writers, blocks = 8, 2 * mib / 4096 / 8
 	for range 12 {
@@ -50,9 +50,9 @@ func TestLentMemoryIsCapturedAsItsLastWritesLeftIt(t *testing.T) {
 				var err error
 				if zero {
 					clear(data)
-					err = loan.Zero(runs)
+					err = writer.Zero(runs)
 				} else {
-					err = loan.Write(runs, data)
+					err = writer.Write(runs, data)
 				}
 				if err != nil {
 					t.Error(err)
@@ -65,12 +65,12 @@ func TestLentMemoryIsCapturedAsItsLastWritesLeftIt(t *testing.T) {
 		writing.Wait()
 	}
 	for _, first := range []int{-1, writers * blocks} {
-		ensure.Error(t, loan.Write([]consecutive.Run{{First: first, Count: 1}}, noise(1, 4096)), nil, "not within the volume")
+		ensure.Error(t, writer.Write([]consecutive.Run{{First: first, Count: 1}}, noise(1, 4096)), nil, "not within the memory")
 	}
-	ensure.Error(t, loan.Write(firstBlock, noise(1, 512)), nil, "are not 1 blocks")
+	ensure.Error(t, writer.Write(firstBlock, noise(1, 512)), nil, "are not 1 blocks")
 
 	back := h.hideStore()
-	c := ensure.Value(v.commitLoan(loan))
+	c := ensure.Value(v.commitLayer(writer))
 	h.wantCapture(c)
 	h.stop()
 	back()
@@ -82,21 +82,21 @@ func TestLentMemoryIsCapturedAsItsLastWritesLeftIt(t *testing.T) {
 	h.wantCapture(c)
 }
 
-func TestALoanIsCommittedOnlyWithItsOwnReceiptAndAsTheOnlyMemory(t *testing.T) {
+func TestAMemoryLayerIsCommittedOnlyWithItsOwnBlockMapAndAsTheOnlyMemory(t *testing.T) {
 	t.Parallel()
 	h := startHost(t)
 	v := h.restore(h.template())
-	abandoned := v.borrow()
+	abandoned := v.beginLayer()
 	ensure.NoError(t, abandoned.Write(firstBlock, noise(1, 4096)))
-	v.borrow()
-	ensure.Error(t, ensure.ErrorOf(v.commitLoan(abandoned)), rpc.Invalid, "receipt")
+	v.beginLayer()
+	ensure.Error(t, ensure.ErrorOf(v.commitLayer(abandoned)), rpc.Invalid, "block map")
 
-	both := v.borrow()
+	both := v.beginLayer()
 	ensure.NoError(t, both.Write(firstBlock, noise(1, 4096)))
 	ensure.Value(v.open(storageapi.MemoryOutFile, os.O_WRONLY).Write(noise(2, 4096)))
-	ensure.Error(t, ensure.ErrorOf(v.commitLoan(both)), rpc.Invalid, "both")
+	ensure.Error(t, ensure.ErrorOf(v.commitLayer(both)), rpc.Invalid, "both")
 	if !v.begin() {
-		t.Error("the capture after an abandoned loan is not full")
+		t.Error("the capture after an abandoned layer is not full")
 	}
 	v.remove()
 	h.wantEmpty()
@@ -106,7 +106,7 @@ func TestAnAbortedCaptureGivesItsRoomBackAtOnce(t *testing.T) {
 	t.Parallel()
 	h := startHost(t)
 	v := h.restore(h.template())
-	ensure.NoError(t, v.borrow().Write(firstBlock, noise(1, 4096)))
+	ensure.NoError(t, v.beginLayer().Write(firstBlock, noise(1, 4096)))
 	ensure.Value(v.open(storageapi.MemoryOutFile, os.O_WRONLY).Write(noise(2, 4096)))
 	call(h, storageapi.AbortCapture, v.slot)
 	ensure.Eventually(t, "no layer has a file", func() bool { return len(ensure.Value(filepath.Glob(h.local("layers/*")))) == 0 })

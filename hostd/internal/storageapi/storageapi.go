@@ -1,4 +1,4 @@
-// Package storageapi is the contract between hostd and the volume server, over a Unix socket.
+// Package storageapi is the contract between hostd and the storage server, over a Unix socket.
 //
 // The server also serves hostrpc's methods for stored data (WaitDurable, Forget, Verify,
 // BeginCollection, Pins and Sweep) under their own paths, and hostd passes those calls on.
@@ -8,10 +8,13 @@ package storageapi
 
 import (
 	"encoding/json"
+	"net/http"
+	"path/filepath"
 	"strconv"
 
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/unixsocket"
 )
 
 // Names in the host's data directory. The server keeps everything else under "volumes".
@@ -96,7 +99,7 @@ type Status struct {
 	Version  uint64                  `json:"version"`
 	Slots    []SlotStatus            `json:"slots"`
 	Captures []hostrpc.CaptureStatus `json:"captures"`
-	// Store changes Version too.
+	// Store is the store's status. A change in it changes Version.
 	Store hostrpc.StoreStatus `json:"store,omitzero"`
 	// Stats is as of the reply. Most changes in it do not change Version.
 	Stats Stats `json:"stats"`
@@ -117,7 +120,7 @@ type Stats struct {
 	RunningMerges int64 `json:"running_merges"`
 	Merges        int64 `json:"merges"`
 	Disk          Disk  `json:"disk"`
-	// Goroutines is their number in the volume server, which serves no metrics of its own.
+	// Goroutines is their number in the storage server, which serves no metrics of its own.
 	Goroutines int `json:"goroutines"`
 }
 
@@ -177,8 +180,8 @@ type BeginCaptureRequest struct {
 	Slot
 	// DiskOnly makes no output files, and leaves the chain of memory layers alone.
 	DiskOnly bool `json:"disk_only,omitempty"`
-	// Lend asks for a Loan. The memory then goes either there or to MemoryOutFile.
-	Lend bool `json:"lend,omitempty"`
+	// WantMemoryLayer asks for a MemoryLayer. The memory then goes either there or to MemoryOutFile.
+	WantMemoryLayer bool `json:"lend,omitempty"`
 }
 
 // BeginCaptureReply is the reply of BeginCapture.
@@ -188,16 +191,16 @@ type BeginCaptureReply struct {
 	Full bool `json:"full,omitempty"`
 	// Devices lists the writable drives that are block devices, for Flush.
 	Devices []int `json:"devices,omitempty"`
-	// Loan is nil unless it was asked for. A server of an older release gives none.
-	Loan *Loan `json:"loan,omitempty"`
+	// MemoryLayer is nil unless it was asked for. The first release's server gives none.
+	MemoryLayer *MemoryLayer `json:"loan,omitempty"`
 }
 
 // CommitRequest is the argument of Commit.
 type CommitRequest struct {
 	Slot
-	// Receipt is the Loan's, if there was one.
-	Receipt []byte `json:"receipt,omitempty"`
-	Capture string `json:"capture"`
+	// BlockMap is the result of layer.Writer.Finish, if the capture has a MemoryLayer.
+	BlockMap []byte `json:"receipt,omitempty"`
+	Capture  string `json:"capture"`
 	// Meta is hostd's part of the manifest, at most 1 MiB.
 	Meta json.RawMessage `json:"meta"`
 	// Shared says that many lineages will start from this capture, as from a template. None of
@@ -212,4 +215,9 @@ type ImportRequest struct {
 	Capture string          `json:"capture"`
 	Path    string          `json:"path"`
 	Meta    json.RawMessage `json:"meta"`
+}
+
+// NewClient returns a client of the storage server that runs, or will run, in dataDir.
+func NewClient(dataDir string) rpc.Client {
+	return rpc.Client{HTTP: &http.Client{Transport: unixsocket.Transport(filepath.Join(dataDir, SocketName))}, Base: "http://volumes"}
 }

@@ -4,7 +4,7 @@
 // Names, links, owners, modes and the places of files' bytes are records in an index. So nothing that
 // a guest chooses ever becomes a path, a link, a device or a mode on the host. Written bytes are
 // appended to the open segment. That is then sealed with the records that changed, and goes to the
-// store through package treelog.
+// store through package volumelog.
 //
 // The home's own files are never synced. They outlive hostd, and are thrown away after a boot.
 package volume
@@ -25,7 +25,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// What a tree's directory holds, besides a file for each segment that is on the host.
+// What a volume's directory holds, besides a file for each segment that is on the host.
 const (
 	indexFile = "index.db"
 	// stampFile names the boot and the claim that the other files belong to.
@@ -33,7 +33,7 @@ const (
 )
 
 const (
-	// maxEntries bounds a tree's names.
+	// maxEntries bounds a volume's names.
 	maxEntries = 1_000_000
 	// listPage is how many entries are read at a time.
 	listPage = 512
@@ -41,11 +41,11 @@ const (
 
 var errClosed = rpc.Errorf(rpc.Unavailable, "the volume is being closed on this host")
 
-// tree is an open tree. A file's own refusal is a bare syscall.Errno; any other error is the host's.
-type tree struct {
+// volume is an open volume. An error for the guest is a bare syscall.Errno; any other error is the host's.
+type volume struct {
 	dir, legacyDir string
 	log            volumelog.Log
-	// claim is zero if the tree is a copy that can only be read.
+	// claim is zero if the volume is a copy that can only be read.
 	claim      volumelog.Claim
 	lease      time.Duration
 	db         *bbolt.DB
@@ -65,21 +65,21 @@ type tree struct {
 	uploads
 	// tidying is held to compact, to write a checkpoint and to sweep.
 	tidying sync.Mutex
-	// tidied is the position up to which the tree needs no more tidying.
+	// tidied is the position up to which the volume needs no more tidying.
 	tidied atomic.Uint64
 }
 
-func (t *tree) readOnly() bool { return t.claim == volumelog.Claim{} }
+func (v *volume) readOnly() bool { return v.claim == volumelog.Claim{} }
 
 // openIndex makes the index if it is missing.
-func (t *tree) openIndex() (err error) {
-	t.db, err = bbolt.Open(filepath.Join(t.dir, indexFile), 0o600, &bbolt.Options{
+func (v *volume) openIndex() (err error) {
+	v.db, err = bbolt.Open(filepath.Join(v.dir, indexFile), 0o600, &bbolt.Options{
 		Timeout: time.Second, NoSync: true, NoGrowSync: true, NoFreelistSync: true, FreelistType: bbolt.FreelistMapType,
 	})
 	if err != nil {
 		return err
 	}
-	return t.db.Update(func(tx *bbolt.Tx) error {
+	return v.db.Update(func(tx *bbolt.Tx) error {
 		for _, name := range append([][]byte{changedBucket, sealedBucket, progressBucket, condemnedBucket}, storedBuckets...) {
 			if _, err := tx.CreateBucketIfNotExists(name); err != nil {
 				return err
@@ -90,67 +90,67 @@ func (t *tree) openIndex() (err error) {
 }
 
 // load counts what the index holds, and carries on with the open segment.
-func (t *tree) load(x *index) error {
-	t.maxBytes = int64(x.get(settingsBucket, maxBytesKey))
-	t.entries = int64(x.Bucket(namesBucket).Stats().KeyN)
+func (v *volume) load(x *index) error {
+	v.maxBytes = int64(x.get(settingsBucket, maxBytesKey))
+	v.entries = int64(x.Bucket(namesBucket).Stats().KeyN)
 	for _, id := range x.orphans() {
-		t.orphans.add(id)
-		t.entries++
+		v.orphans.add(id)
+		v.entries++
 	}
 	err := x.Bucket(nodesBucket).ForEach(func(_, value []byte) error {
 		n, err := decodeNode(value)
 		if n.Is(syscall.S_IFREG) {
-			t.bytes += n.Size
+			v.bytes += n.Size
 		}
 		return err
 	})
-	return errors.Join(err, t.loadSegments(x))
+	return errors.Join(err, v.loadSegments(x))
 }
 
-// close leaves the tree's files as the next hostd needs them.
-func (t *tree) close() error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.closed = true
-	t.cache.forget(t.dir)
-	if t.open.file != nil {
-		t.open.file.Close()
+// close leaves the volume's files as the next hostd needs them.
+func (v *volume) close() error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	v.closed = true
+	v.cache.forget(v.dir)
+	if v.open.file != nil {
+		v.open.file.Close()
 	}
-	if t.db == nil {
+	if v.db == nil {
 		return nil
 	}
-	return t.db.Close()
+	return v.db.Close()
 }
 
 // view calls f with the index, while nothing changes.
-func (t *tree) view(f func(*index) error) error {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	if t.closed {
+func (v *volume) view(f func(*index) error) error {
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	if v.closed {
 		return errClosed
 	}
-	return t.read(f)
+	return v.read(f)
 }
 
-// exclusive calls f while nothing else uses the tree.
-func (t *tree) exclusive(f func() error) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closed {
+// exclusive calls f while nothing else uses the volume.
+func (v *volume) exclusive(f func() error) error {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.closed {
 		return errClosed
 	}
 	return f()
 }
 
-// read needs mu.
-func (t *tree) read(f func(*index) error) error {
-	return t.db.View(func(tx *bbolt.Tx) error { return f(&index{Tx: tx}) })
+// read calls f with the index. The caller holds mu.
+func (v *volume) read(f func(*index) error) error {
+	return v.db.View(func(tx *bbolt.Tx) error { return f(&index{Tx: tx}) })
 }
 
-// transact commits all that f does or none of it. It needs mu locked.
-func (t *tree) transact(f func(*index) error) (*index, error) {
+// transact commits all that f does or none of it. The caller holds mu for writing.
+func (v *volume) transact(f func(*index) error) (*index, error) {
 	x := &index{now: time.Now().UnixNano()}
-	return x, t.db.Update(func(tx *bbolt.Tx) error {
+	return x, v.db.Update(func(tx *bbolt.Tx) error {
 		x.Tx = tx
 		if err := f(x); err != nil {
 			return err
@@ -160,17 +160,17 @@ func (t *tree) transact(f func(*index) error) (*index, error) {
 }
 
 // update is transact for a change that is a part of the open segment.
-func (t *tree) update(f func(*index) error) error {
-	if t.ended.Load() {
+func (v *volume) update(f func(*index) error) error {
+	if v.ended.Load() {
 		return volumelog.ErrFenced
-	} else if t.open.bytes >= segmentBytes {
-		if err := t.seal(); err != nil {
+	} else if v.open.bytes >= segmentBytes {
+		if err := v.seal(); err != nil {
 			return err
 		}
 	}
-	x, err := t.transact(func(x *index) error {
+	x, err := v.transact(func(x *index) error {
 		err := f(x)
-		if err == nil && x.added > 0 && t.entries+x.added > t.maxEntries {
+		if err == nil && x.added > 0 && v.entries+x.added > v.maxEntries {
 			return syscall.ENOSPC
 		}
 		return err
@@ -178,39 +178,39 @@ func (t *tree) update(f func(*index) error) error {
 	if err != nil {
 		return err
 	}
-	t.entries, t.bytes = t.entries+x.added, t.bytes+x.grown
+	v.entries, v.bytes = v.entries+x.added, v.bytes+x.grown
 	for _, id := range x.orphaned {
-		t.orphans.add(id)
+		v.orphans.add(id)
 	}
 	for _, id := range x.adopted {
-		t.orphans.remove(id)
+		v.orphans.remove(id)
 	}
 	if x.changed {
-		t.noteChange(t.open.position)
+		v.noteChange(v.open.position)
 	}
 	return nil
 }
 
-func (t *tree) setLimit(maxBytes int64) error {
-	return t.exclusive(func() error {
-		if maxBytes == t.maxBytes {
+func (v *volume) setLimit(maxBytes int64) error {
+	return v.exclusive(func() error {
+		if maxBytes == v.maxBytes {
 			return nil
 		}
-		err := t.update(func(x *index) error {
+		err := v.update(func(x *index) error {
 			x.put(settingsBucket, maxBytesKey, number(uint64(maxBytes)))
 			return nil
 		})
 		if err == nil {
-			t.maxBytes = maxBytes
+			v.maxBytes = maxBytes
 		}
 		return err
 	})
 }
 
-// usage leaves out the orphans, whose room is to be had. It needs mu.
-func (t *tree) usage(x *index) fileop.Usage {
-	u := fileop.Usage{Bytes: t.bytes, MaxBytes: t.maxBytes, Entries: t.entries, MaxEntries: t.maxEntries}
-	for _, o := range t.orphans.oldestFirst() {
+// usage measures the volume without its orphans, which can be purged for room. The caller holds mu.
+func (v *volume) usage(x *index) fileop.Usage {
+	u := fileop.Usage{Bytes: v.bytes, MaxBytes: v.maxBytes, Entries: v.entries, MaxEntries: v.maxEntries}
+	for _, o := range v.orphans.oldestFirst() {
 		n, _ := x.node(o.id) // a file that cannot be measured stays counted
 		u.Bytes, u.Entries = u.Bytes-n.Size, u.Entries-1
 	}

@@ -43,7 +43,7 @@ const (
 	parallelReads = 16
 )
 
-// Objects is the store, as *store.Store has it.
+// Objects is the part of *store.Store that a log uses.
 type Objects interface {
 	Put(ctx context.Context, key string, data []byte) error
 	Get(ctx context.Context, key string, maxBytes int64) ([]byte, error)
@@ -78,7 +78,7 @@ func (l Log) parse(key string) (position uint64, kind string, ok bool) {
 	return position, kind, err == nil
 }
 
-// retry outlasts a single failed request, and damage on the way. Callers wait out longer outages.
+// retry covers a few failed requests and damage in transit. Callers wait out longer outages.
 func retry(ctx context.Context, attempt func() error) error {
 	var backoff store.Backoff
 	for n := 1; ; n++ {

@@ -1,8 +1,8 @@
-// Package layered makes block devices of layers: an immutable Stack, and a Volume that adds a
-// writable head. It knows nothing of how they are presented to a VMM.
+// Package layered makes arrays of blocks out of layers: an immutable Stack, and a File that adds a writable head. A guest's
+// drives and memory are such files. The package knows nothing of how they are presented to a VMM.
 //
-// Reads wait for no lock, and writes only for their own volume's. Neither allocates, unless it
-// starts a fetch from the store, or waits for one or for room on the disk.
+// Reads wait for no lock, and writes only for their own file's. Neither allocates, unless it starts a fetch from the store,
+// or waits for one or for room on the disk.
 package layered
 
 import (
@@ -17,14 +17,14 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// MaxBytes is the size of the largest volume.
+// MaxBytes is the size of the largest file.
 const MaxBytes = layer.MaxBlocks * layer.BlockBytes
 
 var (
-	// ErrClosed is the result of using a closed volume.
-	ErrClosed = errors.New("the volume is closed")
-	// ErrRange is the result of a request that reaches outside the volume.
-	ErrRange = errors.New("the range is outside the volume")
+	// ErrClosed is the result of using a closed file.
+	ErrClosed = errors.New("the layered file is closed")
+	// ErrRange is the result of a request that reaches outside the memory.
+	ErrRange = errors.New("the range is outside the layered file")
 )
 
 var (
@@ -32,7 +32,7 @@ var (
 	zeros        [layer.BlockBytes]byte
 )
 
-// CheckSize returns rpc.Invalid, naming what, unless a volume can have that size.
+// CheckSize returns rpc.Invalid, naming what, unless a file can have that size.
 func CheckSize(what string, bytes int64) error {
 	if bytes <= 0 || bytes > MaxBytes || bytes%layer.BlockBytes != 0 {
 		return rpc.Errorf(rpc.Invalid, "%s is %d bytes, and must be a multiple of 4096 from 4096 to 1 TiB", what, bytes)
@@ -40,14 +40,14 @@ func CheckSize(what string, bytes int64) error {
 	return nil
 }
 
-// Volume is a stack with a head. Its methods may be called at once.
-type Volume struct {
+// File is a stack with a writable head. It is safe for concurrent use.
+type File struct {
 	// OnRead, if it is set before the first read, is told of each.
 	OnRead func(off int64, bytes int)
 	// Gate, if it is set before the first write, decides when each may go ahead.
 	Gate Gate
 
-	// inherited is the layers that the volume started with and that were not in the store then.
+	// inherited is the layers that the file started with and that were not in the store then.
 	inherited []*layer.Layer
 
 	pool  *Pool
@@ -65,52 +65,52 @@ type Volume struct {
 	streams streams
 }
 
-// view is what a volume consists of at one time.
+// view is what a file consists of at one time.
 type view struct {
 	heads []*layer.Head // the writable one, and then the sealed ones from the newest down
 	stack *Stack
 }
 
-// NewVolume returns a volume that starts as the stack, of a size that CheckSize accepts. It takes
+// NewFile returns a file that starts as the stack, of a size that CheckSize accepts. It takes
 // its own reference.
-func (p *Pool) NewVolume(stack *Stack, bytes int64) *Volume {
-	v := &Volume{pool: p, bytes: bytes, inherited: stack.localLayers()}
-	v.view.Store(&view{heads: []*layer.Head{v.newHead()}, stack: stack.Retain()})
-	return v
+func (p *Pool) NewFile(stack *Stack, bytes int64) *File {
+	f := &File{pool: p, bytes: bytes, inherited: stack.localLayers()}
+	f.view.Store(&view{heads: []*layer.Head{f.newHead()}, stack: stack.Retain()})
+	return f
 }
 
-func (v *Volume) newHead() *layer.Head { return v.pool.lib.NewHead(uint32(v.bytes / layer.BlockBytes)) }
+func (f *File) newHead() *layer.Head { return f.pool.lib.NewHead(uint32(f.bytes / layer.BlockBytes)) }
 
 // Head returns the head that takes the writes until the next Seal.
-func (v *Volume) Head() *layer.Head { return v.view.Load().heads[0] }
+func (f *File) Head() *layer.Head { return f.view.Load().heads[0] }
 
-// Size returns the volume's length in bytes.
-func (v *Volume) Size() int64 { return v.bytes }
+// Size returns the file's length in bytes.
+func (f *File) Size() int64 { return f.bytes }
 
-func (v *Volume) outside(off, n int64) bool { return off < 0 || n < 0 || n > v.bytes-off }
+func (f *File) outside(off, n int64) bool { return off < 0 || n < 0 || n > f.bytes-off }
 
 // ReadAt fills p from any offset. See cache.NoWait for a read that does not wait for the store.
 // Sequential reads that follow such a read's failure are fetched ahead.
-func (v *Volume) ReadAt(ctx context.Context, p []byte, off int64) error {
-	if v.outside(off, int64(len(p))) {
+func (f *File) ReadAt(ctx context.Context, p []byte, off int64) error {
+	if f.outside(off, int64(len(p))) {
 		return ErrRange
 	}
-	if v.OnRead != nil {
-		v.OnRead(off, len(p))
+	if f.OnRead != nil {
+		f.OnRead(off, len(p))
 	}
-	err := readUnaligned(ctx, v, p, off)
-	v.noteRead(off, off+int64(len(p)), err != nil)
+	err := readUnaligned(ctx, f, p, off)
+	f.noteRead(off, off+int64(len(p)), err != nil)
 	return err
 }
 
-func (v *Volume) readBlocks(ctx context.Context, p []byte, block uint32) error {
+func (f *File) readBlocks(ctx context.Context, p []byte, block uint32) error {
 	for {
-		view := v.view.Load()
+		view := f.view.Load()
 		if view == nil {
 			return ErrClosed
 		}
-		// The files of a view that has been replaced can close under the read.
-		if err := view.read(ctx, 0, p, block); err == nil || v.view.Load() == view {
+		// Try again if the view was replaced, since its heads and layers can close during the read.
+		if err := view.read(ctx, 0, p, block); err == nil || f.view.Load() == view {
 			return err
 		}
 	}
@@ -182,18 +182,18 @@ func readUnaligned(ctx context.Context, r blockReader, p []byte, off int64) erro
 }
 
 // WriteAt writes p at any offset. ctx bounds the wait at the gate, and the read that part of a block needs.
-func (v *Volume) WriteAt(ctx context.Context, p []byte, off int64) error {
-	return v.changeWhenRoom(ctx, p, off, int64(len(p)))
+func (f *File) WriteAt(ctx context.Context, p []byte, off int64) error {
+	return f.changeWhenRoom(ctx, p, off, int64(len(p)))
 }
 
 // Zero makes n bytes at any offset read as zeros, and frees their space.
-func (v *Volume) Zero(ctx context.Context, off, n int64) error {
-	return v.changeWhenRoom(ctx, nil, off, n)
+func (f *File) Zero(ctx context.Context, off, n int64) error {
+	return f.changeWhenRoom(ctx, nil, off, n)
 }
 
 // change writes p, or n zeros if p is nil.
-func (v *Volume) change(ctx context.Context, p []byte, off, n int64) error {
-	if v.outside(off, n) {
+func (f *File) change(ctx context.Context, p []byte, off, n int64) error {
+	if f.outside(off, n) {
 		return ErrRange
 	}
 	for n > 0 {
@@ -201,14 +201,14 @@ func (v *Volume) change(ctx context.Context, p []byte, off, n int64) error {
 		step := n - n%layer.BlockBytes
 		var err error
 		if within == 0 && step > 0 {
-			err = v.writeBlocks(p, block, uint32(step/layer.BlockBytes))
+			err = f.writeBlocks(p, block, uint32(step/layer.BlockBytes))
 		} else {
 			step = min(n, layer.BlockBytes-within)
 			part := p
 			if p == nil {
 				part = zeros[:]
 			}
-			err = v.patch(ctx, part[:step], block, within)
+			err = f.patch(ctx, part[:step], block, within)
 		}
 		if err != nil {
 			return err
@@ -220,11 +220,11 @@ func (v *Volume) change(ctx context.Context, p []byte, off, n int64) error {
 	return nil
 }
 
-func (v *Volume) writeBlocks(p []byte, block, count uint32) error {
-	v.writing.RLock()
-	defer v.writing.RUnlock()
-	v.noteWrite(block, count)
-	view := v.view.Load()
+func (f *File) writeBlocks(p []byte, block, count uint32) error {
+	f.writing.RLock()
+	defer f.writing.RUnlock()
+	f.noteWrite(block, count)
+	view := f.view.Load()
 	switch {
 	case view == nil:
 		return ErrClosed
@@ -236,71 +236,71 @@ func (v *Volume) writeBlocks(p []byte, block, count uint32) error {
 }
 
 // patch changes part of a block.
-func (v *Volume) patch(ctx context.Context, part []byte, block uint32, within int64) error {
+func (f *File) patch(ctx context.Context, part []byte, block uint32, within int64) error {
 	buf := blockBuffers.Get().(*[layer.BlockBytes]byte)
 	defer blockBuffers.Put(buf)
-	v.writing.Lock()
-	defer v.writing.Unlock()
-	if v.readBlocks(cache.NoWait, buf[:], block) != nil {
+	f.writing.Lock()
+	defer f.writing.Unlock()
+	if f.readBlocks(cache.NoWait, buf[:], block) != nil {
 		// Wait for the store without the lock. What arrives is stale only if the block is written
 		// meanwhile, and then it is either local again, or in a stack that came later.
 		for stale := true; stale; {
-			before := v.view.Load()
-			v.writing.Unlock()
-			err := v.readBlocks(ctx, buf[:], block)
-			v.writing.Lock()
+			before := f.view.Load()
+			f.writing.Unlock()
+			err := f.readBlocks(ctx, buf[:], block)
+			f.writing.Lock()
 			if err != nil {
 				return err
 			}
-			if stale = before == nil || v.view.Load() != before; !stale {
+			if stale = before == nil || f.view.Load() != before; !stale {
 				state, _ := before.heads[0].Run(block, 1)
 				stale = state != layer.Absent
 			}
-			if stale && v.readBlocks(cache.NoWait, buf[:], block) == nil {
+			if stale && f.readBlocks(cache.NoWait, buf[:], block) == nil {
 				break
 			}
 		}
 	}
 	copy(buf[within:], part)
-	v.noteWrite(block, 1)
-	return v.view.Load().heads[0].Write(buf[:], block)
+	f.noteWrite(block, 1)
+	return f.view.Load().heads[0].Write(buf[:], block)
 }
 
-// Seal starts a new head. It touches no file, and costs the same whatever has been written.
-func (v *Volume) Seal() {
-	v.changing.Lock()
-	defer v.changing.Unlock()
-	v.writing.Lock()
-	defer v.writing.Unlock()
-	if old := v.view.Load(); !old.heads[0].Empty() {
-		v.view.Store(&view{heads: append([]*layer.Head{v.newHead()}, old.heads...), stack: old.stack})
+// Seal starts a new head. It does no I/O, and costs the same whatever has been written.
+func (f *File) Seal() {
+	f.changing.Lock()
+	defer f.changing.Unlock()
+	f.writing.Lock()
+	defer f.writing.Unlock()
+	if old := f.view.Load(); !old.heads[0].Empty() {
+		f.view.Store(&view{heads: append([]*layer.Head{f.newHead()}, old.heads...), stack: old.stack})
 	}
 }
 
 // Freeze turns all that has been sealed into layers, and returns a reference to the stack of the
-// volume as it was at the last Seal. If share is set, that stack's layers are never compacted.
-func (v *Volume) Freeze(share bool) *Stack {
-	v.changing.Lock()
-	defer v.changing.Unlock()
-	old := v.view.Load()
+// file as it was at the last Seal. If share is set, that stack's layers are never compacted.
+func (f *File) Freeze(share bool) *Stack {
+	f.changing.Lock()
+	defer f.changing.Unlock()
+	old := f.view.Load()
 	var layers []*layer.Layer
 	for _, head := range slices.Backward(old.heads[1:]) {
 		layers = append(layers, head.Seal())
 	}
 	stack := old.stack.next(layers, share)
-	v.view.Store(&view{heads: []*layer.Head{old.heads[0]}, stack: stack})
-	v.pool.lib.Release(layers...)
+	f.view.Store(&view{heads: []*layer.Head{old.heads[0]}, stack: stack})
+	f.pool.lib.Release(layers...)
 	old.stack.Release()
 	return stack.Retain()
 }
 
 // Close discards what has not been frozen. Seal and Freeze must not follow it.
-func (v *Volume) Close() {
-	v.changing.Lock()
-	defer v.changing.Unlock()
-	v.writing.Lock()
-	defer v.writing.Unlock()
-	if old := v.view.Swap(nil); old != nil {
+func (f *File) Close() {
+	f.changing.Lock()
+	defer f.changing.Unlock()
+	f.writing.Lock()
+	defer f.writing.Unlock()
+	if old := f.view.Swap(nil); old != nil {
 		for _, head := range old.heads {
 			head.Discard()
 		}

@@ -9,8 +9,8 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// volumeLink follows the volume server, which is a process of its own and can be restarted.
-type volumeLink struct {
+// storageLink follows the storage server, which is a process of its own and can be restarted.
+type storageLink struct {
 	client rpc.Client
 	config storageapi.Config
 	logger *slog.Logger
@@ -19,8 +19,8 @@ type volumeLink struct {
 }
 
 // connect waits for the server and configures it.
-func (l *volumeLink) connect(ctx context.Context, final func(error) bool) (status storageapi.Status, err error) {
-	err = retry(ctx, l.logger, "the volume server", final, func() error {
+func (l *storageLink) connect(ctx context.Context, final func(error) bool) (status storageapi.Status, err error) {
+	err = retry(ctx, l.logger, "the storage server", final, func() error {
 		if _, err := storageapi.Configure.Call(ctx, l.client, l.config); err != nil {
 			return err
 		}
@@ -35,7 +35,7 @@ func (l *volumeLink) connect(ctx context.Context, final func(error) bool) (statu
 
 // watch calls changed with each new status, lost when the server dies and back when it has
 // returned. It follows a successful connect, and returns when ctx ends.
-func (l *volumeLink) watch(ctx context.Context, changed func(storageapi.Status), lost, back func()) {
+func (l *storageLink) watch(ctx context.Context, changed func(storageapi.Status), lost, back func()) {
 	for status := *l.status.Load(); ; {
 		changed(status)
 		next, err := storageapi.Watch.Call(ctx, l.client, storageapi.WatchRequest{Version: status.Version})
@@ -45,7 +45,7 @@ func (l *volumeLink) watch(ctx context.Context, changed func(storageapi.Status),
 		if err != nil {
 			l.status.Store(nil)
 			lost()
-			l.logger.Error("lost the volume server, and with it every VM", "error", err)
+			l.logger.Error("lost the storage server, and with it every VM", "error", err)
 			if next, err = l.connect(ctx, func(error) bool { return false }); err != nil {
 				return
 			}

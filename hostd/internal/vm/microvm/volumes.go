@@ -45,7 +45,7 @@ func (v *VM) link(id hostrpc.VM, mounts []Mounted) (all []*volumelink.Link) {
 				Session: session,
 				Dial:    func(ctx context.Context) (net.Conn, error) { return v.slot.Net.Dial(ctx, m.Port) },
 				Call: func(ctx context.Context, req fileop.Request) fileop.Reply {
-					return v.host.Trees.Call(ctx, m.Volume, session, req)
+					return v.host.Volumes.Call(ctx, m.Volume, session, req)
 				},
 			})
 		}
@@ -60,18 +60,18 @@ func (v *VM) link(id hostrpc.VM, mounts []Mounted) (all []*volumelink.Link) {
 // Relink serves an adopted VM's mounts again.
 func (v *VM) Relink(id hostrpc.VM) { v.link(id, v.Meta.Mounts) }
 
-// linkRestored serves the captured mounts that the guest is to keep. That must not wait for the
-// agent, which can itself be waiting for one of them.
+// linkRestored serves the captured mounts that the guest is to keep. It comes before the greeting, since the agent itself
+// can be blocked on one of them.
 func (v *VM) linkRestored(g Guest) {
 	v.link(g.VM, slices.DeleteFunc(slices.Clone(v.Meta.Mounts), func(m Mounted) bool { return !slices.Contains(g.Mounts, m.Mount) }))
 }
 
-// mountTrees gives the guest its own mounts, whatever its capture had.
-func (v *VM) mountTrees(ctx context.Context, g Guest) error {
+// mountVolumes gives the guest exactly the mounts in g, whatever its capture had.
+func (v *VM) mountVolumes(ctx context.Context, g Guest) error {
 	if len(g.Mounts)+len(v.Meta.Mounts) == 0 {
 		return nil
 	}
-	ports, err := agentapi.MountTrees.Call(ctx, Control(v.transport), g.Mounts)
+	ports, err := agentapi.MountVolumes.Call(ctx, Control(v.transport), g.Mounts)
 	if _, refused := errors.AsType[*rpc.Error](err); refused {
 		return rpc.Errorf(rpc.Unmountable, "the guest cannot %v", err)
 	} else if err != nil {
@@ -93,8 +93,8 @@ func (v *VM) mountTrees(ctx context.Context, g Guest) error {
 	return nil
 }
 
-// holdTrees keeps the guest from changing its persistent volumes until release is called.
-func (v *VM) holdTrees(ctx context.Context) (release func()) {
+// holdVolumes keeps the guest from changing its persistent volumes until release is called.
+func (v *VM) holdVolumes(ctx context.Context) (release func()) {
 	ctx, cancel := context.WithTimeout(ctx, holdTimeout)
 	defer cancel()
 	var releases []func()

@@ -7,6 +7,19 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 )
 
+// HoleBytes is the unit in which HasData tells holes from data.
+const HoleBytes = 256 << 10
+
+// HasData reports whether any layer has data in the unit that contains off. If not, it is all zeros.
+func (s *Stack) HasData(off int64) bool {
+	const blocks = HoleBytes / layer.BlockBytes
+	first := uint32(off/HoleBytes) * blocks
+	for range s.data(first, first+blocks) {
+		return true
+	}
+	return false
+}
+
 // Own returns where the stack shows data of the layers that are not shared, up to a number of blocks. The
 // newest layer's come first, and each layer's are in order.
 func (s *Stack) Own(mostBlocks int) (spans []layer.Span) {
@@ -32,4 +45,13 @@ func (s *Stack) Own(mostBlocks int) (spans []layer.Span) {
 		mostBlocks -= int(seg.Count)
 	}
 	return spans
+}
+
+// Want adds to p what a read of the spans would need. Spans may reach past the stack's end.
+func (s *Stack) Want(p *layer.Prefetch, spans []layer.Span) {
+	for _, span := range spans {
+		for seg := range s.data(span.Block, span.Block+span.Count) {
+			p.Add(seg.layer, seg.Extent)
+		}
+	}
 }

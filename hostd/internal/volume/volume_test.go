@@ -23,13 +23,13 @@ import (
 )
 
 const (
-	treeID    = "v1"
-	treeBytes = 1 << 20
+	volumeID    = "v1"
+	volumeBytes = 1 << 20
 )
 
-// host is a site with its routes, and one guest's session.
+// host is a Server with its routes, and one guest's session.
 type host struct {
-	*Site
+	*Server
 	t      testing.TB
 	rpc    rpc.Client
 	store  *storeView
@@ -38,38 +38,38 @@ type host struct {
 
 var lastEpoch atomic.Uint64
 
-func openSite(t testing.TB, cfg Config) *host {
+func openHostWith(t testing.TB, cfg Config) *host {
 	cfg.Logger, cfg.BootID, cfg.Lease = slog.New(slog.DiscardHandler), cmp.Or(cfg.BootID, "boot"), cmp.Or(cfg.Lease, time.Millisecond)
-	site, mux := ensure.Value(Open(cfg)), http.NewServeMux()
-	site.Register(mux)
+	volumes, mux := ensure.Value(Open(cfg)), http.NewServeMux()
+	volumes.Register(mux)
 	server := httptest.NewServer(mux)
-	t.Cleanup(site.Close)
+	t.Cleanup(volumes.Close)
 	t.Cleanup(server.Close)
-	return &host{Site: site, t: t, rpc: rpc.Client{HTTP: server.Client(), Base: server.URL}, store: cfg.Store.(*storeView)}
+	return &host{Server: volumes, t: t, rpc: rpc.Client{HTTP: server.Client(), Base: server.URL}, store: cfg.Store.(*storeView)}
 }
 
 func openHost(t testing.TB, objects *memoryStore, name string) *host {
-	return openSite(t, Config{Dir: t.TempDir(), Host: name, Store: &storeView{memoryStore: objects}})
+	return openHostWith(t, Config{Dir: t.TempDir(), Host: name, Store: &storeView{memoryStore: objects}})
 }
 
 func (h *host) put(create bool, maxBytes int64) error {
 	return ensure.ErrorOf(hostrpc.PutVolume.Call(context.Background(), h.rpc, hostrpc.PutVolumeRequest{
-		VolumeRef: hostrpc.VolumeRef{Volume: treeID}, Create: create, MaxBytes: maxBytes, Epoch: lastEpoch.Add(1),
+		VolumeRef: hostrpc.VolumeRef{Volume: volumeID}, Create: create, MaxBytes: maxBytes, Epoch: lastEpoch.Add(1),
 	}))
 }
 
 func newHost(t testing.TB) *host {
 	h := openHost(t, &memoryStore{}, "a")
-	ensure.NoError(t, h.put(true, treeBytes))
+	ensure.NoError(t, h.put(true, volumeBytes))
 	return h
 }
 
-func (h *host) opened() *tree { return ensure.Value(h.tree(context.Background(), treeID)) }
+func (h *host) opened() *volume { return ensure.Value(h.get(context.Background(), volumeID)) }
 
-// kill drops the open trees as the death of hostd would. The next call opens them as the next hostd would.
+// kill drops the open volumes as the death of hostd would. The next call opens them as the next hostd would.
 func (h *host) kill() {
-	for id, t := range h.openTrees() {
-		ensure.NoError(h.t, h.at(context.Background(), id, func(p *place) error { p.tree.Store(nil); return t.close() }))
+	for id, v := range h.openVolumes() {
+		ensure.NoError(h.t, h.withHandle(context.Background(), id, func(h *handle) error { h.volume.Store(nil); return v.close() }))
 	}
 }
 
@@ -78,17 +78,17 @@ func (h *host) reboot() *host {
 	h.kill()
 	cfg := h.cfg
 	cfg.BootID += "+"
-	next := openSite(h.t, cfg)
+	next := openHostWith(h.t, cfg)
 	next.lastID = h.lastID
 	return next
 }
 
-// successor returns a new host that has taken the tree over.
+// successor returns a new host that has taken the volume over.
 func (h *host) successor() *host {
 	h.t.Helper()
 	next := openHost(h.t, h.store.memoryStore, h.cfg.Host+"x")
 	next.lastID = h.lastID
-	ensure.NoError(h.t, next.put(false, 64*treeBytes))
+	ensure.NoError(h.t, next.put(false, 64*volumeBytes))
 	return next
 }
 
@@ -99,7 +99,7 @@ func (h *host) want(errno syscall.Errno, req fileop.Request) fileop.Reply {
 		h.lastID++
 		req.ID = h.lastID
 	}
-	reply, err := h.Call(context.Background(), treeID, "s", req)
+	reply, err := h.Call(context.Background(), volumeID, "s", req)
 	if err != nil || syscall.Errno(reply.Errno) != errno || reply.ID != req.ID {
 		h.t.Fatalf("%+v %q: got %v and %+v, want %v", req.Args, req.Name, err, reply.Result, errno)
 	}
@@ -162,11 +162,11 @@ func TestARemovedFileLastsUntilItsRoomIsNeededOrItIsOld(t *testing.T) {
 	h := newHost(t)
 	first, second := h.create("first"), h.create("second")
 	h.want(0, appending(first, "kept"))
-	h.want(syscall.ENOSPC, truncating(second, treeBytes))
+	h.want(syscall.ENOSPC, truncating(second, volumeBytes))
 	h.want(0, removing("first"))
 	h.kill()
 	h.wantBytes(first, "kept")
-	h.want(0, truncating(second, treeBytes))
+	h.want(0, truncating(second, volumeBytes))
 	h.want(syscall.ESTALE, reading(first))
 	h.want(syscall.ENOSPC, appending(second, "x"))
 	h.want(syscall.EFBIG, truncating(second, 1<<62))
@@ -206,17 +206,17 @@ func TestNothingThatAGuestChoosesReachesTheHostsFiles(t *testing.T) {
 		}
 		return err
 	}))
-	if _, err := h.Call(t.Context(), "../"+treeID, "s", reading(1)); !errors.Is(err, rpc.Invalid) {
-		t.Errorf("a tree's ID with a path in it: %v", err)
+	if _, err := h.Call(t.Context(), "../"+volumeID, "s", reading(1)); !errors.Is(err, rpc.Invalid) {
+		t.Errorf("a volume's ID with a path in it: %v", err)
 	}
 }
 
 // audit checks that every record can be reached, and that all counts are right.
 func (h *host) audit() {
 	h.t.Helper()
-	t := h.opened()
+	v := h.opened()
 	links, sizes, entries := map[uint64]uint32{fileop.Root: 2}, map[uint64]int64{}, int64(0)
-	ensure.NoError(h.t, t.walk(fileop.Root, "/", 1000, func(_ string, n node) error {
+	ensure.NoError(h.t, paths{v}.walk(fileop.Root, "/", 1000, func(_ string, n node) error {
 		if links[n.Node]++; n.Is(syscall.S_IFDIR) {
 			links[n.Node]++
 			links[n.parent]++
@@ -224,7 +224,7 @@ func (h *host) audit() {
 		entries++
 		return nil
 	}))
-	ensure.NoError(h.t, t.view(func(x *index) error {
+	ensure.NoError(h.t, v.view(func(x *index) error {
 		for _, id := range x.orphans() {
 			if entries++; links[id] > 0 {
 				h.t.Errorf("orphan %d has a name", id)
@@ -257,21 +257,21 @@ func (h *host) audit() {
 				h.t.Errorf("segment %x has %d bytes more in use than its record says", position, uncounted)
 			}
 		}
-		if records := x.Bucket(nodesBucket).Stats().KeyN; records != len(links) || entries != t.entries || total != t.bytes || total > t.maxBytes {
-			h.t.Errorf("%d records of %d files; %d entries counted as %d; %d bytes counted as %d", records, len(links), entries, t.entries, total, t.bytes)
+		if records := x.Bucket(nodesBucket).Stats().KeyN; records != len(links) || entries != v.entries || total != v.bytes || total > v.maxBytes {
+			h.t.Errorf("%d records of %d files; %d entries counted as %d; %d bytes counted as %d", records, len(links), entries, v.entries, total, v.bytes)
 		}
 		return nil
 	}))
 }
 
-func FuzzNoRequestsDamageATree(f *testing.F) {
+func FuzzNoRequestsDamageAVolume(f *testing.F) {
 	for seed := range uint64(4) {
 		r, script := rand.New(rand.NewPCG(seed, 0)), []byte(nil)
 		for id := range uint64(400) {
 			script = append(script, fileop.Request{
 				Args: fileop.Args{
 					ID: id + 1, Op: fileop.Make + fileop.Op(r.IntN(6)), Flags: r.Uint32() & r.Uint32(),
-					Node: 1 + r.Uint64N(1+r.Uint64N(12)), Other: 1 + r.Uint64N(12), Offset: r.Int64N(treeBytes) - 9, Size: r.Int64N(treeBytes) - 9,
+					Node: 1 + r.Uint64N(1+r.Uint64N(12)), Other: 1 + r.Uint64N(12), Offset: r.Int64N(volumeBytes) - 9, Size: r.Int64N(volumeBytes) - 9,
 					Mode: []uint32{syscall.S_IFREG, syscall.S_IFDIR, syscall.S_IFLNK}[r.IntN(3)],
 				},
 				Name: "abc"[r.IntN(3):], NewName: "abc"[r.IntN(3):], Data: []byte("data"),
@@ -286,7 +286,7 @@ func FuzzNoRequestsDamageATree(f *testing.F) {
 			if err != nil {
 				break
 			}
-			if _, err := h.Call(context.Background(), treeID, "s", req); err != nil {
+			if _, err := h.Call(context.Background(), volumeID, "s", req); err != nil {
 				t.Fatalf("%+v: %v", req, err)
 			}
 		}

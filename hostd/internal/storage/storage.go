@@ -1,4 +1,4 @@
-// Package storage is the volume server: the process that serves volumeapi and the mount.
+// Package storage is the storage server: the process that serves storageapi, and guests' drives and memory.
 package storage
 
 import (
@@ -43,13 +43,13 @@ type Config struct {
 // only once the mount is ready.
 func Run(ctx context.Context, cfg Config) (err error) {
 	if cfg.DataDir == "" {
-		return errors.New("the volume server needs a data directory")
+		return errors.New("the storage server needs a data directory")
 	}
 	if cfg.OutageLimit < 0 {
 		return fmt.Errorf("the store's outage limit is %v, and must be positive", cfg.OutageLimit)
 	}
 	if os.Geteuid() != 0 {
-		return errors.New("the volume server must run as root, to mount its file system")
+		return errors.New("the storage server must run as root, to mount its file system")
 	}
 	cfg.OutageLimit = cmp.Or(cfg.OutageLimit, DefaultOutageLimit)
 	cfg.Block = cmp.Or(cfg.Block, storageapi.Auto)
@@ -89,7 +89,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	return s.serve(ctx, ln)
 }
 
-// lockDir keeps other volume servers out of dir until the file is closed, or the process ends.
+// lockDir keeps other storage servers out of dir until the file is closed, or the process ends.
 func lockDir(dir string) (*os.File, error) {
 	if err := os.MkdirAll(filepath.Dir(dir), 0o711); err != nil {
 		return nil, err
@@ -99,7 +99,7 @@ func lockDir(dir string) (*os.File, error) {
 	}
 	f, err := filelock.Create(filepath.Join(dir, "lock"))
 	if errors.Is(err, filelock.ErrHeld) {
-		return nil, fmt.Errorf("another volume server is running in %s", filepath.Dir(dir))
+		return nil, fmt.Errorf("another storage server is running in %s", filepath.Dir(dir))
 	}
 	return f, err
 }
@@ -119,13 +119,13 @@ func (s *server) serve(ctx context.Context, ln net.Listener) (err error) {
 		defer close(served)
 		serveErr = srv.Serve(ln)
 	}()
-	s.cfg.Logger.Info("The volume server is ready", "dir", s.cfg.DataDir)
+	s.cfg.Logger.Info("The storage server is ready", "dir", s.cfg.DataDir)
 	select {
 	case <-ctx.Done():
 	case <-s.fs.Done():
-		err = errors.New("the volume server's file system was unmounted")
+		err = errors.New("the storage server's file system was unmounted")
 	case <-served:
-		err = fmt.Errorf("serve the volume server's socket: %w", serveErr)
+		err = fmt.Errorf("serve the storage server's socket: %w", serveErr)
 	}
 	_ = srv.Close() // callers see a broken connection, as they would after a crash
 	endCalls()

@@ -1,8 +1,7 @@
-// Package capture keeps captures: it records them on this host, uploads them, opens them, and
-// collects what nothing refers to.
+// Package capture records captures on this host, uploads them, opens them, and collects what nothing refers to.
 //
-// The store is written from the leaves up (packs, index, manifest) and deleted from the root down,
-// so a manifest that is there has all its layers, wherever a process dies.
+// The store is written from the leaves up (packs, index, manifest) and deleted from the root down, so a manifest that is
+// there has all its layers, wherever a process dies.
 package capture
 
 import (
@@ -31,7 +30,7 @@ const (
 	partialSuffix = ".tmp"
 )
 
-// Config is what a Keeper needs.
+// Config is what a Manager needs.
 type Config struct {
 	// Dir holds the folders "captures" and "layers".
 	Dir     string
@@ -47,8 +46,8 @@ type Config struct {
 	Changed func()
 }
 
-// Keeper is this host's captures.
-type Keeper struct {
+// Manager holds this host's captures. It is safe for concurrent use.
+type Manager struct {
 	cfg  Config
 	dir  string
 	lib  *layer.Library
@@ -63,7 +62,7 @@ type Keeper struct {
 	mu         sync.Mutex
 	held       map[string]*hold
 	committing map[string]bool
-	hot        map[string]*hot
+	loaded     map[string]*loadedCapture
 	pins       map[*Pin]bool
 	collection *collection
 	condemned  map[string]bool // the captures of the last sweep
@@ -72,17 +71,17 @@ type Keeper struct {
 }
 
 // Open recovers the captures that an earlier process held, and resumes their uploads.
-func Open(cfg Config) (*Keeper, error) {
-	k := &Keeper{
+func Open(cfg Config) (*Manager, error) {
+	mgr := &Manager{
 		cfg: cfg, dir: filepath.Join(cfg.Dir, "captures"), uploads: make(chan struct{}, parallelUploads),
-		held: map[string]*hold{}, committing: map[string]bool{}, hot: map[string]*hot{}, pins: map[*Pin]bool{},
+		held: map[string]*hold{}, committing: map[string]bool{}, loaded: map[string]*loadedCapture{}, pins: map[*Pin]bool{},
 		workingSets: map[layer.ID]*WorkingSet{},
 	}
-	if err := k.readHolds(); err != nil {
+	if err := mgr.readHolds(); err != nil {
 		return nil, fmt.Errorf("recover the held captures: %w", err)
 	}
 	wanted := map[layer.ID]bool{}
-	for _, h := range k.held {
+	for _, h := range mgr.held {
 		for _, id := range h.layerIDs() {
 			if !h.durable {
 				wanted[id] = true
@@ -96,9 +95,9 @@ func Open(cfg Config) (*Keeper, error) {
 	if err != nil {
 		return nil, err
 	}
-	k.lib, k.pool = lib, layered.NewPool(lib, cfg.Logger)
-	k.ctx, k.cancel = context.WithCancel(context.Background())
-	for _, h := range k.held {
+	mgr.lib, mgr.pool = lib, layered.NewPool(lib, cfg.Logger)
+	mgr.ctx, mgr.cancel = context.WithCancel(context.Background())
+	for _, h := range mgr.held {
 		if h.durable {
 			continue
 		}
@@ -108,25 +107,25 @@ func Open(cfg Config) (*Keeper, error) {
 			}
 		}
 		lib.Retain(h.local...)
-		k.startUpload(h)
+		mgr.startUpload(h)
 	}
 	for _, l := range local {
 		lib.Release(l)
 	}
-	k.work.Go(k.expire)
-	return k, nil
+	mgr.work.Go(mgr.expire)
+	return mgr, nil
 }
 
-func (k *Keeper) readHolds() error {
-	if err := os.MkdirAll(k.dir, 0o700); err != nil {
+func (mgr *Manager) readHolds() error {
+	if err := os.MkdirAll(mgr.dir, 0o700); err != nil {
 		return err
 	}
-	entries, err := os.ReadDir(k.dir)
+	entries, err := os.ReadDir(mgr.dir)
 	if err != nil {
 		return err
 	}
 	for _, e := range entries {
-		name, suffix := filepath.Join(k.dir, e.Name()), filepath.Ext(e.Name())
+		name, suffix := filepath.Join(mgr.dir, e.Name()), filepath.Ext(e.Name())
 		switch id := strings.TrimSuffix(e.Name(), suffix); suffix {
 		case partialSuffix:
 			if err := os.Remove(name); err != nil {
@@ -140,49 +139,48 @@ func (k *Keeper) readHolds() error {
 			if h.manifest, err = decodeManifest(id, h.encoded); errors.Is(err, layer.ErrVersion) {
 				return err // going on would delete its layers
 			} else if err != nil {
-				k.cfg.Logger.Warn("A held capture's manifest is damaged", "capture", id, "error", err)
+				mgr.cfg.Logger.Warn("A held capture's manifest is damaged", "capture", id, "error", err)
 			}
-			k.held[id] = h
+			mgr.held[id] = h
 		}
 	}
 	return nil
 }
 
-// Close stops the uploads, and syncs what they had not finished. All stacks and volumes must have
-// been released.
-func (k *Keeper) Close() {
-	k.mu.Lock()
-	k.cancel()
-	k.mu.Unlock()
-	k.work.Wait()
-	k.mu.Lock()
-	for id := range k.hot {
-		k.cool(id)
+// Close stops the uploads, and syncs what they had not finished. All stacks and files must have been released.
+func (mgr *Manager) Close() {
+	mgr.mu.Lock()
+	mgr.cancel()
+	mgr.mu.Unlock()
+	mgr.work.Wait()
+	mgr.mu.Lock()
+	for id := range mgr.loaded {
+		mgr.unload(id)
 	}
-	k.mu.Unlock()
-	k.pool.Close()
-	k.lib.Close()
+	mgr.mu.Unlock()
+	mgr.pool.Close()
+	mgr.lib.Close()
 }
 
-// Pool returns the maker of stacks and volumes that Commit accepts.
-func (k *Keeper) Pool() *layered.Pool { return k.pool }
+// Pool returns the pool whose stacks Commit accepts.
+func (mgr *Manager) Pool() *layered.Pool { return mgr.pool }
 
-// Library returns the maker of the layers in those stacks.
-func (k *Keeper) Library() *layer.Library { return k.lib }
+// Library returns the library of the layers in those stacks.
+func (mgr *Manager) Library() *layer.Library { return mgr.lib }
 
 // PendingBytes is the size, before compression, of the sealed data that is only on this host.
-func (k *Keeper) PendingBytes() int64 { return k.lib.LocalBytes() }
+func (mgr *Manager) PendingBytes() int64 { return mgr.lib.LocalBytes() }
 
 // Held lists the captures that were committed here and are not forgotten.
-func (k *Keeper) Held() []hostrpc.CaptureStatus {
-	k.mu.Lock()
-	list := make([]hostrpc.CaptureStatus, 0, len(k.held))
-	for id, h := range k.held {
+func (mgr *Manager) Held() []hostrpc.CaptureStatus {
+	mgr.mu.Lock()
+	list := make([]hostrpc.CaptureStatus, 0, len(mgr.held))
+	for id, h := range mgr.held {
 		list = append(list, hostrpc.CaptureStatus{ID: id, Durable: h.durable})
 	}
-	k.mu.Unlock()
+	mgr.mu.Unlock()
 	slices.SortFunc(list, func(a, b hostrpc.CaptureStatus) int { return strings.Compare(a.ID, b.ID) })
 	return list
 }
 
-func (k *Keeper) path(id, suffix string) string { return filepath.Join(k.dir, id+suffix) }
+func (mgr *Manager) path(id, suffix string) string { return filepath.Join(mgr.dir, id+suffix) }

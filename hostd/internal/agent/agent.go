@@ -61,7 +61,6 @@ type Server struct {
 	listener  *listener
 	mux       *http.ServeMux
 	http      *http.Server
-	meter     meter
 	free      freeSpace
 	env       *net.UnixListener
 	envServed sync.WaitGroup

@@ -45,7 +45,7 @@ func (s *Server) registerControl() {
 		return s.config.Volumes.Set(mounts)
 	})
 	agentapi.GetMetrics.Handle(s.mux, func(context.Context, rpc.Empty) (agentapi.Metrics, error) {
-		return s.meter.sample()
+		return readMetrics()
 	})
 	agentapi.GetJournal.Handle(s.mux, func(context.Context, rpc.Empty) ([]hostrpc.Event, error) {
 		return s.processes.Journal.Events(), nil

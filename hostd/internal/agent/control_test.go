@@ -150,7 +150,7 @@ func TestMetricsAreConsistent(t *testing.T) {
 	g := newGuest(t)
 	m, err := agentapi.GetMetrics.Call(g.ctx, g.control, rpc.Empty{})
 	ensure.NoError(t, err)
-	if m.CPUCount < 1 || m.CPUUsedPercent < 0 || m.CPUUsedPercent > 100 ||
+	if m.CPUCount < 1 ||
 		m.MemoryUsedBytes <= 0 || m.MemoryUsedBytes >= m.MemoryTotalBytes || m.DiskTotalBytes <= 0 || m.DiskUsedBytes > m.DiskTotalBytes {
 		t.Errorf("%+v", m)
 	}

@@ -73,10 +73,8 @@ type Defaults struct {
 
 // Metrics is the reply of GetMetrics.
 type Metrics struct {
-	CPUCount int `json:"cpu_count"`
-	// CPUUsedPercent, from 0 to 100 over all CPUs, covers the time since the previous call, or boot.
-	CPUUsedPercent   float64 `json:"cpu_used_percent"`
-	MemoryTotalBytes int64   `json:"memory_total_bytes"`
+	CPUCount         int   `json:"cpu_count"`
+	MemoryTotalBytes int64 `json:"memory_total_bytes"`
 	// MemoryUsedBytes leaves out what the kernel can reclaim.
 	MemoryUsedBytes  int64 `json:"memory_used_bytes"`
 	MemoryCacheBytes int64 `json:"memory_cache_bytes"`

@@ -116,9 +116,6 @@ func enableControllers(dir string) error {
 	return nil
 }
 
-// Version returns 1 or 2.
-func (p *Parent) Version() int { return p.version }
-
 // Group creates or opens the group with the given name.
 func (p *Parent) Group(name string) (*Group, error) {
 	if !filepath.IsLocal(name) || name == "." || strings.ContainsAny(name, "/\n") {

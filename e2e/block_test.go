@@ -93,7 +93,7 @@ func TestUblkDrivesLastThroughPausesAndDeaths(t *testing.T) {
 		harness.Eventually(t, func() error {
 			for _, path := range append(left, fmt.Sprint("/proc/", vmm.PID)) {
 				if _, err := os.Stat(path); err == nil {
-					return fmt.Errorf("%s outlives its volume server", path)
+					return fmt.Errorf("%s outlives its storage server", path)
 				}
 			}
 			return nil

@@ -64,7 +64,7 @@ func TestKillingADaemonInAPauseOrItsUploadLosesNothingPromised(t *testing.T) {
 			})
 			if now.State == client.SandboxEnded {
 				// A running VM cannot outlive the process that serves its memory.
-				if victim != harness.Volumes || now.End.Cause != "platform" || !strings.Contains(now.End.Reason, "volume server") {
+				if victim != harness.Volumes || now.End.Cause != "platform" || !strings.Contains(now.End.Reason, "storage server") {
 					t.Fatalf("the sandbox ended: %+v", now.End)
 				}
 				t.Logf("the pause failed (%v), and the sandbox ended: %s", err, now.End.Reason)
@@ -121,7 +121,7 @@ func TestSandboxesOutliveHostdAndEndWithTheVolumeServer(t *testing.T) {
 	if _, err := command.Wait(nil, nil); err == nil {
 		t.Error("a command ended well without its disk")
 	}
-	if end := running.awaitState(t, client.SandboxEnded).End; end.Cause != "platform" || !strings.Contains(end.Reason, "volume server") {
+	if end := running.awaitState(t, client.SandboxEnded).End; end.Cause != "platform" || !strings.Contains(end.Reason, "storage server") {
 		t.Errorf("the sandbox ended with %+v", end)
 	}
 	paused.resume(t)

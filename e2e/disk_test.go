@@ -15,7 +15,7 @@ import (
 	"github.com/warren-vm/warren/testkit/testsize"
 )
 
-// startOnSmallDisk returns an instance whose volume server has a file system of its own, and the default cache.
+// startOnSmallDisk returns an instance whose storage server has a file system of its own, and the default cache.
 func startOnSmallDisk(t *testing.T, mib int) *harness.Dev {
 	disk := t.TempDir()
 	must(t, syscall.Mount("disk", disk, "tmpfs", 0, fmt.Sprintf("size=%dM", mib)))

@@ -190,7 +190,7 @@ func (h *hostTrial) partition(t *testing.T, _ *harness.Load) {
 	leased.Delete(t)
 }
 
-// deadHostd leaves the freezing to the volume server.
+// deadHostd leaves the freezing to the storage server.
 func (h *hostTrial) deadHostd(t *testing.T) {
 	leased, plain := h.witnesses(t)
 	h.victim.KillHostd(t)

@@ -146,7 +146,7 @@ func soakSample(t *testing.T, d *harness.Dev) map[string]float64 {
 	return sample
 }
 
-// diskMiB counts the blocks beneath dir, less the volume server's mount and whatever vanishes meanwhile.
+// diskMiB counts the blocks beneath dir, less the storage server's mount and whatever vanishes meanwhile.
 func diskMiB(dir string) (mib float64) {
 	_ = filepath.WalkDir(dir, func(path string, _ fs.DirEntry, _ error) error {
 		if path == filepath.Join(dir, "mnt") {

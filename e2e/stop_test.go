@@ -70,7 +70,7 @@ func TestAHostThatStopsLosesNoSandbox(t *testing.T) {
 	t.Run("hostd has stopped first", func(t *testing.T) {
 		host.StopHostd(t)
 		shutDown(t)
-		host.Pause(t).OK(t) // systemd also runs it after the volume server has died
+		host.Pause(t).OK(t) // systemd also runs it after the storage server has died
 		host.Start(t)
 		w.awaitResume(t)
 	})

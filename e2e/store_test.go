@@ -26,7 +26,7 @@ const storePrefix = "cluster"
 type onS3 struct {
 	*harness.Dev
 	minio *miniotest.Server
-	// disk is a small file system that holds all of the volume server's own files.
+	// disk is a small file system that holds all of the storage server's own files.
 	disk     string
 	cacheMiB int
 }
@@ -57,7 +57,7 @@ func TestStoreOnS3(t *testing.T) {
 	})
 }
 
-// loseLocalData restarts the instance without anything that the volume server had on its disk.
+// loseLocalData restarts the instance without anything that the storage server had on its disk.
 func (s *onS3) loseLocalData(t *testing.T, env ...string) {
 	t.Helper()
 	s.Stop(t)
@@ -128,7 +128,7 @@ func (s *onS3) testSmallCache(t *testing.T) {
 func (s *onS3) testFullDisk(t *testing.T) {
 	k := newKeeper(t, s.Dev, client.CreateSandboxRequest{})
 	k.change(t)
-	k.Sudo(t, fmt.Sprintf("yes | head -c %dM > /dev/shm/noise; sync", 4*s.cacheMiB+32)) // more than the volume server can free
+	k.Sudo(t, fmt.Sprintf("yes | head -c %dM > /dev/shm/noise; sync", 4*s.cacheMiB+32)) // more than the storage server can free
 	var free syscall.Statfs_t
 	must(t, syscall.Statfs(s.disk, &free))
 	filler, err := os.Create(s.disk + "/filler")

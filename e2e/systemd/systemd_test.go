@@ -91,7 +91,7 @@ func TestUnitsStartWarrenAndACommandOutlivesTheirRestarts(t *testing.T) {
 		}
 	}
 
-	// Whatever stops the volume server pauses the sandbox first.
+	// Whatever stops the storage server pauses the sandbox first.
 	for i, stop := range []string{
 		"systemctl restart warren-volumes",
 		// All in one transaction, so that they stop in the order of a shutdown.

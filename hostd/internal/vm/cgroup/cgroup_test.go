@@ -106,7 +106,8 @@ func TestPIDLimitStopsForks(t *testing.T) {
 
 func TestRemoveKillsWhatIsLeft(t *testing.T) {
 	p, g := open(t, Limits{})
-	cmd := start(t, g, "sleep 600 & sleep 600 & wait")
+	// Not "wait": the shell would exit by itself if its children were killed first.
+	cmd := start(t, g, "sleep 600 & sleep 600 & exec sleep 600")
 	ensure.Eventually(t, "the group has three processes", func() bool {
 		pids, err := g.PIDs()
 		return err == nil && len(pids) == 3 && slices.Contains(pids, cmd.Process.Pid)

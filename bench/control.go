@@ -173,6 +173,10 @@ func (c *control) restore(ctx context.Context, nodes *nodeSet, prefix string, im
 	if err := nodes.awaitHosts(ctx); err != nil {
 		return err
 	}
+	// A restored cluster refuses to collect until this.
+	if _, err := nodes.api.ConfirmRestore(ctx); err != nil {
+		return nodes.withLogs(err)
+	}
 	// This makes the leader connect to every host, as it would have in its first minutes.
 	_, err = nodes.api.Collect(ctx)
 	return nodes.withLogs(err)

@@ -76,6 +76,16 @@ func TestCommandsMakeTheirCalls(t *testing.T) {
 			`POST sandboxes {"template":"web","timeout_seconds":3600,"env":{"A":"b,c=d"},"metadata":{"k":"v"},"auto_pause":true,"auto_resume":true}`,
 			sandbox, "s1\n",
 		},
+		{
+			"start --no-internet --allow-out *.example.com --allow-out 192.0.2.1 --dns-server 192.0.2.53",
+			`POST sandboxes {"template":"base","timeout_seconds":300,"egress":{"no_internet":true,"allow_out":["*.example.com","192.0.2.1"],"dns_servers":["192.0.2.53"]}}`,
+			sandbox, "s1\n",
+		},
+		{
+			"start --deny-out 192.0.2.0/24 --deny-out= --private-traffic -o json",
+			`POST sandboxes {"template":"base","timeout_seconds":300,"egress":{"deny_out":["192.0.2.0/24",""]},"private_traffic":true}`,
+			`{"traffic_token":"t1"}`, `"traffic_token": "t1"`,
+		},
 		{"ls -q --state paused --template web", "GET sandboxes?state=paused&template=web", page(sandbox), "s1\n"},
 		{"ls -o json", "GET sandboxes", page(""), "[]\n"},
 		{"timeout s1 90", `POST sandboxes/s1/timeout {"timeout_seconds":90}`, sandbox, "s1 is"},

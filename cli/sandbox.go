@@ -80,6 +80,12 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	flags.Var((*mounts)(&req.Mounts), "mount", "mount a persistent volume (repeatable)")
 	flags.BoolVar(&req.AutoPause, "auto-pause", false, "pause at the deadline instead of ending")
 	flags.BoolVar(&req.AutoResume, "auto-resume", false, "let traffic wake the sandbox when it is paused")
+	// Unlike lists with commas, these send an empty entry on, so that the API refuses it.
+	flags.StringArrayVar(&req.Egress.DenyOut, "deny-out", nil, "block an IPv4 `address` or range (repeatable)")
+	flags.StringArrayVar(&req.Egress.AllowOut, "allow-out", nil, "exempt an IPv4 `address` or range from what is blocked, or a domain if everything is (repeatable)")
+	flags.StringArrayVar(&req.Egress.DNSServers, "dns-server", nil, "let a sandbox with allowed domains reach the DNS server at this IPv4 `address` (repeatable)")
+	flags.BoolVar(&req.Egress.NoInternet, "no-internet", false, "block everything that --allow-out does not name")
+	flags.BoolVar(&req.PrivateTraffic, "private-traffic", false, "open the sandbox's ports only to holders of its traffic token, which --output json shows")
 	return cmd
 }
 

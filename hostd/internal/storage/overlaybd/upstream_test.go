@@ -20,7 +20,7 @@ const originalSuffix = ".tar.gz"
 func TestLayersFromOverlaybdsOwnToolsReadRight(t *testing.T) {
 	dir := os.Getenv("WARREN_TEST_OVERLAYBD")
 	if dir == "" {
-		t.Skip("WARREN_TEST_OVERLAYBD names no directory of layers made by overlaybd's tools; docs/using/images.md says where to get some")
+		t.Skip("WARREN_TEST_OVERLAYBD names no directory of layers made by overlaybd's tools; docs/internals/images.md says where to get some")
 	}
 	files, err := os.ReadDir(dir)
 	if err != nil || len(files) == 0 {

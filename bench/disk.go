@@ -122,7 +122,7 @@ func (b diskBench) timeStorageServer(ctx context.Context, load floorrpc.DiskLoad
 	for round := range b.Samples + 1 {
 		b.say("the storage server alone %d/%d", round, b.Samples)
 		b.settleForWrites(ctx)
-		fronts, err := floorrpc.TimeVolumes.Call(ctx, b.floor.rpc, load)
+		fronts, err := floorrpc.TimeDrives.Call(ctx, b.floor.rpc, load)
 		if err != nil {
 			return err
 		}

@@ -10,9 +10,9 @@ import (
 const (
 	// Output runs the script in one restored VM, and returns its standard output.
 	Output rpc.Method[OutputRequest, string] = "/floor/v1/output"
-	// TimeVolumes runs the disk load on the host, straight on a drive of the storage server, once for
+	// TimeDrives runs the disk load on the host, straight on a drive of the storage server, once for
 	// each front end that the server has.
-	TimeVolumes rpc.Method[DiskLoad, map[string]DiskTimes] = "/floor/v1/time-volumes"
+	TimeDrives rpc.Method[DiskLoad, map[string]DiskTimes] = "/floor/v1/time-volumes"
 )
 
 // OutputRequest is the argument of Output.
@@ -21,7 +21,7 @@ type OutputRequest struct {
 	Script string `json:"script"`
 }
 
-// DiskLoad is the argument of TimeVolumes. The first call makes the layers, and later ones reuse them.
+// DiskLoad is the argument of TimeDrives. The first call makes the layers, and later ones reuse them.
 type DiskLoad struct {
 	AreaMiB int `json:"area_mib"`
 	Layers  int `json:"layers"`

@@ -123,7 +123,7 @@ func (f *floor) serve(ctx context.Context, cfg Config) error {
 	floorrpc.Run.Handle(mux, f.run)
 	floorrpc.Output.Handle(mux, f.output)
 	timer := &storageTimer{served: slot.ServedFiles{Dir: cfg.DataDir, Client: storageapi.NewClient(cfg.DataDir)}, base: cfg.Capture}
-	floorrpc.TimeVolumes.Handle(mux, timer.time)
+	floorrpc.TimeDrives.Handle(mux, timer.time)
 	floorrpc.Snapshot.Handle(mux, f.takeSnapshot)
 	floorrpc.Keep.Handle(mux, f.keep)
 	floorrpc.Send.Handle(mux, f.send)

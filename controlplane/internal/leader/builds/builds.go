@@ -190,7 +190,7 @@ func (o *Owner) CaptureForOtherClass(t state.Template, selector hostrpc.Labels) 
 			if err != nil || len(src.Captures) == 0 {
 				return err
 			}
-			need := src.Spec.Need(o.loads, false)
+			need := src.Need(o.loads, false)
 			need.Selector = selector
 			room, noHost := o.term.Fleet.Room(need)
 			if room {
@@ -237,7 +237,7 @@ func (o *Owner) Health() error {
 		return err
 	}
 	if len(src.Captures) > 0 {
-		if err = o.term.Fleet.Check(src.Spec.Need(o.loads, false)); errors.Is(err, fleet.ErrNoMatch) {
+		if err = o.term.Fleet.Check(src.Need(o.loads, false)); errors.Is(err, fleet.ErrNoMatch) {
 			o.CaptureForOtherClass(src.Template, nil)
 			return errors.New(`template "base" is being prepared for a new class of host`)
 		}

@@ -17,7 +17,7 @@ const (
 	leaveTimeout = 2 * time.Second
 )
 
-// ErrGuestKeepsRunning, as the cause of the end of a link's context, keeps the guest's locks for the next hostd.
+// ErrGuestKeepsRunning keeps the guest's locks for the next hostd, if it is why a link's context ended.
 var ErrGuestKeepsRunning = errors.New("the guest runs on")
 
 func (l *Link) noteLocks() {

@@ -102,6 +102,7 @@ func TestAHostWithAnotherStoreTakesNoWork(t *testing.T) {
 
 func TestACaptureInAnotherStoreIsNotDurable(t *testing.T) {
 	c := startCluster(t)
+	c.awaitIdleHost(0)
 	sb := c.create("base")
 	c.host.StallUploads(true)
 	c.want(http.StatusOK, http.MethodPost, "/warren/v1/sandboxes/"+sb.ID+"/pause", `{"wait_durable":false}`)

@@ -8,7 +8,6 @@ import (
 	"github.com/hashicorp/terraform-plugin-framework-validators/stringvalidator"
 	"github.com/hashicorp/terraform-plugin-framework/resource"
 	"github.com/hashicorp/terraform-plugin-framework/resource/schema"
-	"github.com/hashicorp/terraform-plugin-framework/resource/schema/booldefault"
 	"github.com/hashicorp/terraform-plugin-framework/resource/schema/stringdefault"
 	"github.com/hashicorp/terraform-plugin-framework/schema/validator"
 	"github.com/hashicorp/terraform-plugin-framework/types"
@@ -45,10 +44,9 @@ func NewSnapshotPolicy() resource.Resource {
 			"pause_after_idle": durationAttribute("Pauses a sandbox that has had no open request for this long."),
 			"wait_durable": schema.BoolAttribute{
 				MarkdownDescription: "Whether a pause is answered only once its capture is in the store, where it survives the host. " +
-					"Defaults to `true`. With `false` it is answered sooner, and the loss of the host can undo it.",
+					"Left out, a pause waits unless its call says not to. With `true` every pause waits. " +
+					"With `false` only those wait that ask to, and the loss of the host can undo the others.",
 				Optional: true,
-				Computed: true,
-				Default:  booldefault.StaticBool(true),
 			},
 			"on_host_loss": schema.StringAttribute{
 				MarkdownDescription: "What becomes of a sandbox whose host is lost: `end`, the default, or `restore`, which brings it back " +
@@ -79,7 +77,7 @@ func (m policyModel) spec() client.SnapshotPolicySpec {
 		MaxAge:         m.MaxAge.ValueString(),
 		PauseAfterIdle: m.PauseAfterIdle.ValueString(),
 		WaitDurable:    m.WaitDurable.ValueBool(),
-		QuickPause:     !m.WaitDurable.ValueBool(),
+		QuickPause:     m.WaitDurable.Equal(types.BoolValue(false)),
 		OnHostLoss:     m.OnHostLoss.ValueString(),
 	}
 }
@@ -91,7 +89,9 @@ func (m policyModel) from(p client.SnapshotPolicy) policyModel {
 	m.KeepLast = optionalInt(m.KeepLast, p.Spec.KeepLast)
 	m.MaxAge = optionalString(m.MaxAge, p.Spec.MaxAge)
 	m.PauseAfterIdle = optionalString(m.PauseAfterIdle, p.Spec.PauseAfterIdle)
-	m.WaitDurable = types.BoolValue(!p.Spec.QuickPause)
+	if m.WaitDurable = types.BoolNull(); p.Spec.WaitDurable || p.Spec.QuickPause {
+		m.WaitDurable = types.BoolValue(p.Spec.WaitDurable)
+	}
 	m.OnHostLoss = types.StringValue(cmp.Or(p.Spec.OnHostLoss, defaultOnHostLoss))
 	return m
 }

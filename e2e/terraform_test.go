@@ -186,7 +186,7 @@ func TestTerraformPoolAndPolicyLifeCycle(t *testing.T) {
 	terraformSteps(t, destroyed,
 		resource.TestStep{Config: config(0, `interval = "5m"`), Check: serverHas(0, client.SnapshotPolicySpec{Interval: "5m"})},
 		resource.TestStep{Config: config(0, `interval = "300s"`), PlanOnly: true},
-		resource.TestStep{Config: config(0, "wait_durable = false"), Check: serverHas(0, client.SnapshotPolicySpec{QuickPause: true})},
+		resource.TestStep{Config: config(0, "interval = \"5m\"\nwait_durable = false"), Check: serverHas(0, client.SnapshotPolicySpec{Interval: "5m", QuickPause: true})},
 		resource.TestStep{
 			Config:           config(1, allRules),
 			ConfigPlanChecks: terraformPlans(pool, plancheck.ResourceActionUpdate),

@@ -121,6 +121,18 @@ func (h *history) add(called time.Time, e event) {
 	}
 }
 
+// openChanges counts the pauses, resumes, rollbacks and deletes that got no answer.
+func (h *history) openChanges() (n int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, op := range h.ops {
+		if e := op.Input.(event); e.outcome == unknown && e.verb != verbWrite {
+			n++
+		}
+	}
+	return n
+}
+
 // told records the restores that a reply has told of for the first time. The last came after at.
 func (h *history) told(count int, at time.Time) {
 	h.mu.Lock()

@@ -266,6 +266,9 @@ func (tr *trial) round(r *rand.Rand, fault func(*subject)) (all []*subject) {
 					v = verbDelete
 				}
 				// Changes that nobody answers stay open for ever, and each doubles the search.
+				if v != verbRead && v != verbWrite && s.openChanges() >= 10 {
+					v = verbGet
+				}
 				if !slices.Contains(up, m) && v != verbRead && v != verbWrite && r.IntN(8) > 0 {
 					m = up[r.IntN(len(up))]
 				}

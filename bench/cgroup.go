@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
-	"sync"
-	"time"
 )
 
 const cgroupRoot = "/sys/fs/cgroup"
@@ -88,25 +86,4 @@ func (cg *memoryCgroup) read() (use memoryUse, err error) {
 		}
 	}
 	return use, errors.Join(noTotal, noStat)
-}
-
-// watchPeak samples the total until stop is first called, which returns the highest.
-func (cg *memoryCgroup) watchPeak() (stop func() float64) {
-	stopped, peak := make(chan struct{}), make(chan float64)
-	go func() {
-		for highest := 0.0; ; {
-			use, _ := cg.read() // measureIdle reports a failure
-			highest = max(highest, use.total)
-			select {
-			case <-time.After(readingInterval):
-			case <-stopped:
-				peak <- highest
-				return
-			}
-		}
-	}()
-	return sync.OnceValue(func() float64 {
-		close(stopped)
-		return <-peak
-	})
 }

@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"path/filepath"
 	"slices"
@@ -61,7 +62,7 @@ func startRaftFloor(dir string, clients int) (_ *raftFloor, err error) {
 	case <-time.After(readyTimeout):
 		return nil, errors.New("it elected no leader")
 	}
-	address, stop, err := serve(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		err := raft.ErrNotLeader
 		for _, node := range nodes {
 			if node.State() == raft.Leader {
@@ -73,10 +74,7 @@ func startRaftFloor(dir string, clients int) (_ *raftFloor, err error) {
 			http.Error(w, err.Error(), http.StatusServiceUnavailable)
 		}
 	}))
-	if err != nil {
-		return nil, err
-	}
-	f.url, f.closers = "http://"+address, append(f.closers, func() error { stop(); return nil })
+	f.url, f.closers = server.URL, append(f.closers, func() error { server.Close(); return nil })
 	return f, nil
 }
 

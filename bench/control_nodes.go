@@ -2,7 +2,6 @@ package bench
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/jsonfile"
 )
 
 const (
@@ -70,8 +70,7 @@ func (s *nodeSet) launch(ctx context.Context, n *nodeProcess, flags ...string) e
 	n.cmd, n.exited = cmd, exited
 	go func() { _ = cmd.Wait(); close(exited) }() // the log says why
 	return s.await(ctx, "a node is ready", func() bool {
-		data, err := os.ReadFile(filepath.Join(n.dir, "addresses.json"))
-		if err != nil || json.Unmarshal(data, &n.at) != nil {
+		if jsonfile.Read(filepath.Join(n.dir, "addresses.json"), &n.at) != nil {
 			return false
 		}
 		req, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+n.at.Metrics+"/readyz", nil)

@@ -82,7 +82,10 @@ func measureDensity(ctx context.Context, r *run) error {
 	r.report.Environment.GuestCPUCount, r.report.Environment.GuestMemoryMB = 1, densityMemoryMiB
 	sandboxes := make([]idleSandbox, r.Density.Sandboxes)
 	read := fmt.Sprintf(readImage, r.size(20, 100))
-	stopWatching := r.cgroup.watchPeak()
+	stopWatching := watchPeak(readingInterval, func() float64 {
+		use, _ := r.cgroup.read() // measureIdle reports a failure
+		return use.total
+	})
 	defer stopWatching()
 
 	err = b.forEach(ctx, "loaded", sandboxes, func(ctx context.Context, t *idleSandbox, keep record) (err error) {

@@ -10,7 +10,7 @@ import (
 	"runtime"
 	"syscall"
 
-	"golang.org/x/sys/unix"
+	"github.com/vishvananda/netlink"
 
 	"github.com/warren-vm/warren/internal/unixsocket"
 )
@@ -38,7 +38,7 @@ func Isolate(ctx context.Context) (inside bool, exitCode int, err error) {
 		return false, 0, err
 	}
 	if outer := os.Getenv(outerNamespace); outer != "" && outer != current {
-		return true, 0, loopbackUp()
+		return true, 0, netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}})
 	}
 	self, err := os.Executable()
 	if err != nil {
@@ -59,20 +59,3 @@ func Isolate(ctx context.Context) (inside bool, exitCode int, err error) {
 }
 
 func unixTransport(socket string) http.RoundTripper { return unixsocket.Transport(socket) }
-
-func loopbackUp() error {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return fmt.Errorf("bring up loopback: %w", err)
-	}
-	defer unix.Close(fd) // nothing was written
-	req, err := unix.NewIfreq("lo")
-	if err == nil {
-		req.SetUint16(unix.IFF_UP)
-		err = unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, req)
-	}
-	if err != nil {
-		return fmt.Errorf("bring up loopback: %w", err)
-	}
-	return nil
-}

@@ -8,10 +8,12 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
 	"github.com/warren-vm/warren/cli/dev"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // childCommand prepares a program that gets SIGTERM when ctx ends or this process dies.
@@ -70,21 +72,19 @@ func (r *run) vmmsMiB() (mib float64, count int) {
 	return mib, count
 }
 
-// watchDaemons samples daemonsMiB until stop is called, which returns how far the highest sample
-// was above the first.
-func (r *run) watchDaemons(ctx context.Context) (stop func() float64) {
-	ctx, cancel := context.WithCancel(ctx)
-	start, peak := r.daemonsMiB(), make(chan float64, 1)
+// watchPeak calls read at an interval until stop is first called, which returns the highest value.
+func watchPeak(interval time.Duration, read func() float64) (stop func() float64) {
+	ctx, cancel := context.WithCancel(context.Background())
+	peak := make(chan float64)
 	go func() {
-		highest := start
-		for ctx.Err() == nil {
-			time.Sleep(50 * time.Millisecond)
-			highest = max(highest, r.daemonsMiB())
+		highest := read()
+		for await.Sleep(ctx, interval) {
+			highest = max(highest, read())
 		}
-		peak <- highest
+		peak <- max(highest, read())
 	}()
-	return func() float64 {
+	return sync.OnceValue(func() float64 {
 		cancel()
-		return <-peak - start
-	}
+		return <-peak
+	})
 }

@@ -2,11 +2,17 @@ package bench
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"math"
+	"math/rand/v2"
+	"net/http"
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/trace"
 )
 
 const (
@@ -142,4 +148,88 @@ func (r *Report) MarshalJSON() ([]byte, error) {
 		object[f.Key], object[f.Key+"_ci95"] = f.Value, [2]float64{f.Low, f.High}
 	}
 	return json.Marshal(object)
+}
+
+// phaseSeparator stands between a series and one of its phases in the name that a record takes.
+const phaseSeparator = "/"
+
+// connect gives the run a client of its cluster that adds the server's phases to a call's trace.
+func (r *run) connect() (err error) {
+	r.api, err = client.New(client.Config{
+		Endpoint: r.cluster.Access.Endpoints, APIKey: r.cluster.Access.APIKey,
+		HTTPClient: &http.Client{Transport: tracing{r.cluster.HTTP.Transport}},
+	})
+	return err
+}
+
+type tracing struct{ next http.RoundTripper }
+
+func (t tracing) RoundTrip(r *http.Request) (*http.Response, error) {
+	res, err := t.next.RoundTrip(r)
+	if err == nil {
+		trace.Merge(r.Context(), res.Header)
+		trace.Mark(r.Context(), "api_call")
+	}
+	return res, err
+}
+
+// traced records a sample and the phases of ctx's trace. The time outside those phases, such as that
+// of a command in the guest, is recorded as the phase "rest".
+func (keep record) traced(ctx context.Context, series string, elapsed time.Duration) {
+	keep(series, elapsed)
+	_, phases := trace.Result(ctx)
+	for _, p := range phases {
+		keep(series+phaseSeparator+p.Name, p.Elapsed)
+		elapsed -= p.Elapsed
+	}
+	keep(series+phaseSeparator+"rest", max(0, elapsed))
+}
+
+// resamples is the size of a bootstrap.
+const resamples = 10_000
+
+// quantile interpolates between the two nearest values.
+func quantile(values []float64, q float64) float64 {
+	sorted := slices.Sorted(slices.Values(values))
+	whole, fraction := math.Modf(q * float64(len(sorted)-1))
+	low := sorted[int(whole)]
+	if fraction == 0 {
+		return low
+	}
+	return low + fraction*(sorted[int(whole)+1]-low)
+}
+
+func median(values []float64) float64 { return quantile(values, 0.5) }
+
+func mean(values []float64) float64 {
+	var sum float64
+	for _, v := range values {
+		sum += v
+	}
+	return sum / float64(len(values))
+}
+
+// statistic compares a series with its baseline.
+type statistic func(values, baseline []float64) float64
+
+func medianDifference(values, baseline []float64) float64 { return median(values) - median(baseline) }
+func medianRatio(values, baseline []float64) float64      { return median(values) / median(baseline) }
+func meanRatio(values, baseline []float64) float64        { return mean(values) / mean(baseline) }
+
+// interval returns the statistic's 95% confidence interval, by the percentile bootstrap. The same
+// samples always give the same interval.
+func interval(stat statistic, values, baseline []float64) (low, high float64) {
+	random := rand.New(rand.NewPCG(1, 2))
+	resample := func(from []float64) []float64 {
+		to := make([]float64, len(from))
+		for i := range to {
+			to[i] = from[random.IntN(len(from))]
+		}
+		return to
+	}
+	results := make([]float64, resamples)
+	for i := range results {
+		results[i] = stat(resample(values), resample(baseline))
+	}
+	return quantile(results, 0.025), quantile(results, 0.975)
 }

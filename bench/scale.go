@@ -114,8 +114,8 @@ func (b scaleBench) timeShape(ctx context.Context, name string, s shape) error {
 		return err
 	}
 	b.settle(ctx)
-	added := b.watchDaemons(ctx)
-	defer func() { b.report.add(name+"_memory", unitMiB, max(1, added())) }()
+	before, peak := b.daemonsMiB(), watchPeak(50*time.Millisecond, b.daemonsMiB)
+	defer func() { b.report.add(name+"_memory", unitMiB, max(1, peak()-before)) }()
 	template, elapsed, err := b.buildImage(ctx, client.TemplateSpec{Name: name, MemoryMB: s.MemoryMiB}, layers)
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http/httptest"
 	"strings"
 	"sync"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/testkit/imagetest"
 )
 
 // firstCommand goes through a login shell, as every command of E2B's SDKs does.
@@ -135,4 +137,30 @@ func (t *tail) String() string {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return strings.TrimSpace(string(t.text))
+}
+
+// build makes a template, and says how long that took.
+func (r *run) build(ctx context.Context, spec client.TemplateSpec) (client.Template, time.Duration, error) {
+	ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	began := time.Now()
+	template, err := r.api.CreateTemplate(ctx, spec)
+	if err != nil {
+		return template, 0, err
+	}
+	build, err := r.api.WaitBuild(ctx, template.ID, template.Build.ID)
+	if err == nil && build.Status != client.BuildReady {
+		err = errors.New(build.Failure)
+	}
+	return template, time.Since(began), err
+}
+
+// buildImage is build from an image of the layers, in a registry that lasts as long as the call.
+func (r *run) buildImage(ctx context.Context, spec client.TemplateSpec, layers []imagetest.Layer) (client.Template, time.Duration, error) {
+	registry := new(imagetest.Memory)
+	registry.Put(spec.Name+":1", imagetest.Image{Layers: layers}.Manifest())
+	server := httptest.NewServer(registry)
+	defer server.Close()
+	spec.Image = server.Listener.Addr().String() + "/" + spec.Name + ":1"
+	return r.build(ctx, spec)
 }

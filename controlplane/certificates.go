@@ -3,7 +3,6 @@ package controlplane
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,9 +12,9 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
@@ -47,7 +46,7 @@ func loadOrJoin(ctx context.Context, cfg Config) (*pki.Identity, error) {
 	for try := 0; ; try++ {
 		// The file is not needed after the first start.
 		token, unread := pki.ReadToken(cfg.JoinTokenFile)
-		id, err := pki.EnrollAs(ctx, pki.Node, dir, cfg.Join[try%len(cfg.Join)], token)
+		id, err := pki.Enroll(ctx, pki.Node, dir, cfg.Join[try%len(cfg.Join)], token)
 		switch {
 		case err == nil:
 			return id, nil
@@ -70,16 +69,8 @@ func (n *node) authority() (*pki.Authority, error) {
 	cluster, ok := n.store.View().Cluster()
 	stored := storedAuthority{authorityVersion, cluster.AuthorityCert, cluster.AuthorityKey}
 	if !ok {
-		path := filepath.Join(raftDir(n.cfg.DataDir), authorityFile)
-		data, err := os.ReadFile(path)
-		if err != nil {
+		if err := jsonfile.ReadVersion(filepath.Join(raftDir(n.cfg.DataDir), authorityFile), &stored, &stored.Version, authorityVersion); err != nil {
 			return nil, err
-		}
-		if err := json.Unmarshal(data, &stored); err != nil {
-			return nil, fmt.Errorf("read %s: %w", path, err)
-		}
-		if stored.Version != authorityVersion {
-			return nil, fmt.Errorf("%s has format version %d, and this release reads %d", path, stored.Version, authorityVersion)
 		}
 	}
 	a, err := pki.ParseAuthority(stored.Certificate, stored.Key)
@@ -118,8 +109,7 @@ func (n *node) renewCertificate() error {
 		if stored.Certificate, stored.Key, err = a.Marshal(); err != nil {
 			return err
 		}
-		data, _ := json.Marshal(stored) // numbers and bytes always encode
-		if err := atomicfile.Write(filepath.Join(dir, authorityFile), data, 0o600); err != nil {
+		if err := jsonfile.Write(filepath.Join(dir, authorityFile), stored, 0o600); err != nil {
 			return err
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/tls"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -21,7 +20,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/api"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
-	"github.com/warren-vm/warren/internal/atomicfile"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/relay"
 )
 
@@ -197,12 +196,9 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 		return errors.Join(apiServer.Close(), clusterServer.Close())
 	})
 	g.Go(func() error {
-		addresses, err := json.Marshal(map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String(), "node": n.raft.ID, "metrics": watcher.address})
-		if err != nil {
-			return err
-		}
+		addresses := map[string]string{"api": endpoint, "cluster": clusterListener.Addr().String(), "node": n.raft.ID, "metrics": watcher.address}
 		n.cfg.Logger.Info("serving", "api", endpoint, "cluster", clusterListener.Addr().String(), "node", n.raft.ID)
-		return atomicfile.Write(filepath.Join(n.cfg.DataDir, "addresses.json"), append(addresses, '\n'), 0o644)
+		return jsonfile.Write(filepath.Join(n.cfg.DataDir, "addresses.json"), addresses, 0o644)
 	})
 	return g.Wait()
 }

@@ -19,7 +19,7 @@ import (
 )
 
 func (c *cluster) enroll(token string) error {
-	return errOf(pki.Enroll(c.ctx, c.t.TempDir(), c.clusterAddress(), token))
+	return errOf(pki.Enroll(c.ctx, pki.Host, c.t.TempDir(), c.clusterAddress(), token))
 }
 
 // listedToken returns the list's entry for a token, or the zero value.
@@ -70,7 +70,7 @@ func TestTheFirstNodeRenewsItsTokenFileAsAFollower(t *testing.T) {
 	check(t, os.WriteFile(filepath.Join(founder.cfg.DataDir, "join.token"), []byte(brief.Token), 0o600))
 	eventually(t, "a token with under half a day left is replaced", func() bool { return n.secret("join.token") != brief.Token })
 	for _, token := range []string{brief.Token, n.secret("join.token")} {
-		must(pki.Enroll(n.ctx, t.TempDir(), n.anyAddress(), token))
+		must(pki.Enroll(n.ctx, pki.Host, t.TempDir(), n.anyAddress(), token))
 	}
 }
 

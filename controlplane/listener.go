@@ -35,8 +35,8 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 
 	pki.Renew.Handle(hosts, n.renewHost)
 	hostrpc.ListNodes.Handle(hosts, n.listNodes)
-	hostrpc.SendReport.Handle(hosts, n.report)
-	hostrpc.ReadLogin.Handle(hosts, n.readLogin)
+	hostrpc.SendReport.Handle(hosts, withLeader(n, n.report))
+	hostrpc.ReadLogin.Handle(hosts, withLeader(n, readLogin))
 	mounts := n.volumeRelay()
 	hosts.Handle(hostrpc.VolumeRelayPath, mounts)
 
@@ -91,7 +91,7 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 	})
 }
 
-// withLeader makes a method's handler of a function that askLeader can also call directly.
+// withLeader makes a method's handler of a function that needs the leader.
 func withLeader[Req, Resp any](n *node, f func(context.Context, *leader.Leader, Req) (Resp, error)) func(context.Context, Req) (Resp, error) {
 	return func(ctx context.Context, req Req) (resp Resp, err error) {
 		l, err := n.leader(ctx)
@@ -102,13 +102,9 @@ func withLeader[Req, Resp any](n *node, f func(context.Context, *leader.Leader, 
 	}
 }
 
-func (n *node) report(ctx context.Context, r hostrpc.Report) (reply hostrpc.ReportReply, err error) {
+func (n *node) report(ctx context.Context, l *leader.Leader, r hostrpc.Report) (reply hostrpc.ReportReply, err error) {
 	if _, _, err := net.SplitHostPort(r.Address); err != nil {
 		return reply, rpc.Errorf(rpc.Invalid, "the host's address: %v", err)
-	}
-	l, err := n.leader(ctx)
-	if err != nil {
-		return reply, err
 	}
 	host := callerOf(ctx)
 	if reply, err = l.Observe(host, r); err != nil {
@@ -120,10 +116,6 @@ func (n *node) report(ctx context.Context, r hostrpc.Report) (reply hostrpc.Repo
 	return reply, err
 }
 
-func (n *node) readLogin(ctx context.Context, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
-	l, err := n.leader(ctx)
-	if err != nil {
-		return hostrpc.RegistryLogin{}, err
-	}
+func readLogin(ctx context.Context, l *leader.Leader, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
 	return l.ReadLogin(callerOf(ctx), ref)
 }

@@ -20,7 +20,7 @@ func TestAHostGetsOnlyTheLoginsThatItsWorkNeeds(t *testing.T) {
 	c.host = must(simhost.Join(c.ctx, simhost.Config{Dir: dir, Server: c.clusterAddress, Token: c.secret("join.token"), Store: c.store}))
 	t.Cleanup(c.host.Down)
 	c.awaitHealth()
-	worker, idle := must(pki.Load(dir)), must(pki.Enroll(c.ctx, t.TempDir(), c.clusterAddress(), c.secret("join.token")))
+	worker, idle := must(pki.Load(dir)), must(pki.Enroll(c.ctx, pki.Host, t.TempDir(), c.clusterAddress(), c.secret("join.token")))
 	other, registries := c.addTeam("other"), []string{"root.example", "drive.example", "converted.example"}
 	for _, registry := range registries {
 		must(c.PutRegistry(c.ctx, registry, account))

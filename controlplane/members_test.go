@@ -33,7 +33,7 @@ func TestOnlyATokenForNodesAdmitsANode(t *testing.T) {
 	} {
 		wantError(t, controlplane.Run(n.ctx, n.joiner(token).cfg), rpc.Denied, want)
 	}
-	wantError(t, errOf(pki.Enroll(n.ctx, t.TempDir(), n.anyAddress(), n.nodeToken())), rpc.Denied, "nodes only")
+	wantError(t, errOf(pki.Enroll(n.ctx, pki.Host, t.TempDir(), n.anyAddress(), n.nodeToken())), rpc.Denied, "nodes only")
 	wantError(t, errOf(n.CreateJoinToken(n.ctx, client.JoinTokenRequest{Role: "guest"})), client.ErrInvalid, "guest")
 
 	nowhere := n.joiner(n.nodeToken())
@@ -84,7 +84,7 @@ func TestNodesMoveLeaveAndAreReplaced(t *testing.T) {
 	if _, err := os.Stat(filepath.Join(n.leader().cfg.DataDir, "admin.key")); err == nil {
 		t.Error("a node that joined made a key of its own")
 	}
-	host := must(pki.Enroll(n.ctx, t.TempDir(), n.anyAddress(), n.secret("join.token")))
+	host := must(pki.Enroll(n.ctx, pki.Host, t.TempDir(), n.anyAddress(), n.secret("join.token")))
 	if list := must(hostrpc.ListNodes.Call(n.ctx, as(host, heir), rpc.Empty{})); len(list.Addresses) != 2 || len(list.Removed) != 2 {
 		t.Errorf("hosts are told %+v", list)
 	}
@@ -108,7 +108,7 @@ func TestCertificatesAreRenewedEvenAfterTheyExpire(t *testing.T) {
 	dir, token := t.TempDir(), n.secret("join.token")
 	var host *pki.Identity
 	eventually(t, "a host renews its certificate", func() bool {
-		id, err := pki.Enroll(n.ctx, dir, n.anyAddress(), token)
+		id, err := pki.Enroll(n.ctx, pki.Host, dir, n.anyAddress(), token)
 		if err != nil {
 			return false
 		}

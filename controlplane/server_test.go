@@ -64,9 +64,9 @@ func TestHealthWaitsForTheBaseTemplate(t *testing.T) {
 func TestOnlyHostsWithTheTokenJoinAndReport(t *testing.T) {
 	c := startBare(t)
 	token := c.secret("join.token")
-	wantError(t, errOf(pki.Enroll(c.ctx, t.TempDir(), c.clusterAddress(), token+"0")), rpc.Denied, "token")
+	wantError(t, errOf(pki.Enroll(c.ctx, pki.Host, t.TempDir(), c.clusterAddress(), token+"0")), rpc.Denied, "token")
 
-	anonymous := must(pki.Enroll(c.ctx, t.TempDir(), c.clusterAddress(), token)).ClientTLS()
+	anonymous := must(pki.Enroll(c.ctx, pki.Host, t.TempDir(), c.clusterAddress(), token)).ClientTLS()
 	anonymous.GetClientCertificate = nil
 	to := rpc.Client{HTTP: &http.Client{Transport: &http.Transport{TLSClientConfig: anonymous}}, Base: "https://" + c.clusterAddress()}
 	wantError(t, errOf(hostrpc.SendReport.Call(c.ctx, to, hostrpc.Report{Address: "127.0.0.1:1"})), rpc.Denied, "certificate")

@@ -2,7 +2,6 @@ package dev
 
 import (
 	"crypto/tls"
-	"encoding/json"
 	"fmt"
 	"net"
 	"net/http"
@@ -11,6 +10,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+
+	"github.com/warren-vm/warren/internal/jsonfile"
 )
 
 const addressesFile = "addresses.json"
@@ -19,18 +20,6 @@ const addressesFile = "addresses.json"
 type addresses struct {
 	API     string `json:"api"`
 	Cluster string `json:"cluster"`
-}
-
-func readAddresses(path string) (addresses, error) {
-	var a addresses
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return a, err
-	}
-	if err := json.Unmarshal(data, &a); err != nil {
-		return a, fmt.Errorf("read %s: %w", path, err)
-	}
-	return a, nil
 }
 
 // Access is what a client on this machine needs.
@@ -68,8 +57,8 @@ func ReadAccess(dir string) (Access, error) {
 
 func readEndpoint(serverDir string) (*url.URL, error) {
 	path := filepath.Join(serverDir, addressesFile)
-	addrs, err := readAddresses(path)
-	if err != nil {
+	var addrs addresses
+	if err := jsonfile.Read(path, &addrs); err != nil {
 		return nil, err
 	}
 	endpoint, err := url.Parse(addrs.API)

@@ -152,8 +152,8 @@ func (ch *child) terminate(cmd *exec.Cmd, exited <-chan error) error {
 }
 
 func diedOf(err error, signal syscall.Signal) bool {
-	var exit *exec.ExitError
-	if !errors.As(err, &exit) {
+	exit, ok := errors.AsType[*exec.ExitError](err)
+	if !ok {
 		return false
 	}
 	status, ok := exit.Sys().(syscall.WaitStatus)

@@ -2,7 +2,6 @@ package dev
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -13,8 +12,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/filelock"
+	"github.com/warren-vm/warren/internal/jsonfile"
 )
 
 // DefaultDataDir is the data directory of `warren dev` and `warren env`.
@@ -64,11 +63,7 @@ func (c *Cluster) recordPID(name string, pid int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.pids[name] = pid
-	data, err := json.Marshal(c.pids)
-	if err == nil {
-		err = atomicfile.Write(filepath.Join(c.cfg.DataDir, pidsFile), append(data, '\n'), 0o644)
-	}
-	if err != nil {
+	if err := jsonfile.Write(filepath.Join(c.cfg.DataDir, pidsFile), c.pids, 0o644); err != nil {
 		c.log.Warn("cannot record the children's process IDs", "error", err)
 	}
 }
@@ -77,9 +72,7 @@ func (c *Cluster) recordPID(name string, pid int) {
 // but still hold ports, locks and the mount.
 func awaitOrphans(ctx context.Context, dir string) error {
 	var pids map[string]int
-	if data, err := os.ReadFile(filepath.Join(dir, pidsFile)); err == nil {
-		_ = json.Unmarshal(data, &pids) // the file is only a hint
-	}
+	_ = jsonfile.Read(filepath.Join(dir, pidsFile), &pids) // the file is only a hint
 	timeout := time.After(stopTimeout)
 	for name, pid := range pids {
 		for servesDir(pid, dir) {

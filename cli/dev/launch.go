@@ -18,6 +18,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/flagenv"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
@@ -120,7 +121,8 @@ func (c *Cluster) launchServer(ctx context.Context, index int, peers []string, i
 		// A node must come back at its last address. With an IP address of its own, nothing else takes its ports meanwhile.
 		ip := fmt.Sprintf("127.0.7.%d", index+1)
 		listen.Cluster = ip + ":0"
-		before, _ := readAddresses(last)
+		var before addresses
+		_ = jsonfile.Read(last, &before) // the first start has none
 		if strings.HasPrefix(before.Cluster, ip+":") {
 			listen.Cluster = before.Cluster
 		}
@@ -145,7 +147,7 @@ func (c *Cluster) launchServer(ctx context.Context, index int, peers []string, i
 	c.servers = append(c.servers, server)
 	var got addresses
 	if err := c.await(ctx, func() (done bool, err error) {
-		got, err = readAddresses(current)
+		err = jsonfile.Read(current, &got)
 		return !errors.Is(err, os.ErrNotExist), err
 	}); err != nil {
 		return "", err

@@ -7,8 +7,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -31,7 +31,7 @@ func stagePayload(ctx context.Context, o options, dir string) (plan, error) {
 			return plan{}, err
 		}
 	}
-	if err := stagePrograms(root, o.assetsDir, filepath.Join(dir, "bin")); err != nil {
+	if err := stagePrograms(ctx, root, o.assetsDir, filepath.Join(dir, "bin")); err != nil {
 		return plan{}, err
 	}
 	p, err := buildTests(ctx, o, root, dir, payloadDir)
@@ -54,11 +54,11 @@ func stagePayload(ctx context.Context, o options, dir string) (plan, error) {
 		if path, err = filepath.Abs(path); err != nil {
 			return p, err
 		}
-		skip := func(string) bool { return false }
+		stage := copyPath
 		if i == 0 {
-			skip = isNotSource
+			stage = copySource
 		}
-		if err := copyTree(path, filepath.Join(dir, "copies", strconv.Itoa(i)), skip); err != nil {
+		if err := stage(ctx, path, filepath.Join(dir, "copies", strconv.Itoa(i))); err != nil {
 			return p, err
 		}
 		p.Copies = append(p.Copies, path)
@@ -74,89 +74,39 @@ func stagePayload(ctx context.Context, o options, dir string) (plan, error) {
 	return p, p.write(dir)
 }
 
-// isNotSource reports whether a path in the source tree holds tools or what was built.
-func isNotSource(relative string) bool {
-	name := filepath.Base(relative)
-	return relative == "bin" || relative == "dist" || name == "node_modules" || (name[0] == '.' && relative != ".")
-}
-
-func stagePrograms(root, assetsDir, bin string) error {
+func stagePrograms(ctx context.Context, root, assetsDir, bin string) error {
 	firecracker, jailer, err := assetdir.FindFirecracker(assetsDir)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(copyFile(firecracker, filepath.Join(bin, "firecracker")), copyFile(jailer, filepath.Join(bin, "jailer"))); err != nil {
-		return err
-	}
 	programs, err := programsDir(root)
-	if err != nil {
-		return err
-	}
-	var missing []string
+	err = errors.Join(err, copyPath(ctx, firecracker, filepath.Join(bin, "firecracker")), copyPath(ctx, jailer, filepath.Join(bin, "jailer")))
 	for _, name := range []string{"warren", "warren-hostd", "warren-guest", "terraform-provider-warren"} {
-		err := copyFile(filepath.Join(programs, name), filepath.Join(bin, name))
-		if errors.Is(err, fs.ErrNotExist) {
-			missing = append(missing, name)
-		} else if err != nil {
-			return err
+		if _, missing := os.Stat(filepath.Join(programs, name)); missing != nil {
+			fmt.Fprintf(os.Stderr, "lab: %s lacks %s, which some tests need: run `make build`\n", programs, name)
+		} else {
+			err = errors.Join(err, copyPath(ctx, filepath.Join(programs, name), bin))
 		}
 	}
-	if len(missing) > 0 {
-		fmt.Fprintf(os.Stderr, "lab: %s lacks %s, which some tests need: run `make build`\n", programs, strings.Join(missing, ", "))
-	}
-	return nil
+	return err
 }
 
-// copyTree copies a file or a directory. Links inside it stay links.
-func copyTree(from, to string, skip func(relative string) bool) error {
-	from, err := filepath.EvalSymlinks(from)
-	if err != nil {
-		return err
-	}
-	return filepath.WalkDir(from, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil {
-			return err
-		}
-		relative, err := filepath.Rel(from, path)
-		if err != nil {
-			return err
-		}
-		target := filepath.Join(to, relative)
-		switch {
-		case entry.IsDir() && skip(relative):
-			return filepath.SkipDir
-		case entry.IsDir():
-			return os.Mkdir(target, 0o755)
-		case entry.Type().IsRegular():
-			return copyFile(path, target)
-		case entry.Type() == fs.ModeSymlink:
-			link, err := os.Readlink(path)
-			if err != nil {
-				return err
-			}
-			return os.Symlink(link, target)
-		}
-		return nil
-	})
+// copyPath copies a file or a directory. Links inside it stay links. It keeps times, or Python would compile its modules again.
+func copyPath(ctx context.Context, from, to string) error {
+	_, err := runTool(ctx, nil, "cp", "--archive", "-H", "--no-preserve=ownership", from, to)
+	return err
 }
 
-func copyFile(from, to string) error {
-	source, err := os.Open(from)
-	if err != nil {
-		return err
+// copySource copies the source tree, without tools and what was built.
+func copySource(ctx context.Context, root, to string) error {
+	entries, err := os.ReadDir(root)
+	err = errors.Join(err, os.Mkdir(to, 0o755))
+	for _, e := range entries {
+		if name := e.Name(); !slices.Contains([]string{"bin", "dist", "node_modules"}, name) && (name[0] != '.' || e.Type().IsRegular()) {
+			err = errors.Join(err, copyPath(ctx, filepath.Join(root, name), to))
+		}
 	}
-	defer source.Close()
-	info, err := source.Stat()
-	if err != nil {
-		return err
-	}
-	target, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, info.Mode().Perm())
-	if err != nil {
-		return err
-	}
-	_, err = target.ReadFrom(source)
-	// Python compiles a module again if its time has changed.
-	return errors.Join(err, target.Close(), os.Chtimes(to, info.ModTime(), info.ModTime()))
+	return err
 }
 
 // makeDisk makes a sparse ext4 image, with a copy of the directory content unless that is "".
@@ -181,4 +131,31 @@ func makeSwap(path string) error {
 		return err
 	}
 	return os.Truncate(path, size)
+}
+
+// e2eTools are the programs that the end-to-end tests run and the base image lacks.
+var e2eTools = []string{"terraform", "docker-registry", "umoci", "busybox"}
+
+// stageTools puts the end-to-end tests' tools in bin, and returns further paths to copy into the
+// machine. It leaves out a tool that this host lacks, and the test that needs it then fails.
+func stageTools(ctx context.Context, root, bin string) (with []string, _ error) {
+	for _, name := range e2eTools {
+		path, err := exec.LookPath(filepath.Join(root, ".tools", "bin", name))
+		if err != nil {
+			if path, err = exec.LookPath(name); err != nil {
+				continue
+			}
+		}
+		if err := copyPath(ctx, path, filepath.Join(bin, name)); err != nil {
+			return nil, err
+		}
+	}
+	// The base image's Python runs the published SDK from here.
+	libraries := filepath.Join(root, ".tools", "venv", "lib")
+	if _, err := os.Stat(libraries); err == nil {
+		with = append(with, libraries)
+	}
+	// The machine has no Go to build this with.
+	_, err := goTool(ctx, "build", "-buildvcs=false", "-ldflags=-s -w", "-o", bin, filepath.Join(root, "e2e", "testdata", "listtree"))
+	return with, err
 }

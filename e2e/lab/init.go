@@ -11,6 +11,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/internal/machine/assetdir"
@@ -39,7 +40,7 @@ func runInit() error {
 	if err != nil {
 		return err
 	}
-	if err := raiseLoopback(); err != nil {
+	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}); err != nil {
 		return fmt.Errorf("bring up lo: %w", err)
 	}
 	p, err := readPlan(dir)
@@ -187,18 +188,4 @@ func openPort() (*os.File, error) {
 		time.Sleep(20 * time.Millisecond)
 	}
 	return nil, errors.New("the port to the host did not appear")
-}
-
-func raiseLoopback() error {
-	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = unix.Close(socket) }()
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_UP)
-	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
 }

@@ -5,7 +5,6 @@ package main
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -14,6 +13,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/warren-vm/warren/internal/jsonfile"
 )
 
 const planFile = "plan.json"
@@ -42,20 +43,11 @@ func (p plan) limit() (total time.Duration) {
 	return total
 }
 
-func (p plan) write(dir string) error {
-	data, err := json.Marshal(p)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(dir, planFile), data, 0o600)
-}
+func (p plan) write(dir string) error { return jsonfile.Write(filepath.Join(dir, planFile), p, 0o600) }
 
 func readPlan(dir string) (p plan, err error) {
-	data, err := os.ReadFile(filepath.Join(dir, planFile))
-	if err != nil {
-		return p, err
-	}
-	return p, json.Unmarshal(data, &p)
+	err = jsonfile.Read(filepath.Join(dir, planFile), &p)
+	return p, err
 }
 
 // buildTests compiles the tests into dir/tests, and returns the plan that runs them once dir is at

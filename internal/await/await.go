@@ -16,6 +16,14 @@ func Sleep(ctx context.Context, d time.Duration) bool {
 	return ctx.Err() == nil
 }
 
+// Nudge wakes the goroutine that receives from a channel with room for one. It never waits.
+func Nudge(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
 // PollInterval returns how long to wait before checking a condition again: twenty times as long as the
 // last check took, from 20 ms to 1 s. On a slow machine a fixed rate would take the processor from the
 // work that is awaited.

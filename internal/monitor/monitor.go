@@ -4,6 +4,8 @@ package monitor
 import (
 	"context"
 	"fmt"
+	"io"
+	"log/slog"
 	"net"
 	"net/http"
 	"strings"
@@ -14,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/spf13/pflag"
 
 	"github.com/warren-vm/warren/internal/version"
 )
@@ -95,4 +98,23 @@ func Listen(address string, metrics prometheus.Gatherer, ready func(context.Cont
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = server.Serve(l) }) // a failure shows as a probe that gets no answer
 	return l.Addr().String(), func() { _ = server.Close(); wg.Wait() }, nil
+}
+
+// LogFlags adds --log-format and --log-level, and returns what makes the logger once they are parsed.
+func LogFlags(flags *pflag.FlagSet) func(io.Writer) (*slog.Logger, error) {
+	format := flags.String("log-format", "text", "text or json")
+	levelName := flags.String("log-level", "info", "debug, info, warn or error")
+	return func(w io.Writer) (*slog.Logger, error) {
+		var level slog.Level
+		if level.UnmarshalText([]byte(*levelName)) != nil {
+			return nil, fmt.Errorf("--log-level is %q, and must be debug, info, warn or error", *levelName)
+		}
+		switch options := (&slog.HandlerOptions{Level: level}); *format {
+		case "text":
+			return slog.New(slog.NewTextHandler(w, options)), nil
+		case "json":
+			return slog.New(slog.NewJSONHandler(w, options)), nil
+		}
+		return nil, fmt.Errorf("--log-format is %q, and must be text or json", *format)
+	}
 }

@@ -4,15 +4,14 @@ import (
 	"crypto/ecdsa"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"sync/atomic"
 
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/jsonfile"
 )
 
 const (
@@ -77,16 +76,9 @@ func (id *Identity) setCertificate(der []byte) error {
 // Load reads the identity that Save wrote. If there is none, the error is fs.ErrNotExist.
 func Load(dir string) (*Identity, error) {
 	path := filepath.Join(dir, identityFile)
-	data, err := os.ReadFile(path)
-	if err != nil {
-		return nil, err
-	}
 	var stored storedIdentity
-	if err := json.Unmarshal(data, &stored); err != nil {
-		return nil, fmt.Errorf("read %s: %w", path, err)
-	}
-	if stored.Version != identityVersion {
-		return nil, fmt.Errorf("%s has format version %d, and this release reads %d", path, stored.Version, identityVersion)
+	if err := jsonfile.ReadVersion(path, &stored, &stored.Version, identityVersion); err != nil {
+		return nil, err
 	}
 	key, err := x509.ParseECPrivateKey(stored.Key)
 	if err != nil {
@@ -105,14 +97,10 @@ func (id *Identity) Save(dir string) error {
 	if err != nil {
 		return fmt.Errorf("encode the key: %w", err)
 	}
-	data, err := json.Marshal(storedIdentity{identityVersion, id.authority.Raw, id.leaf().Raw, key})
-	if err != nil {
-		return fmt.Errorf("encode the identity: %w", err)
-	}
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	return atomicfile.Write(filepath.Join(dir, identityFile), data, 0o600)
+	return jsonfile.Write(filepath.Join(dir, identityFile), storedIdentity{identityVersion, id.authority.Raw, id.leaf().Raw, key}, 0o600)
 }
 
 func (id *Identity) config() *tls.Config {

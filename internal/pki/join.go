@@ -114,15 +114,10 @@ func ReadToken(path string) (string, error) {
 	return strings.TrimSpace(strings.TrimPrefix(string(token), "\ufeff")), err
 }
 
-// Enroll is EnrollAs for a host.
-func Enroll(ctx context.Context, dir, server, token string) (*Identity, error) {
-	return EnrollAs(ctx, Host, dir, server, token)
-}
-
-// EnrollAs loads a member's identity from dir. If there is none, it joins the cluster at server
+// Enroll loads a member's identity from dir. If there is none, it joins the cluster at server
 // (host:port) with the token and saves the result. It tries once. An error that is rpc.Denied
 // means that the token is missing, wrong or for another cluster, so trying again cannot help.
-func EnrollAs(ctx context.Context, role Role, dir, server, token string) (*Identity, error) {
+func Enroll(ctx context.Context, role Role, dir, server, token string) (*Identity, error) {
 	token = strings.TrimSpace(token)
 	id, err := Load(dir)
 	switch {
@@ -181,4 +176,15 @@ func verifyPinned(chain []*x509.Certificate, pin string) error {
 	roots.AddCert(authority)
 	_, err := chain[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: serverName(Node, "")})
 	return err
+}
+
+// TokenIDLength is the number of hex digits of a join token's SHA-256 that make its ID.
+const TokenIDLength = 16
+
+// TokenID returns the ID of a join token, which is no secret. Given an ID, it returns that.
+func TokenID(token string) string {
+	if !strings.HasPrefix(token, tokenPrefix+"-") {
+		return token
+	}
+	return digest([]byte(token))[:TokenIDLength]
 }

@@ -40,8 +40,8 @@ func serveJoin(t *testing.T, a *pki.Authority, as pki.Role, token string) string
 func TestHostJoinsOnceAndKeepsItsIdentity(t *testing.T) {
 	a := ensure.Value(pki.NewAuthority("c1"))
 	token, dir := a.NewToken(), t.TempDir()
-	first := ensure.Value(pki.Enroll(t.Context(), dir, serveJoin(t, a, pki.Node, token), token+"\n"))
-	again := ensure.Value(pki.Enroll(t.Context(), dir, "", ""))
+	first := ensure.Value(pki.Enroll(t.Context(), pki.Host, dir, serveJoin(t, a, pki.Node, token), token+"\n"))
+	again := ensure.Value(pki.Enroll(t.Context(), pki.Host, dir, "", ""))
 	if first.Name == "" || again.Name != first.Name || again.ClusterID != "c1" {
 		t.Errorf("joined as %q, came back as %q of %q", first.Name, again.Name, again.ClusterID)
 	}
@@ -49,7 +49,7 @@ func TestHostJoinsOnceAndKeepsItsIdentity(t *testing.T) {
 		t.Errorf("the key's file has mode %v", mode)
 	}
 	other := ensure.Value(pki.NewAuthority("c2")).NewToken()
-	if _, err := pki.Enroll(t.Context(), dir, "", other); !errors.Is(err, rpc.Denied) {
+	if _, err := pki.Enroll(t.Context(), pki.Host, dir, "", other); !errors.Is(err, rpc.Denied) {
 		t.Errorf("with another cluster's token: %v", err)
 	}
 }
@@ -63,7 +63,7 @@ func TestWrongTokensAreDenied(t *testing.T) {
 		"wrong secret":    a.NewToken(),
 		"another cluster": ensure.Value(pki.NewAuthority("c2")).NewToken(),
 	} {
-		if _, err := pki.Enroll(t.Context(), t.TempDir(), server, token); !errors.Is(err, rpc.Denied) {
+		if _, err := pki.Enroll(t.Context(), pki.Host, t.TempDir(), server, token); !errors.Is(err, rpc.Denied) {
 			t.Errorf("%s: got %v, want Denied", name, err)
 		}
 	}
@@ -72,7 +72,7 @@ func TestWrongTokensAreDenied(t *testing.T) {
 func TestHostDoesNotJoinThroughAnotherHost(t *testing.T) {
 	a := ensure.Value(pki.NewAuthority("c1"))
 	token := a.NewToken()
-	if _, err := pki.Enroll(t.Context(), t.TempDir(), serveJoin(t, a, pki.Host, token), token); err == nil {
+	if _, err := pki.Enroll(t.Context(), pki.Host, t.TempDir(), serveJoin(t, a, pki.Host, token), token); err == nil {
 		t.Error("joined through a server with a host's certificate")
 	}
 }

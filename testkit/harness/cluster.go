@@ -97,11 +97,7 @@ func (c *Cluster) close() {
 	}
 	for _, m := range c.members {
 		m.killAll(t)
-		if log := m.Log(); os.Getenv("WARREN_TEST_LOG") == "1" {
-			t.Logf("%s printed:\n%s", m.Name, log)
-		} else if t.Failed() {
-			t.Logf("%s printed:\n%s", m.Name, tail(log))
-		}
+		showLog(t, m.Name, m.Log())
 		_ = m.ns.Close()
 	}
 	_, _ = c.back.Close(), c.front.Close()
@@ -263,4 +259,24 @@ func (c *Cluster) AwaitHostsKnow(t testing.TB, n *Node) {
 			return err
 		})
 	}
+}
+
+// Restore starts a second cluster from a backup's file, on the same store and networks. It has one
+// node and one new host, takes no more, and lasts as long as c.
+func (c *Cluster) Restore(t testing.TB, file string) *Cluster {
+	t.Helper()
+	restored := new(*c)
+	restored.Hosts = nil
+	defer func() { c.members = restored.members }()
+	c.owner.Cleanup(func() {
+		for _, h := range restored.Hosts {
+			h.Kill(c.owner)
+		}
+	})
+	first := restored.NewNode(t)
+	restored.running = first.Running
+	c.Warren(t, "cluster", "restore", file, "--data-dir", first.DataDir).OK(t)
+	restored.Found(t, first)
+	restored.AddHost(t)
+	return restored
 }

@@ -55,8 +55,7 @@ type Dev struct {
 	CgroupParent string
 
 	listen string
-	cmd    *exec.Cmd
-	exited chan struct{} // closed once cmd has ended
+	daemon // its cmd is nil while the instance is stopped
 }
 
 var instances atomic.Int32
@@ -158,11 +157,6 @@ func (d *Dev) start() error {
 	if err := os.MkdirAll(d.crashpoints(), 0o755); err != nil {
 		return err
 	}
-	log, err := d.openLog()
-	if err != nil {
-		return err
-	}
-	defer log.Close()
 	args := []string{"dev", "--data-dir", d.DataDir, "--listen", d.listen, "--vmm", VMM()}
 	cmd := exec.Command(filepath.Join(cmp.Or(d.Options.Bin, filepath.Dir(d.warren)), "warren"), append(args, d.Options.Args...)...)
 	cmd.Env = slices.Concat(os.Environ(), []string{
@@ -171,16 +165,9 @@ func (d *Dev) start() error {
 		crashpoint.Variable + "=" + d.crashpoints(),
 		instanceVariable(d.dir),
 	}, d.Options.Env)
-	cmd.Stdout, cmd.Stderr = log, log
-	if err := cmd.Start(); err != nil {
+	if err := d.launch(cmd, d.logPath(), cmd.Start); err != nil {
 		return fmt.Errorf("start warren dev: %w", err)
 	}
-	exited := make(chan struct{})
-	d.cmd, d.exited = cmd, exited
-	go func() {
-		_ = cmd.Wait()
-		close(exited)
-	}()
 	if err := d.awaitHealth(); err != nil {
 		return err
 	}
@@ -261,4 +248,34 @@ func (d *Dev) stop() (err error) {
 	d.cmd = nil
 	http.DefaultClient.CloseIdleConnections()
 	return errors.Join(err, d.removeLeaks())
+}
+
+// shownLogLines bounds what a failed test shows of the log.
+const shownLogLines = 150
+
+func (d *Dev) logPath() string { return filepath.Join(d.dir, "dev.log") }
+
+// Log returns all that the instance and its children have printed, across restarts.
+func (d *Dev) Log() string {
+	data, _ := os.ReadFile(d.logPath())
+	return string(data)
+}
+
+func (d *Dev) showLogOnFailure(t testing.TB) {
+	from := len(d.Log())
+	t.Cleanup(func() { showLog(t, "warren dev", d.Log()[from:]) })
+}
+
+// showLog shows the end of a log if the test has failed, or all of it on request.
+func showLog(t testing.TB, of, log string) {
+	if os.Getenv("WARREN_TEST_LOG") == "1" {
+		t.Logf("%s printed:\n%s", of, log)
+	} else if t.Failed() {
+		t.Logf("%s printed:\n%s", of, tail(log))
+	}
+}
+
+func tail(log string) string {
+	lines := strings.Split(log, "\n")
+	return strings.Join(lines[max(0, len(lines)-shownLogLines):], "\n")
 }

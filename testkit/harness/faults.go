@@ -1,7 +1,6 @@
 package harness
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +9,7 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/testkit/ensure"
 )
 
@@ -23,12 +23,8 @@ const (
 	Volumes Child = "volumes"
 )
 
-func (d *Dev) pids() (map[Child]int, error) {
-	var pids map[Child]int
-	data, err := os.ReadFile(filepath.Join(d.DataDir, "pids.json"))
-	if err == nil {
-		err = json.Unmarshal(data, &pids)
-	}
+func (d *Dev) pids() (pids map[Child]int, err error) {
+	err = jsonfile.Read(filepath.Join(d.DataDir, "pids.json"), &pids)
 	return pids, err
 }
 

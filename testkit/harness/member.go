@@ -1,7 +1,6 @@
 package harness
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -14,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
@@ -35,9 +35,27 @@ type member struct {
 	daemons map[string]*daemon
 }
 
+// daemon is a process that a test has started.
 type daemon struct {
 	cmd    *exec.Cmd
-	exited chan struct{}
+	exited chan struct{} // closed once cmd has ended
+}
+
+// launch has start run cmd, with its output added to a file.
+func (d *daemon) launch(cmd *exec.Cmd, logPath string, start func() error) error {
+	log, err := os.OpenFile(logPath, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	cmd.Stdout, cmd.Stderr = log, log
+	if err := start(); err != nil {
+		return err
+	}
+	exited := make(chan struct{})
+	d.cmd, d.exited = cmd, exited
+	go func() { _ = cmd.Wait(); close(exited) }()
+	return nil
 }
 
 func (c *Cluster) newMember(t testing.TB, kind, port string) *member {
@@ -79,16 +97,9 @@ func (m *member) start(t testing.TB, name string, env []string, program string, 
 	if m.running(name) {
 		t.Fatalf("%s runs on %s already", name, m.Name)
 	}
-	log, err := os.OpenFile(filepath.Join(m.dir, "log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
-	ensure.NoError(t, err)
-	defer log.Close()
-	d := &daemon{cmd: exec.Command(program, args...), exited: make(chan struct{})}
-	d.cmd.Env, d.cmd.Stdout, d.cmd.Stderr = slices.Concat(os.Environ(), env, []string{instanceVariable(m.dir)}), log, log
-	ensure.NoError(t, m.ns.Do(d.cmd.Start))
-	go func() {
-		_ = d.cmd.Wait()
-		close(d.exited)
-	}()
+	d, cmd := new(daemon), exec.Command(program, args...)
+	cmd.Env = slices.Concat(os.Environ(), env, []string{instanceVariable(m.dir)})
+	ensure.NoError(t, d.launch(cmd, filepath.Join(m.dir, "log"), func() error { return m.ns.Do(cmd.Start) }))
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.daemons[name] = d
@@ -167,10 +178,7 @@ func (n *Node) Start(t testing.TB) {
 			t.Fatalf("%s has exited:\n%s", n.Name, tail(n.Log()))
 		}
 		var at struct{ Node string }
-		data, err := os.ReadFile(addresses)
-		if err == nil {
-			err = json.Unmarshal(data, &at)
-		}
+		err := jsonfile.Read(addresses, &at)
 		if n.ID == "" {
 			n.ID = at.Node
 		}

@@ -47,8 +47,7 @@ func (h *Host) derive(parent, capture, suffix string) (result hostrpc.ConvertRes
 		}
 		img.disk += suffix
 	}
-	h.hold(capture, img)
-	h.cfg.Store.put(capture, img)
+	h.publish(capture, img)
 	return hostrpc.ConvertResult{DiskMiB: hostrpc.BaseDiskMiB}, nil
 }
 
@@ -66,8 +65,7 @@ func (h *Host) handleImages(mux *http.ServeMux) {
 	})
 	locked(h, mux, hostrpc.LinkImage, func(req hostrpc.LinkRequest) (hostrpc.ConvertResult, error) {
 		img := image{disk: "link of " + req.Image.Team + " to " + req.Image.Ref, diskOnly: true}
-		h.hold(req.Capture, img)
-		h.cfg.Store.put(req.Capture, img)
+		h.publish(req.Capture, img)
 		return hostrpc.ConvertResult{DiskMiB: 64 << 10}, nil
 	})
 	locked(h, mux, hostrpc.ConfigureImage, func(req hostrpc.ConfigureImageRequest) (hostrpc.ConvertResult, error) {

@@ -111,7 +111,7 @@ type vm struct {
 
 // Join enrols a host and brings it up.
 func Join(ctx context.Context, cfg Config) (*Host, error) {
-	identity, err := pki.Enroll(ctx, cfg.Dir, cfg.Server(), cfg.Token)
+	identity, err := pki.Enroll(ctx, pki.Host, cfg.Dir, cfg.Server(), cfg.Token)
 	if err != nil {
 		return nil, err
 	}

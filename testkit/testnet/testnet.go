@@ -94,13 +94,11 @@ func runOutside() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	var exit *exec.ExitError
-	if err := cmd.Wait(); errors.As(err, &exit) {
+	err = cmd.Wait()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
 		return max(exit.ExitCode(), 1), nil
-	} else if err != nil {
-		return 0, err
 	}
-	return 0, nil
+	return 0, err
 }
 
 // runInit is PID 1. It runs the tests, and reaps the VMMs that outlive their hostd.

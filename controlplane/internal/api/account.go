@@ -87,7 +87,7 @@ func loggedPath(r *http.Request) string {
 	return strings.Clone(path[:min(len(path), maxLoggedPath)])
 }
 
-// account runs before the answer is sent. A request has a leader if it was let in to change something.
+// account runs before the answer is sent.
 func (a *api) account(rt route, r request, began time.Time, status int, failure error) {
 	elapsed := time.Since(began)
 	a.metrics.requests.WithLabelValues(rt.method, rt.path, strconv.Itoa(status)).Inc()
@@ -96,7 +96,7 @@ func (a *api) account(rt route, r request, began time.Time, status int, failure 
 	level := slog.LevelDebug
 	if status == http.StatusInternalServerError && r.Context().Err() == nil {
 		level = slog.LevelError
-	} else if r.leader != nil || status == http.StatusUnauthorized || status == http.StatusForbidden {
+	} else if r.audited || status == http.StatusUnauthorized || status == http.StatusForbidden {
 		level = slog.LevelInfo
 	}
 	from, _, _ := net.SplitHostPort(r.RemoteAddr)
@@ -114,7 +114,7 @@ func (a *api) account(rt route, r request, began time.Time, status int, failure 
 		}
 		a.Logger.LogAttrs(context.Background(), level, "request", attrs...)
 	}
-	if r.leader != nil {
+	if r.audited {
 		// Refusals are routine too, or any key could push its team's real changes out of the log.
 		r.leader.Teams.Audit(r.team, failure != nil || strings.Contains(rt.path, "/sandboxes"), e)
 	}

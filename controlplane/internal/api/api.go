@@ -64,12 +64,13 @@ type (
 // request is an authenticated request.
 type request struct {
 	*http.Request
-	w    http.ResponseWriter
-	id   string
-	key  state.Key
-	team string
-	// leader is nil for a GET.
-	leader  *leader.Leader
+	w      http.ResponseWriter
+	id     string
+	key    state.Key
+	team   string
+	leader *leader.Leader
+	// audited says that the request was let in to change something.
+	audited bool
 	results *[]string
 }
 
@@ -170,12 +171,11 @@ func (a *api) serve(rt route, r *request) (_ reply, err error) {
 		}
 		return rt.serve(*r)
 	}
-	if laneOf(rt.method) != reads {
-		l, err := a.Leader(r.Context())
-		if err != nil {
-			return reply{}, err
-		}
-		r.leader = l.For(r.Context(), r.id)
+	if r.leader, err = a.Leader(r.Context()); err != nil {
+		return reply{}, err
+	}
+	if r.audited = laneOf(rt.method) != reads; r.audited {
+		r.leader = r.leader.For(r.Context(), r.id)
 	}
 	// This comes after the leader is known, so that a refusal is in the audit log.
 	if err := cmp.Or(rt.least.check(r.key), rt.checkQuery(r.Request)); err != nil {

@@ -38,8 +38,7 @@ func (r request) body() ([]byte, error) {
 	conn := http.NewResponseController(r.w)
 	_ = conn.SetReadDeadline(time.Now().Add(BodyTimeout))
 	data, err := io.ReadAll(http.MaxBytesReader(r.w, r.Body, maxBodyBytes))
-	var tooLarge *http.MaxBytesError
-	if errors.As(err, &tooLarge) {
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return nil, statusErrorf(http.StatusRequestEntityTooLarge, "", "the request body is larger than %d bytes", maxBodyBytes)
 	} else if err != nil {
 		return nil, invalidf("cannot read the request body: %v", err)
@@ -66,12 +65,25 @@ func (r request) decode(into any) error {
 	return decodeStrictly(data, "", into)
 }
 
+// withBody makes a handler of one that takes the decoded body.
+func withBody[Body any](serve func(request, Body) (reply, error)) func(request) (reply, error) {
+	return func(r request) (reply, error) {
+		var body Body
+		if err := r.decode(&body); err != nil {
+			return reply{}, err
+		}
+		return serve(r, body)
+	}
+}
+
+// noFields is the body of a request that takes no options.
+type noFields struct{}
+
 func decodeStrictly(data []byte, path string, into any) error {
 	dec := json.NewDecoder(bytes.NewReader(data))
 	dec.DisallowUnknownFields()
 	err := dec.Decode(into)
-	var mismatch *json.UnmarshalTypeError
-	if errors.As(err, &mismatch) {
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		if path = strings.Trim(path+"."+mismatch.Field, "."); path == "" {
 			path = "the request body"
 		}

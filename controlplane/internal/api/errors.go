@@ -20,11 +20,10 @@ func invalidf(format string, args ...any) error { return rpc.Errorf(rpc.Invalid,
 
 // wireError is the one place where an error gets its status.
 func wireError(err error) *client.Error {
-	var e *client.Error
-	if errors.As(err, &e) {
+	if e, ok := errors.AsType[*client.Error](err); ok {
 		return e
 	}
-	e = &client.Error{Code: http.StatusInternalServerError, Message: err.Error()}
+	e := &client.Error{Code: http.StatusInternalServerError, Message: err.Error()}
 	if errors.As(err, new(state.QuotaError)) {
 		e.ErrorCode = "quota"
 	}

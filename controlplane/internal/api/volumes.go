@@ -18,10 +18,10 @@ var volumeNamePattern = regexp.MustCompile(`^[A-Za-z0-9_-]{1,128}$`)
 
 func (a declaredAPI) volumeRoutes() []route {
 	return []route{
-		{http.MethodPost, "/volumes", user, a.createVolume},
+		{http.MethodPost, "/volumes", user, withBody(a.createVolume)},
 		{http.MethodGet, "/volumes", user, a.listVolumes},
 		{http.MethodGet, "/volumes/{ref}", user, a.getVolume},
-		{http.MethodPut, "/volumes/{ref}", user, a.updateVolume},
+		{http.MethodPut, "/volumes/{ref}", user, withBody(a.updateVolume)},
 		{http.MethodDelete, "/volumes/{ref}", user, deleteVolume},
 	}
 }
@@ -63,11 +63,7 @@ func wireVolume(v state.Volume) client.Volume {
 	return w
 }
 
-func (a declaredAPI) createVolume(r request) (reply, error) {
-	var spec client.VolumeSpec
-	if err := r.decode(&spec); err != nil {
-		return reply{}, err
-	}
+func (a declaredAPI) createVolume(r request, spec client.VolumeSpec) (reply, error) {
 	v, err := createVolume(r, spec)
 	return reply{http.StatusCreated, wireVolume(v)}, err
 }
@@ -81,9 +77,8 @@ func (a declaredAPI) getVolume(r request) (reply, error) {
 	return ok(wireVolume(v)), err
 }
 
-func (a declaredAPI) updateVolume(r request) (reply, error) {
-	var spec client.VolumeSpec
-	if err := cmp.Or(r.decode(&spec), completeVolume(&spec)); err != nil {
+func (a declaredAPI) updateVolume(r request, spec client.VolumeSpec) (reply, error) {
+	if err := completeVolume(&spec); err != nil {
 		return reply{}, err
 	}
 	v, err := r.leader.Volumes.Update(r.Context(), r.team, r.param("ref"), spec.Name, spec.SizeMB)

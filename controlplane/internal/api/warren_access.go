@@ -21,14 +21,14 @@ const (
 // accessRoutes are below /warren/v1.
 func (a clusterAPI) accessRoutes() []route {
 	return []route{
-		{http.MethodPost, "/teams", clusterAdmin, a.putTeam},
+		{http.MethodPost, "/teams", clusterAdmin, withBody(a.putTeam)},
 		{http.MethodGet, "/teams", clusterAdmin, a.listTeams},
 		{http.MethodGet, "/teams/{ref}", user, a.getTeam},
-		{http.MethodPut, "/teams/{ref}", clusterAdmin, a.putTeam},
+		{http.MethodPut, "/teams/{ref}", clusterAdmin, withBody(a.putTeam)},
 		{http.MethodDelete, "/teams/{ref}", clusterAdmin, a.deleteTeam},
 
 		{http.MethodGet, "/whoami", user, func(r request) (reply, error) { return ok(wireKey(r.key)), nil }},
-		{http.MethodPost, "/keys", admin, a.createKey},
+		{http.MethodPost, "/keys", admin, withBody(a.createKey)},
 		{http.MethodGet, "/keys", admin, a.listKeys},
 		{http.MethodGet, "/keys/{id}", admin, a.getKey},
 		{http.MethodDelete, "/keys/{id}", admin, a.revokeKey},
@@ -48,11 +48,7 @@ func (a clusterAPI) wireTeam(t state.Team) client.Team {
 	return client.Team{Spec: client.TeamSpec{Name: t.Name, Quota: wireUsage(t.Quota)}, Usage: wireUsage(a.Store.View().Teams().Usage(t.Name)), CreatedAt: t.CreatedAt}
 }
 
-func (a clusterAPI) putTeam(r request) (reply, error) {
-	var s client.TeamSpec
-	if err := r.decode(&s); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) putTeam(r request, s client.TeamSpec) (reply, error) {
 	q, name, replace := s.Quota, cmp.Or(r.param("ref"), s.Name), r.Method == http.MethodPut
 	if s.Name != "" && s.Name != name {
 		return reply{}, invalidf("a team cannot be renamed")
@@ -87,11 +83,7 @@ func wireKey(k state.Key) client.Key {
 	return client.Key{ID: k.ID, Team: k.Team, Name: k.Name, Role: client.Role(k.Role), CreatedAt: k.CreatedAt, ExpiresAt: k.ExpiresAt}
 }
 
-func (a clusterAPI) createKey(r request) (reply, error) {
-	var req client.CreateKeyRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) createKey(r request, req client.CreateKeyRequest) (reply, error) {
 	if _, ok := keyRoles[string(req.Role)]; !ok {
 		return reply{}, invalidf(`role is %.100q, and must be "user", "operator" or "admin"`, req.Role)
 	}
@@ -147,9 +139,7 @@ func (a clusterAPI) listAudit(r request) (reply, error) {
 	if err := cmp.Or(unknown, badToken, badLimit, checkName(t.Name), checkRange("limit", int(limit), 1, maxAuditPage)); err != nil {
 		return reply{}, err
 	}
-	if l, err := a.Leader(r.Context()); err == nil {
-		l.Teams.RecordAudit()
-	}
+	r.leader.Teams.RecordAudit()
 	found := client.Page[client.AuditEntry]{Items: []client.AuditEntry{}}
 	for e := range a.Store.View().Teams().Audit(t.Name, uint64(before)) {
 		if e.At.Before(t.CreatedAt) {

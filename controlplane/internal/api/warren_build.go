@@ -5,7 +5,6 @@ import (
 	"context"
 	"math"
 	"net/http"
-	"strconv"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -19,7 +18,7 @@ const logPage = 1000
 
 func (a declaredAPI) buildRoutes() []route {
 	return []route{
-		{http.MethodPost, "/builds", operator, a.startBuild},
+		{http.MethodPost, "/builds", operator, withBody(a.startBuild)},
 		{http.MethodGet, "/templates/{ref}/builds/{id}/log", operator, a.getBuildLog},
 		{http.MethodGet, "/uploads/{name}", operator, a.getUpload},
 		{http.MethodPut, "/uploads/{name}", operator, a.putUpload},
@@ -45,11 +44,7 @@ func checkDockerfile(s client.TemplateSpec) error {
 	return checkEnv("build_args", s.BuildArgs)
 }
 
-func (a declaredAPI) startBuild(r request) (reply, error) {
-	var req client.BuildRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a declaredAPI) startBuild(r request, req client.BuildRequest) (reply, error) {
 	recipe, err := recipeOf(r, req.Spec)
 	if err != nil {
 		return reply{}, err
@@ -60,12 +55,8 @@ func (a declaredAPI) startBuild(r request) (reply, error) {
 }
 
 func queryNumber(r request, name string, most int) (int, error) {
-	text := r.URL.Query().Get(name)
-	n, err := strconv.Atoi(cmp.Or(text, "0"))
-	if err != nil || n < 0 || n > most {
-		return 0, invalidf("%s is %.100q, and must be from 0 to %d", name, text, most)
-	}
-	return n, nil
+	n, err := r.number(name, 0)
+	return int(n), cmp.Or(err, checkRange(name, int(n), 0, most))
 }
 
 // hold returns the context of a long poll, which ends after that many seconds or when this node stops.
@@ -100,14 +91,10 @@ func (a declaredAPI) getBuildLog(r request) (reply, error) {
 	if err = cmp.Or(badOffset, badWait, err); err != nil {
 		return reply{}, err
 	}
-	l, err := a.Leader(r.Context())
-	if err != nil {
-		return reply{}, err
-	}
 	ctx, cancel := a.hold(r, wait)
 	defer cancel()
 	log := client.BuildLog{Lines: []string{}}
-	for _, entry := range l.Builds.BuildLog(ctx, t, b, offset, logPage) {
+	for _, entry := range r.leader.Builds.BuildLog(ctx, t, b, offset, logPage) {
 		log.Lines = append(log.Lines, entry.Text)
 	}
 	log.Complete = !b.FinishedAt.IsZero() && len(log.Lines) < logPage

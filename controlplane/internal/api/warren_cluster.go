@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -36,17 +37,17 @@ func (a clusterAPI) clusterRoutes() []route {
 		{http.MethodGet, "/cluster/nodes", clusterOperator, a.listNodes},
 		{http.MethodDelete, "/cluster/nodes/{id}", clusterAdmin, a.removeNode},
 		{http.MethodPost, "/cluster/compact", clusterOperator, func(request) (reply, error) { return noContent, a.Cluster.Compact() }},
-		{http.MethodPost, "/cluster/join-tokens", clusterAdmin, a.createJoinToken},
+		{http.MethodPost, "/cluster/join-tokens", clusterAdmin, withBody(a.createJoinToken)},
 		{http.MethodGet, "/cluster/join-tokens", clusterAdmin, a.listJoinTokens},
 		{http.MethodDelete, "/cluster/join-tokens/{id}", clusterAdmin, a.revokeJoinToken},
 		{http.MethodPost, "/cluster/backups", clusterAdmin, a.createBackup},
 		{http.MethodGet, "/cluster/backups", clusterOperator, a.listBackups},
 		{http.MethodDelete, "/cluster/backups/{id}", clusterAdmin, a.deleteBackup},
 		{http.MethodGet, "/cluster/store", clusterOperator, a.describeStore},
-		{http.MethodPost, "/cluster/store/adopt", clusterAdmin, a.adoptStore},
-		{http.MethodPost, "/cluster/store/confirm", clusterAdmin, a.confirmRestore},
-		{http.MethodPost, "/cluster/verify", clusterOperator, a.verify},
-		{http.MethodPost, "/cluster/collect", clusterOperator, a.collect},
+		{http.MethodPost, "/cluster/store/adopt", clusterAdmin, withBody(a.adoptStore)},
+		{http.MethodPost, "/cluster/store/confirm", clusterAdmin, withBody(a.confirmRestore)},
+		{http.MethodPost, "/cluster/verify", clusterOperator, withBody(a.verify)},
+		{http.MethodPost, "/cluster/collect", clusterOperator, withBody(a.collect)},
 		{http.MethodPost, "/cluster/pause-all", clusterAdmin, a.pauseAll},
 	}
 }
@@ -59,17 +60,13 @@ func (a clusterAPI) removeNode(r request) (reply, error) {
 	return noContent, a.Cluster.RemoveNode(r.Context(), r.param("id"))
 }
 
-func (a clusterAPI) createJoinToken(r request) (reply, error) {
-	var req client.JoinTokenRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) createJoinToken(r request, req client.JoinTokenRequest) (reply, error) {
 	member := pki.Role(req.Role)
 	if member != pki.Node && member != pki.Host {
 		return reply{}, invalidf(`role is %.100q, and must be "node" or "host"`, req.Role)
 	}
-	if req.TTLSeconds < 0 || req.TTLSeconds > maxTokenSeconds {
-		return reply{}, invalidf("ttl_seconds is %d, and must be from 0 to %d", req.TTLSeconds, maxTokenSeconds)
+	if err := checkRange("ttl_seconds", req.TTLSeconds, 0, maxTokenSeconds); err != nil {
+		return reply{}, err
 	}
 	token, err := a.Cluster.NewJoinToken(member, time.Duration(cmp.Or(req.TTLSeconds, defaultTokenSeconds))*time.Second)
 	r.made(token.ID)
@@ -102,22 +99,14 @@ func (a clusterAPI) deleteBackup(r request) (reply, error) {
 }
 
 func (a clusterAPI) describeStore(r request) (reply, error) {
-	l, err := a.Leader(r.Context())
-	if err != nil {
-		return reply{}, err
-	}
-	s := l.Storage.State()
+	s := r.leader.Storage.State()
 	return ok(client.Store{
 		ID: s.ID, Locations: s.Locations, Full: s.Full, Superseded: s.Superseded,
 		Unconfirmed: s.RestoredTerm != 0, UnknownVMs: s.UnknownVMs, UnknownCaptures: s.UnknownCaptures,
 	}), nil
 }
 
-func (a clusterAPI) adoptStore(r request) (reply, error) {
-	var req client.AdoptStoreRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) adoptStore(r request, req client.AdoptStoreRequest) (reply, error) {
 	if req.Host == "" {
 		return reply{}, invalidf("host is missing")
 	}
@@ -127,20 +116,14 @@ func (a clusterAPI) adoptStore(r request) (reply, error) {
 	return a.describeStore(r)
 }
 
-func (a clusterAPI) confirmRestore(r request) (reply, error) {
-	if err := r.decode(&struct{}{}); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) confirmRestore(r request, _ noFields) (reply, error) {
 	if err := r.leader.Storage.Confirm(r.Context()); err != nil {
 		return reply{}, err
 	}
 	return a.describeStore(r)
 }
 
-func (a clusterAPI) verify(r request) (reply, error) {
-	if err := r.decode(&struct{}{}); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) verify(r request, _ noFields) (reply, error) {
 	result, captures, err := r.leader.Storage.Verify(r.Context())
 	w := client.VerifyResult{Captures: captures, Layers: result.Layers, Bytes: result.Bytes}
 	view := a.Store.View()
@@ -150,10 +133,7 @@ func (a clusterAPI) verify(r request) (reply, error) {
 	return ok(w), err
 }
 
-func (a clusterAPI) collect(r request) (reply, error) {
-	if err := r.decode(&struct{}{}); err != nil {
-		return reply{}, err
-	}
+func (a clusterAPI) collect(r request, _ noFields) (reply, error) {
 	result, err := r.leader.Storage.Collect(r.Context())
 	return ok(client.CollectResult{Objects: result.Objects, Bytes: result.Bytes}), err
 }
@@ -171,4 +151,16 @@ func (a clusterAPI) pauseAll(r request) (reply, error) {
 		w.Failed[id] = err.Error()
 	}
 	return ok(w), nil
+}
+
+func (a clusterAPI) listJoinTokens(request) (reply, error) {
+	page := whole(a.Store.View().Members().JoinTokens(time.Now()), func(t state.JoinToken) client.JoinToken {
+		return client.JoinToken{ID: t.ID(), Role: t.Role, CreatedAt: t.CreatedAt, ExpiresAt: t.ExpiresAt}
+	})
+	slices.SortStableFunc(page.Items, func(a, b client.JoinToken) int { return a.CreatedAt.Compare(b.CreatedAt) })
+	return ok(page), nil
+}
+
+func (a clusterAPI) revokeJoinToken(r request) (reply, error) {
+	return noContent, a.Cluster.RevokeJoinToken(r.param("id"))
 }

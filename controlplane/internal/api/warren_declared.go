@@ -17,10 +17,10 @@ const maxWaitSeconds = 300
 // declaredRoutes are below /warren/v1.
 func (a declaredAPI) declaredRoutes() []route {
 	return []route{
-		{http.MethodPost, "/templates", operator, a.putTemplate},
+		{http.MethodPost, "/templates", operator, withBody(a.putTemplate)},
 		{http.MethodGet, "/templates", user, a.listTemplates},
 		{http.MethodGet, "/templates/{ref}", user, a.getTemplate},
-		{http.MethodPut, "/templates/{ref}", operator, a.putTemplate},
+		{http.MethodPut, "/templates/{ref}", operator, withBody(a.putTemplate)},
 		{http.MethodDelete, "/templates/{ref}", operator, a.deleteTemplate},
 		{http.MethodGet, "/templates/{ref}/builds/{id}", operator, a.getBuild},
 
@@ -29,10 +29,10 @@ func (a declaredAPI) declaredRoutes() []route {
 		{http.MethodPut, "/registries/{registry}", operator, a.putRegistry},
 		{http.MethodDelete, "/registries/{registry}", operator, a.deleteRegistry},
 
-		{http.MethodPost, "/pools", operator, a.putPool},
+		{http.MethodPost, "/pools", operator, withBody(a.putPool)},
 		{http.MethodGet, "/pools", user, a.listPools},
 		{http.MethodGet, "/pools/{ref}", user, a.getPool},
-		{http.MethodPut, "/pools/{ref}", operator, a.putPool},
+		{http.MethodPut, "/pools/{ref}", operator, withBody(a.putPool)},
 		{http.MethodDelete, "/pools/{ref}", operator, a.deletePool},
 
 		{http.MethodPost, "/snapshot-policies", operator, a.putPolicy},
@@ -70,11 +70,11 @@ func wireTemplate(t state.Template) client.Template {
 		Spec: client.TemplateSpec{
 			Name: t.Name, FromTemplate: r.From, Image: r.Image, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
 			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand,
-			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs, Drives: wireDrives(r.Drives),
+			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs, Drives: mapped(r.Drives, wireDrive),
 		},
 		Effective: client.TemplateSettings{
 			CPUCount: traits.Machine.CPUs, MemoryMB: traits.Machine.MemoryMiB, DiskMB: traits.Machine.DiskMiB,
-			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand, Drives: wireDrives(traits.Drives),
+			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand, Drives: mapped(traits.Drives, wireDrive),
 		},
 		Build: wireBuild(t, t.Latest()), ActiveBuildID: t.Active.ID, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
 	}
@@ -96,11 +96,7 @@ func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
 	return recipe, err
 }
 
-func (a declaredAPI) putTemplate(r request) (_ reply, err error) {
-	var s client.TemplateSpec
-	if err := r.decode(&s); err != nil {
-		return reply{}, err
-	}
+func (a declaredAPI) putTemplate(r request, s client.TemplateSpec) (_ reply, err error) {
 	recipe, err := recipeOf(r, s)
 	if err != nil {
 		return reply{}, err
@@ -134,21 +130,14 @@ func (a declaredAPI) deleteTemplate(r request) (reply, error) {
 func (a declaredAPI) getBuild(r request) (reply, error) {
 	id := r.param("id")
 	t, err := a.Store.View().Templates().Find(r.team, r.param("ref"))
-	if err != nil {
-		return reply{}, err
-	}
-	wait, err := queryNumber(r, "wait", maxWaitSeconds)
-	if err != nil {
+	wait, badWait := queryNumber(r, "wait", maxWaitSeconds)
+	if err = cmp.Or(err, badWait); err != nil {
 		return reply{}, err
 	}
 	if wait > 0 {
-		l, err := a.Leader(r.Context())
-		if err != nil {
-			return reply{}, err
-		}
 		ctx, cancel := a.hold(r, wait)
 		defer cancel()
-		l.Builds.AwaitBuild(ctx, r.team, t.ID, id)
+		r.leader.Builds.AwaitBuild(ctx, r.team, t.ID, id)
 		if t, err = a.Store.View().Templates().Find(r.team, t.ID); err != nil {
 			return reply{}, err
 		}
@@ -179,11 +168,7 @@ func (a declaredAPI) wirePool(p state.Pool) client.Pool {
 	return w
 }
 
-func (a declaredAPI) putPool(r request) (reply, error) {
-	var s client.PoolSpec
-	if err := r.decode(&s); err != nil {
-		return reply{}, err
-	}
+func (a declaredAPI) putPool(r request, s client.PoolSpec) (reply, error) {
 	if err := checkPool(s); err != nil {
 		return reply{}, err
 	}

@@ -49,9 +49,4 @@ func checkMountPoint(of, p string) error {
 	return nil
 }
 
-func wireDrives(drives []state.Drive) (wire []client.Drive) {
-	for _, d := range drives {
-		wire = append(wire, client.Drive(d))
-	}
-	return wire
-}
+func wireDrive(d state.Drive) client.Drive { return client.Drive(d) }

@@ -48,23 +48,15 @@ func wireHost(l *leader.Leader, h state.Host) client.Host {
 }
 
 func (a clusterAPI) listHosts(r request) (reply, error) {
-	l, err := a.Leader(r.Context())
-	if err != nil {
-		return reply{}, err
-	}
-	return ok(whole(a.Store.View().Hosts().All(), func(h state.Host) client.Host { return wireHost(l, h) })), nil
+	return ok(whole(a.Store.View().Hosts().All(), func(h state.Host) client.Host { return wireHost(r.leader, h) })), nil
 }
 
 func (a clusterAPI) getHost(r request) (reply, error) {
-	l, err := a.Leader(r.Context())
-	if err != nil {
-		return reply{}, err
-	}
 	h, err := a.Store.View().Hosts().Find(r.param("ref"))
 	if err != nil {
 		return reply{}, err
 	}
-	return ok(wireHost(l, h)), nil
+	return ok(wireHost(r.leader, h)), nil
 }
 
 func (a clusterAPI) removeHost(r request) (reply, error) {
@@ -72,16 +64,13 @@ func (a clusterAPI) removeHost(r request) (reply, error) {
 }
 
 func setStanding(standing state.Standing) func(request) (reply, error) {
-	return func(r request) (reply, error) {
-		if err := r.decode(&struct{}{}); err != nil {
-			return reply{}, err
-		}
+	return withBody(func(r request, _ noFields) (reply, error) {
 		h, err := r.leader.Hosts.SetStanding(r.Context(), r.param("ref"), standing)
 		if err != nil {
 			return reply{}, err
 		}
 		return ok(wireHost(r.leader, h)), nil
-	}
+	})
 }
 
 func wireRestored(r state.Restored) *client.SandboxRestore {

@@ -13,17 +13,17 @@ import (
 // sandboxRoutes are below /warren/v1.
 func (a sandboxAPI) sandboxRoutes() []route {
 	return []route{
-		{http.MethodPost, "/sandboxes", user, a.createSandbox},
+		{http.MethodPost, "/sandboxes", user, withBody(a.createSandbox)},
 		{http.MethodGet, "/sandboxes", user, a.listSandboxes},
 		{http.MethodGet, "/sandboxes/{id}", user, a.getSandbox},
 		{http.MethodDelete, "/sandboxes/{id}", user, deleteSandbox},
 		{http.MethodPost, "/sandboxes/{id}/timeout", user, a.setTimeout},
-		{http.MethodPut, "/sandboxes/{id}/egress", user, a.setEgress},
+		{http.MethodPut, "/sandboxes/{id}/egress", user, withBody(a.setEgress)},
 		{http.MethodPost, "/sandboxes/{id}/pause", user, a.pause},
-		{http.MethodPost, "/sandboxes/{id}/resume", user, a.resume},
-		{http.MethodPost, "/sandboxes/{id}/fork", user, a.fork},
-		{http.MethodPost, "/sandboxes/{id}/rollback", user, a.rollback},
-		{http.MethodPost, "/sandboxes/{id}/snapshots", user, a.createSnapshot},
+		{http.MethodPost, "/sandboxes/{id}/resume", user, withBody(a.resume)},
+		{http.MethodPost, "/sandboxes/{id}/fork", user, withBody(a.fork)},
+		{http.MethodPost, "/sandboxes/{id}/rollback", user, withBody(a.rollback)},
+		{http.MethodPost, "/sandboxes/{id}/snapshots", user, withBody(a.createSnapshot)},
 
 		{http.MethodGet, "/snapshots", user, a.listSnapshots},
 		{http.MethodGet, "/snapshots/{ref}", user, a.getSnapshot},
@@ -59,11 +59,7 @@ func (a sandboxAPI) wireSandbox(sb state.Sandbox) client.Sandbox {
 	return w
 }
 
-func (a sandboxAPI) createSandbox(r request) (reply, error) {
-	var req client.CreateSandboxRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a sandboxAPI) createSandbox(r request, req client.CreateSandboxRequest) (reply, error) {
 	settings, err := readSettings(req)
 	if err != nil {
 		return reply{}, err
@@ -110,11 +106,7 @@ func (a sandboxAPI) setTimeout(r request) (reply, error) {
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a sandboxAPI) setEgress(r request) (reply, error) {
-	var req client.Egress
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a sandboxAPI) setEgress(r request, req client.Egress) (reply, error) {
 	egress := readEgress(req)
 	if err := checkEgress(egress, warrenFields); err != nil {
 		return reply{}, err
@@ -135,11 +127,7 @@ func (a sandboxAPI) pause(r request) (reply, error) {
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a sandboxAPI) resume(r request) (reply, error) {
-	var req client.ResumeRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a sandboxAPI) resume(r request, req client.ResumeRequest) (reply, error) {
 	timeout, err := secondsOrDefault(req.TimeoutSeconds)
 	if err != nil {
 		return reply{}, err
@@ -148,11 +136,7 @@ func (a sandboxAPI) resume(r request) (reply, error) {
 	return ok(a.wireSandbox(sb)), err
 }
 
-func (a sandboxAPI) fork(r request) (reply, error) {
-	var req client.ForkRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a sandboxAPI) fork(r request, req client.ForkRequest) (reply, error) {
 	count := cmp.Or(req.Count, 1)
 	timeout, err := secondsOrDefault(req.TimeoutSeconds)
 	if err = cmp.Or(err, checkRange("count", count, 1, sandboxes.MaxForks)); err != nil {
@@ -167,11 +151,7 @@ func (a sandboxAPI) fork(r request) (reply, error) {
 	})}, err
 }
 
-func (a sandboxAPI) rollback(r request) (reply, error) {
-	var req client.RollbackRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a sandboxAPI) rollback(r request, req client.RollbackRequest) (reply, error) {
 	if req.Snapshot == "" {
 		return reply{}, invalidf("snapshot is missing")
 	}
@@ -193,11 +173,7 @@ func (a sandboxAPI) wireSnapshot(s state.Snapshot) client.Snapshot {
 	return w
 }
 
-func (a sandboxAPI) createSnapshot(r request) (reply, error) {
-	var req client.CreateSnapshotRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a sandboxAPI) createSnapshot(r request, req client.CreateSnapshotRequest) (reply, error) {
 	s, err := takeSnapshot(r, req.Name, req.DiskOnly)
 	return reply{http.StatusCreated, a.wireSnapshot(s)}, err
 }

@@ -58,6 +58,5 @@ func Repeat[Req, Resp any](ctx context.Context, f *Fleet, host string, m rpc.Met
 
 // Broken reports whether a call failed in a way that leaves it unknown what the host did.
 func Broken(err error) bool {
-	var refusal *rpc.Error
-	return err != nil && !errors.As(err, &refusal)
+	return err != nil && !errors.As(err, new(*rpc.Error))
 }

@@ -47,10 +47,7 @@ func (s *Store) Apply(c Command) error {
 	released := tx.releaseCaptures()
 	s.db.Store(tx.txn.seal())
 	if released {
-		select {
-		case s.released <- struct{}{}:
-		default:
-		}
+		await.Nudge(s.released)
 	}
 	s.changed.Raise()
 	return nil

@@ -1,6 +1,7 @@
 package command
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"log/slog"
@@ -16,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/daemon"
 	"github.com/warren-vm/warren/hostd/internal/storage"
 	"github.com/warren-vm/warren/hostd/internal/vm/network"
+	"github.com/warren-vm/warren/internal/flagenv"
 	"github.com/warren-vm/warren/internal/monitor"
 )
 
@@ -154,4 +156,26 @@ func parseAll[T any](texts []string, parse func(string) (T, error)) ([]T, error)
 		all = append(all, v)
 	}
 	return all, nil
+}
+
+func newPauseCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "pause",
+		Short: "Pause this host's sandboxes, before its storage server stops",
+		Long: `Pause this host's sandboxes, and wait for their uploads. The host then starts none until its
+storage server has restarted, or a minute has passed. The unit warren-volumes runs this when it stops.
+
+While hostd runs, only --data-dir matters. Otherwise this command does hostd's part, and needs its flags.`,
+		Args: cobra.NoArgs,
+		// RunE reads the environment itself, so that a mistake in a variable that it does not need cannot prevent the
+		// pause.
+		PersistentPreRun: func(*cobra.Command, []string) {},
+	}
+	config := daemonFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		badVariables := flagenv.Apply(cmd.Flags())
+		cfg, badFlag := config()
+		return daemon.Pause(cmd.Context(), cfg, errors.Join(badVariables, badFlag))
+	}
+	return cmd
 }

@@ -2,22 +2,20 @@ package daemon
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net"
 	"net/http"
-	"os"
 	"path/filepath"
 	"slices"
 	"sync"
 	"time"
 
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/pki"
 )
 
@@ -59,7 +57,7 @@ func openLink(ctx context.Context, cfg Config) (*link, error) {
 	}
 	if err := retry(ctx, cfg.Logger, "the control plane", isFinal, func() error {
 		return l.withToken(func(server, token string) (err error) {
-			l.identity, err = pki.Enroll(ctx, l.dir, server, token)
+			l.identity, err = pki.Enroll(ctx, pki.Host, l.dir, server, token)
 			return err
 		})
 	}); err != nil {
@@ -90,20 +88,11 @@ func (l *link) withToken(f func(server, token string) error) error {
 }
 
 func (l *link) load() error {
-	path := filepath.Join(l.dir, nodesFile)
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
 	var stored storedNodes
-	if err == nil {
-		err = json.Unmarshal(data, &stored)
-	}
-	if err != nil {
-		return fmt.Errorf("read %s: %w", path, err)
-	}
-	if stored.Version != nodesVersion {
-		return fmt.Errorf("%s has format version %d, and this release reads %d", path, stored.Version, nodesVersion)
+	if err := jsonfile.ReadVersion(filepath.Join(l.dir, nodesFile), &stored, &stored.Version, nodesVersion); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
 	}
 	l.nodes = stored.NodeList
 	return nil
@@ -188,8 +177,7 @@ func (l *link) refresh(ctx context.Context) error {
 	if slices.Equal(nodes.Addresses, old.Addresses) && slices.Equal(nodes.Removed, old.Removed) {
 		return nil
 	}
-	data, _ := json.Marshal(storedNodes{nodesVersion, nodes}) // strings always encode
-	return atomicfile.Write(filepath.Join(l.dir, nodesFile), data, 0o600)
+	return jsonfile.Write(filepath.Join(l.dir, nodesFile), storedNodes{nodesVersion, nodes}, 0o600)
 }
 
 // onlyNodes refuses a node that has been removed since it connected.

@@ -11,18 +11,14 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/build"
 	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // reportGap is the least time between two reports, however often something changes.
 const reportGap = 20 * time.Millisecond
 
-func (d *daemon) reportSoon() {
-	select {
-	case d.changed <- struct{}{}:
-	default:
-	}
-}
+func (d *daemon) reportSoon() { await.Nudge(d.changed) }
 
 // report tells the control plane what the host has, until ctx ends or the host is removed.
 func (d *daemon) report(ctx context.Context) error {

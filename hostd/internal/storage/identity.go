@@ -2,10 +2,8 @@ package storage
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"net/http"
-	"os"
 	"path/filepath"
 	"reflect"
 	"time"
@@ -13,10 +11,10 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storage/capture"
 	"github.com/warren-vm/warren/hostd/internal/storage/store"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/jsonfile"
 )
 
 const (
@@ -38,18 +36,14 @@ type claimRecord struct {
 func (s *server) claimFile() string { return filepath.Join(s.dir, "store.json") }
 
 func (s *server) saveClaim(cfg storageapi.Config, told hostrpc.ClusterStore) error {
-	data, err := json.Marshal(claimRecord{Version: 1, Cluster: cfg.ClusterID, Store: cfg.Store, Told: told})
-	if err != nil {
-		return err
-	}
-	return atomicfile.Write(s.claimFile(), data, 0o600)
+	return jsonfile.Write(s.claimFile(), claimRecord{Version: 1, Cluster: cfg.ClusterID, Store: cfg.Store, Told: told}, 0o600)
 }
 
 // claim makes the cluster the store's owner, unless this host has used the store before. If a store that it has used is now
 // empty, like a share that is not mounted, the server starts and treats it as down.
 func (s *server) claim(ctx context.Context, st *storage) error {
 	var last claimRecord
-	if data, err := os.ReadFile(s.claimFile()); err != nil || json.Unmarshal(data, &last) != nil || last.Cluster != st.cfg.ClusterID {
+	if jsonfile.Read(s.claimFile(), &last) != nil || last.Cluster != st.cfg.ClusterID {
 		last = claimRecord{}
 	}
 	if last.Store == st.cfg.Store {

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/await"
 )
 
 const (
@@ -21,14 +23,7 @@ const (
 
 // trimMemory gives back the memory that a busy spell has left behind, until ctx ends.
 func (s *server) trimMemory(ctx context.Context) {
-	tick := time.NewTicker(trimInterval)
-	defer tick.Stop()
-	for ticks := 1; ; ticks++ {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick.C:
-		}
+	for ticks := 1; await.Sleep(ctx, trimInterval); ticks++ {
 		if st := s.storage.Load(); st != nil {
 			st.cache.Trim(uint32(unreadTime / trimInterval))
 		}

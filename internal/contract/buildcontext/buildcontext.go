@@ -14,6 +14,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -232,4 +233,14 @@ func header(path string, entry fs.DirEntry) (*tar.Header, error) {
 		h.Mode = 0o755
 	}
 	return h, nil
+}
+
+// terraformName matches .terraform, and state files with their backups, locks and workspaces, such as
+// prod.tfstate, terraform.tfstate.backup and terraform.tfstate.d.
+var terraformName = regexp.MustCompile(`(?i)^\.terraform$|\.tfstate([^a-z]|$)`)
+
+// IsTerraformState reports whether a path with slashes is or lies in Terraform's state or its working
+// directory. Those hold keys and passwords, so no context has them, whatever its patterns say.
+func IsTerraformState(path string) bool {
+	return slices.ContainsFunc(strings.Split(path, "/"), terraformName.MatchString)
 }

@@ -1,6 +1,8 @@
 package hostrpc
 
-import "github.com/warren-vm/warren/internal/contract/rpc"
+import (
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
 
 // Methods that hostd serves for builds. Each is abandoned if the caller goes away.
 const (
@@ -156,4 +158,17 @@ type DigestRequest struct {
 type FilesDigest struct {
 	Digest  string `json:"digest,omitempty"`
 	Failure string `json:"failure,omitempty"`
+}
+
+// MaxDrives is the number of drives that a VM can have besides its root.
+const MaxDrives = 4
+
+// Drive is an extra drive for a build to attach. It then belongs to every capture that descends from
+// the build. It replaces one that the build's source has at the same path.
+type Drive struct {
+	// Capture's root drive is what the drive starts as.
+	Capture string `json:"capture"`
+	// Path is where the guest mounts it.
+	Path     string `json:"path"`
+	ReadOnly bool   `json:"read_only,omitempty"`
 }

@@ -1,6 +1,7 @@
 package hostrpc
 
 import (
+	"crypto/rand"
 	"strings"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -14,3 +15,8 @@ func CheckID(kind, id string) error {
 	}
 	return nil
 }
+
+// NewCaptureID names a capture that a host takes by itself. As in the control plane's own IDs, the
+// sandbox's ID is part of it. So a leader that finds no record of the capture first asks what became
+// of the sandbox, and does not discard its pause.
+func NewCaptureID(sandbox string) string { return "c" + sandbox + strings.ToLower(rand.Text()[:19]) }

@@ -1,6 +1,12 @@
 package hostrpc
 
-import "time"
+import (
+	"errors"
+	"strings"
+	"time"
+
+	"github.com/warren-vm/warren/internal/contract/rpc"
+)
 
 // ReportInterval is the longest time between a healthy host's reports.
 const ReportInterval = time.Second
@@ -73,4 +79,49 @@ func (c Class) String() string {
 type CaptureStatus struct {
 	ID      string `json:"id"`
 	Durable bool   `json:"durable"`
+}
+
+// Eviction is a host's request that the control plane pause a VM, because memory is short or its
+// storage server is about to stop.
+type Eviction string
+
+// The kinds.
+const (
+	// EvictIdle is for a sandbox that can wait until a host has room to spare, or a request comes.
+	EvictIdle Eviction = "idle"
+	// EvictBusy is for one that is at work, and must be resumed as soon as a host has room.
+	EvictBusy Eviction = "busy"
+)
+
+// ListNodes is served by the control plane. Hosts call it every few seconds.
+const ListNodes rpc.Method[rpc.Empty, NodeList] = "/control/v1/nodes"
+
+// NodeList describes the control plane to a host.
+type NodeList struct {
+	// Addresses are those of the nodes' cluster listeners. Any of them serves any call.
+	Addresses []string `json:"addresses"`
+	// Removed names the nodes whose certificates no longer count.
+	Removed []string `json:"removed,omitempty"`
+}
+
+// ReportReply renews leases.
+//
+// A VM whose Settings have a Lease may run for that long after it got the setting, and after each
+// renewal. When the time is up its host freezes it, until the next renewal or Stop. The control plane
+// starts the sandbox elsewhere only when it has renewed nothing for the lease and a margin. Only
+// lengths of time cross the wire, so the clocks need not agree.
+type ReportReply struct {
+	// Renewed lists the leased VMs of the report that are still the host's to run.
+	Renewed []VM `json:"renewed,omitempty"`
+	// Age is how long before the host sent its report the renewals count from.
+	Age time.Duration `json:"age,omitempty"`
+}
+
+// RefusalFrozen is a value of HeaderRefusal: the VM's lease has lapsed, and the guest saw nothing.
+const RefusalFrozen = "frozen"
+
+// IsRemoved reports whether a host's call was refused because the host was removed from the cluster.
+func IsRemoved(err error) bool {
+	refusal, ok := errors.AsType[*rpc.Error](err)
+	return ok && refusal.Code == rpc.Denied && strings.HasPrefix(refusal.Message, "host ") && strings.HasSuffix(refusal.Message, " was removed from the cluster")
 }

@@ -71,3 +71,9 @@ func probe(device, pvmModule string) State {
 	_ = unix.Close(vm)
 	return State{Usable, device + " can create VMs"}
 }
+
+// RunsLinux reports whether Firecracker can boot a guest here. On PVM, a kernel other than Warren's
+// own is taken to be built for PVM.
+func (s State) RunsLinux(customKernel bool) bool {
+	return s.Kind == Usable || s.Kind == PVM && customKernel
+}

@@ -51,7 +51,6 @@ func NewAPIKey() resource.Resource {
 				PlanModifiers:       []planmodifier.String{stringplanmodifier.UseStateForUnknown()},
 			},
 		},
-		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m keyModel) (client.Key, error) {
 			return c.CreateKey(ctx, client.CreateKeyRequest{Team: m.Team.ValueString(), Name: m.Name.ValueString(), Role: client.Role(m.Role.ValueString())})
 		},

@@ -5,6 +5,7 @@
 package resources
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -56,7 +57,7 @@ type managed[M model[M, O], O any] struct {
 	description string
 	// attributes are added to the common ones. A nil attribute removes one.
 	attributes map[string]schema.Attribute
-	// writeTimeout is the default for create and update.
+	// writeTimeout, if set, replaces defaultTimeout for create and update.
 	writeTimeout time.Duration
 
 	// writeOnly, if set, copies the attributes that a plan lacks from the configuration.
@@ -114,8 +115,8 @@ func (r *managed[M, O]) Schema(ctx context.Context, _ resource.SchemaRequest, re
 		MarkdownDescription: r.description,
 		Attributes:          attributes,
 		Blocks: map[string]schema.Block{"timeouts": timeouts.Block(ctx, timeouts.Opts{
-			Create: true, CreateDescription: describe(r.writeTimeout),
-			Update: true, UpdateDescription: describe(r.writeTimeout),
+			Create: true, CreateDescription: describe(cmp.Or(r.writeTimeout, defaultTimeout)),
+			Update: true, UpdateDescription: describe(cmp.Or(r.writeTimeout, defaultTimeout)),
 			Read: true, ReadDescription: describe(defaultTimeout),
 			Delete: true, DeleteDescription: describe(defaultTimeout),
 		})},
@@ -138,10 +139,9 @@ func (r *managed[M, O]) ImportState(ctx context.Context, req resource.ImportStat
 }
 
 func (r *managed[M, O]) Create(ctx context.Context, req resource.CreateRequest, resp *resource.CreateResponse) {
-	r.operate(ctx, "create", r.planned(req.Plan, req.Config), timeouts.Value.Create, r.writeTimeout, &resp.Diagnostics, func(call context.Context, m M) error {
+	r.operate(ctx, "create", r.planned(req.Plan, req.Config), timeouts.Value.Create, cmp.Or(r.writeTimeout, defaultTimeout), &resp.Diagnostics, func(call context.Context, m M) error {
 		object, err := r.create(call, r.client, m)
-		var left leftBehind[O]
-		if errors.As(err, &left) {
+		if left, ok := errors.AsType[leftBehind[O]](err); ok {
 			// Terraform marks it tainted, and so replaces it instead of losing track of it.
 			object = left.object
 		} else if err != nil {
@@ -171,7 +171,7 @@ func (r *managed[M, O]) Read(ctx context.Context, req resource.ReadRequest, resp
 
 // Update leaves the earlier state in place if it fails.
 func (r *managed[M, O]) Update(ctx context.Context, req resource.UpdateRequest, resp *resource.UpdateResponse) {
-	r.operate(ctx, "update", r.planned(req.Plan, req.Config), timeouts.Value.Update, r.writeTimeout, &resp.Diagnostics, func(call context.Context, m M) error {
+	r.operate(ctx, "update", r.planned(req.Plan, req.Config), timeouts.Value.Update, cmp.Or(r.writeTimeout, defaultTimeout), &resp.Diagnostics, func(call context.Context, m M) error {
 		object, err := r.update(call, r.client, m)
 		if err == nil {
 			r.save(ctx, m.from(object), &resp.State, resp.Identity, &resp.Diagnostics)

@@ -57,7 +57,6 @@ func NewSnapshotPolicy() resource.Resource {
 				Validators: []validator.String{stringvalidator.OneOf("end", "restore")},
 			},
 		},
-		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m policyModel) (client.SnapshotPolicy, error) {
 			return c.CreateSnapshotPolicy(ctx, m.spec())
 		},

@@ -2,6 +2,8 @@ package resources
 
 import (
 	"context"
+	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 
@@ -84,7 +86,6 @@ func NewPool() resource.Resource {
 			"allow_out": ruleSet("Exceptions to `deny_out`, which must be set too: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, "+
 				"domains such as `example.com` and `*.example.com`.", stringvalidator.Any(addresses{}, domain)),
 		},
-		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
 			return c.CreatePool(ctx, m.spec())
 		},
@@ -149,4 +150,23 @@ func (m poolModel) from(p client.Pool) poolModel {
 	m.AllowOut = optionalSet(m.AllowOut, p.Spec.AllowOut)
 	m.DenyOut = optionalSet(m.DenyOut, p.Spec.DenyOut)
 	return m
+}
+
+// domain catches URLs, ports and mistyped ranges. The cluster knows the finer rules.
+var domain = stringvalidator.RegexMatches(regexp.MustCompile(`^(\*\.)?[^\s*/:]+$`), `must be a domain, or "*." and a domain`)
+
+// addresses accepts an IPv4 address or range.
+type addresses struct{}
+
+func (addresses) Description(context.Context) string { return "an IPv4 address or CIDR range" }
+
+func (a addresses) MarkdownDescription(ctx context.Context) string { return a.Description(ctx) }
+
+func (a addresses) ValidateString(ctx context.Context, req validator.StringRequest, resp *validator.StringResponse) {
+	// What does not parse is the zero value, which is not IPv4.
+	one, _ := netip.ParseAddr(req.ConfigValue.ValueString())
+	many, _ := netip.ParsePrefix(req.ConfigValue.ValueString())
+	if !req.ConfigValue.IsNull() && !req.ConfigValue.IsUnknown() && !one.Is4() && !many.Addr().Is4() {
+		resp.Diagnostics.AddAttributeError(req.Path, "Invalid address", fmt.Sprintf("%s is not %s.", req.ConfigValue, a.Description(ctx)))
+	}
 }

@@ -49,12 +49,11 @@ func NewRegistryCredentials() resource.Resource {
 			},
 			"password_wo_version": schema.Int64Attribute{MarkdownDescription: "Change this to send `password_wo` again.", Optional: true},
 		},
-		writeTimeout: defaultTimeout,
-		writeOnly:    func(plan *registryModel, config registryModel) { plan.Password = config.Password },
-		create:       put,
-		update:       put,
-		read:         findRegistry,
-		delete:       (*client.Client).DeleteRegistry,
+		writeOnly: func(plan *registryModel, config registryModel) { plan.Password = config.Password },
+		create:    put,
+		update:    put,
+		read:      findRegistry,
+		delete:    (*client.Client).DeleteRegistry,
 	}
 }
 

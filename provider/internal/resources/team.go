@@ -58,7 +58,6 @@ func NewTeam() resource.Resource {
 			"max_templates":        limit("templates"),
 			"max_disk_mb":          limit("MiB of disk, which adds up the configured sizes of sandboxes, snapshots, templates and volumes"),
 		},
-		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m teamModel) (client.Team, error) {
 			return c.CreateTeam(ctx, m.spec())
 		},

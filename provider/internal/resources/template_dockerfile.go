@@ -99,10 +99,7 @@ func hashContext(ctx context.Context, dir, dockerfile string) (string, error) {
 
 // complete adds the Dockerfile to a spec, and uploads the context as it was planned.
 func (m DockerfileModel) complete(ctx context.Context, c *client.Client, spec client.TemplateSpec) (client.TemplateSpec, error) {
-	spec.Dockerfile, spec.Target, spec.BuildArgs = m.Dockerfile.ValueString(), m.Target.ValueString(), map[string]string{}
-	for name, value := range m.BuildArgs.Elements() {
-		spec.BuildArgs[name] = value.(types.String).ValueString()
-	}
+	spec.Dockerfile, spec.Target, spec.BuildArgs = m.Dockerfile.ValueString(), m.Target.ValueString(), mapOf(m.BuildArgs)
 	if m.Context.IsNull() {
 		return spec, nil
 	}

@@ -51,11 +51,8 @@ func optionalSet(prior types.Set, values []string) types.Set {
 	if len(values) == 0 && (prior.IsNull() || len(prior.Elements()) > 0) {
 		return types.SetNull(types.StringType)
 	}
-	elements := []attr.Value{}
-	for _, v := range slices.Compact(slices.Sorted(slices.Values(values))) {
-		elements = append(elements, types.StringValue(v))
-	}
-	return types.SetValueMust(types.StringType, elements)
+	list := optionalList(types.ListValueMust(types.StringType, nil), slices.Compact(slices.Sorted(slices.Values(values))))
+	return types.SetValueMust(types.StringType, list.Elements())
 }
 
 // stringsOf returns the elements of a list or a set.

@@ -35,7 +35,6 @@ func NewVolume() resource.Resource {
 				Validators: []validator.Int64{int64validator.AtLeast(1)},
 			},
 		},
-		writeTimeout: defaultTimeout,
 		create: func(ctx context.Context, c *client.Client, m volumeModel) (client.Volume, error) {
 			return c.CreateVolume(ctx, m.spec())
 		},

@@ -52,10 +52,7 @@ func (o *Owner) Audit(team string, routine bool, e state.AuditEntry) {
 		o.RecordAudit()
 		return
 	}
-	select {
-	case a.waiting <- struct{}{}:
-	default:
-	}
+	await.Nudge(a.waiting)
 }
 
 // RecordAudit commits the entries that wait. If it cannot, they are left only in this node's log.

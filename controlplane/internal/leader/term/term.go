@@ -104,12 +104,7 @@ func OfFormerCluster(view state.View, epoch uint64) bool {
 }
 
 // NoteGarbage asks for a collection, because a host has let go of data that Raft does not know.
-func (t *Term) NoteGarbage() {
-	select {
-	case t.garbage <- struct{}{}:
-	default:
-	}
-}
+func (t *Term) NoteGarbage() { await.Nudge(t.garbage) }
 
 // Garbage receives after NoteGarbage. It is for one listener.
 func (t *Term) Garbage() <-chan struct{} { return t.garbage }

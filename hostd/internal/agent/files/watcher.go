@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/account"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
@@ -131,10 +132,7 @@ func (w *watcher) drain(fd int) bool {
 		}
 	}
 	if len(w.pending) > 0 || w.err != nil {
-		select {
-		case w.wake <- struct{}{}:
-		default:
-		}
+		await.Nudge(w.wake)
 	}
 	return w.err == nil
 }

@@ -4,6 +4,7 @@ import (
 	"sort"
 	"sync"
 
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
@@ -168,10 +169,7 @@ func (o *output) trim() {
 
 func (o *output) wakeReaders() {
 	for _, r := range o.readers {
-		select {
-		case r.wake <- struct{}{}:
-		default:
-		}
+		await.Nudge(r.wake)
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 	"github.com/warren-vm/warren/hostd/internal/storage/store"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -201,14 +202,7 @@ func (mgr *Manager) unload(id string) {
 
 // expire unloads idle captures and drops an abandoned collection, until Close.
 func (mgr *Manager) expire() {
-	tick := time.NewTicker(time.Minute)
-	defer tick.Stop()
-	for {
-		select {
-		case <-mgr.ctx.Done():
-			return
-		case <-tick.C:
-		}
+	for await.Sleep(mgr.ctx, time.Minute) {
 		mgr.mu.Lock()
 		for id, lc := range mgr.loaded {
 			if lc.loading == nil && time.Since(lc.used) > keepLoadedFor {

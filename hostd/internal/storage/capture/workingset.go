@@ -115,10 +115,7 @@ func (w *WorkingSet) load() {
 // noteGrowth is called with mu held.
 func (w *WorkingSet) noteGrowth() {
 	if w.worthSaving() {
-		select {
-		case w.grown <- struct{}{}:
-		default:
-		}
+		await.Nudge(w.grown)
 	}
 }
 

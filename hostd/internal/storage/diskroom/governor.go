@@ -94,12 +94,7 @@ func (g *Governor) Status() storageapi.Disk {
 }
 
 // wake asks for a round now.
-func (g *Governor) wake() {
-	select {
-	case g.woken <- struct{}{}:
-	default:
-	}
-}
+func (g *Governor) wake() { await.Nudge(g.woken) }
 
 // await asks for a round, and looks at done after each one until it is true.
 func (g *Governor) await(ctx context.Context, done func() bool) error {

@@ -10,6 +10,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/warren-vm/warren/hostd/internal/storage/layered"
+	"github.com/warren-vm/warren/internal/await"
 )
 
 // A memory that no slot uses keeps its inode, and so its pages, for idleTime. At most maxIdle do.
@@ -145,14 +146,7 @@ func (fs *FS) readers(m *memory, handle uint64) []*Dir {
 
 // expireMemories frees the pages of idle memories, until the file system closes.
 func (fs *FS) expireMemories() {
-	tick := time.NewTicker(expireTick)
-	defer tick.Stop()
-	for {
-		select {
-		case <-fs.ctx.Done():
-			return
-		case <-tick.C:
-		}
+	for await.Sleep(fs.ctx, expireTick) {
 		for _, id := range fs.takeExpired() {
 			// Nobody has it open, so the kernel does not wait for a read.
 			fs.conn.dropPages(id)

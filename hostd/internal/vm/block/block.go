@@ -4,12 +4,11 @@ package block
 import (
 	"cmp"
 	"context"
-	"encoding/json"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
 	"math"
-	"os"
 	"path/filepath"
 	"strings"
 	"time"
@@ -19,8 +18,8 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/bench/diskload"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/hostd/internal/vm/slot"
-	"github.com/warren-vm/warren/internal/atomicfile"
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/version"
 )
 
@@ -90,18 +89,14 @@ func remembered(path string, measure func() (float64, error)) (float64, error) {
 	_ = unix.Uname(&name) // fails only for a bad pointer
 	now := key{Version: 1, Kernel: unix.ByteSliceToString(name.Release[:]) + " " + unix.ByteSliceToString(name.Version[:]), Warren: version.String()}
 	var r record
-	if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &r) == nil && r.key == now && r.Ratio > 0 {
+	if jsonfile.Read(path, &r) == nil && r.key == now && r.Ratio > 0 {
 		return r.Ratio, nil
 	}
 	ratio, err := measure()
 	if err != nil {
 		return 0, err
 	}
-	data, err := json.Marshal(record{now, ratio})
-	if err != nil {
-		return 0, err
-	}
-	return ratio, atomicfile.Write(path, data, 0o600)
+	return ratio, jsonfile.Write(path, record{now, ratio}, 0o600)
 }
 
 // compare returns the geometric mean, over diskload's cases, of ublk's best time over FUSE's.
@@ -142,4 +137,20 @@ func Tidy(ctx context.Context, files slot.ServedFiles, slots []storageapi.SlotSt
 		}
 	}
 	return err
+}
+
+const scratchPrefix = "measure-"
+
+// WithSlot calls f with a slot that has no VM, and with the path of its root drive.
+func WithSlot(ctx context.Context, files slot.ServedFiles, req storageapi.AttachRequest, f func(s storageapi.Slot, drive string) error) (err error) {
+	req.Name = scratchPrefix + strings.ToLower(rand.Text())
+	defer func() { err = errors.Join(err, files.Remove(context.WithoutCancel(ctx), req.Name)) }()
+	// The call must not be cancelled, or the server could create the slot after its removal.
+	if err := files.Add(context.WithoutCancel(ctx), req.Name, 0); err != nil {
+		return err
+	}
+	if err := files.Attach(ctx, req); err != nil {
+		return err
+	}
+	return f(req.Slot, files.Path(req.Name)+"/"+storageapi.DriveFile(0))
 }

@@ -22,10 +22,7 @@ var ErrGuestKeepsRunning = errors.New("the guest runs on")
 
 func (l *Link) noteLocks() {
 	l.hasLocks.Store(true)
-	select {
-	case l.locking <- struct{}{}:
-	default:
-	}
+	await.Nudge(l.locking)
 }
 
 // renewLocks tells the home that the session lives, for as long as that has locks. The guest takes no

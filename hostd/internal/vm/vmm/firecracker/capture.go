@@ -16,6 +16,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/hostd/internal/vm/vmm/guestmem"
 	"github.com/warren-vm/warren/internal/consecutive"
+	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/trace"
 )
 
@@ -71,13 +72,10 @@ func (v *vm) noteLayout() (err error) {
 // recallLayout reads the layout of a VM that an earlier hostd started.
 func (v *vm) recallLayout() error {
 	v.captured = true // for all that is known
-	data, err := os.ReadFile(filepath.Join(v.jail.Dir, layoutFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	} else if err != nil {
+	if err := jsonfile.Read(filepath.Join(v.jail.Dir, layoutFile), &v.layout); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return json.Unmarshal(data, &v.layout)
+	return nil
 }
 
 func (v *vm) withTracker(f func(guestmem.Tracker) error) error {

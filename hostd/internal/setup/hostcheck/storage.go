@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/storage/ublk"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -37,4 +38,21 @@ func Store(ctx context.Context, dataDir string) Result {
 		return Result{name, Warn, status.Location + " is full or nearly so, and collection keeps nothing for a grace period", "make room there"}
 	}
 	return Result{name, OK, status.Location + " is the cluster's", ""}
+}
+
+// Block checks the front end for drives that --block names. Only --block ublk fails without ublk.
+func Block(flag storageapi.Block) Result {
+	if flag == storageapi.FUSE {
+		return Result{"block", OK, "drives are served over FUSE", ""}
+	}
+	switch err := ublk.Check(); {
+	case err == nil && flag == storageapi.Ublk:
+		return Result{"block", OK, "drives are served over ublk", ""}
+	case err == nil:
+		return Result{"block", OK, "drives are served over ublk if it measures better than FUSE", ""}
+	case flag == storageapi.Ublk:
+		return Result{"block", Fail, err.Error(), "sudo modprobe ublk_drv, or use --block auto"}
+	default:
+		return Result{"block", OK, "drives are served over FUSE; " + err.Error(), ""}
+	}
 }

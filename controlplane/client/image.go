@@ -7,6 +7,10 @@ import (
 )
 
 // RegistryCredentials log in to an OCI registry, with a password or an identity token.
+//
+// Two kinds of registry have tokens that expire, and take a key from which Warren renews them. For ECR,
+// give an access key's ID as Username and its secret as Password. For Artifact Registry, give "_json_key"
+// and the text of a service account's key file.
 type RegistryCredentials struct {
 	Username string `json:"username,omitempty"`
 	Password string `json:"password,omitempty"`
@@ -20,6 +24,8 @@ type Registry struct {
 	Host      string    `json:"host"`
 	Username  string    `json:"username,omitempty"`
 	UpdatedAt time.Time `json:"updated_at"`
+	// Warning is set if the password is a cloud's token that will expire. It says what to store instead.
+	Warning string `json:"warning,omitempty"`
 }
 
 // PutRegistry stores the credentials with which the team pulls from a registry. It does not try them.

@@ -29,8 +29,11 @@ func (d *daemon) relayLogins(ctx context.Context) {
 			return
 		}
 		answers.Go(func() {
-			var err error
-			if access.Login, err = hostrpc.ReadLogin.Call(ctx, d.link.client, access.LoginRef); err == nil {
+			stored, err := hostrpc.ReadLogin.Call(ctx, d.link.client, access.LoginRef)
+			if err == nil {
+				access.Login, err = d.images.LoginFor(ctx, access.LoginRef, stored)
+			}
+			if err == nil {
 				_, err = storageapi.GiveLogin.Call(ctx, d.storage.client, access)
 			}
 			if err != nil && ctx.Err() == nil { // the storage server asks again

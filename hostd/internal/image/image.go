@@ -40,6 +40,7 @@ const (
 type Options struct {
 	Mirrors       []registry.Mirror
 	Allowed       []registry.Allowed
+	Helpers       []registry.Helper
 	MaxLayerBytes int64
 	MaxLayerFiles int64
 }
@@ -65,7 +66,7 @@ func Open(ctx context.Context, o Options, dataDir string, storage rpc.Client, sl
 	o.MaxLayerBytes = cmp.Or(o.MaxLayerBytes, DefaultMaxLayerBytes)
 	o.MaxLayerFiles = cmp.Or(o.MaxLayerFiles, DefaultMaxLayerFiles)
 	c := &Converter{
-		options: o, dataDir: dataDir, storage: storage, registry: registry.New(o.Mirrors, o.Allowed, logger), logger: logger,
+		options: o, dataDir: dataDir, storage: storage, registry: registry.New(o.Mirrors, o.Allowed, logger).WithHelpers(o.Helpers), logger: logger,
 		turns: make(chan struct{}, max(4, runtime.NumCPU()/2)),
 	}
 	for _, s := range slots {
@@ -92,11 +93,11 @@ func (c *Converter) Handle(mux *http.ServeMux) {
 }
 
 // Resolve implements hostrpc.ResolveImage.
-func (c *Converter) Resolve(ctx context.Context, src hostrpc.ImageSource) (hostrpc.Image, error) {
-	if src.Ref == hostrpc.Scratch {
+func (c *Converter) Resolve(ctx context.Context, req hostrpc.ResolveRequest) (hostrpc.Image, error) {
+	if req.Ref == hostrpc.Scratch {
 		return hostrpc.Image{Converter: Version}, nil
 	}
-	img, err := c.registry.Resolve(ctx, src)
+	img, err := c.registry.Resolve(ctx, req.ImageSource, req.Manifests...)
 	if err != nil {
 		return img, err
 	}
@@ -107,6 +108,11 @@ func (c *Converter) Resolve(ctx context.Context, src hostrpc.ImageSource) (hostr
 	}
 	img.Converter = Version
 	return img, nil
+}
+
+// LoginFor returns what the storage server logs in with, given the team's stored login.
+func (c *Converter) LoginFor(ctx context.Context, ref hostrpc.LoginRef, stored hostrpc.RegistryLogin) (hostrpc.RegistryLogin, error) {
+	return c.registry.LoginFor(ctx, ref, stored)
 }
 
 // Verify implements hostrpc.VerifyLayer.

@@ -82,7 +82,7 @@ func (r *rig) tryAdd(parent string, layer it.Layer) (capture string, diskMiB int
 	capture = strings.ToLower(rand.Text())
 	r.images.Put("image:"+capture, it.Image{Layers: []it.Layer{layer}}.Manifest())
 	src := hostrpc.LayerSource{ImageSource: hostrpc.ImageSource{Ref: r.host + "/image:" + capture}}
-	src.Layer = ensure.Value(r.Resolve(r.t.Context(), src.ImageSource)).Layers[0]
+	src.Layer = ensure.Value(r.Resolve(r.t.Context(), hostrpc.ResolveRequest{ImageSource: src.ImageSource})).Layers[0]
 	result, err := r.Convert(r.t.Context(), hostrpc.ConvertRequest{LayerSource: src, Capture: capture, Parent: parent, Converter: Version})
 	ensure.Value(hostrpc.Forget.Call(r.t.Context(), r.storage, hostrpc.CaptureList{Captures: []string{capture}}))
 	return capture, result.DiskMiB, err

@@ -1,7 +1,9 @@
 package hostrpc
 
 import (
+	"encoding/json"
 	"log/slog"
+	"time"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -12,7 +14,7 @@ import (
 const (
 	// ResolveImage reads an image's manifest and configuration, and checks that the login reaches
 	// every layer's blob.
-	ResolveImage rpc.Method[ImageSource, Image] = "/host/v1/resolve-image"
+	ResolveImage rpc.Method[ResolveRequest, Image] = "/host/v1/resolve-image"
 	// ConvertLayer makes a disk-only capture of a disk with one more layer on it, and returns once
 	// that is durable. The host holds it until Forget.
 	ConvertLayer rpc.Method[ConvertRequest, ConvertResult] = "/host/v1/convert-layer"
@@ -25,7 +27,8 @@ const (
 	InspectConversion rpc.Method[CaptureRef, ConversionStatus] = "/host/v1/inspect-conversion"
 )
 
-// RegistryLogin is what a registry is told. The zero value is anonymous.
+// RegistryLogin is what a registry is told, or for ECR an access key's ID and secret, which the host
+// trades for a password. The zero value is anonymous.
 type RegistryLogin struct {
 	Username string `json:"username,omitempty"`
 	Password string `json:"password,omitempty"`
@@ -43,6 +46,15 @@ const Scratch = "scratch"
 type ImageSource struct {
 	Ref   string        `json:"ref"`
 	Login RegistryLogin `json:"login,omitzero"`
+	// Team is who pulls. Without a Login, the host uses the credential helper that its operator granted the team, if any.
+	Team string `json:"team,omitempty"`
+}
+
+// ResolveRequest is the argument of ResolveImage.
+type ResolveRequest struct {
+	ImageSource
+	// Manifests are those of the reference's last Image. The host downloads none that the reference still names.
+	Manifests [][]byte `json:"manifests,omitempty"`
 }
 
 // Image is the manifest that suits the host's platform.
@@ -53,8 +65,13 @@ type Image struct {
 	// Overlaybd takes the place of Layers if the image is in that format. See LinkImage.
 	Overlaybd []ImageLayer `json:"overlaybd,omitempty"`
 	Config    ImageConfig  `json:"config"`
+	// Created and OCIConfig are the configuration's "created", and its "config" object as it is.
+	Created   time.Time       `json:"created,omitzero"`
+	OCIConfig json.RawMessage `json:"oci_config,omitempty"`
 	// Converter is the host's version of the conversion. Disks of different versions share nothing.
 	Converter int `json:"converter"`
+	// Manifests are the indexes and the manifest as the registry sent them, unless they are very large.
+	Manifests [][]byte `json:"manifests,omitempty"`
 }
 
 // ImageLayer is what a manifest claims about a layer. Only a download verifies it.

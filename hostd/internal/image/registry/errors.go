@@ -10,6 +10,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/remote/transport"
 
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/imageref"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -73,13 +74,23 @@ func (e endpoint) explain(err error) error {
 	case status == http.StatusTooManyRequests:
 		return refuse(ErrRateLimit, "%s keeps answering 429; a login or a mirror may raise its limit", e.host)
 	case status == http.StatusUnauthorized || status == http.StatusForbidden:
-		if e.login == (hostrpc.RegistryLogin{}) {
-			return refuse(ErrLogin, "%s does not show %s without a login; the repository is private or does not exist", e.host, e.repository)
-		}
-		return refuse(ErrLogin, "%s does not accept the credentials of %.100q for %s", e.host, e.login.Username, e.repository)
+		return e.loginRefused()
 	case status >= http.StatusInternalServerError:
 		return refuse(ErrUnavailable, "%s answered %d", e.host, status)
 	default:
 		return refuse(ErrFormat, "%s answered %d, and may not be a registry", e.host, status)
 	}
+}
+
+func (e endpoint) loginRefused() error {
+	username := e.login.given.Username
+	switch advice := imageref.TokenAdvice(e.host, username); {
+	case e.login.anonymous():
+		return refuse(ErrLogin, "%s does not show %s without a login; the repository is private or does not exist", e.host, e.repository)
+	case e.login.given == hostrpc.RegistryLogin{}:
+		return refuse(ErrLogin, "%s does not accept the login of the host's credential helper for %s", e.host, e.repository)
+	case advice != "":
+		return refuse(ErrLogin, "%s does not accept the credentials of %.100q for %s. %s", e.host, username, e.repository, advice)
+	}
+	return refuse(ErrLogin, "%s does not accept the credentials of %.100q for %s", e.host, username, e.repository)
 }

@@ -45,7 +45,10 @@ func ParseMirror(s string) (m Mirror, err error) {
 // Client is safe for concurrent use.
 type Client struct {
 	mirrors []Mirror
+	helpers []Helper
 	logger  *slog.Logger
+	// passwords holds those that ECR and the helpers gave.
+	passwords *passwordCache
 	// local serves images whose names are on loopback, trusted serves mirrors, and remote all else.
 	local, trusted, remote *http.Transport
 	proxy                  func(*http.Request) (*url.URL, error)
@@ -70,13 +73,14 @@ func newWithRules(mirrors []Mirror, rules addressRules, logger *slog.Logger) *Cl
 	return &Client{
 		mirrors: mirrors, logger: logger, proxy: http.ProxyFromEnvironment, firstWait: 250 * time.Millisecond,
 		local: newTransport(local), trusted: newTransport(addressRules{trusted: true}), remote: newTransport(rules),
+		passwords: &passwordCache{now: time.Now, byKey: map[string]password{}},
 	}
 }
 
 // endpoint is one place that may have a repository.
 type endpoint struct {
 	host, repository string
-	login            hostrpc.RegistryLogin
+	login            credentials
 	mirror           bool
 	// plain allows HTTP without TLS to a host that is not on loopback.
 	plain bool
@@ -115,7 +119,12 @@ func (c *Client) each(ctx context.Context, src hostrpc.ImageSource, f func(image
 		}
 		c.logger.Info("a mirror did not serve an image", "mirror", m.URL.Host, "image", ref.String(), "error", err)
 	}
-	return try(endpoint{host: ref.Registry, repository: ref.Repository, login: src.Login})
+	login := c.credentialsFor(ref.Registry, src)
+	err = try(endpoint{host: ref.Registry, repository: ref.Repository, login: login})
+	if errors.Is(err, ErrLogin) && login.source != nil {
+		login.source.store(password{}) // it may have been revoked, so the next pull asks for another
+	}
+	return err
 }
 
 func (c *Client) open(ctx context.Context, e endpoint) (*session, error) {
@@ -129,8 +138,8 @@ func (c *Client) open(ctx context.Context, e endpoint) (*session, error) {
 	}
 	e.host = registry.RegistryStr()
 	auth := authn.Anonymous
-	if e.login != (hostrpc.RegistryLogin{}) {
-		auth = authn.FromConfig(authn.AuthConfig{Username: e.login.Username, Password: e.login.Password, IdentityToken: e.login.IdentityToken})
+	if !e.login.anonymous() {
+		auth = e.login
 	}
 	// A busy mirror is not retried, since asking the next endpoint is quicker.
 	var inner http.RoundTripper = guard{client: c, endpoint: e}

@@ -1,8 +1,8 @@
 package registry
 
 import (
+	"cmp"
 	"context"
-	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"time"
 
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/types"
@@ -24,8 +25,10 @@ const (
 	MaxLayers        = 256
 	maxDocumentBytes = 4 << 20
 	maxSettingsBytes = 256 << 10
-	maxIndexDepth    = 4
-	parallelChecks   = 8
+	// maxKeptBytes bounds the indexes and the manifest that Resolve returns for the next look-up.
+	maxKeptBytes   = 256 << 10
+	maxIndexDepth  = 4
+	parallelChecks = 8
 )
 
 var manifestTypes = strings.Join([]string{
@@ -51,13 +54,18 @@ type configFile struct {
 	RootFS struct {
 		DiffIDs []string `json:"diff_ids"`
 	} `json:"rootfs"`
+	// shown holds what is only passed on to users.
+	shown struct {
+		Config  json.RawMessage `json:"config"`
+		Created any             `json:"created"`
+	}
 }
 
 // Resolve returns the image for this host's platform, having checked that the login reaches the
-// blob of every layer.
-func (c *Client) Resolve(ctx context.Context, src hostrpc.ImageSource) (img hostrpc.Image, err error) {
+// blob of every layer. known is the Manifests of an earlier result, which it does not download again.
+func (c *Client) Resolve(ctx context.Context, src hostrpc.ImageSource, known ...[]byte) (img hostrpc.Image, err error) {
 	err = c.each(ctx, src, func(ref imageref.Ref, s *session) error {
-		if img, err = s.resolve(ctx, ref); err != nil {
+		if img, err = s.resolve(ctx, ref, known); err != nil {
 			return err
 		}
 		return s.reach(ctx, slices.Concat(img.Layers, img.Overlaybd))
@@ -65,9 +73,10 @@ func (c *Client) Resolve(ctx context.Context, src hostrpc.ImageSource) (img host
 	return img, err
 }
 
-func (s *session) resolve(ctx context.Context, ref imageref.Ref) (img hostrpc.Image, err error) {
+func (s *session) resolve(ctx context.Context, ref imageref.Ref, known [][]byte) (img hostrpc.Image, err error) {
 	var m document
-	if img.Digest, err = s.read(ctx, "manifest", ref.Identifier(), &m); err != nil {
+	manifests := newManifestReader(s, known)
+	if m, img.Digest, err = manifests.top(ctx, ref.Identifier()); err != nil {
 		return img, err
 	}
 	for depth := 0; m.Manifests != nil; depth++ {
@@ -78,10 +87,12 @@ func (s *session) resolve(ctx context.Context, ref imageref.Ref) (img hostrpc.Im
 		if err != nil {
 			return img, err
 		}
-		m = document{}
-		if err := s.readByDigest(ctx, "manifest", chosen.Digest.String(), &m); err != nil {
+		if m, err = manifests.child(ctx, chosen.Digest.String()); err != nil {
 			return img, err
 		}
+	}
+	if len(slices.Concat(manifests.read...)) <= maxKeptBytes {
+		img.Manifests = manifests.read
 	}
 	switch {
 	case m.SchemaVersion != 2:
@@ -91,8 +102,8 @@ func (s *session) resolve(ctx context.Context, ref imageref.Ref) (img hostrpc.Im
 	case len(m.Layers) > MaxLayers:
 		return img, refuse(ErrFormat, "it has %d layers, and the limit is %d", len(m.Layers), MaxLayers)
 	}
-	var config configFile
-	if err := s.readByDigest(ctx, "blob", m.Config.Digest.String(), &config); err != nil {
+	config, err := s.readConfig(ctx, m.Config.Digest.String())
+	if err != nil {
 		return img, err
 	}
 	if config.OS != "" && config.OS != "linux" || config.Architecture != "" && config.Architecture != runtime.GOARCH {
@@ -104,6 +115,8 @@ func (s *session) resolve(ctx context.Context, ref imageref.Ref) (img hostrpc.Im
 	if err != nil {
 		return img, err
 	}
+	img.OCIConfig = config.shown.Config
+	img.Created, _ = time.Parse(time.RFC3339, fmt.Sprint(config.shown.Created)) // a malformed time is no reason to refuse an image
 	img.Config, err = config.settings()
 	return img, err
 }
@@ -174,36 +187,51 @@ func (f configFile) settings() (hostrpc.ImageConfig, error) {
 	return settings, nil
 }
 
-func (s *session) readByDigest(ctx context.Context, kind, digest string, into any) error {
+func checkDigest(kind, digest string) error {
 	if !imageref.IsDigest(digest) {
 		return refuse(ErrFormat, "it refers to a %s by %.150q, which is not a SHA-256 digest", kind, digest)
 	}
-	_, err := s.read(ctx, kind, digest, into)
-	return err
+	return nil
 }
 
-// read decodes a manifest or a small blob, and returns its digest.
-func (s *session) read(ctx context.Context, kind, id string, into any) (string, error) {
+// readConfig downloads a configuration. It can hold secrets, so every login has to get it from the registry.
+func (s *session) readConfig(ctx context.Context, digest string) (config configFile, _ error) {
+	if err := checkDigest("blob", digest); err != nil {
+		return config, err
+	}
+	data, err := s.get(ctx, "blob", digest)
+	if err != nil {
+		return config, err
+	}
+	err = cmp.Or(unmarshal("blob", digest, data, &config), unmarshal("blob", digest, data, &config.shown))
+	return config, err
+}
+
+// get downloads a manifest or a small blob.
+func (s *session) get(ctx context.Context, kind, id string) ([]byte, error) {
 	res, err := s.request(ctx, http.MethodGet, kind, id, http.Header{"Accept": {manifestTypes}})
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	defer res.Body.Close()
 	data, err := io.ReadAll(io.LimitReader(res.Body, maxDocumentBytes+1))
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	if len(data) > maxDocumentBytes {
-		return "", refuse(ErrFormat, "%s %s is larger than %d bytes", kind, id, maxDocumentBytes)
+		return nil, refuse(ErrFormat, "%s %s is larger than %d bytes", kind, id, maxDocumentBytes)
 	}
-	digest := fmt.Sprintf("sha256:%x", sha256.Sum256(data))
-	if imageref.IsDigest(id) && digest != id {
-		return "", refuse(ErrDigest, "%s sent %s for %s %s", s.host, digest, kind, id)
+	if digest := digestOf(data); imageref.IsDigest(id) && digest != id {
+		return nil, refuse(ErrDigest, "%s sent %s for %s %s", s.host, digest, kind, id)
 	}
+	return data, nil
+}
+
+func unmarshal(kind, id string, data []byte, into any) error {
 	if err := json.Unmarshal(data, into); err != nil {
-		return "", refuse(ErrFormat, "%s %s is malformed: %.200s", kind, id, err)
+		return refuse(ErrFormat, "%s %s is malformed: %.200s", kind, id, err)
 	}
-	return digest, nil
+	return nil
 }
 
 func (s *session) reach(ctx context.Context, layers []hostrpc.ImageLayer) error {

@@ -127,9 +127,14 @@ func registryCommand(a *app) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		if r.Warning != "" {
+			a.say("warren: %s", r.Warning)
+		}
 		return a.result(r, r.Host)
 	})
 	login.Long = login.Short + ".\n\nWith --username, the password is read from standard input. Without it, both come from Docker's config file."
+	login.Example = `  printenv AWS_SECRET_ACCESS_KEY | warren registry login 123456789012.dkr.ecr.eu-west-1.amazonaws.com -u "$AWS_ACCESS_KEY_ID"
+  warren registry login us-docker.pkg.dev -u _json_key < service-account.json`
 	login.Flags().StringVarP(&username, "username", "u", "", "the `name` to log in with")
 	logout := removeCommand(a, "logout HOST", "Forget the team's credentials for a registry",
 		(*client.Client).DeleteRegistry, "registry list", "host", "%s")

@@ -66,6 +66,7 @@ var hostFlagUsage = map[string]string{
 	"dns":             "the guests' DNS `servers`, as IP[:port],...",
 	"registry-mirror": "`mirrors` to ask first, as REGISTRY=URL,...",
 	"allow-registry":  "`registries` at private addresses that may be pulled from, as NAME[:PORT], IP[:PORT] or CIDR,... (loopback always may)",
+	"registry-helper": "`grants` of this machine's Docker credential helpers, as TEAM@REGISTRY=PROGRAM,...",
 	"max-layer-size":  "the `size` of an image's largest layer, unpacked (default 64GiB)",
 	"max-layer-files": "the `number` of files in an image's largest layer (default 2000000)",
 	"allow-private":   "private `CIDR` ranges that guests may reach, separated by commas",
@@ -102,7 +103,7 @@ func devCommand(a *app) *cobra.Command {
 	flags.IntVar(&cfg.Hosts, "hosts", 0, "the `number` of hosts (default 1, or as many as before)")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
 	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "block", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
-		"registry-mirror", "allow-registry", "max-layer-size", "max-layer-files", "memory-limit", "overcommit")
+		"registry-mirror", "allow-registry", "registry-helper", "max-layer-size", "max-layer-files", "memory-limit", "overcommit")
 	return cmd
 }
 

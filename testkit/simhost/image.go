@@ -14,6 +14,8 @@ type Published struct {
 	Login hostrpc.RegistryLogin
 	// Forged makes the registry claim blobs that it cannot send.
 	Forged bool
+	// OnResolve, if set, is shown each request for it.
+	OnResolve func(hostrpc.ResolveRequest)
 }
 
 // Publish makes the full spelling of a reference resolve, for all the store's hosts.
@@ -52,8 +54,11 @@ func (h *Host) derive(parent, capture, suffix string) (result hostrpc.ConvertRes
 }
 
 func (h *Host) handleImages(mux *http.ServeMux) {
-	locked(h, mux, hostrpc.ResolveImage, func(src hostrpc.ImageSource) (hostrpc.Image, error) {
-		p, err := h.lookUp(src)
+	locked(h, mux, hostrpc.ResolveImage, func(req hostrpc.ResolveRequest) (hostrpc.Image, error) {
+		p, err := h.lookUp(req.ImageSource)
+		if p.OnResolve != nil {
+			p.OnResolve(req)
+		}
 		return p.Image, err
 	})
 	locked(h, mux, hostrpc.VerifyLayer, h.download)

@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/leader/builds"
 	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -77,7 +76,7 @@ func (a e2bAPI) e2bStartBuild(r request) (reply, error) {
 		return reply{}, invalidf("a build needs exactly one of fromImage and fromTemplate")
 	}
 	recipe.From = plainRef(r.team, recipe.From)
-	if recipe.Pull.Login, err = e2bLogin(registry); err != nil {
+	if recipe.Pull.Login, err = e2bLogin(recipe.Image, registry); err != nil {
 		return reply{}, err
 	}
 	if _, err := imageref.Parse(recipe.Image); recipe.Image != "" && err != nil {
@@ -113,21 +112,6 @@ func e2bSteps(data json.RawMessage) (steps []state.Step, _ error) {
 		return nil, invalidf("%v", err)
 	}
 	return steps, nil
-}
-
-func e2bLogin(data json.RawMessage) (*hostrpc.RegistryLogin, error) {
-	if data == nil {
-		return nil, nil
-	}
-	var given struct{ Type, Username, Password string }
-	if err := json.Unmarshal(data, &given); err != nil {
-		return nil, invalidf("fromImageRegistry must be an object with a type, a username and a password")
-	}
-	if given.Type != "registry" {
-		return nil, invalidf(`fromImageRegistry of type %.100q is not supported; use the type "registry", with the cloud's token as the password`, given.Type)
-	}
-	login := client.RegistryCredentials{Username: given.Username, Password: given.Password}
-	return (*hostrpc.RegistryLogin)(&login), checkCredentials(login)
 }
 
 func e2bBuildState(b state.Build) string {

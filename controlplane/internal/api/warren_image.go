@@ -1,28 +1,11 @@
 package api
 
 import (
-	"strings"
-
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/imageref"
 )
-
-// maxCredentialsBytes leaves room for a cloud's token, or for the key file of a service account.
-const maxCredentialsBytes = 16 << 10
-
-func checkCredentials(c client.RegistryCredentials) error {
-	switch {
-	case len(c.Username)+len(c.Password)+len(c.IdentityToken) > maxCredentialsBytes:
-		return invalidf("the registry's credentials are longer than %d bytes", maxCredentialsBytes)
-	case c.IdentityToken == "" && (c.Username == "" || c.Password == ""):
-		return invalidf("a registry's credentials need a username and a password, or an identity_token")
-	case strings.Contains(c.Username, ":"):
-		return invalidf(`a registry's username cannot hold ":"`)
-	}
-	return nil
-}
 
 // addImage puts what a request says about the template's image into its recipe.
 func addImage(r request, s client.TemplateSpec, recipe *state.Recipe) error {
@@ -32,7 +15,8 @@ func addImage(r request, s client.TemplateSpec, recipe *state.Recipe) error {
 	default:
 		return invalidf("rebuild is %.100q, and must be true or false", rebuild)
 	}
-	switch _, err := imageref.Parse(s.Image); {
+	ref, err := imageref.Parse(s.Image)
+	switch {
 	case s.Image == "" && s.RegistryCredentials != nil:
 		return invalidf("registry_credentials need an image")
 	case s.Image == "":
@@ -45,7 +29,7 @@ func addImage(r request, s client.TemplateSpec, recipe *state.Recipe) error {
 		return nil
 	}
 	recipe.Pull.Login = (*hostrpc.RegistryLogin)(s.RegistryCredentials)
-	return checkCredentials(*s.RegistryCredentials)
+	return checkCredentials(ref.Registry, *s.RegistryCredentials)
 }
 
 func (a declaredAPI) evictImage(r request) (reply, error) {
@@ -57,7 +41,7 @@ func (a declaredAPI) evictImage(r request) (reply, error) {
 }
 
 func wireRegistry(l state.RegistryLogin) client.Registry {
-	return client.Registry{Host: l.Registry, Username: l.Login.Username, UpdatedAt: l.UpdatedAt}
+	return client.Registry{Host: l.Registry, Username: l.Login.Username, UpdatedAt: l.UpdatedAt, Warning: imageref.TokenAdvice(l.Registry, l.Login.Username)}
 }
 
 func (a declaredAPI) listRegistries(r request) (reply, error) {
@@ -73,7 +57,7 @@ func (a declaredAPI) putRegistry(r request) (reply, error) {
 	if err := r.decode(&c); err != nil {
 		return reply{}, err
 	}
-	if err := checkCredentials(c); err != nil {
+	if err := checkCredentials(host, c); err != nil {
 		return reply{}, err
 	}
 	login, err := r.leader.Images.PutLogin(state.RegistryLogin{Team: r.team, Registry: host, Login: hostrpc.RegistryLogin(c)})

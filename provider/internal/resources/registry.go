@@ -39,9 +39,10 @@ func NewRegistryCredentials() resource.Resource {
 			"name": nil,
 			"host": fixedString("The registry, such as `ghcr.io`, `docker.io` or `registry.example.com:5000`.",
 				stringvalidator.RegexMatches(regexp.MustCompile(`^[a-z0-9.:\[\]-]+$`), "must be a lowercase host with an optional port, without a scheme or a path")),
-			"username": schema.StringAttribute{MarkdownDescription: "The name to log in with.", Required: true, Validators: notEmpty},
+			"username": schema.StringAttribute{MarkdownDescription: "The name to log in with. For ECR, give an access key's ID, and for Artifact Registry `_json_key`. " +
+				"Warren then renews the registry's tokens by itself.", Required: true, Validators: notEmpty},
 			"password_wo": schema.StringAttribute{
-				MarkdownDescription: "The password or token. It is in neither the plan nor the state, so Terraform does not see it change.",
+				MarkdownDescription: "The password or token, the access key's secret, or the service account's key file. It is in neither the plan nor the state, so Terraform does not see it change.",
 				Required:            true,
 				Sensitive:           true,
 				WriteOnly:           true,

@@ -44,6 +44,8 @@ type shared struct {
 	// locks has one for each layer, disk and booted machine that is being made. Nobody holds two.
 	locks term.Locks
 
+	manifests manifestCache
+
 	// evicting is held from the choice of victims until their removal, and excludes new pins. It comes before mu.
 	evicting sync.RWMutex
 	mu       sync.Mutex

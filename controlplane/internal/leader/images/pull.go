@@ -91,7 +91,7 @@ func (o *Owner) newPull(team, ref string, login *hostrpc.RegistryLogin, progress
 	if progress == nil {
 		progress = func(string) {}
 	}
-	p := &pull{Owner: o, team: team, ref: parsed, source: hostrpc.ImageSource{Ref: parsed.String(), Login: *login}, progress: progress}
+	p := &pull{Owner: o, team: team, ref: parsed, source: hostrpc.ImageSource{Ref: parsed.String(), Login: *login, Team: team}, progress: progress}
 	if ref == hostrpc.Scratch {
 		p.source = hostrpc.ImageSource{Ref: ref}
 	}
@@ -106,9 +106,11 @@ func (p *pull) resolve(ctx context.Context) (err error) {
 		return rpc.Errorf(rpc.Unavailable, "image %s: no host is ready to pull it", p.source.Ref)
 	}
 	p.checked = term.Now()
-	if p.image, err = fleet.Repeat(ctx, p.term.Fleet, p.host.ID, hostrpc.ResolveImage, p.source); err != nil {
+	req := hostrpc.ResolveRequest{ImageSource: p.source, Manifests: p.manifests.get(p.source.Ref)}
+	if p.image, err = fleet.Repeat(ctx, p.term.Fleet, p.host.ID, hostrpc.ResolveImage, req); err != nil {
 		return p.explain("", err)
 	}
+	p.manifests.put(p.source.Ref, p.image.Manifests)
 	p.keys = []string{imageref.Hash("empty", p.image.Converter)}
 	for i, layer := range p.image.Layers {
 		p.keys = append(p.keys, imageref.Hash(p.keys[i], layer.DiffID))

@@ -114,16 +114,24 @@ func e2bSteps(data json.RawMessage) (steps []state.Step, _ error) {
 	return steps, nil
 }
 
+// E2B's statuses of a build.
+const (
+	buildWaiting = "waiting" // for its steps
+	buildRunning = "building"
+	buildReady   = "ready"
+	buildFailed  = "error"
+)
+
 func e2bBuildState(b state.Build) string {
 	switch {
 	case b.ID == "":
-		return "waiting"
+		return buildWaiting
 	case b.FinishedAt.IsZero():
-		return "building"
+		return buildRunning
 	case b.Failure != "":
-		return "error"
+		return buildFailed
 	}
-	return "ready"
+	return buildReady
 }
 
 // buildLogLevel is the level of every line of a build's log.

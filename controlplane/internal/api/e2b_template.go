@@ -6,10 +6,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/state"
-	"github.com/warren-vm/warren/internal/contract/envd"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -28,7 +26,10 @@ func (a e2bAPI) e2bTemplateRoutes() []route {
 		{http.MethodPost, "/templates/tags", operator, a.e2bAssignTags},
 		{http.MethodDelete, "/templates/tags", operator, a.e2bRemoveTags},
 		{http.MethodGet, "/templates/{ref}/tags", user, a.e2bListTags},
-		{http.MethodGet, "/templates", user, a.e2bListTemplates},
+		{http.MethodGet, "/templates", user, a.e2bListAllTemplates},
+		{http.MethodGet, "/v2/templates", user, a.e2bListTemplates},
+		{http.MethodGet, "/v2/templates/{ref}", user, a.e2bGetTemplate},
+		{http.MethodGet, "/templates/{ref}/builds", user, a.e2bListBuilds},
 		{http.MethodPatch, "/templates/{ref}", operator, a.e2bPublish},
 		{http.MethodPatch, "/v2/templates/{ref}", operator, a.e2bPublish},
 	}
@@ -66,7 +67,7 @@ func e2bNames(t state.Template) []string {
 func (a e2bAPI) e2bGetAlias(r request) (reply, error) {
 	t, err := a.e2bTemplate(r.team, r.param("ref"))
 	if err == nil && strings.Contains(plainRef(r.team, r.param("ref")), ":") {
-		_, err = a.Store.View().Templates().Find(r.team, plainRef(r.team, r.param("ref")))
+		_, err = a.Store.View().Templates().Resolve(r.team, plainRef(r.team, r.param("ref")))
 	}
 	return ok(map[string]any{"templateID": t.ID, "public": t.Team == state.SystemTeam}), err
 }
@@ -108,33 +109,25 @@ func (a e2bAPI) e2bListTags(r request) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
+	records, running := slices.Collect(a.Store.View().Templates().Tags(t)), map[string]state.Build{}
+	for _, tagged := range records {
+		if tagged.Building() {
+			for _, tag := range append([]string{tagged.Tag()}, tagged.Attempt.OtherTags...) {
+				running[tag] = tagged.Attempt
+			}
+		}
+	}
 	tags := []map[string]any{}
-	for tagged := range a.Store.View().Templates().Tags(t) {
-		if b := tagged.Active; b.ID != "" {
-			tags = append(tags, map[string]any{"tag": tagged.Tag(), "buildID": b.ID, "createdAt": cmp.Or(tagged.TaggedAt, b.FinishedAt)})
+	for _, tagged := range records {
+		b := tagged.Active
+		if b.ID == "" {
+			b = running[tagged.Tag()] // so that another client waits for it, instead of building it again
+		}
+		if b.ID != "" {
+			tags = append(tags, map[string]any{"tag": tagged.Tag(), "buildID": b.ID, "createdAt": cmp.Or(tagged.TaggedAt, b.FinishedAt, b.StartedAt)})
 		}
 	}
 	return ok(tags), nil
-}
-
-type e2bTemplateInfo struct {
-	TemplateID    string     `json:"templateID"`
-	BuildID       string     `json:"buildID"`
-	BuildStatus   string     `json:"buildStatus"`
-	BuildCount    int        `json:"buildCount"`
-	Aliases       []string   `json:"aliases"`
-	Names         []string   `json:"names"`
-	Public        bool       `json:"public"`
-	CPUCount      int        `json:"cpuCount"`
-	MemoryMB      int        `json:"memoryMB"`
-	DiskSizeMB    int        `json:"diskSizeMB"`
-	EnvdVersion   string     `json:"envdVersion"`
-	CreatedAt     time.Time  `json:"createdAt"`
-	UpdatedAt     time.Time  `json:"updatedAt"`
-	CreatedBy     *struct{}  `json:"createdBy"`
-	LastSpawnedAt *time.Time `json:"lastSpawnedAt"`
-	// SpawnCount is required by clients, and not counted.
-	SpawnCount int `json:"spawnCount"`
 }
 
 // checkTeamID refuses to act on the key's team for a caller that has named another.
@@ -143,27 +136,6 @@ func checkTeamID(r request, given string) error {
 		return invalidf("teamID is %.100q, and the key is of team %q; name that team or none", given, r.team)
 	}
 	return nil
-}
-
-func (a e2bAPI) e2bListTemplates(r request) (reply, error) {
-	if err := checkTeamID(r, r.URL.Query().Get("teamID")); err != nil {
-		return reply{}, err
-	}
-	view, all := a.Store.View(), []e2bTemplateInfo{}
-	for t := range view.Templates().OfTeam(r.team) {
-		var b state.Build
-		for tagged := range view.Templates().Tags(t) {
-			if b.ID == "" {
-				b = tagged.InForce()
-			}
-		}
-		all = append(all, e2bTemplateInfo{
-			TemplateID: t.ID, BuildID: b.ID, BuildStatus: e2bBuildState(b), BuildCount: max(t.Builds, 1), Aliases: []string{t.Name}, Names: e2bNames(t),
-			CPUCount: b.Traits.Machine.CPUs, MemoryMB: b.Traits.Machine.MemoryMiB, DiskSizeMB: b.Traits.Machine.DiskMiB,
-			EnvdVersion: envd.Version, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
-		})
-	}
-	return ok(all), nil
 }
 
 // e2bPublish agrees to what is so already: a template is its team's alone.

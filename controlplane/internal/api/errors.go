@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"strings"
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
@@ -46,6 +47,15 @@ func wireError(err error) *client.Error {
 		e.Code = http.StatusServiceUnavailable
 	}
 	return e
+}
+
+// reword adds to every 429 of E2B's routes the words that E2B has for a full team. Harbor waits for
+// room when it sees them, and otherwise fails its trial.
+func (rt route) reword(err error) error {
+	if !errors.Is(err, rpc.Busy) || strings.HasPrefix(rt.path, ownPrefix) {
+		return err
+	}
+	return fmt.Errorf("%w; try again later, as when the maximum number of concurrent sandboxes or builds is reached", err)
 }
 
 func fail(w http.ResponseWriter, err error) {

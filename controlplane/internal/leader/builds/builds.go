@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
@@ -35,11 +36,13 @@ type Owner struct {
 
 	buildLogs *buildLogs
 	logins    *buildLogins
+	// starting is held while a reserved build starts, so that it sees the build that it replaces.
+	starting *sync.Mutex
 }
 
 // New returns an owner that needs Bind.
 func New() Owner {
-	return Owner{buildLogs: &buildLogs{}, logins: &buildLogins{byBuild: map[string]buildLogin{}}}
+	return Owner{buildLogs: &buildLogs{}, logins: &buildLogins{byBuild: map[string]buildLogin{}}, starting: &sync.Mutex{}}
 }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.

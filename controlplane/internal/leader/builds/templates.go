@@ -20,6 +20,9 @@ import (
 // maxQueuedBuilds bounds one team's builds, running ones included. docs/using/api.md lists it.
 const maxQueuedBuilds = 256
 
+// maxReplaced bounds the earlier builds that one build answers for.
+const maxReplaced = 1000
+
 // NewBase returns the record of the built-in template, whose build waits for a host.
 func NewBase() state.Template {
 	at := term.Now()
@@ -123,7 +126,12 @@ func (o *Owner) UpdateTemplate(team, ref, name string, r state.Recipe) (state.Te
 func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
 		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder && slices.Equal(a.Drives, b.Drives) &&
-		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs)
+		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs) &&
+		a.FreeDiskMiB == b.FreeDiskMiB && slices.EqualFunc(a.Steps, b.Steps, sameStep)
+}
+
+func sameStep(a, b state.Step) bool {
+	return a.Type == b.Type && slices.Equal(a.Args, b.Args) && a.Force == b.Force && a.Files == b.Files
 }
 
 // Rebuild builds the team's template of that name even if its recipe is unchanged, and creates it if
@@ -148,8 +156,8 @@ func (o *Owner) Rebuild(team, name string, r state.Recipe, noCache bool) (state.
 // ReserveBuild gives the template of that name, which it creates if need be, a build that waits for
 // StartBuild. It returns the build's ID.
 func (o *Owner) ReserveBuild(team, name string, r state.Reservation) (state.Template, string, error) {
-	r.BuildID = uuid.NewString()
-	if err := o.term.Log.Apply(state.ReserveBuild{Team: team, Name: name, NewID: ids.New(ids.Template), Reservation: r, At: term.Now()}); err != nil {
+	r.BuildID, r.At = uuid.NewString(), term.Now()
+	if err := o.term.Log.Apply(state.ReserveBuild{Team: team, Name: name, NewID: ids.New(ids.Template), Reservation: r, At: r.At}); err != nil {
 		return state.Template{}, "", err
 	}
 	for t := range o.term.View().Templates().OfTeam(team) {
@@ -162,6 +170,8 @@ func (o *Owner) ReserveBuild(team, name string, r state.Reservation) (state.Temp
 
 // StartBuild gives a reserved build its recipe.
 func (o *Owner) StartBuild(team, ref, buildID string, r state.Recipe, noCache bool) error {
+	o.starting.Lock()
+	defer o.starting.Unlock()
 	view := o.term.View()
 	t, err := view.Templates().Find(team, ref)
 	if err != nil {
@@ -174,19 +184,26 @@ func (o *Owner) StartBuild(team, ref, buildID string, r state.Recipe, noCache bo
 	if i < 0 {
 		return state.ErrNotReserved
 	}
-	r.Machine, r.FreeDiskMiB = t.Reservations[i].Machine, t.Reservations[i].FreeDiskMiB
+	reserved := t.Reservations[i]
+	r.Machine, r.FreeDiskMiB = reserved.Machine, reserved.FreeDiskMiB
 	build, err := newBuild(view, team, r)
 	if err != nil {
 		return err
 	}
 	build.ID, build.NoCache = buildID, noCache
+	// Several clients may ask for the same build at once. The last one's replaces the others, and answers to their IDs.
+	tagged, _ := view.Templates().Find(team, t.ID+":"+reserved.Tags[0])
+	if old := tagged.Attempt; tagged.Building() && sameRecipe(old.Recipe, r) && slices.Equal(old.OtherTags, reserved.Tags[1:]) {
+		build.Replaces = slices.Concat(old.Replaces[max(0, len(old.Replaces)+1-maxReplaced):], []string{old.ID})
+		build.NoCache = noCache || old.NoCache
+	}
 	o.logins.add(build)
 	return o.term.Log.Apply(state.StartReserved{Team: team, TemplateID: t.ID, Build: build})
 }
 
 // AssignTags points tags at the build that ref starts, and returns that build's ID.
 func (o *Owner) AssignTags(team, ref string, tags []string) (string, error) {
-	t, err := o.term.View().Templates().Find(team, ref)
+	t, err := o.term.View().Templates().Resolve(team, ref)
 	if err != nil {
 		return "", err
 	}

@@ -36,7 +36,7 @@ type e2bListed struct {
 	State        state.Phase       `json:"state"`
 	Metadata     map[string]string `json:"metadata,omitempty"`
 	VolumeMounts []e2bMount        `json:"volumeMounts,omitempty"`
-	// These are always null: a paused sandbox is kept until it is deleted.
+	// These are null without a retention. ExpiresAt is also null unless the sandbox is paused.
 	PausedRetentionSeconds *int       `json:"pausedRetentionSeconds"`
 	ExpiresAt              *time.Time `json:"expiresAt"`
 }
@@ -73,6 +73,12 @@ func e2bListedOf(sb state.Sandbox) e2bListed {
 	}
 	if !sb.Awake() {
 		w.EndAt = sb.PausedAt
+	}
+	if sb.PausedRetention > 0 {
+		w.PausedRetentionSeconds = new(int(sb.PausedRetention / time.Second))
+	}
+	if until := sb.RetainedUntil(); !until.IsZero() {
+		w.ExpiresAt = &until
 	}
 	// Metadata is the one field in which E2B's SDKs show something that E2B does not have.
 	if sb.Restored.Count > 0 {

@@ -80,7 +80,7 @@ func (o *Owner) WaitDurable(ctx context.Context, id string) error {
 // The sandbox is locked and awake.
 func (o *Owner) Pause(sb state.Sandbox, req hostrpc.CaptureRequest, dozing bool) error {
 	if sb.Phase == state.Paused {
-		return o.term.Log.Apply(state.KeepPaused{VM: sb.VM()})
+		return o.term.Log.Apply(state.KeepPaused{VM: sb.VM(), At: term.Now()})
 	}
 	release, _ := o.HoldTraffic(sb.ID)
 	defer release()

@@ -103,12 +103,14 @@ func (a *app) attach(ctx context.Context, sb client.Sandbox, command envd.Comman
 	case errors.Is(err, envd.DeadlineExceeded):
 		a.say("warren: the command was killed after %v", command.Timeout)
 		return exitCode(exitTimedOut)
+	case errors.Is(err, envd.Unavailable) && errors.As(err, new(*envd.Error)):
+		return err // the gateway has named the cause
 	case errors.Is(err, envd.Unavailable):
 		// Ask the control plane why the connection broke.
 		if now, lookup := a.api.Sandbox(ctx, sb.ID); lookup == nil && runnable(now) != nil {
 			return runnable(now)
 		} else if errors.Is(lookup, client.ErrNotFound) {
-			return fmt.Errorf("sandbox %s was deleted, or reached its deadline", sb.ID)
+			return lookup
 		}
 		return err
 	case err != nil:

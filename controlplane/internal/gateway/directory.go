@@ -19,6 +19,9 @@ type Directory interface {
 	// Route says where a sandbox runs, after waiting out any operation that is moving it to
 	// another VM. A paused, ended or unknown sandbox gives a *NotRunningError.
 	Route(ctx context.Context, id string, opts RouteOptions) (Route, error)
+	// WhyStopped says, for people, why the commands of a run have stopped after a stream from it
+	// broke. It returns "" if they live on, as after a restart of hostd or a move to another host.
+	WhyStopped(ctx context.Context, id string, route Route) string
 	// AccessTokens yields the ID and access token of every running or paused sandbox.
 	AccessTokens() iter.Seq2[string, string]
 }
@@ -52,6 +55,10 @@ type Route struct {
 	// Transport speaks TLS to that hostd. See NewTransport.
 	Transport http.RoundTripper
 	Epoch     uint64
+	// Since is when the run began, on the leader's clock.
+	Since time.Time
+	// Over, unless it is nil, reports without waiting whether the sandbox is known to have left the run.
+	Over func() bool
 }
 
 // NotRunningError says that a sandbox is unknown, ended, or paused and staying so.

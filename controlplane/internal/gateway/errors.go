@@ -14,6 +14,9 @@ const (
 	messagePortClosed = "The sandbox is running but port is not open"
 )
 
+// messageNoRoom has the words on which Harbor waits for room.
+const messageNoRoom = "There is no room to resume the sandbox now: the maximum number of concurrent sandboxes is reached"
+
 // refusal is a reply that the gateway makes itself, in E2B's form.
 type refusal struct {
 	Code    int    `json:"code"`
@@ -40,9 +43,13 @@ func (g *gateway) fail(w http.ResponseWriter, r *http.Request, to target, err er
 		if to.owner {
 			reply.Reason = notRunning.Reason
 		}
+		// SDKs show only the message.
+		if reply.Reason != "" && to.agent() {
+			reply.Message += ": " + reply.Reason
+		}
 	case errors.Is(err, rpc.Busy):
 		w.Header().Set("Retry-After", "1")
-		reply = refusal{Code: http.StatusTooManyRequests, Message: "There is no room to resume the sandbox now", Sandbox: to.sandbox}
+		reply = refusal{Code: http.StatusTooManyRequests, Message: messageNoRoom, Sandbox: to.sandbox}
 	default:
 		// Not 502, which tells an SDK that the sandbox is dead.
 		reply = refusal{Code: http.StatusServiceUnavailable, Message: "The sandbox cannot be reached now", Sandbox: to.sandbox}

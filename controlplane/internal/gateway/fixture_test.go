@@ -33,6 +33,8 @@ type fixture struct {
 	mu      sync.Mutex
 	routed  []RouteOptions
 	reroute func(RouteOptions) (epoch uint64, err error)
+	// stopped is what WhyStopped says.
+	stopped string
 }
 
 func start(t *testing.T, hostd http.HandlerFunc) *fixture {
@@ -66,6 +68,12 @@ func (f *fixture) Route(_ context.Context, _ string, opts RouteOptions) (route R
 		route.Epoch, err = f.reroute(opts)
 	}
 	return route, err
+}
+
+func (f *fixture) WhyStopped(context.Context, string, Route) string {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.stopped
 }
 
 func (f *fixture) AccessTokens() iter.Seq2[string, string] {

@@ -138,7 +138,7 @@ func TestFailuresHaveTheTextsThatSDKsMatch(t *testing.T) {
 		want    string
 	}{
 		{"", to("unknown", "49983"), nil, notFound + `"unknown"}`},
-		{"", asOwner(), ended, notFound + `"open","reason":"kernel panic"}`},
+		{"", asOwner(), ended, `{"code":502,"message":"The sandbox was not found: kernel panic","sandboxId":"open","reason":"kernel panic"}`},
 		{"", to("open", "80"), ended, notFound + `"open"}`},
 		{hostrpc.RefusalNoVM, to("open", "80"), nil, `{"code":503,"message":"The sandbox cannot be reached now","sandboxId":"open"}`},
 		{hostrpc.RefusalFrozen, to("open", "80"), nil, `{"code":503,"message":"The sandbox cannot be reached now","sandboxId":"open"}`},
@@ -146,7 +146,7 @@ func TestFailuresHaveTheTextsThatSDKsMatch(t *testing.T) {
 			`{"code":502,"message":"The sandbox is running but port is not open","sandboxId":"open","port":80}`},
 		{hostrpc.RefusalBroken, to("open", "80"), nil,
 			`{"code":502,"message":"The sandbox closed the connection without a reply","sandboxId":"open","port":80}`},
-		{"", asOwner(), rpc.Errorf(rpc.Busy, "full"), `{"code":429,"message":"There is no room to resume the sandbox now","sandboxId":"open"}`},
+		{"", asOwner(), rpc.Errorf(rpc.Busy, "full"), `{"code":429,"message":"` + messageNoRoom + `","sandboxId":"open"}`},
 		{"", asOwner(), errors.New("no leader"), `{"code":503,"message":"The sandbox cannot be reached now: no leader","sandboxId":"open"}`},
 	} {
 		f.routeWith(func(RouteOptions) (uint64, error) { return 1, c.route })

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net/http"
@@ -27,10 +28,13 @@ type exchange struct {
 	body    *relay.Body
 }
 
-// run proxies the request. If the reply breaks off, it aborts the client's connection by panicking
-// with http.ErrAbortHandler: SDKs take only that as a sign that the sandbox may have died.
+// run proxies the request. If the reply breaks off, and is not a stream that can end with the reason,
+// it aborts the client's connection by panicking with http.ErrAbortHandler.
 func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
-	r, e.body = relay.TakeBody(w, r)
+	caller := r.Context()
+	ctx, cancel := context.WithCancel(caller)
+	defer cancel()
+	r, e.body = relay.TakeBody(w, r.WithContext(ctx))
 	defer e.body.Close()
 	proxy := httputil.ReverseProxy{
 		Rewrite:       e.rewrite,
@@ -42,6 +46,12 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
 			e.body.BeforeReply()
 			if e.to.agent() {
 				res.Header.Set("Access-Control-Allow-Origin", "*")
+			}
+			if e.isAgentStream(res) {
+				res.Body = &wholeFrames{ReadCloser: res.Body, lastFrame: func() []byte { return e.explainBreak(caller) }}
+				if e.route.Over != nil {
+					cancelWhenOver(ctx, cancel, e.route.Over, false)
+				}
 			}
 			return nil
 		},

@@ -169,23 +169,31 @@ func (m *Manager) run(in *instance, vm *microvm.VM) {
 	m.watchers.Go(func() { in.sampleWhileBusy(vm) })
 	m.watchers.Go(func() {
 		<-vm.Life().Done()
-		ended, ok := errors.AsType[*microvm.EndedError](context.Cause(vm.Life()))
-		if !ok {
-			return
+		if _, ok := errors.AsType[*microvm.EndedError](context.Cause(vm.Life())); ok {
+			in.op.Lock()
+			defer in.op.Unlock()
+			m.recordExit(in)
 		}
-		in.op.Lock()
-		defer in.op.Unlock()
-		if in.running() == nil {
-			return // paused or stopped meanwhile
-		}
-		m.cfg.Logger.Warn("sandbox ended", "sandbox", in.id.Sandbox, "cause", ended.End.Cause, "reason", ended.End.Reason)
-		if err := m.records.put(record{VM: in.id, End: &ended.End}); err != nil {
-			m.cfg.Logger.Error("cannot record a sandbox's end", "sandbox", in.id.Sandbox, "error", err)
-		}
-		in.setEnded(ended.End)
-		vm.Destroy()
-		m.cfg.Changed()
 	})
+}
+
+// recordExit records the end of an instance whose VM has exited by itself, if it has. The caller holds op.
+func (m *Manager) recordExit(in *instance) {
+	vm := in.running()
+	if vm == nil {
+		return // paused or stopped meanwhile
+	}
+	ended, ok := errors.AsType[*microvm.EndedError](context.Cause(vm.Life()))
+	if !ok {
+		return
+	}
+	m.cfg.Logger.Warn("sandbox ended", "sandbox", in.id.Sandbox, "cause", ended.End.Cause, "reason", ended.End.Reason)
+	if err := m.records.put(record{VM: in.id, End: &ended.End}); err != nil {
+		m.cfg.Logger.Error("cannot record a sandbox's end", "sandbox", in.id.Sandbox, "error", err)
+	}
+	in.setEnded(ended.End)
+	vm.Destroy()
+	m.cfg.Changed()
 }
 
 func (m *Manager) find(id hostrpc.VM) *instance {
@@ -340,6 +348,7 @@ func (m *Manager) Inspect(_ context.Context, id hostrpc.VM) (hostrpc.VMStatus, e
 	if in := m.find(id); in != nil {
 		in.op.Lock()
 		defer in.op.Unlock()
+		m.recordExit(in) // a caller whose stream the exit has cut can come before the VM's watcher
 		if status, started := in.status(); started && m.find(id) == in {
 			return status, nil
 		}

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -42,44 +41,6 @@ func removeCommand(a *app, use, short string, remove func(*client.Client, contex
 		}
 		return a.result(map[string]string{key: args[0]}, fmt.Sprintf(done, args[0]))
 	})
-}
-
-func templateCommand(a *app) *cobra.Command {
-	type T = client.Template
-	columns := []column[T]{
-		{"ID", func(t T) any { return t.ID }},
-		{"Name", func(t T) any { return t.Spec.Name }},
-		{"From", func(t T) any { return t.Spec.FromTemplate + t.Spec.Image }},
-		{"CPUs", func(t T) any { return t.Effective.CPUCount }},
-		{"Memory", func(t T) any { return fmt.Sprintf("%dMiB", t.Effective.MemoryMB) }},
-		{"Disk", func(t T) any { return fmt.Sprintf("%dMiB", t.Effective.DiskMB) }},
-		{"Build", func(t T) any { return t.Build.Status }},
-		{"Updated", func(t T) any { return t.UpdatedAt }},
-	}
-	details := slices.Concat(columns, []column[T]{
-		{"Variables", func(t T) any { return pairs(t.Effective.Env) }},
-		{"Run", func(t T) any { return strings.Join(t.Spec.Run, "; ") }},
-		{"Start command", func(t T) any { return t.Effective.StartCommand }},
-		{"Ready command", func(t T) any { return t.Effective.ReadyCommand }},
-		{"Failure", func(t T) any { return t.Build.Failure }},
-	})
-	logs := a.remote("logs TEMPLATE", "Print the output of a template's latest build", func(ctx context.Context, args []string) error {
-		t, err := a.api.Template(ctx, args[0])
-		if err != nil {
-			return withListHint(err, "template list")
-		}
-		build, err := a.api.Build(ctx, t.ID, t.Build.ID)
-		if err != nil {
-			return err
-		}
-		if build.Status != client.BuildReady {
-			defer a.say("%s", strings.TrimSpace(fmt.Sprintf("Build status: %s\n%s", build.Status, build.Failure)))
-		}
-		return a.result(build, strings.TrimSuffix(build.Log, "\n"))
-	})
-	return group("template", "Inspect templates",
-		listCommand(a, "templates", columns, (*client.Client).Templates),
-		getCommand(a, "template", details, (*client.Client).Template), logs)
 }
 
 func poolCommand(a *app) *cobra.Command {

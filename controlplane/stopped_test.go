@@ -3,6 +3,7 @@ package controlplane_test
 import (
 	"errors"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -13,7 +14,7 @@ import (
 )
 
 // startCommand returns a function that waits for the end of a command's stream, and checks its reason.
-// No reason stands for a cut connection.
+// No reason stands for a connection that is reset.
 func (c *cluster) startCommand(sb client.Sandbox) (wantEnd func(reason string)) {
 	_, header := c.Gateway(sb, client.AgentPort)
 	stream := must(envd.Client{HTTP: c.http, Base: c.endpoint, Header: header}.Start(c.ctx, envd.Shell("sleep")))
@@ -22,7 +23,8 @@ func (c *cluster) startCommand(sb client.Sandbox) (wantEnd func(reason string)) 
 		_, err := stream.Wait(nil, nil)
 		named := errors.As(err, new(*envd.Error))
 		want := "the connection to sandbox " + sb.ID + " ended before the stream completed: " + reason
-		if !errors.Is(err, envd.Unavailable) || named != (reason != "") || named && !strings.HasPrefix(err.Error(), want) {
+		if !errors.Is(err, envd.Unavailable) || named != (reason != "") || named && !strings.HasPrefix(err.Error(), want) ||
+			!named && !errors.Is(err, syscall.ECONNRESET) {
 			c.t.Errorf("the stream ended with %v, want the reason %q", err, reason)
 		}
 	}

@@ -1,6 +1,7 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,6 +27,8 @@ type exchange struct {
 	route   Route
 	wake    bool
 	body    *relay.Body
+	// commandLives says that a stream has broken although its sandbox has not stopped.
+	commandLives bool
 }
 
 // run proxies the request. If the reply breaks off, and is not a stream that can end with the reason,
@@ -35,7 +38,11 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
 	ctx, cancel := context.WithCancel(caller)
 	defer cancel()
 	r, e.body = relay.TakeBody(w, r.WithContext(ctx))
-	defer e.body.Close()
+	defer func() {
+		if e.body.Close(); e.commandLives {
+			resetConnection(w)
+		}
+	}()
 	proxy := httputil.ReverseProxy{
 		Rewrite:       e.rewrite,
 		Transport:     e,
@@ -48,7 +55,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
 				res.Header.Set("Access-Control-Allow-Origin", "*")
 			}
 			if e.isAgentStream(res) {
-				res.Body = &wholeFrames{ReadCloser: res.Body, lastFrame: func() []byte { return e.explainBreak(caller) }}
+				res.Body = &wholeFrames{ReadCloser: res.Body, lastFrame: func() []byte { return e.lastFrame(caller) }}
 				if e.route.Over != nil {
 					cancelWhenOver(ctx, cancel, e.route.Over, false)
 				}
@@ -119,7 +126,7 @@ func (e *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
 		if why != hostrpc.RefusalNoVM {
 			reply := refusal{Code: http.StatusBadGateway, Message: messagePortClosed, Sandbox: e.to.sandbox, Port: e.to.port}
 			if why != hostrpc.RefusalPortClosed {
-				reply.Message = "The sandbox closed the connection without a reply"
+				reply.Message = cmp.Or(e.explainBreak(r.Context()), "The sandbox closed the connection without a reply")
 			}
 			return nil, reply
 		}

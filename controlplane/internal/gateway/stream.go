@@ -3,10 +3,12 @@ package gateway
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"time"
 
@@ -29,20 +31,45 @@ func (e *exchange) isAgentStream(res *http.Response) bool {
 	return e.to.agent() && res.StatusCode == http.StatusOK && res.ContentLength < 0 && res.Header.Get("Content-Type") == envd.ContentTypeStream
 }
 
-// explainBreak returns the last frame for a stream that broke. It returns nil if the stream's command
-// lives on, because clients connect to a command again only after a cut connection.
-func (e *exchange) explainBreak(ctx context.Context) []byte {
-	if ctx.Err() != nil {
-		return nil
+// explainBreak says why a call to the agent broke off. It returns "" if the sandbox has not stopped, or
+// if the caller may not know the reason.
+func (e *exchange) explainBreak(ctx context.Context) string {
+	if !e.to.agent() || !e.to.owner || ctx.Err() != nil {
+		return ""
 	}
 	reason := e.directory.WhyStopped(ctx, e.to.sandbox, e.route)
 	if reason == "" {
+		return ""
+	}
+	// The first words are those of E2B's service. They make an SDK check the sandbox's health.
+	return fmt.Sprintf("the connection to sandbox %s ended before the stream completed: %s", e.to.sandbox, reason)
+}
+
+// lastFrame returns the last frame for a stream that broke. It returns nil if the stream's command
+// lives on, because clients connect to a command again only after a cut connection.
+func (e *exchange) lastFrame(ctx context.Context) []byte {
+	message := e.explainBreak(ctx)
+	if e.commandLives = message == ""; e.commandLives {
 		return nil
 	}
-	// The code and the first words are those of E2B's service. They make an SDK check the sandbox's health.
-	message := fmt.Sprintf("the connection to sandbox %s ended before the stream completed: %s", e.to.sandbox, reason)
 	payload, _ := json.Marshal(envd.Trailer{Error: &envd.Error{Code: envd.Unavailable, Message: message}}) // strings always encode
 	return envd.AppendFrame(nil, envd.FlagEnd, payload)
+}
+
+// resetConnection cuts an HTTP/1.1 connection with a TCP reset. E2B's Python SDK takes that for a fault
+// of the network, as it does the reset of an HTTP/2 stream. It takes an ordinary close for a timeout.
+func resetConnection(w http.ResponseWriter) {
+	conn, _, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return // it is HTTP/2
+	}
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	if tcp, ok := conn.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0) // the close still cuts the stream
+	}
+	_ = conn.Close()
 }
 
 // cancelWhenOver ends a stream whose host has gone silent without closing it. The first check that

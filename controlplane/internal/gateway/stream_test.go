@@ -7,10 +7,12 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/iotest"
 
 	"github.com/warren-vm/warren/internal/contract/envd"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/relay"
 )
 
@@ -53,24 +55,45 @@ func TestAFrameTooLargeToHoldPassesAsItComes(t *testing.T) {
 }
 
 func TestOnlyTheAgentsStreamOfAStoppedSandboxGetsALastFrame(t *testing.T) {
+	die := make(chan struct{}, 1)
 	f := start(t, func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", envd.ContentTypeStream)
 		_, _ = w.Write(slices.Concat(frame(0, 3), frame(0, 50)[:20]))
 		_ = http.NewResponseController(w).Flush()
+		<-die
 		panic(http.ErrAbortHandler)
 	})
-	if _, err := io.ReadAll(f.do("POST /", nil, asOwner()...).Body); err == nil {
-		t.Error("the stream of a sandbox that runs was not cut")
+	broken := func(headers []string) ([]byte, error) {
+		res := f.do("POST /", nil, headers...)
+		die <- struct{}{}
+		return io.ReadAll(res.Body)
+	}
+	if _, err := broken(asOwner()); !errors.Is(err, syscall.ECONNRESET) {
+		t.Errorf("the stream of a sandbox that runs ended with %v, want a reset", err)
 	}
 	f.mu.Lock()
 	f.stopped = "it was paused"
 	f.mu.Unlock()
 	const trailer = `{"error":{"code":"unavailable","message":"the connection to sandbox open ended before the stream completed: it was paused"}}`
-	if got, want := text(t, f.do("POST /", nil, asOwner()...)), envd.AppendFrame(frame(0, 3), envd.FlagEnd, []byte(trailer)); got != string(want) {
-		t.Errorf("got %q, want %q", got, want)
+	want := envd.AppendFrame(frame(0, 3), envd.FlagEnd, []byte(trailer))
+	if got, err := broken(asOwner()); err != nil || !bytes.Equal(got, want) {
+		t.Errorf("got %q and %v, want %q", got, err, want)
 	}
-	if got, err := io.ReadAll(f.do("POST /", nil, to("open", "80")...).Body); err == nil || strings.Contains(string(got), "paused") {
+	if got, err := broken(to("open", "80")); err == nil || strings.Contains(string(got), "paused") {
 		t.Errorf("the stream of a user's own server ended with %q and %v", got, err)
+	}
+}
+
+func TestACallThatBreaksBeforeItsReplyGetsTheReasonToo(t *testing.T) {
+	f := start(t, func(w http.ResponseWriter, _ *http.Request) { hostRefuses(w, hostrpc.RefusalBroken) })
+	f.mu.Lock()
+	f.stopped = "kernel panic"
+	f.mu.Unlock()
+	if got := decode[refusal](t, f.do("POST /", nil, asOwner()...)); got.Code != http.StatusBadGateway || !strings.HasSuffix(got.Message, ": kernel panic") {
+		t.Errorf("the owner got %+v", got)
+	}
+	if got := text(t, f.do("GET /health", nil, to("open", "49983")...)); strings.Contains(got, "kernel panic") {
+		t.Errorf("a caller without the token got %s", got)
 	}
 }
 

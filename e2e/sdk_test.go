@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // The programs use the published SDKs, and know of Warren only what `warren env` prints.
@@ -37,5 +38,18 @@ func TestPublishedSDKs(t *testing.T) {
 			}
 			t.Log(out)
 		})
+	}
+}
+
+func TestAStreamNamesWhatStoppedItsSandbox(t *testing.T) {
+	testsize.OnlyFull(t, "it stops eight sandboxes")
+	d := harness.Shared(t)
+	for _, program := range []string{"stopped.py", "stopped.ts"} {
+		t.Log(runSDKProgram(t, d, "", "e2e/sdk/"+program, servedTemplate(t, d).Spec.Name).OK(t))
+	}
+	sb := createServed(t, d)
+	got := d.Warren(t, "exec", "--user", "root", sb.ID, "sh", "-c", "cat; echo c > /proc/sysrq-trigger")
+	if want := "ended before the stream completed: it has ended (workload): "; got.Code != 125 || !strings.Contains(got.Stderr, want) {
+		t.Errorf("warren exec gave %+v, want %q", got, want)
 	}
 }

@@ -24,6 +24,10 @@ def main(context: str, image: str) -> None:
     assert Template.assign_tags("from-sdk:v1", "stable").build_id == build.build_id
     assert [tag.tag for tag in Template.get_tags("from-sdk")] == ["stable", "v1"]
     assert Template.exists("from-sdk") and not Template.exists("absent")
+    (listed,) = [t for t in Template.list().next_items() if t.template_id == build.template_id]
+    assert (listed.build_id, listed.cpu_count, listed.memory_mb) == (build.build_id, 1, 256), listed
+    assert [b.tags for b in Template.list_builds("from-sdk").next_items()] == [["stable", "v1"]]
+    assert Template.get_info("from-sdk").default_build is None
 
     with Sandbox.create("from-sdk:stable") as sandbox:
         script = 'cat made started text/a.txt text/deep/b.txt; echo " [$WORD]" text/*'

@@ -13,6 +13,8 @@ from e2b import (
     SandboxException,
     SandboxQuery,
     SandboxState,
+    Template,
+    TemplateNotFoundException,
     TimeoutException,
 )
 
@@ -99,6 +101,11 @@ def captures(sandbox: Sandbox) -> None:
     equal(sandbox.pause(), True)
     equal(listed(SandboxQuery(state=[SandboxState.PAUSED])), [sandbox.sandbox_id])
     equal(sandbox.is_running(), False)
+    sandbox.set_paused_retention(2 * HOUR)
+    info = sandbox.get_info()
+    equal(((info.paused_expires_at or info.end_at) - info.end_at) // timedelta(hours=1), 2)
+    sandbox.set_paused_retention(None)
+    equal(sandbox.get_info().paused_expires_at, None)
     sandbox.connect(timeout=HOUR)
 
     snapshot = sandbox.create_snapshot()
@@ -124,7 +131,19 @@ def main() -> None:
     with raises(SandboxException):
         Sandbox.create("nonesuch")
 
-    sandbox = Sandbox.create(timeout=HOUR, envs={"A": "1"}, metadata={"a b": "c&d"})
+    with raises(TemplateNotFoundException):
+        Template.get_info("nonesuch")
+    (build,) = Template.list_builds("base", tags=["default"]).next_items()
+    base = Template.get_info("base").default_build
+    equal(base and base.build_id, build.build_id)
+
+    sandbox = Sandbox.create(
+        f"base:{build.build_id}",
+        timeout=HOUR,
+        envs={"A": "1"},
+        metadata={"a b": "c&d"},
+        lifecycle={"on_timeout": "kill", "paused_retention": HOUR},
+    )
     for step in (commands, files, lifecycle, captures):
         step(sandbox)
         print(step.__name__, "ok", flush=True)

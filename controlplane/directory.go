@@ -39,6 +39,7 @@ type whereabouts struct {
 	Phase  state.Phase     `json:"phase,omitempty"`
 	Host   string          `json:"host,omitempty"`
 	Epoch  uint64          `json:"epoch,omitempty"`
+	Since  time.Time       `json:"since,omitzero"`
 	Reason string          `json:"reason,omitempty"`
 	Access gateway.Sandbox `json:"access"`
 }
@@ -47,7 +48,7 @@ func whereaboutsOf(sb state.Sandbox) whereabouts {
 	if sb.Phase == state.Warm {
 		return whereabouts{}
 	}
-	return whereabouts{sb.Phase, sb.Host, sb.Epoch, sb.End.Reason, gateway.Sandbox{
+	return whereabouts{sb.Phase, sb.Host, sb.Epoch, sb.RunningSince, sb.End.Reason, gateway.Sandbox{
 		AccessToken: sb.AccessToken, TrafficToken: sb.TrafficToken, MaskHost: sb.MaskHost, HTTPSPorts: sb.HTTPSPorts,
 	}}
 }
@@ -96,7 +97,8 @@ func (d directory) Route(ctx context.Context, id string, opts gateway.RouteOptio
 		return gateway.Route{}, err
 	case at.Phase == state.Running:
 		// The transport knows the host's address, which can change under a request.
-		return gateway.Route{Address: at.Host, Transport: toRun{d.hosts, at.Host, hostrpc.VM{Sandbox: id, Epoch: at.Epoch}}, Epoch: at.Epoch}, nil
+		run := toRun{d.hosts, at.Host, hostrpc.VM{Sandbox: id, Epoch: at.Epoch}}
+		return gateway.Route{Address: at.Host, Transport: run, Epoch: at.Epoch, Since: at.Since, Over: run.over}, nil
 	case at.Phase == state.Paused:
 		return gateway.Route{}, &gateway.NotRunningError{Reason: "it is paused"}
 	default:

@@ -26,14 +26,14 @@ func TestAQuotaOfDiskIsExactOverAllThatTakesIt(t *testing.T) {
 				return errOf(c.CreateVolume(c.ctx, client.VolumeSpec{Name: fmt.Sprint("v", i), SizeMB: disk}))
 			})
 	}
-	if n := together(t, client.ErrForbidden, calls...); n != 4 {
+	if n := together(t, client.ErrBusy, calls...); n != 4 {
 		t.Errorf("%d calls succeeded, want 4", n)
 	}
 	c.restart()
 	if used := must(c.Team(c.ctx, "default")).Usage.DiskMB; used != 5*disk {
 		t.Errorf("the team has %d MiB", used)
 	}
-	wantError(t, calls[0](), client.ErrForbidden, "MiB of disk")
+	wantError(t, calls[0](), client.ErrBusy, "MiB of disk")
 	c.resume(c.pause(source.ID).ID)
 	check(t, c.DeleteSandbox(c.ctx, source.ID))
 	c.create("base")

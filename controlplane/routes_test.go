@@ -109,6 +109,9 @@ var routeCases = []routeCase{
 
 	{`POST /v3/templates {"name":"<name>"}`, operator, own},
 	{"GET /templates", user, own},
+	{"GET /v2/templates", user, own},
+	{"GET /v2/templates/<template>", user, object},
+	{"GET /templates/<template>/builds", user, object},
 	{"GET /templates/aliases/<template>", user, object},
 	{"GET /templates/<template>/files/hash", operator, object},
 	{"PUT /templates/uploads/hash x", "", token},
@@ -140,6 +143,7 @@ var routeCases = []routeCase{
 	{"POST /sandboxes/<paused>/resume", user, object},
 	{"POST /sandboxes/<sandbox>/fork", user, object},
 	{"PUT /sandboxes/<sandbox>/network", user, object},
+	{`PUT /sandboxes/<paused>/paused-retention {"pausedRetentionSeconds":3600}`, user, object},
 	{"POST /sandboxes/<sandbox>/snapshots", user, object},
 	{"GET /snapshots", user, own},
 

@@ -68,6 +68,9 @@ type Template struct {
 	CaptureID     string    `json:"capture_id,omitempty"`
 	CreatedAt     time.Time `json:"created_at"`
 	UpdatedAt     time.Time `json:"updated_at"`
+	// Tags describes each tag other than the default as a template of its own, named "NAME:TAG". Only
+	// a read or a listing has them.
+	Tags []Template `json:"tags,omitempty"`
 }
 
 // BuildStatus says how far a build is.

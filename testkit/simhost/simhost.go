@@ -219,7 +219,7 @@ func (h *Host) handler() http.Handler {
 	h.handleVolumes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(hostrpc.HeaderSandbox) != "" {
-			h.serveGuest(w, r)
+			h.serveGuestOrCommand(w, r)
 			return
 		}
 		h.mu.Lock()

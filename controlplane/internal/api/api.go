@@ -141,7 +141,7 @@ func (a *api) handle(rt route) http.HandlerFunc {
 		answer, err := a.serve(rt, &r)
 		if err != nil {
 			a.account(rt, r, began, wireError(err).Code, err)
-			fail(w, err)
+			fail(w, rt.reword(err))
 			return
 		}
 		a.reportPhases(r)

@@ -38,6 +38,7 @@ func (a e2bAPI) e2bRoutes() []route {
 		{http.MethodPost, "/sandboxes/{id}/resume", user, a.e2bResume},
 		{http.MethodPost, "/sandboxes/{id}/fork", user, a.e2bFork},
 		{http.MethodPut, "/sandboxes/{id}/network", user, a.e2bSetNetwork},
+		{http.MethodPut, "/sandboxes/{id}/paused-retention", user, a.e2bSetRetention},
 		{http.MethodPost, "/sandboxes/{id}/snapshots", user, a.e2bSnapshot},
 		{http.MethodGet, "/snapshots", user, a.e2bListSnapshots},
 		{http.MethodDelete, "/templates/{ref}", user, a.e2bDeleteTemplate},

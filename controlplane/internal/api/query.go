@@ -27,6 +27,8 @@ var queryParameters = map[string][]string{
 	"GET /v2/sandboxes/{id}/logs":             {"cursor", "limit", "direction", "level", "search"},
 	"GET /snapshots":                          {"sandboxID", "name", "limit", "nextToken"},
 	"GET /templates":                          {"teamID"},
+	"GET /v2/templates":                       {"teamID", "limit", "nextToken"},
+	"GET /templates/{ref}/builds":             {"statuses", "tags", "limit", "nextToken"},
 	"GET /templates/{ref}/builds/{id}/status": {"logsOffset", "limit", "level"},
 	"PUT " + signedUploadPath:                 {"key", "expires", "token"},
 	"GET /secrets":                            {"limit", "nextToken"},

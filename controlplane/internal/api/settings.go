@@ -61,6 +61,7 @@ func readE2BSettings(r request, defaultTimeout int) (template string, s state.Se
 	template = state.BaseTemplate
 	var mcp json.RawMessage
 	var mounts []e2bMount
+	var retention *int
 	timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
 	network := egressFields(&s.Egress)
 	network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
@@ -70,8 +71,11 @@ func readE2BSettings(r request, defaultTimeout int) (template string, s state.Se
 		"secure":                new(bool), // every sandbox is
 		"allow_internet_access": &internet, "network": network,
 		"autoPause": &s.AutoPause, "autoPauseMemory": &keepMemory, "autoResume": fields{"enabled": &s.AutoResume},
-		"volumeMounts": &mounts, "iam": unsupported("IAM tokens"), "mcp": &mcp,
+		"volumeMounts": &mounts, "iam": unsupported("IAM tokens"), "mcp": &mcp, retentionField: &retention,
 	})
+	if err == nil {
+		s.PausedRetention, err = readRetention(retention)
+	}
 	if err != nil {
 		return "", s, err
 	}

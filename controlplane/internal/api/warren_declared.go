@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
@@ -84,6 +85,18 @@ func wireTemplate(t state.Template) client.Template {
 	return w
 }
 
+// wireWithTags is wireTemplate with the template's other tags.
+func wireWithTags(view state.View, t state.Template) client.Template {
+	w := wireTemplate(t)
+	for tagged := range view.Templates().Tags(t) {
+		if tagged.ID != t.ID && tagged.Latest().ID != "" {
+			tagged.UpdatedAt = term.Latest(tagged.UpdatedAt, tagged.TaggedAt)
+			w.Tags = append(w.Tags, wireTemplate(tagged))
+		}
+	}
+	return w
+}
+
 func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
 	recipe := state.Recipe{
 		From: s.FromTemplate, Machine: hostrpc.Machine{CPUs: s.CPUCount, MemoryMiB: s.MemoryMB, DiskMiB: s.DiskMB},
@@ -115,12 +128,13 @@ func (a declaredAPI) listTemplates(r request) (reply, error) {
 	view := a.Store.View()
 	all := slices.AppendSeq(slices.Collect(view.Templates().OfTeam(state.SystemTeam)), view.Templates().OfTeam(r.team))
 	slices.SortFunc(all, func(a, b state.Template) int { return cmp.Compare(a.Name, b.Name) })
-	return ok(whole(slices.Values(all), wireTemplate)), nil
+	return ok(whole(slices.Values(all), func(t state.Template) client.Template { return wireWithTags(view, t) })), nil
 }
 
 func (a declaredAPI) getTemplate(r request) (reply, error) {
-	t, err := a.Store.View().Templates().Find(r.team, r.param("ref"))
-	return ok(wireTemplate(t)), err
+	view := a.Store.View()
+	t, err := view.Templates().Find(r.team, r.param("ref"))
+	return ok(wireWithTags(view, t)), err
 }
 
 func (a declaredAPI) deleteTemplate(r request) (reply, error) {

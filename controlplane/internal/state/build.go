@@ -36,6 +36,7 @@ type Step struct {
 // Reservation is a build whose steps have not come yet.
 type Reservation struct {
 	BuildID     string          `json:"build_id"`
+	At          time.Time       `json:"at,omitzero"`
 	Tags        []string        `json:"tags"`
 	Machine     hostrpc.Machine `json:"machine"`
 	FreeDiskMiB int             `json:"free_disk_mib,omitempty"`
@@ -58,7 +59,7 @@ func (v TemplateView) Tags(t Template) iter.Seq[Template] {
 func (v TemplateView) Build(t Template, id string) (Template, Build, bool) {
 	for tagged := range v.Tags(t) {
 		for _, b := range []Build{tagged.Attempt, tagged.Active} {
-			if b.ID == id && id != "" {
+			if b.AnswersTo(id) {
 				return tagged, b, true
 			}
 		}

@@ -153,6 +153,7 @@ func (c PauseSandbox) apply(tx *tx) error {
 // KeepPaused turns a dozing sandbox into an ordinary paused one.
 type KeepPaused struct {
 	VM hostrpc.VM `json:"vm"`
+	At time.Time  `json:"at,omitzero"`
 }
 
 func (c KeepPaused) apply(tx *tx) error {
@@ -160,7 +161,7 @@ func (c KeepPaused) apply(tx *tx) error {
 	if err != nil {
 		return err
 	}
-	sb.Dozing = false
+	sb.Dozing, sb.RetainedSince = false, c.At
 	tx.putSandbox(sb)
 	return nil
 }

@@ -78,6 +78,7 @@ var commandTypes = map[string]reflect.Type{
 	"claim_sandbox":         reflect.TypeFor[ClaimSandbox](),
 	"set_deadline":          reflect.TypeFor[SetDeadline](),
 	"set_egress":            reflect.TypeFor[SetEgress](),
+	"set_paused_retention":  reflect.TypeFor[SetPausedRetention](),
 	"pause_sandbox":         reflect.TypeFor[PauseSandbox](),
 	"keep_paused":           reflect.TypeFor[KeepPaused](),
 	"run_sandbox":           reflect.TypeFor[RunSandbox](),

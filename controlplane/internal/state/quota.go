@@ -109,11 +109,13 @@ func (v TeamView) CheckQuota(team string, reserved, more Usage) error {
 		{"paused sandboxes", rpc.Denied, has.Paused, more.Paused, t.Quota.Paused},
 		{"snapshots", rpc.Denied, has.Snapshots, more.Snapshots, t.Quota.Snapshots},
 		{"templates", rpc.Denied, has.Templates, more.Templates, t.Quota.Templates},
-		{"MiB of disk", rpc.Denied, has.DiskMiB, more.DiskMiB, t.Quota.DiskMiB},
+		{quotaOfDisk, rpc.Denied, has.DiskMiB, more.DiskMiB, t.Quota.DiskMiB},
 	} {
 		if d.quota > 0 && d.more > 0 && d.has+d.more > d.quota {
 			if d.more > d.quota {
 				d.code = rpc.Denied
+			} else if d.what == quotaOfDisk && d.has+d.more-v.runningDiskMiB(team)-reserved.DiskMiB <= d.quota {
+				d.code = rpc.Busy
 			}
 			return QuotaError{rpc.Errorf(d.code, "team %q has a quota of %d %s: it has %d, and this needs %d more", team, d.quota, d.what, d.has, d.more)}
 		}
@@ -123,6 +125,16 @@ func (v TeamView) CheckQuota(team string, reserved, more Usage) error {
 		return QuotaError{rpc.Errorf(rpc.Denied, "team %q has a quota of %d paused sandboxes, and has %d: delete some first", team, t.Quota.Paused, paused)}
 	}
 	return nil
+}
+
+const quotaOfDisk = "MiB of disk"
+
+// runningDiskMiB is the part of a team's disk that comes free as its running sandboxes end.
+func (v TeamView) runningDiskMiB(team string) (n int) {
+	for sb := range sandboxes.under(v.txn, byPhase, key(string(Running), team, "")) {
+		n += sb.Machine.DiskMiB
+	}
+	return n
 }
 
 // checkWarm keeps a team from holding more warm sandboxes than it may run.

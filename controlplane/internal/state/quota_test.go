@@ -45,7 +45,7 @@ func TestTheQuotaOfDiskCountsSandboxesSnapshotsBuildsAndVolumes(t *testing.T) {
 		add(withDisk("y", Running)), ClaimSandbox{withDisk("w", Running)}, RecordCapture{VM: vm("x", 1), Snapshot: Snapshot{ID: "s2"}},
 		rebuild, AssignTags{Team: "a", Source: "t", BuildID: "b", Tags: []string{"v1"}}, volume("v2", VolumeCreating, 1), volume("v", VolumeReady, 2),
 	} {
-		refuse(t, s, more, rpc.Denied)
+		refuse(t, s, more, rpc.Busy) // the end of the running sandbox would make room
 	}
 
 	// What takes no more is never refused, even over a quota that has been lowered.

@@ -161,6 +161,8 @@ type Build struct {
 	Holds []string `json:"holds,omitempty"`
 	// NoCache runs every step again.
 	NoCache bool `json:"no_cache,omitempty"`
+	// Replaces holds the IDs of builds of the same recipe that were running when this one began.
+	Replaces []string `json:"replaces,omitempty"`
 	// OtherTags are given to the build if it succeeds.
 	OtherTags []string `json:"other_tags,omitempty"`
 	Tries     int      `json:"tries,omitempty"`
@@ -252,6 +254,8 @@ type Sandbox struct {
 	Deadline     time.Time `json:"deadline,omitzero"`
 	RunningSince time.Time `json:"running_since,omitzero"`
 	PausedAt     time.Time `json:"paused_at,omitzero"`
+	// RetainedSince is what PausedRetention counts from, if it is later than PausedAt.
+	RetainedSince time.Time `json:"retained_since,omitzero"`
 	// CheckpointedAt is what a policy's interval counts from. Time spent paused moves it on.
 	CheckpointedAt time.Time `json:"checkpointed_at,omitzero"`
 	// Dozing marks a pause that the owner did not ask for, or was never told of. The sandbox keeps
@@ -308,6 +312,8 @@ type Settings struct {
 	MaskHost       string `json:"mask_host,omitempty"`
 	// HTTPSPorts are the guest's ports that speak TLS.
 	HTTPSPorts []int `json:"https_ports,omitempty"`
+	// PausedRetention, unless it is 0, is how long the sandbox may stay paused before it ends.
+	PausedRetention time.Duration `json:"paused_retention,omitempty"`
 	// AutoPause pauses the sandbox at its deadline instead of ending it.
 	AutoPause         bool `json:"auto_pause,omitempty"`
 	AutoPauseDiskOnly bool `json:"auto_pause_disk_only,omitempty"`

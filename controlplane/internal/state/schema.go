@@ -62,6 +62,7 @@ var (
 		byCreation:    func(s *Sandbox) []string { return keyIf(s.Phase != Warm, s.Team, timeKey(s.CreatedAt), s.ID) },
 		byDeadline:    func(s *Sandbox) []string { return keyIf(s.Awake(), timeKey(s.Deadline)) },
 		byEnd:         func(s *Sandbox) []string { return keyIf(s.Phase == Ended, timeKey(s.End.At)) },
+		byRetention:   retentionKeys,
 		byIdempotency: func(s *Sandbox) []string { return keyIf(s.IdempotencyKey != "", s.Team, s.IdempotencyKey) },
 	}}
 

@@ -24,7 +24,7 @@ type Source struct {
 func FindSource(view state.View, team, ref string) (src Source, err error) {
 	var captures []string
 	ref = state.PlainName(team, ref)
-	if src.Template, err = view.Templates().Find(team, ref); err == nil {
+	if src.Template, err = view.Templates().Resolve(team, ref); err == nil {
 		t := src.Template
 		src.Origin = state.Origin{TemplateID: t.ID, TemplateName: t.Name, RootTemplateID: t.ID, BuildID: t.Active.ID, Lineage: t.Active.Traits.Lineage}
 		captures, src.Replaceable = t.Active.Captures, true

@@ -62,6 +62,7 @@ func (o *Owner) Bind(t *term.Term, loads *launch.LoadFailures, vms *vms.Owner, l
 func (o *Owner) Duties() []func() {
 	return []func(){
 		o.term.Duty(5*time.Millisecond, o.expireSandboxes),
+		o.term.Duty(100*time.Millisecond, o.expirePaused),
 		o.term.Duty(20*time.Millisecond, o.wakeDisplaced),
 		o.term.Duty(100*time.Millisecond, o.applyPolicies),
 	}

@@ -112,6 +112,8 @@ func (o *Owner) resolve(queue context.Context, req CreateRequest) (src launch.So
 		return missing != nil || len(src.Captures) > 0 || !src.Template.Building()
 	})
 	switch {
+	case errors.As(missing, new(state.BuildNotReadyError)):
+		return src, missing
 	case missing != nil && o.term.View().Templates().NamesImage(req.Team, req.Source):
 		return src, errNamesImage
 	case missing != nil:

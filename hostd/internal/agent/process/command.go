@@ -44,7 +44,7 @@ type command struct {
 
 // spawn starts the process. The caller must then run supervise.
 func (s *Service) spawn(user string, req envd.StartRequest) (*command, error) {
-	l, err := plan(s.accounts, user, req.Process)
+	l, err := plan(s.accounts, user, req.Process, req.PTY != nil)
 	if err != nil {
 		return nil, err
 	}

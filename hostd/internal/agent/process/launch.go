@@ -39,7 +39,7 @@ type launch struct {
 	dir    string
 }
 
-func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfig) (l launch, err error) {
+func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfig, onTerminal bool) (l launch, err error) {
 	l.argv = append([]string{config.Cmd}, config.Args...)
 	if config.Cmd == "" {
 		return l, envd.Errorf(envd.InvalidArgument, "the command is empty")
@@ -58,6 +58,9 @@ func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfi
 	}
 
 	env := map[string]string{"HOME": l.user.Home, "USER": l.user.Name, "LOGNAME": l.user.Name}
+	if onTerminal {
+		env["LANG"] = "C.UTF-8" // any locale variable of the image's or the caller's wins over it
+	}
 	maps.Copy(env, accounts.Defaults().Env)
 	maps.Copy(env, config.Envs)
 	if path, chosen := env["PATH"]; !chosen {

@@ -1,4 +1,4 @@
-// Package files serves envd's filesystem.Filesystem and /files.
+// Package files serves envd's filesystem.Filesystem and /files, and Warren's own /archive.
 //
 // Calls work with the agent's own rights. Their user decides where relative paths start, and who
 // owns what they create.
@@ -46,6 +46,9 @@ func (s *Service) Close() {
 func (s *Service) Register(mux *http.ServeMux) {
 	mux.HandleFunc("GET "+envd.PathFiles, s.download)
 	mux.HandleFunc("POST "+envd.PathFiles, s.upload)
+	mux.HandleFunc("GET "+envd.PathArchive, s.sendArchive)
+	mux.HandleFunc("PUT "+envd.PathArchive, s.extractArchive)
+	serve.Unary(mux, envd.PathLstat, lstat)
 	serve.Unary(mux, envd.PathStat, s.stat)
 	serve.Unary(mux, envd.PathListDir, s.listDir)
 	serve.Unary(mux, envd.PathMakeDir, s.makeDir)

@@ -18,8 +18,8 @@ const maxDockerTags = 1000
 
 func (a declaredAPI) dockerRoutes() []route {
 	return []route{
-		{http.MethodPost, "/pulls", user, a.pull},
-		{http.MethodPost, "/docker-images", user, putDockerImage},
+		{http.MethodPost, "/pulls", user, withBody(a.pull)},
+		{http.MethodPost, "/docker-images", user, withBody(putDockerImage)},
 		{http.MethodGet, "/docker-images", user, a.listDockerImages},
 		{http.MethodGet, "/docker-images/{ref}", user, a.getDockerImage},
 		{http.MethodDelete, "/docker-images/{ref}", user, deleteDockerImage},
@@ -33,11 +33,7 @@ func wireDockerImage(d state.DockerImage) client.DockerImage {
 	}
 }
 
-func (a declaredAPI) pull(r request) (reply, error) {
-	var req client.PullRequest
-	if err := r.decode(&req); err != nil {
-		return reply{}, err
-	}
+func (a declaredAPI) pull(r request, req client.PullRequest) (reply, error) {
 	ref, err := imageref.Parse(req.Image)
 	if err != nil {
 		return reply{}, invalidf("image: %v", err)
@@ -45,7 +41,7 @@ func (a declaredAPI) pull(r request) (reply, error) {
 		return reply{}, invalidf("%q stands for no image at all, and cannot be pulled", req.Image)
 	}
 	if req.RegistryCredentials != nil {
-		if err := checkCredentials(*req.RegistryCredentials); err != nil {
+		if err := checkCredentials(ref.Registry, *req.RegistryCredentials); err != nil {
 			return reply{}, err
 		}
 	}
@@ -80,11 +76,7 @@ func (a declaredAPI) pull(r request) (reply, error) {
 	return reply{}, nil
 }
 
-func putDockerImage(r request) (reply, error) {
-	var w client.DockerImage
-	if err := r.decode(&w); err != nil {
-		return reply{}, err
-	}
+func putDockerImage(r request, w client.DockerImage) (reply, error) {
 	switch {
 	case !imageref.IsDigest(w.ID):
 		return reply{}, invalidf("id is %.100q, and must be sha256: and 64 lower-case hexadecimal digits", w.ID)

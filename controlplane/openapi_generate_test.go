@@ -1,6 +1,7 @@
 package controlplane_test
 
 import (
+	"encoding/json"
 	"go/ast"
 	"go/doc"
 	"go/parser"
@@ -31,7 +32,7 @@ var (
 )
 
 // otherReplies are the bodies that a method does not return as they are, by the name in its comment.
-var otherReplies = map[string]reflect.Type{"BuildLog": reflect.TypeFor[client.BuildLog]()}
+var otherReplies = map[string]reflect.Type{"BuildLog": reflect.TypeFor[client.BuildLog](), "PullEvent": reflect.TypeFor[client.PullEvent]()}
 
 var queryParameters = map[string]schema{
 	"limit":      {Type: "integer", Description: "The size of the page."},
@@ -197,6 +198,9 @@ func (g *generator) json(typ reflect.Type) map[string]media {
 func (g *generator) schemaOf(typ reflect.Type) *schema {
 	if typ == reflect.TypeFor[time.Time]() {
 		return &schema{Type: "string", Format: "date-time"}
+	}
+	if typ == reflect.TypeFor[json.RawMessage]() {
+		return &schema{Type: "object"}
 	}
 	switch typ.Kind() {
 	case reflect.Pointer:

@@ -79,6 +79,11 @@ var routeCases = []routeCase{
 	{`PUT /warren/v1/registries/one.test {"username":"u","password":"p"}`, operator, own},
 	{"DELETE /warren/v1/registries/<registry>", operator, object},
 	{"GET /warren/v1/registries", operator, own},
+	{`POST /warren/v1/pulls {"image":"scratch"} -> 400`, user, own},
+	{`POST /warren/v1/docker-images {"id":"sha256:` + strings.Repeat("0", 64) + `","source":"base"}`, user, own},
+	{"GET /warren/v1/docker-images/<dockerimage>", user, object},
+	{"GET /warren/v1/docker-images", user, own},
+	{"DELETE /warren/v1/docker-images/<dockerimage>", user, object},
 
 	{`POST /warren/v1/pools {"name":"<name>","template_id":"<template>"}`, operator, object},
 	{"GET /warren/v1/pools", user, own},
@@ -235,6 +240,8 @@ func (r *records) make(kind string) (id string) {
 		r.store.Publish(id, imageOf("layer"))
 		r.create(id)
 		id = url.PathEscape(id)
+	case "<dockerimage>":
+		id = must(r.PutDockerImage(r.ctx, client.DockerImage{ID: imageOf(name).Digest, Source: "base"})).ID
 	case "<registry>":
 		id = must(r.PutRegistry(r.ctx, name+".test", client.RegistryCredentials{IdentityToken: "t"})).Host
 	case "<pool>":

@@ -100,7 +100,7 @@ func (a *api) routes() []route {
 	declared, cluster, e2b := declaredAPI{a}, clusterAPI{a}, e2bAPI{a}
 	own := slices.Concat(
 		sandboxAPI{a}.sandboxRoutes(),
-		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(),
+		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(), declared.dockerRoutes(),
 		cluster.accessRoutes(), cluster.clusterRoutes(), cluster.hostRoutes(),
 	)
 	for i := range own {

@@ -12,6 +12,7 @@ import (
 // queryParameters lists all that each route's query may hold. A route that is not here takes none.
 var queryParameters = map[string][]string{
 	"GET /warren/v1/audit":                           {"team", "limit", "next_token"},
+	"GET /warren/v1/docker-images":                   {"limit", "next_token"},
 	"GET /warren/v1/keys":                            {"team"},
 	"GET /warren/v1/sandboxes":                       {"state", "template", "metadata", "limit", "next_token"},
 	"GET /warren/v1/snapshots":                       {"sandbox_id", "limit", "next_token"},

@@ -58,6 +58,8 @@ var commandTypes = map[string]reflect.Type{
 	"evict_images":          reflect.TypeFor[EvictImages](),
 	"put_image_layer":       reflect.TypeFor[PutImageLayer](),
 	"evict_image_layers":    reflect.TypeFor[EvictImageLayers](),
+	"put_docker_image":      reflect.TypeFor[PutDockerImage](),
+	"remove_docker_image":   reflect.TypeFor[RemoveDockerImage](),
 	"put_registry_login":    reflect.TypeFor[PutRegistryLogin](),
 	"delete_registry_login": reflect.TypeFor[DeleteRegistryLogin](),
 	"hold_for_build":        reflect.TypeFor[HoldForBuild](),

@@ -157,6 +157,7 @@ func (v TeamView) belongings(team string) string {
 // purgeTeam leaves nothing that a later team of the same name could use.
 func (tx *tx) purgeTeam(team string) {
 	tx.forgetNames(team, 0)
+	tx.forgetDockerImages(team)
 	for _, k := range slices.Collect(tx.view().Teams().Keys(team)) {
 		keys.delete(tx.txn, k)
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/internal/contract/envd"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -51,6 +52,7 @@ func (s *Server) registerControl() {
 		return s.processes.Journal.Events(), nil
 	})
 	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
+	s.mux.HandleFunc("GET "+envd.PathTunnel, s.dial)
 	s.registerBuild()
 }
 

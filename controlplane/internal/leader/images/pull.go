@@ -37,8 +37,7 @@ const (
 type Pulled struct {
 	// Capture is the disk, with the image's ENV, USER and WORKDIR as its defaults.
 	Capture state.Capture
-	Digest  string
-	Config  hostrpc.ImageConfig
+	hostrpc.Image
 }
 
 // pull is one resolving and converting of an image.
@@ -75,7 +74,7 @@ func (o *Owner) Pull(ctx context.Context, team, ref string, login *hostrpc.Regis
 		release()
 		return img, nil, err
 	}
-	img.Digest, img.Config = p.image.Digest, p.image.Config
+	img.Image = p.image
 	return img, release, nil
 }
 

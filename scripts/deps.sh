@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks.
 #
-#   scripts/deps.sh build|demo|test|examples|validators|lint|docs|dist ...
+#   scripts/deps.sh build|demo|test|examples|harnesses|validators|lint|docs|dist ...
 #
 # Debian packages go on the system. Every other program is installed under .tools, or linked there
 # if the machine has a suitable one, so .tools/bin is all that a caller adds to PATH.
@@ -100,6 +100,7 @@ node_ok() { at_least "$("$1" --version | first_version)" 22.19.0 && [[ -x $(dirn
 minio_ok() { "$1" --version >/dev/null; }
 # The build from conda-forge does not know its version.
 goreleaser_ok() { [[ $1 -ef $tools/goreleaser/bin/goreleaser ]] || at_least "$("$1" --version | first_version)" "$goreleaser_version"; }
+python312_ok() { [[ $("$1" --version) == "Python 3.12."* ]]; }
 golangci_ok() { "$1" config path >/dev/null && "$1" help formatters >/dev/null; }
 
 need_go() {
@@ -184,6 +185,24 @@ need_python() {
 	cp "$1" "$receipt"
 }
 
+# need_harnesses installs each scripts/harnesses/NAME.txt into .tools/harnesses/NAME. The harnesses
+# pin different versions of the same packages, so they cannot share an environment.
+need_harnesses() {
+	need_python scripts/requirements-uv.txt
+	adopt python3.12 python312_ok || from_conda python 3.12 python3.12 || say "uv will download Python 3.12"
+	local uv=("$tools/venv/bin/uv" --quiet --system-certs) python lock dir
+	# An environment records these paths, so they must outlive any link that leads to them.
+	python=$(realpath --quiet --canonicalize-existing "$tools/bin/python3.12") || python=3.12
+	for lock in scripts/harnesses/*.txt; do
+		dir=$(realpath --canonicalize-missing "$tools/harnesses/$(basename "$lock" .txt)")
+		cmp -s "$lock" "$dir/receipt.txt" && [[ -x $dir/bin/python ]] && continue
+		say "installing $lock"
+		"${uv[@]}" venv --clear --python "$python" "$dir"
+		"${uv[@]}" pip install --python "$dir/bin/python" --no-deps --requirement "$lock"
+		cp "$lock" "$dir/receipt.txt"
+	done
+}
+
 need_node() {
 	local base=https://nodejs.org/dist/v$node_version
 	adopt node node_ok || from_conda nodejs "$node_version" node ||
@@ -194,7 +213,7 @@ need_node() {
 	cp package-lock.json node_modules/.installed-lock
 }
 
-(($#)) || die "name one or more of: build demo test examples validators lint docs dist"
+(($#)) || die "name one or more of: build demo test examples harnesses validators lint docs dist"
 need_go
 for group; do
 	case $group in
@@ -212,6 +231,7 @@ for group; do
 		need_node
 		;;
 	examples) scripts/example-layers.sh ;;
+	harnesses) need_harnesses ;;
 	validators)
 		system curl=curl
 		want goreleaser "$goreleaser_version" goreleaser

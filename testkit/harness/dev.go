@@ -162,6 +162,7 @@ func (d *Dev) start() error {
 	cmd.Env = slices.Concat(os.Environ(), []string{
 		"WARREN_CGROUP_PARENT=" + d.CgroupParent,
 		"WARREN_DNS=" + testnet.DNSIP,
+		smallImageMemory,
 		crashpoint.Variable + "=" + d.crashpoints(),
 		instanceVariable(d.dir),
 	}, d.Options.Env)

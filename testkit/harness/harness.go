@@ -45,6 +45,9 @@ func Main(m *testing.M) int {
 	})
 }
 
+// smallImageMemory gives sandboxes of images little memory, since large guests boot slowly on the emulator.
+const smallImageMemory = "WARREN_IMAGE_MEMORY_MB=512"
+
 // VMM returns the driver under test.
 func VMM() string { return cmp.Or(os.Getenv("WARREN_TEST_VMM"), "qemu") }
 

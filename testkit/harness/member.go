@@ -98,7 +98,7 @@ func (m *member) start(t testing.TB, name string, env []string, program string, 
 		t.Fatalf("%s runs on %s already", name, m.Name)
 	}
 	d, cmd := new(daemon), exec.Command(program, args...)
-	cmd.Env = slices.Concat(os.Environ(), env, []string{instanceVariable(m.dir)})
+	cmd.Env = slices.Concat(os.Environ(), []string{smallImageMemory, instanceVariable(m.dir)}, env)
 	ensure.NoError(t, d.launch(cmd, filepath.Join(m.dir, "log"), func() error { return m.ns.Do(cmd.Start) }))
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -119,8 +119,8 @@ func (t *translator) from(i int) (*Stage, error) {
 	if err != nil {
 		return nil, err
 	}
-	if own := "linux/" + t.arch; platform != "" && platform != own && !strings.HasPrefix(platform, own+"/") {
-		return nil, fmt.Errorf("the platform %.100q is not the hosts', which is %s", platform, own)
+	if err := checkPlatform(platform, t.arch); err != nil {
+		return nil, err
 	}
 	var s *Stage
 	if j := t.stageNamed(name, i); j >= 0 {

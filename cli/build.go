@@ -19,7 +19,7 @@ import (
 func buildCommand(a *app) *cobra.Command {
 	var req client.BuildRequest
 	var file string
-	var buildArgs []string
+	var buildArgs, secrets []string
 	var quiet bool
 	cmd := a.remote("build [CONTEXT]", "Build a template from a Dockerfile, and print its ID", func(ctx context.Context, args []string) (err error) {
 		dir := "."
@@ -39,7 +39,10 @@ func buildCommand(a *app) *cobra.Command {
 				req.Spec.BuildArgs[name] = value
 			}
 		}
-		file = cmp.Or(file, filepath.Join(dir, "Dockerfile"))
+		if req.Secrets, err = readSecrets(secrets); err != nil {
+			return err
+		}
+		file = cmp.Or(file, findDockerfile(dir))
 		if req.Spec.Dockerfile, err = a.readDockerfile(file); err != nil {
 			return err
 		}
@@ -61,6 +64,7 @@ func buildCommand(a *app) *cobra.Command {
 	flags.StringVar(&req.Spec.Name, "name", "", "the template's `name`; one that exists is built anew")
 	flags.StringVarP(&file, "file", "f", "", "the Dockerfile's `path`, or - for the standard input (default CONTEXT/Dockerfile)")
 	flags.StringArrayVar(&buildArgs, "build-arg", nil, "set an ARG, as `NAME=VALUE`, or as NAME from the environment")
+	flags.StringArrayVar(&secrets, "secret", nil, "give RUN --mount=type=secret a `value`, as id=ID,src=FILE or id=ID,env=VARIABLE")
 	flags.StringVar(&req.Spec.Target, "target", "", "the `stage` to build (default the last)")
 	flags.BoolVar(&req.NoCache, "no-cache", false, "run every step again")
 	flags.IntVar(&req.Spec.CPUCount, "cpu-count", 0, "the `number` of virtual CPUs (default 2, or the base template's)")
@@ -74,6 +78,16 @@ func buildCommand(a *app) *cobra.Command {
 	flags.StringVar(&req.Spec.ReadyCommand, "ready-command", "", "a shell `command` that succeeds once the template is ready")
 	flags.BoolVarP(&quiet, "quiet", "q", false, "do not show the build's log")
 	return cmd
+}
+
+// findDockerfile also takes the name in lower case, as Docker does.
+func findDockerfile(dir string) string {
+	for _, name := range []string{"Dockerfile", "dockerfile"} {
+		if _, err := os.Stat(filepath.Join(dir, name)); err == nil {
+			return filepath.Join(dir, name)
+		}
+	}
+	return filepath.Join(dir, "Dockerfile")
 }
 
 func (a *app) readDockerfile(name string) (text string, err error) {

@@ -3,8 +3,10 @@ package api
 import (
 	"cmp"
 	"context"
+	"maps"
 	"math"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -15,6 +17,12 @@ import (
 
 // logPage is the number of lines in one reply.
 const logPage = 1000
+
+// Limits on a build's secrets. The limit on a request's body bounds their values.
+const (
+	maxSecrets       = 64
+	maxSecretIDBytes = 256
+)
 
 func (a declaredAPI) buildRoutes() []route {
 	return []route{
@@ -44,11 +52,27 @@ func checkDockerfile(s client.TemplateSpec) error {
 	return checkEnv("build_args", s.BuildArgs)
 }
 
+func checkSecrets(req client.BuildRequest) error {
+	switch {
+	case len(req.Secrets) > 0 && req.Spec.Dockerfile == "":
+		return invalidf("secrets need a dockerfile")
+	case len(req.Secrets) > maxSecrets:
+		return invalidf("there are %d secrets, and the limit is %d", len(req.Secrets), maxSecrets)
+	}
+	for id := range req.Secrets {
+		if id == "" || len(id) > maxSecretIDBytes {
+			return invalidf("the ID of a secret must have from 1 to %d bytes", maxSecretIDBytes)
+		}
+	}
+	return nil
+}
+
 func (a declaredAPI) startBuild(r request, req client.BuildRequest) (reply, error) {
 	recipe, err := recipeOf(r, req.Spec)
-	if err != nil {
+	if err := cmp.Or(err, checkSecrets(req)); err != nil {
 		return reply{}, err
 	}
+	recipe.Secrets, recipe.SecretValues = slices.Sorted(maps.Keys(req.Secrets)), req.Secrets
 	t, err := r.leader.Builds.Rebuild(r.team, req.Spec.Name, recipe, req.NoCache)
 	r.made(t.ID)
 	return reply{http.StatusAccepted, wireTemplate(t)}, err

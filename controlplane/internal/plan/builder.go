@@ -87,7 +87,7 @@ func (s *Stage) addBuilderStep(step Step, given state.Step) (err error) {
 		if arg(1) == "" || given.Files == "" {
 			return errors.New("it needs a source, a destination and filesHash")
 		}
-		step.Upload = given.Files
+		step.Sources = []Source{{Upload: given.Files}}
 		step.Copy = &hostrpc.Copy{
 			Selection: hostrpc.Selection{Sources: []string{fixedPrefix(arg(0))}, Literal: true},
 			Dest:      arg(1), Owner: cmp.Or(arg(2), s.Defaults.User),
@@ -112,7 +112,7 @@ func (s *Stage) setBuildEnv(pairs []string) error {
 	if len(pairs)%2 != 0 {
 		return errors.New("it needs a value for each name")
 	}
-	before := &variables{values: merge(map[string]string{"PATH": defaultPath, "HOME": home(s.Defaults.User)}, s.env())}
+	before := &variables{limit: maxEnvBytes, values: merge(map[string]string{"PATH": defaultPath, "HOME": home(s.Defaults.User)}, s.env())}
 	for i := 0; i < len(pairs); i += 2 {
 		s.BuildEnv[pairs[i]] = variablePattern.ReplaceAllStringFunc(pairs[i+1], func(ref string) string {
 			value, _ := before.Get(strings.Trim(ref, "${}"))

@@ -1,15 +1,17 @@
 package plan
 
 import (
-	"errors"
 	"fmt"
 	"regexp"
 
 	"github.com/moby/buildkit/frontend/dockerfile/shell"
 )
 
-// replacement finds ${NAME//a/b}, whose result can be as long as the product of two values.
-var replacement = regexp.MustCompile(`\$\{\w+//`)
+// replacement finds the name in ${NAME//a/b}, whose result can be as long as the product of two values.
+var replacement = regexp.MustCompile(`\$\{([^${}/]*)//`)
+
+// maxReplacedBytes bounds what the replacements in one word could make of it at worst.
+const maxReplacedBytes = 16 << 20
 
 // expander returns a function that expands variables as a Dockerfile does. If raw is set, it leaves
 // quotes as they are.
@@ -17,13 +19,14 @@ func expander(escape rune, raw bool, values map[string]string) func(string) (str
 	lex := shell.NewLex(escape)
 	lex.SkipProcessQuotes = raw
 	return func(word string) (string, error) {
-		if replacement.MatchString(word) {
-			return "", errors.New("${NAME//PATTERN/TEXT} is not supported outside RUN")
+		room := maxReplacedBytes
+		for _, found := range replacement.FindAllStringSubmatch(word, -1) {
+			room /= len(values[found[1]]) + 1
 		}
-		env := &variables{values: values}
+		env := &variables{values: values, limit: min(maxEnvBytes, room-len(word))}
 		word, _, err := lex.ProcessWord(word, env)
 		if env.exceeded() {
-			return "", fmt.Errorf("a value expands to more than %d KiB", maxEnvBytes>>10)
+			return "", fmt.Errorf("a value expands to more than %d KiB, or could through ${NAME//PATTERN/TEXT}", maxEnvBytes>>10)
 		}
 		return word, err
 	}
@@ -31,8 +34,8 @@ func expander(escape rune, raw bool, values map[string]string) func(string) (str
 
 // variables is a shell.EnvGetter that bounds what one word can expand to.
 type variables struct {
-	values map[string]string
-	given  int
+	values       map[string]string
+	given, limit int
 }
 
 func (v *variables) Get(name string) (string, bool) {
@@ -44,4 +47,4 @@ func (v *variables) Get(name string) (string, bool) {
 }
 
 func (v *variables) Keys() []string { return nil } // only for suggestions
-func (v *variables) exceeded() bool { return v.given > maxEnvBytes }
+func (v *variables) exceeded() bool { return v.given > v.limit }

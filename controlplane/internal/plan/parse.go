@@ -15,8 +15,11 @@ const MaxDockerfileBytes = 256 << 10
 
 // supported gives each instruction's flags.
 var supported = map[string][]string{
-	"FROM": {"platform"}, "COPY": {"from", "chown", "chmod", "link"}, "ADD": {"chown", "chmod", "link"},
-	"RUN": nil, "ENV": nil, "ARG": nil, "WORKDIR": nil, "USER": nil, "SHELL": nil,
+	"FROM": {"platform"},
+	"COPY": {"from", "chown", "chmod", "link", "parents", "exclude"},
+	"ADD":  {"chown", "chmod", "link", "exclude", "checksum", "unpack", "keep-git-dir"},
+	"RUN":  {"mount", "network", "security"},
+	"ENV":  nil, "ARG": nil, "WORKDIR": nil, "USER": nil, "SHELL": nil, "ONBUILD": nil,
 	// These describe a container, and change no file.
 	"CMD": nil, "ENTRYPOINT": nil, "LABEL": nil, "MAINTAINER": nil, "EXPOSE": nil, "VOLUME": nil, "STOPSIGNAL": nil,
 	"HEALTHCHECK": {"interval", "timeout", "start-period", "start-interval", "retries"},
@@ -51,7 +54,11 @@ func parse(text string) (*dockerfile, error) {
 		return nil, errors.New("the Dockerfile holds a NUL byte; save it as UTF-8")
 	}
 	// The parser would keep carriage returns inside heredocs, where a shell cannot take them.
-	text = strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(strings.TrimPrefix(text, "\uFEFF"))
+	if text = strings.TrimPrefix(text, "\uFEFF"); strings.Contains(text, "\n") {
+		text = strings.ReplaceAll(text, "\r\n", "\n") // one in the middle of a line is meant
+	} else {
+		text = strings.ReplaceAll(text, "\r", "\n")
+	}
 	parsed, err := parser.Parse(strings.NewReader(text))
 	if err != nil {
 		return nil, located(err)
@@ -72,11 +79,6 @@ func parse(text string) (*dockerfile, error) {
 	if len(d.stages) == 0 {
 		return nil, errors.New("the Dockerfile has no FROM")
 	}
-	for i, stage := range d.stages {
-		if stage.Name != "" && d.stageNamed(stage.Name, i) >= 0 {
-			return nil, lineError(stage.Location[0].Start.Line, fmt.Errorf("there is already a stage named %.100q", stage.Name))
-		}
-	}
 	return d, nil
 }
 
@@ -92,17 +94,11 @@ func checkNode(node *parser.Node) error {
 		}
 	}
 	for arg := node.Next; name == "ADD" && arg != nil && arg.Next != nil; arg = arg.Next {
-		if isRemote(arg.Value) {
-			return errRemote
+		if gitAddress.MatchString(arg.Value) {
+			return errGit
 		}
 	}
 	return nil
-}
-
-var errRemote = errors.New("ADD from a URL or a Git repository is not supported; fetch it in a RUN")
-
-func isRemote(source string) bool {
-	return strings.Contains(source, "://") || strings.HasPrefix(source, "git@")
 }
 
 // located puts the line of one of the parser's errors first.
@@ -114,9 +110,14 @@ func located(err error) error {
 	return lineError(max(at.Locations[0][0].Start.Line, 1), fmt.Errorf("%.500s", at.Error()))
 }
 
-// stageNamed looks among the first n stages, and returns -1 if none has the name.
+// stageNamed returns the last of the first n stages that has the name, or -1.
 func (d *dockerfile) stageNamed(name string, n int) int {
-	return slices.IndexFunc(d.stages[:n], func(s instructions.Stage) bool { return s.Name != "" && strings.EqualFold(s.Name, name) })
+	for i, s := range slices.Backward(d.stages[:n]) {
+		if s.Name != "" && strings.EqualFold(s.Name, name) {
+			return i
+		}
+	}
+	return -1
 }
 
 func (d *dockerfile) target(name string) (int, error) {

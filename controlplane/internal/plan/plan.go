@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -59,17 +60,31 @@ type Stage struct {
 	// BuildEnv holds the variables that steps and the start command see, and sandboxes' commands do not.
 	BuildEnv map[string]string
 
-	args  map[string]string
-	shell []string
+	// Shell and OnBuild are what SHELL and ONBUILD have set, for the stages and templates that are built on this one.
+	Shell, OnBuild []string
+
+	// args holds the values of ARG. They hide the variables that were set before them.
+	args map[string]string
+	// hasCaches says that the disk holds the files of cache mounts.
+	hasCaches bool
 }
 
-// Step is a host's step whose copy does not yet name a capture.
+// Source is where a copy's files come from. It has one of its fields, or none if the copy has its own text.
+type Source struct {
+	// Upload is an upload's name.
+	Upload string
+	Stage  *Stage
+	Fetch  *hostrpc.Fetch
+}
+
+// Step is a host's step whose copies do not yet name captures, and whose secrets have no values.
 type Step struct {
 	ID, Title string
 	hostrpc.Action
-	// A copy's source is the upload with the key Upload, or the result of Stage, or its own text.
-	Upload string
-	Stage  *Stage
+	// Sources has an entry for each of the action's Copies.
+	Sources []Source
+	// Proxies are variables that the step gets, and that are no part of its key in the cache.
+	Proxies map[string]string
 	// Force passes over the cache from this step on.
 	Force bool
 }
@@ -114,7 +129,9 @@ func Make(r state.Recipe, parent string, sources Sources) (s *Stage, err error) 
 }
 
 func newStage(base Base) *Stage {
-	s := &Stage{Base: base, Defaults: base.Defaults, BuildEnv: merge(base.Traits.BuildEnv), args: map[string]string{}, shell: base.Config.Shell}
+	s := &Stage{Base: base, Defaults: base.Defaults, BuildEnv: merge(base.Traits.BuildEnv), args: map[string]string{}}
+	// A base is an image or a template, so only one of the two has these.
+	s.Shell, s.OnBuild = slices.Concat(base.Config.Shell, base.Traits.Shell), slices.Concat(base.Config.OnBuild, base.Traits.OnBuild)
 	s.Defaults.Env = merge(base.Defaults.Env)
 	return s
 }
@@ -131,7 +148,7 @@ func loginShell(script string) *hostrpc.Run {
 	return &hostrpc.Run{Argv: []string{"/bin/bash", "-l", "-c", script}}
 }
 
-func (s *Stage) env() map[string]string { return merge(s.args, s.Defaults.Env, s.BuildEnv) }
+func (s *Stage) env() map[string]string { return merge(s.Defaults.Env, s.BuildEnv, s.args) }
 
 // add gives the step the stage's present defaults, where it has none of its own. Only a command gets
 // the variables, so that changing one leaves copies cached.

@@ -27,6 +27,8 @@ func (sources) Image(ref string) (Base, error) {
 		return base, errors.New("no such image")
 	case "triggers":
 		base.Config.OnBuild = []string{"RUN x"}
+	case "bad-triggers":
+		base.Config.OnBuild = []string{"RUN --device=gpu x"}
 	}
 	return base, nil
 }
@@ -46,8 +48,10 @@ func actions(s *Stage) (lines []string) {
 		lines = actions(s.Parent)
 	}
 	for _, step := range s.Steps {
-		if step.Stage != nil {
-			lines = append(append(lines, "from "+step.Stage.Base.Capture.ID), actions(step.Stage)...)
+		for _, source := range step.Sources {
+			if source.Stage != nil {
+				lines = append(append(lines, "from "+source.Stage.Base.Capture.ID), actions(source.Stage)...)
+			}
 		}
 		if text, _ := json.Marshal(step.Action); !step.Empty() {
 			lines = append(lines, strings.ReplaceAll(string(text), `"`, ""))
@@ -94,8 +98,8 @@ func TestADockerfileBecomesSteps(t *testing.T) {
 {defaults:{workdir:/srv/a b},make_workdir:true}
 from tools:1
 {defaults:{workdir:/,env:{PATH:/bin}},run:{argv:[make,all]}}
-{defaults:{workdir:/srv/a b},copy:{sources:[/x,/y],dest:./,owner:7:7,mode:493}}
-{defaults:{user:app,workdir:/srv/a b},copy:{text: \1\\n,sources:[END],dest:note}}
+{defaults:{workdir:/srv/a b},copy:{sources:[/x,/y],dest:.,owner:7,mode:493,rules:dockerfile}}
+{defaults:{user:app,workdir:/srv/a b},copy:{text: \1\\n,sources:[END],dest:note,rules:dockerfile}}
 `+running+`run:{argv:[/bin/sh,-c,one two]}}
 `+running+`run:{argv:[/bin/sh,-c,three\n]}}`)
 	want := hostrpc.Defaults{User: "app", Workdir: "/srv/a b", Env: map[string]string{"DIR": "a b", "PATH": "/app:/bin"}}
@@ -129,31 +133,40 @@ func TestUntidyDockerfilesPlanLikeCleanOnes(t *testing.T) {
 
 func TestWhatADockerfileCannotDoIsRefusedWithItsLine(t *testing.T) {
 	for instruction, want := range map[string]string{
-		"ONBUILD RUN x":                      "ONBUILD",
-		"FETCH x":                            "FETCH",
-		"RUN --mount=type=cache,target=/c x": "--mount",
-		"RUN --network=none x":               "--network",
-		"COPY --parents a b":                 "--parents",
-		"ADD https://example.com/a /a":       "URL",
-		"COPY a":                             "two arguments",
-		"COPY a /b":                          "context",
-		"COPY --from=0 a /b":                 "earlier stage",
-		"COPY --from=x --chmod=u+x a /b":     "octal",
-		"RUN <<END":                          "heredoc",
-		"ENV A=${B:?unset}":                  "unset",
-		"FROM --platform=linux/arm64 debian": "platform",
-		"FROM missing":                       "no such image",
-		"FROM triggers":                      "ONBUILD",
-		"FROM debian AS first":               "already",
+		"FETCH x":                                        "FETCH",
+		"RUN --device=gpu x":                             "--device",
+		"RUN --mount=type=cache x":                       "target",
+		"RUN --mount=type=nfs,target=/a x":               "nfs",
+		"RUN --mount=target=/a x":                        "context",
+		"RUN --mount=type=ssh,required x":                "SSH",
+		"RUN --mount=type=secret,id=a,required x":        `secret "a" is required`,
+		"ADD https://example.com/a.git#v1 /a":            "Git",
+		"ADD git@example.com:a/b /a":                     "Git",
+		"ADD --checksum=md5:00 https://example.com/a /a": "sha256",
+		"ADD --checksum=sha256:00 a /a":                  "URL",
+		"COPY https://example.com/a /a":                  "use ADD",
+		"COPY a":                                         "two arguments",
+		"COPY a /b":                                      "context",
+		"COPY --from=0 a /b":                             "earlier stage",
+		"COPY --from=x --chmod=u+q a /b":                 "octal",
+		"COPY --from=x --chmod=17777 a /b":               "octal",
+		"COPY --from=x --exclude=[ a /b":                 "--exclude",
+		"RUN <<END":                                      "heredoc",
+		"ENV A=${B:?unset}":                              "unset",
+		"FROM --platform=linux/arm64 debian":             "platform",
+		"FROM missing":                                   "no such image",
+		"FROM bad-triggers":                              "--device",
 	} {
 		_, err := Make(state.Recipe{Dockerfile: "FROM debian AS first\n\n" + instruction + "\n"}, "", sources{})
 		if text := fmt.Sprint(err); !strings.HasPrefix(text, "line 3 ") || !strings.Contains(text, want) {
 			t.Errorf("%s: got %v, want line 3 and %q", instruction, err, want)
 		}
 	}
-	_, err := Make(state.Recipe{Dockerfile: "FROM debian\nENV A=x\n" + strings.Repeat("ENV A=$A$A$A$A\n", 100)}, "", sources{})
-	if !strings.Contains(fmt.Sprint(err), "KiB") {
-		t.Errorf("variables that grow without end give %v", err)
+	for _, growth := range []string{"ENV A=$A$A$A$A\n", "ENV A=${A//x/${A//x/$A}}\n"} {
+		_, err := Make(state.Recipe{Dockerfile: "FROM debian\nENV A=xx\n" + strings.Repeat(growth, 100)}, "", sources{})
+		if !strings.Contains(fmt.Sprint(err), "KiB") {
+			t.Errorf("variables that grow without end give %v", err)
+		}
 	}
 }
 

@@ -1,62 +1,72 @@
 package agent
 
 import (
-	"archive/tar"
-	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/warren-vm/warren/hostd/internal/agent/account"
 	"github.com/warren-vm/warren/hostd/internal/agent/boot"
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
 	"github.com/warren-vm/warren/hostd/internal/agent/kernelstate"
+	"github.com/warren-vm/warren/hostd/internal/agent/stepmount"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/await"
-	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-const streamBufferBytes = 256 << 10
+const connectTimeout = 30 * time.Second
 
 func (s *Server) registerBuild() {
-	agentapi.MakeWorkdir.Handle(s.mux, func(context.Context, rpc.Empty) (rpc.Empty, error) {
-		user, dir, err := s.workdir()
-		if err == nil {
-			err = user.MakeDirs(dir)
-		}
-		return rpc.Empty{}, err
-	})
+	mounts := &stepmount.Set{}
+	agentapi.MakeWorkdir.Handle(s.mux, func(context.Context, rpc.Empty) (rpc.Empty, error) { return rpc.Empty{}, s.makeWorkdir() })
 	agentapi.AddUser.Handle(s.mux, func(_ context.Context, u agentapi.NewUser) (rpc.Empty, error) { return rpc.Empty{}, s.addUser(u) })
-	agentapi.EndStep.Handle(s.mux, func(ctx context.Context, _ rpc.Empty) (rpc.Empty, error) { return rpc.Empty{}, endStep(ctx) })
-	agentapi.ReadState.Handle(s.mux, readState)
-	s.mux.HandleFunc("POST "+agentapi.PackPath, pack)
-	s.mux.HandleFunc("POST "+agentapi.UnpackPath, func(w http.ResponseWriter, r *http.Request) {
-		err := s.unpack(r)
-		// Drain the body first. Closing with unread data resets the connection, and the caller would lose the error.
-		if _, _ = io.Copy(io.Discard, r.Body); err != nil {
-			rpc.WriteError(w, err)
+	agentapi.StageMount.Handle(s.mux, func(_ context.Context, files agentapi.StagedFiles) (bool, error) { return mounts.Stage(files) })
+	agentapi.MountForStep.Handle(s.mux, func(_ context.Context, wanted []agentapi.StepMount) (_ rpc.Empty, err error) {
+		for i := range wanted {
+			if wanted[i].Target, err = s.absolute(wanted[i].Target); err != nil {
+				return rpc.Empty{}, err
+			}
 		}
+		return rpc.Empty{}, mounts.Mount(wanted)
 	})
+	agentapi.DropCaches.Handle(s.mux, func(context.Context, rpc.Empty) (rpc.Empty, error) {
+		return rpc.Empty{}, withRootDrive(func(root string) error { return stepmount.Tidy(root, true) })
+	})
+	agentapi.EndStep.Handle(s.mux, func(ctx context.Context, _ rpc.Empty) (rpc.Empty, error) { return rpc.Empty{}, endStep(ctx, mounts) })
+	agentapi.ReadState.Handle(s.mux, readState)
+	s.mux.HandleFunc("POST "+agentapi.PackPath, servePack)
+	s.mux.HandleFunc("POST "+agentapi.UnpackPath, s.serveUnpack)
+	s.mux.HandleFunc("GET "+agentapi.ConnectPath, connect)
 }
 
-func (s *Server) workdir() (account.User, string, error) {
-	user, err := s.accounts.Lookup("")
+func (s *Server) makeWorkdir() error {
+	dir, err := s.absolute("")
 	if err != nil {
-		return user, "", err
+		return err
 	}
-	dir, err := s.accounts.Resolve(user, "")
-	return user, dir, err
+	owner, _, err := s.fileOwner(s.accounts.Defaults().User)
+	if err != nil {
+		return err
+	}
+	return filecopy.MakeDirs(dir, owner)
+}
+
+// connect implements agentapi.ConnectPath.
+func connect(w http.ResponseWriter, r *http.Request) {
+	server, err := (&net.Dialer{Timeout: connectTimeout}).DialContext(r.Context(), "tcp4", r.URL.Query().Get("address"))
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusBadGateway)
+		return
+	}
+	join(w, server.(*net.TCPConn))
 }
 
 func (s *Server) addUser(u agentapi.NewUser) error {
@@ -89,79 +99,6 @@ func openToAll(path string, entry fs.DirEntry, err error) error {
 	return os.Chmod(path, mode)
 }
 
-func argument(r *http.Request, into any) error {
-	return json.Unmarshal([]byte(r.URL.Query().Get(agentapi.ArgumentParameter)), into)
-}
-
-func (s *Server) unpack(r *http.Request) error {
-	var d agentapi.Destination
-	if err := argument(r, &d); err != nil {
-		return err
-	}
-	t := filecopy.Target{Path: d.Path, Mode: d.Mode}
-	if !filepath.IsAbs(d.Path) {
-		dir := s.accounts.Defaults().Workdir
-		if !filepath.IsAbs(dir) {
-			var err error
-			if _, dir, err = s.workdir(); err != nil {
-				return err
-			}
-		}
-		t.Path = filepath.Join(dir, d.Path)
-	}
-	if t.Path = filepath.Clean(t.Path); strings.HasSuffix(d.Path, "/") || filepath.Base(d.Path) == "." {
-		t.Path += "/"
-	}
-	if d.Owner != "" {
-		user, err := s.accounts.Lookup(d.Owner)
-		if err != nil {
-			return err
-		}
-		t.Owner = &filecopy.Owner{UID: int(user.UID), GID: int(user.GID)}
-	}
-	return filecopy.Unpack(bufio.NewReaderSize(r.Body, streamBufferBytes), t)
-}
-
-// startedWriter records whether anything has been written.
-type startedWriter struct {
-	io.Writer
-	started bool
-}
-
-func (w *startedWriter) Write(p []byte) (int, error) {
-	w.started = true
-	return w.Writer.Write(p)
-}
-
-func pack(w http.ResponseWriter, r *http.Request) {
-	var selection hostrpc.Selection
-	reply := &startedWriter{Writer: w}
-	err := argument(r, &selection)
-	if err == nil {
-		err = withRootDrive(func(root string) error {
-			return packDir(reply, root, filecopy.Options{Sources: selection.Sources, Literal: selection.Literal})
-		})
-	}
-	if err != nil && reply.started {
-		panic(http.ErrAbortHandler)
-	} else if err != nil {
-		rpc.WriteError(w, err)
-	}
-}
-
-func packDir(w io.Writer, dir string, o filecopy.Options) error {
-	tree, err := filecopy.Dir(dir)
-	if err != nil {
-		return err
-	}
-	buffered := bufio.NewWriterSize(w, streamBufferBytes)
-	entries := tar.NewWriter(buffered)
-	if err := filecopy.Pack(entries, tree, o); err != nil {
-		return err
-	}
-	return errors.Join(entries.Close(), buffered.Flush())
-}
-
 // withRootDrive gives f a path to the root drive's own files, with nothing mounted over them.
 func withRootDrive(f func(root string) error) error {
 	fd, err := unix.OpenTree(unix.AT_FDCWD, "/", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
@@ -172,7 +109,7 @@ func withRootDrive(f func(root string) error) error {
 	return f(fmt.Sprint("/proc/self/fd/", fd))
 }
 
-func endStep(ctx context.Context) error {
+func endStep(ctx context.Context, mounts *stepmount.Set) error {
 	if os.Getpid() != 1 {
 		return errors.New("only a guest's init can end a step")
 	}
@@ -182,11 +119,16 @@ func endStep(ctx context.Context) error {
 			return errors.New("a process that the step left running cannot be killed")
 		}
 	}
+	if err := mounts.Unmount(); err != nil {
+		return err
+	}
 	if err := os.RemoveAll(agentapi.ScriptDir); err != nil {
 		return err
 	}
 	_ = boot.RestoreFiles() // a boot goes on without them too
-	return withRootDrive(func(root string) error { return boot.SaveRun("/run", root+"/run") })
+	return withRootDrive(func(root string) error {
+		return errors.Join(stepmount.Tidy(root, false), boot.SaveRun("/run", root+"/run"))
+	})
 }
 
 // readState implements agentapi.ReadState.

@@ -9,7 +9,7 @@ const (
 	// AddUser creates an account with a home, if it is missing.
 	AddUser rpc.Method[NewUser, rpc.Empty] = "/warren/v1/add-user"
 	// EndStep leaves the guest's processes and files as a boot from its disk would: it kills every process,
-	// removes ScriptDir, writes the files that a boot writes, and saves those of /run to the disk.
+	// removes the step's mounts and ScriptDir, writes the files that a boot writes, and saves those of /run to the disk.
 	EndStep rpc.Method[rpc.Empty, rpc.Empty] = "/warren/v1/end-step"
 	// ReadState returns a digest of each part of the guest's state that only a boot resets, by its name.
 	ReadState rpc.Method[StateScope, map[string]string] = "/warren/v1/read-state"
@@ -21,11 +21,15 @@ const (
 	// PackPath takes a hostrpc.Selection, and answers with a tar of those files of the root drive. It
 	// aborts the connection if it cannot finish.
 	PackPath = "/warren/v1/pack"
-	// UnpackPath takes a Destination, and such a tar as the body.
+	// UnpackPath takes a Destination, and such a tar as the body. It answers with lines for the build's log.
 	UnpackPath = "/warren/v1/unpack"
 
 	ArgumentParameter = "argument"
 )
+
+// ConnectPath is as DialPath, but joins the caller to the host and port in the query parameter "address". A failure's
+// body is its cause, as plain text.
+const ConnectPath = "/warren/v1/connect"
 
 // StepTag is the tag of a command that ends with its own process, even if others hold its output open.
 const StepTag = "warren-build-step"
@@ -48,7 +52,9 @@ type NewUser struct {
 
 // Destination is the argument of UnpackPath. See hostrpc.Copy.
 type Destination struct {
-	Path  string  `json:"path"`
-	Owner string  `json:"owner,omitempty"`
-	Mode  *uint32 `json:"mode,omitempty"`
+	Path       string  `json:"path"`
+	Owner      string  `json:"owner,omitempty"`
+	Mode       *uint32 `json:"mode,omitempty"`
+	ModeChange string  `json:"mode_change,omitempty"`
+	Rules      string  `json:"rules,omitempty"`
 }

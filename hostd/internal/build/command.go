@@ -35,6 +35,8 @@ type runner struct {
 	emit func(hostrpc.BuildOutput)
 	// env is added to the variables of the start and ready commands.
 	env map[string]string
+	// hidden holds the texts of secrets, which are kept out of the log.
+	hidden [][]byte
 }
 
 func (r runner) announce(title string) {
@@ -67,7 +69,9 @@ func (r runner) execute(ctx context.Context, title string, cmd envd.Command, sta
 		if started != nil {
 			started()
 		}
-		exit, err = stream.Wait(out, out)
+		stdout, stderr := &censor{to: out, hidden: r.hidden}, &censor{to: out, hidden: r.hidden}
+		exit, err = stream.Wait(stdout, stderr)
+		_, _ = stdout.Close(), stderr.Close() // an output takes every write
 	}
 	failed := &stepError{title: title, output: out.finish()}
 	switch {

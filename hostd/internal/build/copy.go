@@ -3,9 +3,6 @@ package build
 import (
 	"archive/tar"
 	"bufio"
-	"bytes"
-	"compress/bzip2"
-	"compress/gzip"
 	"context"
 	"encoding/json"
 	"errors"
@@ -24,13 +21,15 @@ const (
 	bufferBytes = 256 << 10
 	// sourceMemoryMiB is the size of the guest that reads another stage's disk.
 	sourceMemoryMiB = 256
+	// maxNoteBytes bounds what an agent can add to the log of a copy.
+	maxNoteBytes = 4 << 10
 )
 
 // copy streams files to the guest's agent, which writes them.
-func (b *Builder) copy(ctx context.Context, vm *microvm.VM, c hostrpc.Copy) error {
+func (b *Builder) copy(ctx context.Context, step runner, c hostrpc.Copy) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(vm.Life(), cancel)()
+	defer context.AfterFunc(step.vm.Life(), cancel)()
 	r, w := io.Pipe()
 	sent := make(chan error, 1)
 	go func() {
@@ -38,8 +37,10 @@ func (b *Builder) copy(ctx context.Context, vm *microvm.VM, c hostrpc.Copy) erro
 		sent <- err
 		w.CloseWithError(err)
 	}()
-	reply, err := post(ctx, vm, agentapi.UnpackPath, agentapi.Destination{Path: c.Dest, Owner: c.Owner, Mode: c.Mode}, r)
+	dest := agentapi.Destination{Path: c.Dest, Owner: c.Owner, Mode: c.Mode, ModeChange: c.ModeChange, Rules: string(c.Rules)}
+	reply, err := post(ctx, step.vm, agentapi.UnpackPath, dest, r)
 	if err == nil {
+		_, _ = io.Copy(&output{step: step.step, emit: step.emit}, io.LimitReader(reply, maxNoteBytes)) // the files are written
 		_ = reply.Close()
 	}
 	_ = r.Close()
@@ -62,7 +63,7 @@ func (b *Builder) send(ctx context.Context, w io.Writer, c hostrpc.Copy) error {
 	if c.Disk != "" {
 		return b.sendFromDisk(ctx, w, c)
 	}
-	options := filecopy.Options{Sources: c.Sources, Literal: c.Literal}
+	options := filecopy.Select(c.Selection)
 	if c.Extract {
 		options.Archive = openArchive
 	}
@@ -112,30 +113,4 @@ func (b *Builder) sendFromDisk(ctx context.Context, w io.Writer, c hostrpc.Copy)
 	defer files.Close()
 	_, err = io.Copy(w, files)
 	return vm.Explain(err)
-}
-
-var gzipMagic = []byte{0x1f, 0x8b, 8}
-
-// openArchive reads a file as a tar, plain or compressed. It
-// returns nil for a file that only begins like one.
-func openArchive(file io.Reader) (*tar.Reader, error) {
-	buffered := bufio.NewReader(file)
-	magic, _ := buffered.Peek(6) // a short file is no archive, as the tar's reader will find
-	var r io.Reader = buffered
-	var err error
-	switch {
-	case bytes.HasPrefix(magic, gzipMagic):
-		r, err = gzip.NewReader(buffered)
-	case bytes.HasPrefix(magic, []byte("BZh")):
-		r = bzip2.NewReader(buffered)
-	case bytes.HasPrefix(magic, []byte("\xfd7zXZ\x00")):
-		// A decoder allocates as much memory as the file asks for, which a host cannot allow.
-		return nil, errors.New("ADD cannot unpack xz; use COPY, and then tar in a RUN")
-	case bytes.HasPrefix(magic, []byte("\x28\xb5\x2f\xfd")):
-		return nil, errors.New("ADD cannot unpack zstd; use COPY, and then tar in a RUN")
-	}
-	if err != nil {
-		return nil, nil // copied as the file that it is
-	}
-	return tar.NewReader(r), nil
 }

@@ -3,6 +3,7 @@ package build
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
@@ -23,6 +24,12 @@ var errIncomplete = errors.New("an optional step failed")
 
 // runStep runs a step and captures the disk. The step's own failure is a *stepError, unless the step is optional.
 func (b *Builder) runStep(ctx context.Context, g *guest, r runner, step hostrpc.Step) (incomplete bool, _ error) {
+	if step.Fetch != nil {
+		if err := b.fetch(ctx, r, step); err != nil {
+			return false, blame(ctx, r.vm, step, err)
+		}
+		return false, nil
+	}
 	if err := g.noteBootState(ctx, step); err != nil {
 		return false, r.vm.Explain(err)
 	}
@@ -42,6 +49,10 @@ func (b *Builder) runStep(ctx context.Context, g *guest, r runner, step hostrpc.
 	}
 	if err != nil {
 		return false, blame(ctx, r.vm, step, err)
+	}
+	// A new guest has nothing of a secret in the memory that is captured, and has its network again.
+	if step.Run != nil && (step.Run.NoNetwork || slices.ContainsFunc(step.Run.Mounts, func(m hostrpc.StepMount) bool { return len(m.Secret) > 0 })) {
+		g.bootFrom = step.Capture
 	}
 	return incomplete, r.vm.Capture(ctx, step.Capture, microvm.CaptureOptions{DiskOnly: true, Shared: true})
 }
@@ -77,12 +88,15 @@ func (b *Builder) act(ctx context.Context, r runner, step hostrpc.Step) error {
 	defer cancel()
 	switch {
 	case step.Copy != nil:
-		return b.copy(ctx, r.vm, *step.Copy)
+		return b.copy(ctx, r, *step.Copy)
 	case step.AddUser != nil:
 		_, err := ask(ctx, r.vm, agentapi.AddUser, agentapi.NewUser(*step.AddUser))
 		return err
 	case step.MakeWorkdir:
 		_, err := ask(ctx, r.vm, agentapi.MakeWorkdir, rpc.Empty{})
+		return err
+	case step.DropCaches:
+		_, err := ask(ctx, r.vm, agentapi.DropCaches, rpc.Empty{})
 		return err
 	}
 	return errors.New("this host does not know the step; upgrade it")
@@ -94,7 +108,7 @@ func (b *Builder) run(ctx context.Context, r runner, title string, run hostrpc.R
 		const name = "script"
 		mode := uint32(0o755)
 		script := hostrpc.Copy{Text: &run.Script, Selection: hostrpc.Selection{Sources: []string{name}}, Dest: agentapi.ScriptDir + "/", Mode: &mode}
-		if err := b.copy(ctx, r.vm, script); err != nil {
+		if err := b.copy(ctx, r, script); err != nil {
 			return err
 		}
 		argv = append(argv, agentapi.ScriptDir+"/"+name)
@@ -102,7 +116,16 @@ func (b *Builder) run(ctx context.Context, r runner, title string, run hostrpc.R
 	if len(argv) == 0 {
 		return errors.New("the command is empty")
 	}
-	cmd := envd.Command{Cmd: argv[0], Args: argv[1:], Tag: agentapi.StepTag, Timeout: stepTimeout}
+	if err := b.mount(ctx, r, run.Mounts); err != nil {
+		return err
+	}
+	if run.NoNetwork {
+		if err := r.vm.SetEgress(hostrpc.Egress{Deny: []string{"0.0.0.0/0"}}); err != nil {
+			return hostError{err}
+		}
+	}
+	r.hidden = secretLines(run.Mounts)
+	cmd := envd.Command{Cmd: argv[0], Args: argv[1:], Env: secretVariables(run.Mounts), Tag: agentapi.StepTag, Timeout: stepTimeout}
 	if run.Optional {
 		cmd.Timeout = optionalTimeout
 	}

@@ -50,6 +50,19 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 		return err
 	}
 	defer release()
+	return b.keepUpload(ctx, capture, func(spooled spoolWriter) (int64, error) {
+		size, err := spool(spooled.file, body, hostrpc.MaxUploadBytes, spooled.takeRoom)
+		if errors.As(err, new(*fs.PathError)) {
+			return 0, fmt.Errorf("keep the upload: %w", err)
+		} else if err != nil {
+			return 0, rpc.Errorf(rpc.Invalid, "the upload was refused: %v", err)
+		}
+		return size, nil
+	})
+}
+
+// keepUpload makes a durable upload of the tar that write puts in a file. Write returns the tar's size.
+func (b *Builder) keepUpload(ctx context.Context, capture string, write func(spoolWriter) (int64, error)) error {
 	if err := os.MkdirAll(b.spoolDir(), 0o700); err != nil {
 		return err
 	}
@@ -60,11 +73,9 @@ func (b *Builder) receive(ctx context.Context, capture string, body io.Reader) e
 	defer os.Remove(file.Name())
 	defer file.Close()
 	room := storageapi.FileRoom{Storage: b.host.Storage}
-	size, err := spool(file, body, hostrpc.MaxUploadBytes, func(bytes int) error { return room.Take(ctx, bytes) })
-	if errors.As(err, new(*fs.PathError)) {
-		return fmt.Errorf("keep the upload: %w", err)
-	} else if err != nil {
-		return rpc.Errorf(rpc.Invalid, "the upload was refused: %v", err)
+	size, err := write(spoolWriter{file, func(bytes int) error { return room.Take(ctx, bytes) }})
+	if err != nil {
+		return err
 	}
 	if err := file.Truncate((size/blockBytes + 1) * blockBytes); err != nil {
 		return err
@@ -191,7 +202,7 @@ func (b *Builder) digestFiles(ctx context.Context, req hostrpc.DigestRequest) ([
 
 func digest(files *index, s hostrpc.Selection) (string, error) {
 	d := digester{sha256.New()}
-	if err := filecopy.Pack(d, files, filecopy.Options{Sources: s.Sources, Literal: s.Literal}); err != nil {
+	if err := filecopy.Pack(d, files, filecopy.Select(s)); err != nil {
 		return "", err
 	}
 	return hex.EncodeToString(d.Sum(nil)), nil
@@ -201,6 +212,6 @@ func digest(files *index, s hostrpc.Selection) (string, error) {
 type digester struct{ hash.Hash }
 
 func (d digester) WriteHeader(h *tar.Header) error {
-	_, err := fmt.Fprintf(d, "%q %c %o %d %q %d\n", h.Name, h.Typeflag, h.Mode, h.Size, h.Linkname, len(h.PAXRecords))
+	_, err := fmt.Fprintf(d, "%q %c %o %d %q %q\n", h.Name, h.Typeflag, h.Mode, h.Size, h.Linkname, filecopy.Role(h))
 	return err
 }

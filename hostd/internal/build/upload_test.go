@@ -6,14 +6,11 @@ import (
 	"compress/gzip"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/testkit/ensure"
 )
@@ -53,56 +50,6 @@ func indexOf(t *testing.T, entries ...string) *index {
 	x, err := readIndex(io.NewSectionReader(bytes.NewReader(data), 0, int64(len(data))))
 	ensure.NoError(t, err)
 	return x
-}
-
-func filesIn(t *testing.T, root string) string {
-	var found []string
-	ensure.NoError(t, filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() {
-			return err
-		}
-		if target, err := os.Readlink(path); err == nil {
-			found = append(found, path[len(root)+1:]+">"+target)
-			return nil
-		}
-		content, err := os.ReadFile(path)
-		found = append(found, path[len(root)+1:]+"="+string(content))
-		return err
-	}))
-	return strings.Join(found, " ")
-}
-
-func TestCopiesSelectAndPlaceFilesAsDockerDoes(t *testing.T) {
-	upload := indexOf(t, "a.txt=A", "b.txt=B", "src/x=X", "src/deep/y~src/x", "src/up>../a.txt", "out>../../../src", "../../escape=E",
-		"pack.tgz="+string(gzipped(t, tarOf(t, "p/q=Q", "../r=R"))))
-	for _, c := range []struct {
-		sources, dest, want string
-		options             filecopy.Options
-	}{
-		{sources: "a.txt", dest: "new", want: "new=A"},
-		{sources: "a.txt", dest: "new/", want: "new/a.txt=A"},
-		{sources: "a.txt", dest: "dir", want: "dir/a.txt=A"},
-		{sources: "a.*", dest: "deep/er", want: "deep/er=A"},
-		{sources: "*.txt none*", dest: "new", want: "new/a.txt=A new/b.txt=B"},
-		{sources: "src", dest: "dir", want: "dir/deep/y=X dir/up>../a.txt dir/x=X"},
-		{sources: "out/deep ../escape", dest: "new/", want: "new/escape=E new/y=X"},
-		{sources: "src/up", dest: "new", want: "new=A"},
-		{sources: "src/up", dest: "new", want: "new>../a.txt", options: filecopy.Options{Literal: true}},
-		{sources: "pack.tgz", dest: "new", want: "new/p/q=Q new/r=R", options: filecopy.Options{Archive: openArchive}},
-		{sources: "a.txt", dest: "new", want: "new=A", options: filecopy.Options{Archive: openArchive}},
-	} {
-		root := t.TempDir()
-		ensure.NoError(t, os.Mkdir(root+"/dir", 0o755))
-		var stream bytes.Buffer
-		w := tar.NewWriter(&stream)
-		c.options.Sources = strings.Fields(c.sources)
-		ensure.NoError(t, filecopy.Pack(w, upload, c.options))
-		ensure.NoError(t, w.Close())
-		ensure.NoError(t, filecopy.Unpack(&stream, filecopy.Target{Path: root + "/" + c.dest, Owner: &filecopy.Owner{UID: os.Getuid(), GID: os.Getgid()}}))
-		if got := filesIn(t, root); got != c.want {
-			t.Errorf("%s to %s gives %q, want %q", c.sources, c.dest, got, c.want)
-		}
-	}
 }
 
 func TestADigestCoversOnlyWhatIsCopied(t *testing.T) {

@@ -19,6 +19,9 @@ const (
 // it as that capture, which no VM can start from, and answers once that is durable.
 const UploadPath = "/host/v1/uploads/"
 
+// StepVersion rises whenever a step comes to mean something else. It is part of the key of every cached step.
+const StepVersion = 3
+
 // Limits on an upload, after decompression.
 const (
 	MaxUploadBytes   = 8 << 30
@@ -77,11 +80,14 @@ type Action struct {
 	// MakeWorkdir creates Defaults.Workdir for Defaults.User, if it is missing.
 	MakeWorkdir bool     `json:"make_workdir,omitempty"`
 	AddUser     *AddUser `json:"add_user,omitempty"`
+	Fetch       *Fetch   `json:"fetch,omitempty"`
+	// DropCaches deletes what mounts of type cache have left on the disk.
+	DropCaches bool `json:"drop_caches,omitempty"`
 }
 
-// Empty reports whether the action leaves the disk alone.
+// Empty reports whether the action does nothing.
 func (a Action) Empty() bool {
-	return a.Run == nil && a.Copy == nil && !a.MakeWorkdir && a.AddUser == nil
+	return a.Run == nil && a.Copy == nil && !a.MakeWorkdir && a.AddUser == nil && a.Fetch == nil && !a.DropCaches
 }
 
 // Run runs a program. What it leaves running is killed.
@@ -90,7 +96,22 @@ type Run struct {
 	// Script, if set, is written to a temporary executable file, whose path is added to Argv.
 	Script string `json:"script,omitempty"`
 	// Optional makes a failure a line in the log, and shortens the time that the program gets.
-	Optional bool `json:"optional,omitempty"`
+	Optional bool        `json:"optional,omitempty"`
+	Mounts   []StepMount `json:"mounts,omitempty"`
+	// NoNetwork lets the program reach nothing outside the guest.
+	NoNetwork bool `json:"no_network,omitempty"`
+}
+
+// Fetch downloads a file through the guest's network, and through the proxies that the step's variables name. The step's
+// capture is not the disk, but an upload that holds the file.
+type Fetch struct {
+	URL string `json:"url"`
+	// Name is the file's name in the upload.
+	Name string `json:"name"`
+	// Checksum, if set, is "sha256:" and the digest that the file must have.
+	Checksum string `json:"checksum,omitempty"`
+	// Authorization is the value of that header. It is a secret.
+	Authorization string `json:"authorization,omitempty"`
 }
 
 // Copy copies files from one of Upload, Disk and Text.
@@ -111,13 +132,36 @@ type Copy struct {
 	Owner string `json:"owner,omitempty"`
 	// Mode, if set, replaces the permissions of all that is copied.
 	Mode *uint32 `json:"mode,omitempty"`
+	// ModeChange, if set, is a symbolic mode such as u+x, which is applied to them instead.
+	ModeChange string    `json:"mode_change,omitempty"`
+	Rules      CopyRules `json:"rules,omitempty"`
 }
+
+// CopyRules say how a copy treats what is at its destination.
+type CopyRules string
+
+const (
+	// PlainRules leave a directory that exists as it is, and give a new destination its source's owner and mode.
+	PlainRules CopyRules = ""
+	// DockerfileRules are BuildKit's. A directory below the destination gets its source's owner and mode even if it
+	// exists, and the destination itself never does. A destination that is a link is followed.
+	DockerfileRules CopyRules = "dockerfile"
+	// LinkRules are those of COPY --link. The result is as if the files were copied to an empty disk, which was then
+	// laid over this one.
+	LinkRules CopyRules = "link"
+)
 
 // Selection names files. A directory stands for its contents.
 type Selection struct {
 	Sources []string `json:"sources"`
 	// Literal turns off wildcards, and copies a source that is a symbolic link as a link.
 	Literal bool `json:"literal,omitempty"`
+	// Exact turns off wildcards alone.
+	Exact bool `json:"exact,omitempty"`
+	// Parents keeps the directories that lead to each source, from its "/./" on if it has one.
+	Parents bool `json:"parents,omitempty"`
+	// Exclude has patterns as in .dockerignore, which start at each source that is a directory.
+	Exclude []string `json:"exclude,omitempty"`
 }
 
 // AddUser creates an account with a home, if it is missing.
@@ -146,6 +190,8 @@ type BuildResult struct {
 	Incomplete []int `json:"incomplete,omitempty"`
 	// Failure is empty on success. Otherwise it names the step and holds the end of its output.
 	Failure string `json:"failure,omitempty"`
+	// StepVersion is the host's.
+	StepVersion int `json:"step_version,omitempty"`
 }
 
 // DigestRequest is the argument of DigestFiles.

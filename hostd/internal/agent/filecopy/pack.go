@@ -11,10 +11,22 @@ import (
 	"maps"
 	"path"
 	"strings"
+
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// soleRecord is the PAX record that marks a tar of a single file. The destination may then name the file itself.
-const soleRecord = "WARREN.sole"
+// roleRecord is the PAX record that says what an entry is to the copy. A file or a directory below a source has none.
+const roleRecord = "WARREN.role"
+
+const (
+	// sourceRole marks a source itself. The destination may name its copy.
+	sourceRole = "source"
+	// parentRole marks a directory that is copied only because something in it is.
+	parentRole = "parent"
+	// archiveRole marks the destination of an archive, whose entries follow with extractedRole.
+	archiveRole   = "archive"
+	extractedRole = "extracted"
+)
 
 const maxLinks = 40
 
@@ -40,100 +52,169 @@ type Writer interface {
 	WriteHeader(*tar.Header) error
 }
 
-// Options says what to pack.
+// Options says what to pack. See hostrpc.Selection.
 type Options struct {
-	Sources []string
-	// Literal turns off wildcards, and copies a source that is a symbolic link as a link.
-	Literal bool
+	Sources                 []string
+	Literal, Exact, Parents bool
+	Exclude                 []string
 	// Archive, if set, is offered each source that is a regular file. If it returns a reader, that
 	// tar's entries take the file's place.
 	Archive func(io.Reader) (*tar.Reader, error)
 }
 
+// Select returns the options for a selection.
+func Select(s hostrpc.Selection) Options {
+	return Options{Sources: s.Sources, Literal: s.Literal, Exact: s.Exact, Parents: s.Parents, Exclude: s.Exclude}
+}
+
 type packer struct {
+	Options
 	tree Tree
 	w    Writer
 	seen map[uint64]string
+	// waiting holds the directories above the present file that are written only if something in them is.
+	waiting []waitingDir
+}
+
+type waitingDir struct {
+	as    string
+	entry Entry
+}
+
+// match is a file or a directory that a source names.
+type match struct {
+	name   string
+	filter filter
 }
 
 // Pack writes the selected files. A source that is missing is an error before anything is written.
 // A wildcard may match nothing, as in Docker.
 func Pack(w Writer, tree Tree, o Options) error {
-	p := packer{tree: tree, w: w, seen: map[uint64]string{}}
-	var matches []string
+	p := packer{Options: o, tree: tree, w: w, seen: map[uint64]string{}}
+	var all []match
 	for _, source := range o.Sources {
-		name := path.Join("/", source)
-		if !o.Literal && strings.ContainsAny(name, "*?[") {
-			found, err := p.glob(name)
-			if err != nil {
-				return fmt.Errorf("the source %.200q: %w", source, err)
-			}
-			matches = append(matches, found...)
-			continue
-		}
-		if _, _, err := p.resolve(name, !o.Literal); errors.Is(err, fs.ErrNotExist) {
+		found, err := p.find(source)
+		if errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("the source %.200q was not found", source)
+		} else if err != nil {
+			return fmt.Errorf("the source %.200q: %w", source, err)
 		}
-		matches = append(matches, name)
+		all = append(all, found...)
 	}
-	for _, match := range matches {
-		if err := p.source(match, len(matches) == 1, o); err != nil {
-			return fmt.Errorf("%.200q: %w", match, err)
+	for _, m := range all {
+		if err := p.source(m); err != nil {
+			return fmt.Errorf("%.200q: %w", m.name, err)
 		}
 	}
 	return nil
 }
 
-func (p *packer) source(match string, sole bool, o Options) error {
+func hasWildcard(name string) bool { return strings.ContainsAny(name, "*?[") }
+
+// find returns what one source names.
+func (p *packer) find(source string) (found []match, err error) {
+	var pattern string
+	if p.Parents {
+		source, pattern = splitParents(source)
+	}
+	f, err := newFilter(pattern, p.Exclude)
+	if err != nil {
+		return nil, err
+	}
+	name := path.Join("/", source)
+	if !p.Literal && !p.Exact && hasWildcard(name) {
+		names, err := p.glob(name)
+		for _, name := range names {
+			found = append(found, match{name, f})
+		}
+		return found, err
+	}
+	resolved, _, err := p.resolve(name, !p.Literal)
+	if err == nil && pattern != "" && !hasWildcard(pattern) {
+		wanted := path.Join(resolved, pattern)
+		if resolved, _, err = p.resolve(wanted, false); err == nil && resolved != wanted {
+			err = errors.New("--parents cannot keep a directory that is a symbolic link")
+		}
+	}
+	return []match{{name, f}}, err
+}
+
+func (p *packer) source(m match) error {
 	clear(p.seen) // this source can replace an earlier one's file, which is then no target for a link
-	name, e, err := p.resolve(match, !o.Literal)
+	name, e, err := p.resolve(m.name, !p.Literal)
 	if errors.Is(err, fs.ErrNotExist) { // a wildcard has matched a link to nothing
-		name, e, err = p.resolve(match, false)
+		name, e, err = p.resolve(m.name, false)
 	}
 	if err != nil {
 		return err
 	}
 	if e.Header.Typeflag == tar.TypeDir {
-		if err := p.write(name, ".", e); err != nil {
+		if err := p.write(name, ".", withRole(e, sourceRole)); err != nil {
 			return err
 		}
-		return p.contents(name, ".")
+		return p.contents(name, ".", m.filter, matches{})
 	}
-	if o.Archive != nil && e.Header.Typeflag == tar.TypeReg {
-		if extracted, err := p.extract(name, o.Archive); extracted || err != nil {
+	if p.Archive != nil && e.Header.Typeflag == tar.TypeReg {
+		if extracted, err := p.extract(name); extracted || err != nil {
 			return err
 		}
 	}
-	if sole {
-		records := map[string]string{soleRecord: "1"}
-		maps.Copy(records, e.Header.PAXRecords)
-		e.Header.PAXRecords = records
-	}
-	return p.write(name, path.Base(match), e)
+	return p.write(name, path.Base(m.name), withRole(e, sourceRole))
 }
 
-func (p *packer) contents(dir, as string) error {
+func withRole(e Entry, role string) Entry {
+	records := map[string]string{}
+	maps.Copy(records, e.Header.PAXRecords)
+	records[roleRecord], e.Header.PAXRecords = role, records
+	return e
+}
+
+// Role returns what an entry that Pack has written is to the copy, which decides how Unpack treats it.
+func Role(h *tar.Header) string { return h.PAXRecords[roleRecord] }
+
+func (p *packer) contents(dir, as string, f filter, parent matches) error {
 	names, err := p.tree.List(dir)
 	if err != nil {
 		return err
 	}
 	for _, base := range names {
-		name, as := path.Join(dir, base), path.Join(as, base)
-		e, err := p.tree.Stat(name)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
-		if err == nil {
-			err = p.write(name, as, e)
-		}
-		if err == nil && e.Header.Typeflag == tar.TypeDir {
-			err = p.contents(name, as)
-		}
-		if err != nil {
+		if err := p.child(path.Join(dir, base), path.Join(as, base), f, parent); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (p *packer) child(name, as string, f filter, parent matches) error {
+	take, descend, own, err := f.match(as, parent)
+	if err != nil || !take && !descend {
+		return err
+	}
+	e, err := p.tree.Stat(name)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	isDir := e.Header.Typeflag == tar.TypeDir
+	if take {
+		for _, dir := range p.waiting {
+			if err := p.write("", dir.as, withRole(dir.entry, parentRole)); err != nil {
+				return err
+			}
+		}
+		p.waiting = nil
+		if err := p.write(name, as, e); err != nil {
+			return err
+		}
+	} else if isDir {
+		p.waiting = append(p.waiting, waitingDir{as, e})
+		defer func() { p.waiting = p.waiting[:max(len(p.waiting)-1, 0)] }()
+	}
+	if !isDir {
+		return nil
+	}
+	return p.contents(name, as, f, own)
 }
 
 func (p *packer) write(name, as string, e Entry) error {
@@ -160,40 +241,41 @@ func (p *packer) write(name, as string, e Entry) error {
 	return err
 }
 
-func (p *packer) extract(name string, archive func(io.Reader) (*tar.Reader, error)) (extracted bool, _ error) {
+func (p *packer) extract(name string) (extracted bool, _ error) {
 	f, err := p.tree.Open(name)
 	if err != nil {
 		return false, err
 	}
 	defer f.Close()
-	entries, err := archive(f)
+	entries, err := p.Archive(f)
 	if entries == nil || err != nil {
 		return false, err
 	}
-	for {
-		h, err := entries.Next()
-		switch {
-		case err != nil && !extracted:
-			return false, nil // not a tar
-		case errors.Is(err, io.EOF):
-			return true, nil
-		case err != nil:
-			return true, err
-		}
-		if extracted = true; h.Typeflag == tar.TypeXGlobalHeader {
+	h, err := entries.Next()
+	if err != nil {
+		return false, nil // not a tar
+	}
+	if err := p.write("", ".", withRole(Entry{Header: tar.Header{Typeflag: tar.TypeDir}}, archiveRole)); err != nil {
+		return true, err
+	}
+	for ; err == nil; h, err = entries.Next() {
+		if h.Typeflag == tar.TypeXGlobalHeader {
 			continue
 		}
 		if h.Format = tar.FormatPAX; h.Typeflag == tar.TypeGNUSparse {
 			h.Typeflag = tar.TypeReg
 		}
-		delete(h.PAXRecords, soleRecord)
-		if err := p.w.WriteHeader(h); err != nil {
+		if err := p.w.WriteHeader(new(withRole(Entry{Header: *h}, extractedRole).Header)); err != nil {
 			return true, err
 		}
 		if _, err := io.Copy(p.w, entries); err != nil { //nolint:gosec // the guest's disk is the bound
 			return true, err
 		}
 	}
+	if errors.Is(err, io.EOF) {
+		return true, nil
+	}
+	return true, err
 }
 
 // resolve follows links as if the tree were the root. It follows the last one only if asked.
@@ -211,7 +293,7 @@ func (p *packer) resolve(name string, follow bool) (string, Entry, error) {
 			continue
 		}
 		if links++; links > maxLinks {
-			return "", e, errors.New("too many levels of symbolic links")
+			return "", e, errLinkLoop
 		}
 		if rest = append(strings.Split(e.Header.Linkname, "/"), rest...); path.IsAbs(e.Header.Linkname) {
 			at = "/"
@@ -221,15 +303,16 @@ func (p *packer) resolve(name string, follow bool) (string, Entry, error) {
 	return at, e, err
 }
 
+// glob follows links up to the first wildcard, and none after it.
 func (p *packer) glob(pattern string) ([]string, error) {
 	if _, err := path.Match(pattern, ""); err != nil {
 		return nil, err
 	}
-	found := []string{"/"}
+	found, follow := []string{"/"}, true
 	for part := range strings.SplitSeq(pattern[1:], "/") {
 		var deeper []string
 		for _, dir := range found {
-			resolved, e, err := p.resolve(dir, true)
+			resolved, e, err := p.resolve(dir, follow)
 			if err != nil || e.Header.Typeflag != tar.TypeDir {
 				continue
 			}
@@ -246,7 +329,7 @@ func (p *packer) glob(pattern string) ([]string, error) {
 				}
 			}
 		}
-		found = deeper
+		found, follow = deeper, follow && !hasWildcard(part)
 	}
 	return found, nil
 }

@@ -12,7 +12,10 @@ import (
 	"strings"
 	"time"
 
+	mode "github.com/tonistiigi/dchapes-mode"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // Owner is a user and a group.
@@ -22,27 +25,52 @@ type Owner struct{ UID, GID int }
 type Target struct {
 	// Path is absolute. It names a single file's copy, unless it is a directory or ends in a slash.
 	Path string
-	// Owner and Mode replace those of every entry, if set. The owner also gets missing parents.
+	// Owner replaces that of every entry, if set, and also gets the destination's missing parents.
 	Owner *Owner
-	Mode  *uint32
+	// Mode replaces the mode of every entry but an archive's, if set. ModeChange, which is symbolic, changes it instead.
+	Mode       *uint32
+	ModeChange string
+	Rules      hostrpc.CopyRules
+}
+
+// isKernelDir reports whether a directory keeps its owner and mode, since a change would not reach the disk.
+func isKernelDir(dir string) bool {
+	return slices.Contains(kernelDirs, dir) || strings.HasPrefix(dir, "/dev/")
 }
 
 type unpacker struct {
 	Target
-	buf []byte
-	// made holds the directories that are new, whose times are set last.
-	made []madeDir
+	// dest is Path without its slash, and with its links resolved if the rules follow them.
+	dest string
+	// intoDir says that dest is known to be meant as a directory.
+	intoDir bool
+	change  *mode.Set
+	buf     []byte
+	// dirs holds the directories that were written, whose times are set last.
+	dirs []writtenDir
 }
 
-type madeDir struct {
+type writtenDir struct {
 	path string
 	at   time.Time
 }
 
-// Unpack applies a tar that Pack wrote. Directories are merged, and one that exists keeps its owner
-// and mode. Links to directories are followed, since /bin is often one: use it only inside a guest.
-func Unpack(r io.Reader, t Target) error {
-	u := unpacker{Target: t, buf: make([]byte, 256<<10)}
+// Unpack applies a tar that Pack wrote. Directories are merged. Where the rules do not replace a link to a directory it
+// is followed, since /bin is often one: use Unpack only inside a guest.
+func Unpack(r io.Reader, t Target) (err error) {
+	u := unpacker{Target: t, dest: path.Clean(t.Path), intoDir: strings.HasSuffix(t.Path, "/"), buf: make([]byte, 256<<10)}
+	if t.Rules == hostrpc.DockerfileRules {
+		if u.dest, err = followLinks("/", u.dest); err != nil {
+			return fmt.Errorf("write %.200q: %w", t.Path, err)
+		}
+	}
+	if t.ModeChange != "" {
+		change, err := mode.ParseWithUmask(t.ModeChange, 0)
+		if err != nil {
+			return err
+		}
+		u.change = &change
+	}
 	for entries := tar.NewReader(r); ; {
 		h, err := entries.Next()
 		if errors.Is(err, io.EOF) {
@@ -50,51 +78,109 @@ func Unpack(r io.Reader, t Target) error {
 		} else if err != nil {
 			return err
 		}
-		dest := u.place(h.Name)
-		if h.PAXRecords[soleRecord] != "" && !strings.HasSuffix(t.Path, "/") && !isDir(t.Path) {
-			dest = t.Path
+		dest, err := u.place(h.Name, h)
+		if err == nil {
+			err = u.entry(dest, h, entries)
 		}
-		if err := u.entry(dest, h, entries); err != nil {
+		if err != nil {
 			return fmt.Errorf("write %.200q: %w", dest, err)
 		}
 	}
-	for _, d := range slices.Backward(u.made) {
-		if err := setTime(d.path, d.at); err != nil {
+	for _, d := range slices.Backward(u.dirs) {
+		// A later entry of an archive may have replaced the directory's parent.
+		if err := setTime(d.path, d.at); err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
 			return err
 		}
 	}
 	return nil
 }
 
-func (u *unpacker) place(name string) string { return path.Join(u.Path, path.Join("/", name)) }
-
-func isDir(path string) bool {
-	info, err := os.Stat(path)
-	return err == nil && info.IsDir()
+// place returns where a name of the entry goes: its own, or that of the file that it is a hard link to.
+func (u *unpacker) place(name string, h *tar.Header) (string, error) {
+	name = path.Join("/", name)
+	switch h.PAXRecords[roleRecord] {
+	case sourceRole:
+		if !u.intoDir && (u.Rules == hostrpc.LinkRules || !isDir(u.dest)) {
+			return u.dest, nil
+		}
+	case extractedRole: // an archive's links lead nowhere outside the destination
+		dir, err := followLinks(u.dest, path.Dir(name))
+		return path.Join(dir, path.Base(name)), err
+	}
+	return u.within(name), nil
 }
 
+// within returns where a name is below the destination.
+func (u *unpacker) within(name string) string { return path.Join(u.dest, path.Join("/", name)) }
+
 func (u *unpacker) entry(dest string, h *tar.Header, content io.Reader) error {
-	if h.Typeflag == tar.TypeDir && isDir(dest) {
-		return nil
-	}
-	if err := u.makeParents(path.Dir(dest)); err != nil {
-		return err
-	}
-	if err := unix.Unlink(dest); errors.Is(err, unix.EISDIR) {
-		return errors.New("a file cannot replace a directory")
-	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
+	role := h.PAXRecords[roleRecord]
 	var err error
+	switch {
+	case role == archiveRole:
+		u.intoDir = true
+		return u.makeDest(dest, usualDirMode)
+	case role == extractedRole && dest == u.dest:
+		return nil
+	case role == extractedRole:
+		err = makeDirs(path.Dir(dest), usualDirMode, nil)
+	case role == sourceRole && h.Typeflag == tar.TypeDir && u.Rules != hostrpc.PlainRules:
+		u.intoDir, u.dirs = true, append(u.dirs, writtenDir{dest, h.ModTime})
+		return u.makeDest(dest, u.destMode())
+	case role == sourceRole:
+		err = u.makeDest(path.Dir(dest), u.destMode())
+	}
+	if err != nil {
+		return err
+	}
+	// Otherwise a link stands for the directory that it leads to, and no directory is removed.
+	replace := role == extractedRole || u.Rules == hostrpc.LinkRules
+	old, err := os.Lstat(dest)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		err = nil
+	case err != nil:
+	case h.Typeflag == tar.TypeDir && old.IsDir():
+		return u.mergeDir(dest, h)
+	case replace:
+		err = os.RemoveAll(dest)
+	case h.Typeflag == tar.TypeDir && isDir(dest):
+		return nil
+	case old.IsDir():
+		err = errors.New("a file cannot replace a directory")
+	default:
+		err = unix.Unlink(dest)
+	}
+	if err != nil {
+		return err
+	}
+	return u.create(dest, h, content)
+}
+
+// mergeDir applies an entry to the directory that is there already.
+func (u *unpacker) mergeDir(dest string, h *tar.Header) error {
+	switch {
+	case u.Rules == hostrpc.PlainRules || isKernelDir(dest):
+		return nil
+	case u.Rules == hostrpc.DockerfileRules && h.PAXRecords[roleRecord] == parentRole:
+		return unix.Chmod(dest, uint32(h.Mode)&0o7777) // BuildKit gives it no owner, and no --chmod
+	}
+	return u.describe(dest, h)
+}
+
+func (u *unpacker) create(dest string, h *tar.Header, content io.Reader) (err error) {
 	device := int(unix.Mkdev(uint32(h.Devmajor), uint32(h.Devminor)))
 	switch h.Typeflag {
 	case tar.TypeLink:
-		return unix.Link(u.place(h.Linkname), dest)
+		first, err := u.place(h.Linkname, h)
+		if err != nil {
+			return err
+		}
+		return unix.Link(first, dest)
 	case tar.TypeReg:
 		err = u.writeFile(dest, content)
 	case tar.TypeDir:
 		err = unix.Mkdir(dest, 0o700)
-		u.made = append(u.made, madeDir{dest, h.ModTime})
 	case tar.TypeSymlink:
 		err = unix.Symlink(h.Linkname, dest)
 	case tar.TypeFifo:
@@ -124,18 +210,15 @@ func (u *unpacker) writeFile(dest string, content io.Reader) error {
 // describe sets a file's owner, mode and attributes. The owner comes first, since changing it clears the setuid bit and
 // capabilities.
 func (u *unpacker) describe(dest string, h *tar.Header) error {
-	owner, mode := Owner{h.Uid, h.Gid}, uint32(h.Mode)
+	owner := Owner{h.Uid, h.Gid}
 	if u.Owner != nil {
 		owner = *u.Owner
-	}
-	if u.Mode != nil {
-		mode = *u.Mode
 	}
 	if err := unix.Lchown(dest, owner.UID, owner.GID); err != nil {
 		return err
 	}
 	if h.Typeflag != tar.TypeSymlink {
-		if err := unix.Chmod(dest, mode&0o7777); err != nil {
+		if err := u.setMode(dest, h); err != nil {
 			return err
 		}
 	}
@@ -147,23 +230,24 @@ func (u *unpacker) describe(dest string, h *tar.Header) error {
 			}
 		}
 	}
+	if h.Typeflag == tar.TypeDir {
+		u.dirs = append(u.dirs, writtenDir{dest, h.ModTime})
+	}
 	return setTime(dest, h.ModTime)
+}
+
+func (u *unpacker) setMode(dest string, h *tar.Header) error {
+	switch {
+	case h.PAXRecords[roleRecord] == extractedRole:
+	case u.change != nil:
+		return os.Chmod(dest, u.change.Apply(h.FileInfo().Mode()))
+	case u.Mode != nil:
+		return unix.Chmod(dest, *u.Mode&0o7777)
+	}
+	return unix.Chmod(dest, uint32(h.Mode)&0o7777)
 }
 
 func setTime(path string, at time.Time) error {
 	t := unix.Timespec{Sec: at.Unix(), Nsec: int64(at.Nanosecond())}
 	return unix.UtimesNanoAt(unix.AT_FDCWD, path, []unix.Timespec{t, t}, unix.AT_SYMLINK_NOFOLLOW)
-}
-
-func (u *unpacker) makeParents(dir string) error {
-	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	if err := u.makeParents(path.Dir(dir)); err != nil {
-		return err
-	}
-	if err := os.Mkdir(dir, 0o755); err != nil || u.Owner == nil {
-		return err
-	}
-	return os.Lchown(dir, u.Owner.UID, u.Owner.GID)
 }

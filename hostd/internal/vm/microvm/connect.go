@@ -1,0 +1,54 @@
+package microvm
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+
+	"github.com/warren-vm/warren/hostd/internal/agentapi"
+)
+
+// Connect has the guest's agent resolve an address and open a TCP connection to it, so that the guest's egress rules
+// apply. The protocol must be one in which the client speaks first.
+func (v *VM) Connect(ctx context.Context, address string) (net.Conn, error) {
+	conn, err := v.dial(ctx, agentapi.Port)
+	if err != nil {
+		return nil, err
+	}
+	stop := context.AfterFunc(ctx, func() { conn.Close() })
+	err = askToConnect(conn, address)
+	if !stop() {
+		err = ctx.Err()
+	}
+	if err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+func askToConnect(conn net.Conn, address string) error {
+	const maxReplyBytes = 4096
+	req := &http.Request{
+		Method: http.MethodGet, Host: "guest", URL: &url.URL{Path: agentapi.ConnectPath, RawQuery: url.Values{"address": {address}}.Encode()},
+		Header: http.Header{agentapi.ControlHeader: {"1"}, "Connection": {"Upgrade"}, "Upgrade": {"tcp"}},
+	}
+	if err := req.Write(conn); err != nil {
+		return err
+	}
+	res, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxReplyBytes)), req)
+	if err != nil {
+		return err
+	}
+	defer res.Body.Close()
+	if res.StatusCode == http.StatusSwitchingProtocols {
+		return nil
+	}
+	cause, _ := io.ReadAll(res.Body) // a part of it will do
+	return errors.New(strings.TrimSpace(string(cause)))
+}

@@ -153,6 +153,8 @@ linters:
             - $gostd
             - github.com/creack/pty
             - github.com/hanwen/go-fuse/v2/fuse
+            - github.com/moby/patternmatcher
+            - github.com/tonistiigi/dchapes-mode
             - github.com/vishvananda/netlink
             - github.com/warren-vm/warren/hostd/guest
             - github.com/warren-vm/warren/hostd/internal/agent # and agentapi

@@ -88,7 +88,7 @@ COPY . /app
 	if b, _ := c.rebuild(client.BuildRequest{Spec: spec}); !strings.Contains(b.Failure, "line 8 (COPY . /app) failed: its files were not uploaded") {
 		t.Errorf("without its context the build is %+v", b)
 	}
-	spec.Dockerfile += "ONBUILD RUN x\n"
+	spec.Dockerfile += "RUN --device=gpu x\n"
 	wantError(t, errOf(c.StartBuild(c.ctx, client.BuildRequest{Spec: spec})), client.ErrInvalid, "line 9")
 }
 

@@ -202,6 +202,9 @@ func (g *generator) schemaOf(typ reflect.Type) *schema {
 	if typ == reflect.TypeFor[json.RawMessage]() {
 		return &schema{Type: "object"}
 	}
+	if typ == reflect.TypeFor[[]byte]() {
+		return &schema{Type: "string", Format: "byte"}
+	}
 	switch typ.Kind() {
 	case reflect.Pointer:
 		return g.schemaOf(typ.Elem())

@@ -14,6 +14,9 @@ type BuildRequest struct {
 	Spec TemplateSpec `json:"spec"`
 	// NoCache runs every step again.
 	NoCache bool `json:"no_cache,omitempty"`
+	// Secrets has the values of the Dockerfile's secret mounts, by their IDs. They are in base64 on the wire, and are
+	// never stored or returned.
+	Secrets map[string][]byte `json:"secrets,omitempty"`
 }
 
 // StartBuild builds the template that the spec names, and creates it if there is none. Unlike

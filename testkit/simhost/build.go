@@ -46,9 +46,10 @@ func (h *Host) publish(id string, img image) {
 }
 
 // build appends each command, and in brackets each copy's source, to the disk. It fails at a command
-// that begins with "fail". The start command becomes the memory.
+// that begins with "fail". After the command "old-release" it answers as the first release did. The start
+// command becomes the memory.
 func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (result hostrpc.BuildResult, err error) {
-	h.builds = append(h.builds, req)
+	h.builds, result.StepVersion = append(h.builds, req), hostrpc.StepVersion
 	img := image{disk: "base"}
 	if req.From != "" {
 		if img, err = h.open(req.From); err != nil {
@@ -63,9 +64,13 @@ func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (
 				result.Failure = "a step failed: " + command
 				return result, nil
 			}
-			img.disk += " " + command
+			if img.disk += " " + command; command == "old-release" {
+				result.StepVersion = 0
+			}
 		} else if step.Run != nil && h.FailOptionalSteps.Load() {
 			result.Incomplete = append(result.Incomplete, i)
+		} else if step.Fetch != nil {
+			img.disk = step.Fetch.URL
 		} else if step.Copy != nil && step.Copy.Text == nil {
 			source, err := h.open(step.Copy.Upload + step.Copy.Disk)
 			if err != nil {

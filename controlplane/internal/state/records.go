@@ -127,6 +127,9 @@ type Recipe struct {
 	Context    string            `json:"context,omitempty"`
 	Target     string            `json:"target,omitempty"`
 	BuildArgs  map[string]string `json:"build_args,omitempty"`
+	// Secrets has the IDs of SecretValues, which are for this one build and are never stored.
+	Secrets      []string          `json:"secrets,omitempty"`
+	SecretValues map[string][]byte `json:"-"`
 
 	// Builder marks a recipe from E2B's template builder, which alone has the fields below.
 	Builder bool   `json:"builder,omitempty"`
@@ -145,6 +148,9 @@ type Traits struct {
 	Drives []Drive `json:"drives,omitempty"`
 	// BuildEnv holds the variables that only steps and the start and ready commands see.
 	BuildEnv map[string]string `json:"build_env,omitempty"`
+	// Shell and OnBuild are what those instructions have set, for Dockerfiles that are built on the template.
+	Shell   []string `json:"shell,omitempty"`
+	OnBuild []string `json:"on_build,omitempty"`
 	// Lineage is that of the snapshots that the template was built from.
 	Lineage Lineage `json:"lineage,omitempty"`
 }

@@ -29,6 +29,11 @@ func (s *Server) dial(w http.ResponseWriter, r *http.Request) {
 		serve.Refuse(w, http.StatusBadGateway, fmt.Sprintf("nothing in the sandbox listens on port %d: %v", port, err))
 		return
 	}
+	join(w, server)
+}
+
+// join takes over the caller's connection, and relays between it and the server until both have ended.
+func join(w http.ResponseWriter, server *net.TCPConn) {
 	defer server.Close()
 	hijacked, buffered, err := http.NewResponseController(w).Hijack()
 	if err != nil {

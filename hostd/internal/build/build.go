@@ -81,6 +81,7 @@ func (b *Builder) Build(ctx context.Context, req hostrpc.BuildRequest, emit func
 		return result, err
 	}
 	defer release()
+	result.StepVersion = hostrpc.StepVersion
 	err = b.build(ctx, req, emit, &result)
 	var made []string
 	for _, step := range req.Steps[:result.Done] {

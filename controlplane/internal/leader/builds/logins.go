@@ -9,23 +9,24 @@ import (
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// buildLogins holds the logins that callers gave for single builds. They never reach Raft or a disk.
+// buildLogins holds the logins and the secrets that callers gave for single builds. They never reach Raft or a disk.
 type buildLogins struct {
 	mu      sync.Mutex
 	byBuild map[string]buildLogin
 }
 
 type buildLogin struct {
-	login hostrpc.RegistryLogin
-	since time.Time
+	login   *hostrpc.RegistryLogin
+	secrets map[string][]byte
+	since   time.Time
 }
 
-// add keeps the build's own login, if it has one. Call it before the build is recorded.
+// add keeps the build's own login and secrets, if it has any. Call it before the build is recorded.
 func (ls *buildLogins) add(b state.Build) {
-	if login := b.Recipe.Pull.Login; login != nil {
+	if login := b.Recipe.Pull.Login; login != nil || len(b.Recipe.SecretValues) > 0 {
 		ls.mu.Lock()
 		defer ls.mu.Unlock()
-		ls.byBuild[b.ID] = buildLogin{*login, time.Now()}
+		ls.byBuild[b.ID] = buildLogin{login, b.Recipe.SecretValues, time.Now()}
 	}
 }
 
@@ -33,10 +34,15 @@ func (ls *buildLogins) add(b state.Build) {
 func (ls *buildLogins) find(buildID string) *hostrpc.RegistryLogin {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
-	if l, ok := ls.byBuild[buildID]; ok {
-		return &l.login
-	}
-	return nil
+	return ls.byBuild[buildID].login
+}
+
+// secret returns the value of one of the build's secrets.
+func (ls *buildLogins) secret(buildID, id string) ([]byte, bool) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	value, ok := ls.byBuild[buildID].secrets[id]
+	return value, ok
 }
 
 // dropEnded is the duty that forgets the logins of builds that have ended or were never recorded.

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
@@ -17,11 +16,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
-	"github.com/warren-vm/warren/internal/contract/rpc"
 )
-
-// layerVersion is part of every layer's key. Raise it when a step comes to mean something else.
-const layerVersion = 2
 
 // buildRun is one try of a build. It implements plan.Sources.
 type buildRun struct {
@@ -51,6 +46,7 @@ func (r *buildRun) run(record func(state.Capture, state.Traits) error) error {
 		return err
 	}
 	traits.BuildEnv, traits.Lineage = last.BuildEnv, r.lineage
+	traits.Shell, traits.OnBuild = last.Shell, last.OnBuild
 	if err := r.pullDrives(last); err != nil {
 		return err
 	}
@@ -198,7 +194,7 @@ func (r *buildRun) uncached(s *plan.Stage, machine hostrpc.Machine) (from string
 			continue
 		}
 		// The plan's action names no upload, so the same files count as the same in any of them.
-		meaning, err := json.Marshal([]any{layerVersion, before, machine.DiskMiB, step.Action, contents[i], r.drivesFor(s, before)})
+		meaning, err := json.Marshal([]any{hostrpc.StepVersion, before, machine.DiskMiB, step.Action, contents[i], r.drivesFor(s, before)})
 		if err != nil {
 			return "", nil, err
 		}
@@ -214,83 +210,14 @@ func (r *buildRun) uncached(s *plan.Stage, machine hostrpc.Machine) (from string
 	if len(used) > 0 {
 		err = r.hold(state.HoldForBuild{Cached: used})
 	}
+	if err == nil {
+		err = r.prepare(s, from, rest)
+	}
 	return from, rest, err
 }
 
 func (r *buildRun) layerEntry(key, capture string) state.Cached {
 	return state.Cached{Team: r.template.Team, Key: key, Capture: capture, Templates: []string{r.template.ID}, ExpiresAt: term.Now().Add(state.LayerKeptFor)}
-}
-
-// resolve gives each copy its source's capture, and returns what stands for the files that it copies.
-func (r *buildRun) resolve(s *plan.Stage) (actions []hostrpc.Action, contents []string, err error) {
-	actions, contents = make([]hostrpc.Action, len(s.Steps)), make([]string, len(s.Steps))
-	var names []string
-	readers := map[string][]int{}
-	for i, step := range s.Steps {
-		if actions[i] = step.Action; step.Copy == nil {
-			continue
-		}
-		actions[i].Copy = new(*step.Copy)
-		if step.Stage != nil {
-			if contents[i], err = r.disk(step.Stage); err != nil {
-				return nil, nil, err
-			}
-			actions[i].Copy.Disk = contents[i]
-		} else if step.Upload != "" {
-			if readers[step.Upload] == nil {
-				names = append(names, step.Upload)
-			}
-			readers[step.Upload] = append(readers[step.Upload], i)
-		}
-	}
-	for _, name := range names {
-		var steps []plan.Step
-		for _, i := range readers[name] {
-			steps = append(steps, s.Steps[i])
-		}
-		capture, digests, err := r.digest(name, steps)
-		if err != nil {
-			return nil, nil, err
-		}
-		for n, i := range readers[name] {
-			actions[i].Copy.Upload, contents[i] = capture, digests[n].Digest
-		}
-	}
-	return actions, contents, nil
-}
-
-// digest holds an upload, and returns its capture and the digest of what each step copies from it.
-func (r *buildRun) digest(name string, steps []plan.Step) (string, []hostrpc.FilesDigest, error) {
-	failed := func(step plan.Step, cause string) error {
-		return &plan.Error{Step: step.ID, Err: fmt.Errorf("%s failed: %s", step.Title, cause)}
-	}
-	upload, ok := r.term.View().Templates().Cached(r.template.Team, state.UploadKey(name))
-	if !ok {
-		return "", nil, failed(steps[0], "its files were not uploaded, or have expired")
-	}
-	upload.ExpiresAt = term.Now().Add(state.UploadKeptFor)
-	if err := r.hold(state.HoldForBuild{Cached: []state.Cached{upload}}); err != nil {
-		return "", nil, err
-	}
-	host, err := r.host("")
-	if err != nil {
-		return "", nil, err
-	}
-	req := hostrpc.DigestRequest{Upload: upload.Capture}
-	for _, step := range steps {
-		req.Selections = append(req.Selections, step.Copy.Selection)
-	}
-	digests, err := fleet.Call(r.try, r.term.Fleet, host.ID, hostrpc.DigestFiles, req)
-	if err == nil && len(digests) != len(steps) {
-		err = rpc.Errorf(rpc.Internal, "it gave %d digests for %d steps", len(digests), len(steps))
-	}
-	if err != nil {
-		return "", nil, hostwork.BuildError(host.ID, err)
-	}
-	if i := slices.IndexFunc(digests, func(d hostrpc.FilesDigest) bool { return d.Failure != "" }); i >= 0 {
-		return "", nil, failed(steps[i], digests[i].Failure)
-	}
-	return upload.Capture, digests, nil
 }
 
 // execute runs the steps on a host, and caches those that succeed even if a later one fails. If the
@@ -312,6 +239,9 @@ func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []laye
 	}
 	onOutput := func(o hostrpc.BuildOutput) { r.lines.add(stepID(o.Step), o.Title, o.Lines...) }
 	return r.work.Build(r.try, host, r.template.Team, req, onOutput, func(c state.Capture, result hostrpc.BuildResult) error {
+		if err := r.checkStepVersion(host.ID, result); err != nil && len(steps) > 0 {
+			return err
+		}
 		var made state.HoldForBuild
 		for i, step := range steps[:min(result.Done, len(steps))] {
 			if step.Capture != "" {
@@ -321,6 +251,7 @@ func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []laye
 				// The next build tries a failed optional step again, and so runs the later ones too.
 				if len(result.Incomplete) == 0 || i < result.Incomplete[0] {
 					made.Cached = append(made.Cached, r.layerEntry(step.key, step.Capture))
+					made.Cached = append(made.Cached, r.cacheMountEntries(s, step.Step)...)
 				}
 			}
 		}

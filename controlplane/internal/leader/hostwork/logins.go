@@ -94,8 +94,8 @@ func linksOfBuild(view state.View, req hostrpc.BuildRequest) (made, read state.L
 	}
 	read = made
 	for _, step := range req.Steps {
-		if step.Copy != nil && step.Copy.Disk != "" {
-			read = read.Plus(view.Images().LinksOf(step.Copy.Disk))
+		for _, disk := range step.Disks() {
+			read = read.Plus(view.Images().LinksOf(disk))
 		}
 	}
 	return made, read

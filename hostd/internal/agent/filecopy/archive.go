@@ -111,7 +111,7 @@ var ErrBadArchive = errors.New("cannot unpack the archive")
 // directories are merged and take the entry's owner and mode. With keepKinds, only a directory may
 // replace a directory, and a directory nothing else. A nil owner keeps the archive's.
 func Extract(r io.Reader, dir string, owner *Owner, keepKinds bool) error {
-	u := unpacker{Target: Target{Path: dir, Owner: owner}, buf: make([]byte, 256<<10)}
+	u := unpacker{Target: Target{Path: dir, Owner: owner}, dest: dir, buf: make([]byte, 256<<10)}
 	var dirs []*tar.Header
 	for entries := tar.NewReader(r); ; {
 		h, err := entries.Next()
@@ -120,13 +120,13 @@ func Extract(r io.Reader, dir string, owner *Owner, keepKinds bool) error {
 		} else if err != nil {
 			return fmt.Errorf("%w: %w", ErrBadArchive, err)
 		}
-		dest := u.place(h.Name)
+		dest := u.within(h.Name)
 		switch {
 		case !filepath.IsLocal("./" + h.Name), h.Typeflag == tar.TypeLink && !filepath.IsLocal("./"+h.Linkname):
 			return fmt.Errorf("%w: %.200q is outside of %.200q", ErrBadArchive, h.Name, dir)
-		case h.Typeflag == tar.TypeXGlobalHeader, h.Typeflag == tar.TypeDir && dest == u.place("."):
+		case h.Typeflag == tar.TypeXGlobalHeader, h.Typeflag == tar.TypeDir && dest == u.within("."):
 			continue
-		case dest == u.place("."):
+		case dest == u.within("."):
 			return fmt.Errorf("%w: the entry %.200q would replace the directory itself", ErrBadArchive, h.Name)
 		case h.Typeflag == tar.TypeGNUSparse: // the reader fills the holes
 			h.Typeflag = tar.TypeReg
@@ -136,6 +136,10 @@ func Extract(r io.Reader, dir string, owner *Owner, keepKinds bool) error {
 		if err := makeWay(dest, h.Typeflag == tar.TypeDir, keepKinds); err != nil {
 			return err
 		}
+		delete(h.PAXRecords, roleRecord)
+		if err := makeDirs(path.Dir(dest), usualDirMode, owner); err != nil {
+			return fmt.Errorf("write %.200q: %w", dest, err)
+		}
 		if err := u.entry(dest, h, entries); errors.Is(err, io.ErrUnexpectedEOF) {
 			return fmt.Errorf("%w: it ends inside %.200q", ErrBadArchive, h.Name)
 		} else if err != nil {
@@ -144,11 +148,11 @@ func Extract(r io.Reader, dir string, owner *Owner, keepKinds bool) error {
 	}
 	// This comes last, since making an entry changes its directory's time.
 	for _, h := range dirs {
-		if info, err := os.Lstat(u.place(h.Name)); err != nil || !info.IsDir() {
+		if info, err := os.Lstat(u.within(h.Name)); err != nil || !info.IsDir() {
 			continue // a later entry has replaced it
 		}
-		if err := u.describe(u.place(h.Name), h); err != nil {
-			return fmt.Errorf("write %.200q: %w", u.place(h.Name), err)
+		if err := u.describe(u.within(h.Name), h); err != nil {
+			return fmt.Errorf("write %.200q: %w", u.within(h.Name), err)
 		}
 	}
 	return nil

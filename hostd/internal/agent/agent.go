@@ -73,6 +73,7 @@ func Listen(config Config) (*Server, error) {
 	if s.listener, err = listen(config.Address, config.Peer, s.setIdentity); err != nil {
 		return nil, err
 	}
+	config.Processes.EtcDir = config.EtcDir
 	if s.processes, err = process.Open(config.Processes, s.accounts); err != nil {
 		return nil, errors.Join(err, s.listener.Close())
 	}

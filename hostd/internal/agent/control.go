@@ -49,7 +49,7 @@ func (s *Server) registerControl() {
 		return readMetrics()
 	})
 	agentapi.GetJournal.Handle(s.mux, func(context.Context, rpc.Empty) ([]hostrpc.Event, error) {
-		return s.processes.Journal.Events(), nil
+		return s.processes.Events(), nil
 	})
 	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
 	s.mux.HandleFunc("GET "+envd.PathTunnel, s.dial)

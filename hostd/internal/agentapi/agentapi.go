@@ -9,8 +9,8 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// Version is the version of this contract. A capture records its agent's.
-const Version = 1
+// Version is the version of this contract. A capture records its agent's. Version 2 added the entrypoint.
+const Version = 2
 
 // Every guest has the same network, in a namespace of its own, so a restore changes nothing.
 const (
@@ -69,6 +69,8 @@ type Defaults struct {
 	Workdir string `json:"workdir,omitempty"`
 	// Env is complete: hostd has merged the template's, the sandbox's and E2B_SANDBOX_ID.
 	Env map[string]string `json:"env,omitempty"`
+	// Command is nil if an earlier release made the capture, and so did not record it.
+	Command *hostrpc.ImageCommand `json:"command,omitempty"`
 }
 
 // Metrics is the reply of GetMetrics.

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"io"
 	"time"
+
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // The greeting is the first thing that hostd sends after a boot or a restore. The agent sets the clock, adds the entropy
@@ -18,8 +20,8 @@ import (
 // A greeting is GreetingMark and a field. Its reply is a field. A field is a 32-bit little-endian length and that many
 // bytes. The greeting's field holds further fields, of which later versions may add more at the end: the time in Unix
 // nanoseconds and the epoch (64 bits each), the entropy, the sandbox's ID, the user, the working directory, and the
-// variables' names and values in turn. The reply's field holds the agent's Version in one byte, and the text of its error,
-// if any.
+// variables' names and values in turn. Since version 2, the words of the ENTRYPOINT and those of the CMD follow if they are
+// known. The reply's field holds the agent's Version in one byte, and the text of its error, if any.
 const (
 	// GreetingMark cannot begin an HTTP request.
 	GreetingMark = 0
@@ -49,6 +51,15 @@ func Greet(conn io.ReadWriter, id Identity) (version int, err error) {
 	body = appendField(body, id.Entropy)
 	for _, text := range [...]string{id.SandboxID, id.User, id.Workdir, string(env)} {
 		body = appendField(body, text)
+	}
+	if c := id.Command; c != nil {
+		for _, words := range [...][]string{c.Entrypoint, c.Cmd} {
+			var list []byte
+			for _, word := range words {
+				list = appendField(list, word)
+			}
+			body = appendField(body, list)
+		}
 	}
 	if _, err := conn.Write(appendField([]byte{GreetingMark}, body)); err != nil {
 		return 0, err
@@ -107,6 +118,14 @@ func decodeIdentity(body []byte) (id Identity, err error) {
 	for env := next(&rest); env != ""; {
 		name := next(&env)
 		id.Env[name] = next(&env)
+	}
+	if rest != "" {
+		id.Command = new(hostrpc.ImageCommand)
+		for _, words := range [...]*[]string{&id.Command.Entrypoint, &id.Command.Cmd} {
+			for list := next(&rest); list != ""; {
+				*words = append(*words, next(&list))
+			}
+		}
 	}
 	return id, err
 }

@@ -38,7 +38,7 @@ func TestTheGreetingKeepsItsFormat(t *testing.T) {
 		guest := &wire{Reader: iotest.OneByteReader(strings.NewReader(version1[first:]))}
 		var got Identity
 		err := Answer(guest, []byte(version1[:first]), func(id Identity) error { got = id; return nil })
-		if err != nil || !reflect.DeepEqual(got, sample) || guest.String() != "\x01\x00\x00\x00\x01" {
+		if err != nil || !reflect.DeepEqual(got, sample) || guest.String() != "\x01\x00\x00\x00\x02" {
 			t.Errorf("with %d bytes at first, got %+v and %v, and answered %q", first, got, err, guest.String())
 		}
 	}

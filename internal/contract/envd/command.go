@@ -26,6 +26,8 @@ type Command struct {
 	// PTY, if set, runs the command on a terminal of that size.
 	PTY *Size
 	Tag string
+	// Exact and InEntrypoint are as in StartRequest.
+	Exact, InEntrypoint bool
 	// Timeout, if set, kills the command's whole process tree; Wait then returns DeadlineExceeded.
 	Timeout time.Duration
 }
@@ -48,9 +50,11 @@ func (c Client) Run(ctx context.Context, cmd Command, stdout, stderr io.Writer) 
 // Start starts a command. The end of ctx drops the stream and leaves the command running.
 func (c Client) Start(ctx context.Context, cmd Command) (*Stream, error) {
 	req := StartRequest{
-		Process: ProcessConfig{Cmd: cmd.Cmd, Args: cmd.Args, Envs: cmd.Env, Cwd: cmd.Cwd},
-		Tag:     cmd.Tag,
-		Stdin:   &cmd.Stdin,
+		Process:      ProcessConfig{Cmd: cmd.Cmd, Args: cmd.Args, Envs: cmd.Env, Cwd: cmd.Cwd},
+		Tag:          cmd.Tag,
+		Stdin:        &cmd.Stdin,
+		Exact:        cmd.Exact,
+		InEntrypoint: cmd.InEntrypoint,
 	}
 	if cmd.PTY != nil {
 		req.PTY = &PTY{Size: *cmd.PTY}
@@ -106,12 +110,17 @@ type Stream struct {
 	frames FrameReader
 }
 
-func (c Client) open(ctx context.Context, path string, header http.Header, req any) (*Stream, error) {
+// openStream calls a method that has many replies. The caller closes the response's body.
+func (c Client) openStream(ctx context.Context, path string, header http.Header, req any) (*http.Response, error) {
 	body, err := json.Marshal(req)
 	if err != nil {
 		return nil, fmt.Errorf("encode %s: %w", path, err)
 	}
-	res, err := c.do(ctx, http.MethodPost, path, header, bytes.NewReader(AppendFrame(nil, 0, body))) // the Stream owns it
+	return c.do(ctx, http.MethodPost, path, header, bytes.NewReader(AppendFrame(nil, 0, body)))
+}
+
+func (c Client) open(ctx context.Context, path string, header http.Header, req any) (*Stream, error) {
+	res, err := c.openStream(ctx, path, header, req)
 	if err != nil {
 		return nil, err
 	}
@@ -166,28 +175,34 @@ func (s *Stream) copy(w io.Writer, data []byte) error {
 }
 
 func (s *Stream) next() (ProcessEvent, error) {
-	flags, payload, err := s.frames.Next()
+	var message ProcessResponse
+	err := readMessage(s.res, &s.frames, &message)
+	return message.Event, err
+}
+
+// readMessage decodes the next message of a stream that ends only with an error, or after a message that says so.
+func readMessage(res *http.Response, frames *FrameReader, message any) error {
+	flags, payload, err := frames.Next()
 	switch {
 	case errors.Is(err, InvalidArgument):
-		return ProcessEvent{}, Errorf(Internal, "read the command's stream: %v", err)
+		return Errorf(Internal, "read the command's stream: %v", err)
 	case errors.Is(err, io.EOF):
-		return ProcessEvent{}, broken(s.res.Request.Context(), io.ErrUnexpectedEOF)
+		return broken(res.Request.Context(), io.ErrUnexpectedEOF)
 	case err != nil:
-		return ProcessEvent{}, broken(s.res.Request.Context(), err)
+		return broken(res.Request.Context(), err)
 	}
-	var message struct {
-		ProcessResponse
-		Trailer
+	var trailer Trailer
+	if flags == FlagEnd {
+		message = &trailer
 	}
-	if err := json.Unmarshal(payload, &message); err != nil {
-		return ProcessEvent{}, Errorf(Internal, "decode the command's stream: %.200v", err)
-	}
-	switch {
+	switch err := json.Unmarshal(payload, message); {
+	case err != nil:
+		return Errorf(Internal, "decode the command's stream: %.200v", err)
 	case flags != FlagEnd:
-		return message.Event, nil
-	case message.Error != nil:
-		return ProcessEvent{}, Errorf(message.Error.Code, "%s", clip(message.Error.Message))
+		return nil
+	case trailer.Error != nil:
+		return Errorf(trailer.Error.Code, "%s", clip(trailer.Error.Message))
 	default:
-		return ProcessEvent{}, Errorf(Internal, "the command's stream ended without an exit status")
+		return Errorf(Internal, "the command's stream ended without an exit status")
 	}
 }

@@ -37,6 +37,12 @@ type StartRequest struct {
 	Tag     string        `json:"tag,omitempty"`
 	// Stdin is true if absent.
 	Stdin *bool `json:"stdin,omitempty"`
+	// Exact and InEntrypoint are Warren's additions. Exact starts the command as a container runtime would: no other shell
+	// stands in for a missing /bin/bash, and USER and LOGNAME are not set.
+	Exact bool `json:"exact,omitempty"`
+	// InEntrypoint implies Exact, and makes the call FailedPrecondition unless the entrypoint runs. The command then
+	// ends soon after its own process does, even if others hold its output open.
+	InEntrypoint bool `json:"inEntrypoint,omitempty"`
 }
 
 // ProcessRequest is the request of Connect and CloseStdin.
@@ -73,6 +79,16 @@ type Exit struct {
 	Status string `json:"status"`
 	// Error is empty after success. It names the cause if the guest ran out of memory or PIDs.
 	Error string `json:"error,omitempty"`
+	// Signal is the one that killed the command. It is Warren's addition, which only a command with Exact has.
+	Signal Signal `json:"signal,omitempty"`
+}
+
+// ShellCode returns the code that a shell would report, which after a signal is 128 plus its number.
+func (e Exit) ShellCode() int {
+	if e.Signal != 0 {
+		return 128 + int(e.Signal)
+	}
+	return e.Code
 }
 
 // ProcessInfo describes a running command.

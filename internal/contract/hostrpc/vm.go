@@ -24,6 +24,9 @@ type Settings struct {
 	Egress     Egress            `json:"egress,omitzero"`
 	// Mounts are set by Start. Update leaves them as they are.
 	Mounts []Mount `json:"mounts,omitempty"`
+	// Entrypoint starts the image's ENTRYPOINT and CMD, unless the guest has done so since it booted. If they cannot
+	// start, the error is rpc.Unrunnable.
+	Entrypoint bool `json:"entrypoint,omitempty"`
 	// Lease, unless it is 0, is how long the VM may run without a renewal. See ReportReply.
 	Lease time.Duration `json:"lease,omitempty"`
 }

@@ -10,11 +10,15 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
 
 const maxSpareCgroups = 8
+
+// deathTimeout bounds the wait for killed processes, which can be stuck in the kernel.
+const deathTimeout = 2 * time.Second
 
 // cgroups gives each command a cgroup, which its children cannot leave by forking or starting a session. The groups have no
 // controllers, which makes them cheap: the limits are on their parent. With a nil *cgroups, commands get none.
@@ -24,12 +28,14 @@ type cgroups struct {
 
 	mu        sync.Mutex
 	made      int
+	killed    int // the cgroups with numbers up to this one have been killed
 	spare     []*cgroup
 	lingering []string // still in use by what an ended command left running
 	sweepAt   int
 }
 
 type cgroup struct {
+	number     int
 	path       string
 	fd, events int
 }
@@ -61,7 +67,7 @@ func (c *cgroups) take() (*cgroup, error) {
 		return g, nil
 	}
 	c.made++
-	g := &cgroup{path: filepath.Join(c.dir, strconv.Itoa(c.made))}
+	g := &cgroup{number: c.made, path: filepath.Join(c.dir, strconv.Itoa(c.made))}
 	err := os.MkdirAll(g.path, 0o755)
 	if err != nil {
 		return nil, fmt.Errorf("make the command's cgroup: %w", err)
@@ -83,7 +89,7 @@ func (c *cgroups) release(g *cgroup, reusable bool) {
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if populated, ok := counter(g.events, "populated"); ok && populated == 0 && reusable && len(c.spare) < maxSpareCgroups {
+	if populated, ok := counter(g.events, "populated"); ok && populated == 0 && reusable && g.number > c.killed && len(c.spare) < maxSpareCgroups {
 		c.spare = append(c.spare, g)
 		return
 	}
@@ -103,6 +109,42 @@ func (c *cgroups) close() {
 		c.release(g, false)
 	}
 	closeAll(c.memoryEvents, c.pidEvents)
+}
+
+// killAll kills the processes of all commands, also of ended ones, and waits until they have gone.
+func (c *cgroups) killAll() {
+	if c == nil {
+		return
+	}
+	events, err := unix.Open(filepath.Join(c.dir, "cgroup.events"), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		events = -1
+	}
+	defer closeAll(events)
+	empty := func() bool {
+		populated, ok := counter(events, "populated")
+		return ok && populated == 0
+	}
+	if empty() {
+		return
+	}
+	c.mu.Lock()
+	for _, g := range c.spare {
+		closeAll(g.fd, g.events)
+		c.lingering = append(c.lingering, g.path)
+	}
+	c.spare, c.killed = nil, c.made
+	entries, _ := os.ReadDir(c.dir) // root in the guest can have removed it
+	for _, e := range entries {
+		if e.IsDir() {
+			(&cgroup{path: filepath.Join(c.dir, e.Name())}).kill()
+		}
+	}
+	c.mu.Unlock()
+	for deadline := time.Now().Add(deathTimeout); !empty() && time.Now().Before(deadline); {
+		// The kernel reports a change of the file as urgent data.
+		_, _ = unix.Poll([]unix.PollFd{{Fd: int32(events), Events: unix.POLLPRI}}, int(time.Until(deadline).Milliseconds())+1)
+	}
 }
 
 // kill ends every process in the cgroup.

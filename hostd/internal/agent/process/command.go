@@ -16,6 +16,9 @@ import (
 // killGrace is how long a stream waits for a timed-out command to die and for its last output.
 const killGrace = 2 * time.Second
 
+// outputGrace is how long a command in an entrypoint waits, after its exit, for others that hold its output open.
+const outputGrace = 2 * time.Second
+
 // result is the part of a command that outlives it.
 type result struct {
 	pid    int
@@ -31,11 +34,18 @@ type command struct {
 	*result
 	service *Service
 	config  envd.ProcessConfig
-	stdio   *stdio
-	child   *child
-	cgroup  *cgroup
-	before  shortages
-	timer   *time.Timer
+	// exact and inEntrypoint are the request's fields of those names.
+	exact, inEntrypoint bool
+	stdio               *stdio
+	child               *child
+	cgroup              *cgroup
+	before              shortages
+	timer               *time.Timer
+
+	// Only the entrypoint has these. Its output also goes to log. onExit is called once its process has exited, and onEnd
+	// once its output has ended too.
+	log           *output
+	onExit, onEnd func()
 
 	killOnce sync.Once
 	killed   chan struct{} // closed once the agent has sent SIGKILL
@@ -44,11 +54,13 @@ type command struct {
 
 // spawn starts the process. The caller must then run supervise.
 func (s *Service) spawn(user string, req envd.StartRequest) (*command, error) {
-	l, err := plan(s.accounts, user, req.Process, req.PTY != nil)
+	req.Exact = req.Exact || req.InEntrypoint
+	l, err := plan(s.accounts, user, req)
 	if err != nil {
 		return nil, err
 	}
 	c := &command{service: s, config: req.Process, killed: make(chan struct{}), before: s.cgroups.shortages()}
+	c.exact, c.inEntrypoint = req.Exact, req.InEntrypoint
 	if c.stdio, err = openStdio(req, l.user, s.null); err != nil {
 		return nil, err
 	}
@@ -81,26 +93,32 @@ var privileged = os.Geteuid() == 0
 // and its output is closed. A terminal, a build's step, or a command that was killed, does not wait
 // for other processes that hold the output open.
 func (c *command) supervise() {
-	pumped := make(chan struct{}, len(c.stdio.sources))
-	for _, src := range c.stdio.sources {
-		go func() {
-			src.pump(c.output)
-			pumped <- struct{}{}
-		}()
-	}
+	pumped := make(chan struct{})
+	go func() {
+		defer close(pumped)
+		c.stdio.pump(c.write)
+	}()
 	<-c.child.reaped
+	if c.onExit != nil {
+		c.onExit()
+	}
 	if c.stdio.pty || c.tag == agentapi.StepTag {
 		c.stdio.cutOff()
 	}
-	killed := c.killed
-	for open := len(c.stdio.sources); open > 0; {
-		select {
-		case <-pumped:
-			open--
-		case <-killed:
-			killed = nil
-			c.stdio.cutOff()
-		}
+	var graceOver <-chan time.Time
+	if c.inEntrypoint {
+		graceOver = time.After(outputGrace)
+	}
+	survivors := true
+	select {
+	case <-pumped:
+		survivors = c.wasKilled()
+	case <-c.killed:
+	case <-graceOver:
+	}
+	if survivors {
+		c.stdio.cutOff()
+		<-pumped
 	}
 	if c.timer != nil {
 		c.timer.Stop()
@@ -108,18 +126,23 @@ func (c *command) supervise() {
 	c.exit, c.failure = c.describeExit(), c.timedOut
 	c.service.retire(c)
 	c.output.close()
+	if c.onEnd != nil {
+		c.onEnd()
+	}
 
 	// On some kernels, a cgroup that was once killed also kills what is later started in it.
 	c.service.cgroups.release(c.cgroup, c.timedOut == nil)
-	if c.wasKilled() && !c.stdio.pty {
+	if survivors && !c.stdio.pty {
 		c.stdio.closeInput()
-		var survivors sync.WaitGroup
-		for _, src := range c.stdio.sources {
-			survivors.Go(src.discard)
-		}
-		survivors.Wait()
+		c.stdio.discard()
 	}
 	c.stdio.close()
+}
+
+func (c *command) write(k kind, data []byte) {
+	if c.output.write(k, data); c.log != nil {
+		c.log.write(k, data)
+	}
 }
 
 func (c *command) wasKilled() bool {
@@ -138,6 +161,9 @@ func (c *command) describeExit() envd.Exit {
 	exit := envd.Exit{Code: status.ExitStatus(), Exited: status.Exited(), Status: "exit status " + strconv.Itoa(status.ExitStatus())}
 	if status.Signaled() {
 		exit.Status = "signal: " + status.Signal().String()
+		if c.exact {
+			exit.Signal = envd.Signal(status.Signal())
+		}
 	}
 	if exit.Code == 0 {
 		return exit

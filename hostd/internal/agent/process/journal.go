@@ -38,8 +38,10 @@ func (j *Journal) Events() []hostrpc.Event {
 }
 
 func (j *Journal) started(pid int, config envd.ProcessConfig) {
-	j.add(hostrpc.Event{PID: pid, Command: clip(strings.Join(append([]string{config.Cmd}, config.Args...), " "))})
+	j.add(hostrpc.Event{PID: pid, Command: commandLine(append([]string{config.Cmd}, config.Args...))})
 }
+
+func commandLine(argv []string) string { return clip(strings.Join(argv, " ")) }
 
 func (j *Journal) ended(pid int, exit envd.Exit) {
 	j.add(hostrpc.Event{PID: pid, Exit: &hostrpc.Exit{Code: exit.Code, Error: clip(exit.Error)}})

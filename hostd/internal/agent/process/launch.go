@@ -39,7 +39,8 @@ type launch struct {
 	dir    string
 }
 
-func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfig, onTerminal bool) (l launch, err error) {
+func plan(accounts *account.Directory, userSpec string, req envd.StartRequest) (l launch, err error) {
+	config := req.Process
 	l.argv = append([]string{config.Cmd}, config.Args...)
 	if config.Cmd == "" {
 		return l, envd.Errorf(envd.InvalidArgument, "the command is empty")
@@ -57,9 +58,12 @@ func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfi
 		return l, err
 	}
 
-	env := map[string]string{"HOME": l.user.Home, "USER": l.user.Name, "LOGNAME": l.user.Name}
-	if onTerminal {
-		env["LANG"] = "C.UTF-8" // any locale variable of the image's or the caller's wins over it
+	env := map[string]string{"HOME": l.user.Home}
+	if !req.Exact {
+		env["USER"], env["LOGNAME"] = l.user.Name, l.user.Name
+		if req.PTY != nil {
+			env["LANG"] = "C.UTF-8" // any locale variable of the image's or the caller's wins over it
+		}
 	}
 	maps.Copy(env, accounts.Defaults().Env)
 	maps.Copy(env, config.Envs)
@@ -76,13 +80,13 @@ func plan(accounts *account.Directory, userSpec string, config envd.ProcessConfi
 	}
 	slices.Sort(l.env)
 
-	if l.path, err = findProgram(config.Cmd, env["PATH"], l.dir); err != nil {
-		return l, err
-	}
-	if config.Cmd == bash {
+	if config.Cmd == bash && !req.Exact {
+		l.path, err = findShell()
 		l.argv[0] = l.path
+	} else {
+		l.path, err = findProgram(config.Cmd, env["PATH"], l.dir)
 	}
-	return l, nil
+	return l, err
 }
 
 func hasNUL(s string) bool { return strings.IndexByte(s, 0) >= 0 }
@@ -110,16 +114,18 @@ func workdir(accounts *account.Directory, user account.User, cwd string) (string
 	}
 }
 
-// findProgram searches the command's own PATH. SDKs always ask for /bin/bash, so any shell stands in for it.
-func findProgram(name, searchPath, dir string) (string, error) {
-	if name == bash {
-		for _, shell := range []string{bash, "/usr/bin/bash", "/usr/local/bin/bash", sh} {
-			if isProgram(shell) {
-				return shell, nil
-			}
+// findShell returns what stands in for /bin/bash, which SDKs always ask for.
+func findShell() (string, error) {
+	for _, shell := range []string{bash, "/usr/bin/bash", "/usr/local/bin/bash", sh} {
+		if isProgram(shell) {
+			return shell, nil
 		}
-		return "", envd.Errorf(envd.InvalidArgument, "cannot run a shell command: the image has neither %s nor %s", bash, sh)
 	}
+	return "", envd.Errorf(envd.InvalidArgument, "cannot run a shell command: the image has neither %s nor %s", bash, sh)
+}
+
+// findProgram searches the command's own PATH.
+func findProgram(name, searchPath, dir string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
 	}
@@ -131,8 +137,16 @@ func findProgram(name, searchPath, dir string) (string, error) {
 			return path, nil
 		}
 	}
-	return "", envd.Errorf(envd.InvalidArgument, "cannot run '%s': not found in PATH (%s)", name, searchPath)
+	return "", execError{envd.Errorf(envd.InvalidArgument, "cannot run '%s': not found in PATH (%s)", name, searchPath), unix.ENOENT}
 }
+
+// execError is a refusal that also matches the system's error behind it.
+type execError struct {
+	error
+	cause error
+}
+
+func (e execError) Unwrap() []error { return []error{e.error, e.cause} }
 
 func isProgram(path string) bool {
 	var stat unix.Stat_t
@@ -149,6 +163,6 @@ func (l launch) explain(err error) error {
 	case errors.Is(err, unix.E2BIG):
 		return envd.Errorf(envd.InvalidArgument, "cannot run '%s': %v (Linux allows 128 KiB for each argument or variable)", l.path, err)
 	default:
-		return envd.Errorf(envd.InvalidArgument, "cannot run '%s' as %s in '%s': %v", l.path, l.user.Name, l.dir, err)
+		return execError{envd.Errorf(envd.InvalidArgument, "cannot run '%s' as %s in '%s': %v", l.path, l.user.Name, l.dir, err), err}
 	}
 }

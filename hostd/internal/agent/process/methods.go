@@ -29,8 +29,17 @@ func (s *Service) start(ctx context.Context, call serve.Call, req envd.StartRequ
 	if len(req.Tag) > maxTagBytes {
 		return envd.Errorf(envd.InvalidArgument, "the tag exceeds %d bytes", maxTagBytes)
 	}
+	unlock := func() {}
+	if e := s.entrypoint; req.InEntrypoint {
+		e.gate.RLock()
+		if unlock = e.gate.RUnlock; !e.open {
+			unlock()
+			return envd.Errorf(envd.FailedPrecondition, "the entrypoint is not running")
+		}
+	}
 	c, err := s.spawn(call.User, req)
 	if err != nil {
+		unlock()
 		return err
 	}
 	ctx, endStream := context.WithCancelCause(ctx)
@@ -40,6 +49,7 @@ func (s *Service) start(ctx context.Context, call serve.Call, req envd.StartRequ
 	}
 	r, err := c.output.attach(0) // before anything is read, so that nothing is missed
 	s.adopt(c)
+	unlock()
 	if err != nil {
 		return err
 	}
@@ -150,9 +160,16 @@ func (s *Service) streamInput(ctx context.Context, next func() (envd.StreamInput
 	}
 }
 
+func checkSignal(signal envd.Signal) error {
+	if signal < 1 || signal > maxSignal {
+		return envd.Errorf(envd.InvalidArgument, "%d is not a signal", signal)
+	}
+	return nil
+}
+
 func (s *Service) sendSignal(_ context.Context, _ serve.Call, req envd.SignalRequest) (envd.Empty, error) {
-	if req.Signal < 1 || req.Signal > maxSignal {
-		return envd.Empty{}, envd.Errorf(envd.InvalidArgument, "%d is not a signal", req.Signal)
+	if err := checkSignal(req.Signal); err != nil {
+		return envd.Empty{}, err
 	}
 	c, err := s.find(req.Process)
 	if err != nil {

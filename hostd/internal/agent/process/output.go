@@ -3,6 +3,7 @@ package process
 import (
 	"sort"
 	"sync"
+	"time"
 
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/envd"
@@ -32,6 +33,7 @@ const (
 type chunk struct {
 	kind   kind
 	offset int64
+	at     int64  // in Unix nanoseconds, and only in a log
 	data   []byte // only ever appended to, so a reader may hold a part without the lock
 }
 
@@ -47,6 +49,8 @@ type output struct {
 	sent    int64 // the furthest that any reader has got
 	keep    int64
 	closed  bool
+	timed   bool // each write keeps its time
+	unpaced bool // no write waits for a reader
 	readers []*reader
 }
 
@@ -55,11 +59,20 @@ type reader struct {
 	output *output
 	offset int64
 	wake   chan struct{}
+	// passive says that no write waits for this reader.
+	passive bool
 }
 
 func newOutput() *output {
 	o := &output{keep: replayBytes}
 	o.room.L = &o.mu
+	return o
+}
+
+// newLog returns the output of an entrypoint, which keeps more, and with its times.
+func newLog() *output {
+	o := newOutput()
+	o.keep, o.timed = lagBytes, true
 	return o
 }
 
@@ -70,10 +83,12 @@ func (o *output) write(k kind, data []byte) {
 	for o.full() {
 		o.room.Wait()
 	}
-	if n := len(o.chunks) - 1; n >= 0 && o.chunks[n].kind == k && len(o.chunks[n].data)+len(data) <= chunkBytes {
+	if o.timed {
+		o.chunks = append(o.chunks, chunk{k, o.head, time.Now().UnixNano(), append([]byte(nil), data...)})
+	} else if n := len(o.chunks) - 1; n >= 0 && o.chunks[n].kind == k && len(o.chunks[n].data)+len(data) <= chunkBytes {
 		o.chunks[n].data = append(o.chunks[n].data, data...)
 	} else {
-		o.chunks = append(o.chunks, chunk{k, o.head, append([]byte(nil), data...)})
+		o.chunks = append(o.chunks, chunk{k, o.head, 0, append([]byte(nil), data...)})
 	}
 	o.head += int64(len(data))
 	o.trim()
@@ -84,6 +99,26 @@ func (o *output) close() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.closed = true
+	o.wakeReaders()
+}
+
+func (o *output) size() int64 {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.head
+}
+
+func (o *output) setPaced(paced bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.unpaced = !paced
+	o.room.Broadcast()
+}
+
+// wake wakes the readers, though there is no new output.
+func (o *output) wake() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
 	o.wakeReaders()
 }
 
@@ -111,10 +146,27 @@ func (o *output) attach(offset int64) (*reader, error) {
 	if offset == unsent {
 		offset = max(o.sent, o.tail())
 	}
+	return o.addReader(offset, false)
+}
+
+// attachLog is attach for the fields of an envd.FollowRequest.
+func (o *output) attachLog(from int64, paced bool) (*reader, error) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	switch from {
+	case envd.FromNow:
+		from = o.head
+	case 0:
+		from = o.tail()
+	}
+	return o.addReader(from, !paced)
+}
+
+func (o *output) addReader(offset int64, passive bool) (*reader, error) {
 	if offset < o.tail() || offset > o.head {
 		return nil, envd.Errorf(envd.OutOfRange, "cannot resume the output at byte %d: bytes %d to %d are kept", offset, o.tail(), o.head)
 	}
-	r := &reader{output: o, offset: offset, wake: make(chan struct{}, 1)}
+	r := &reader{output: o, offset: offset, wake: make(chan struct{}, 1), passive: passive}
 	o.readers = append(o.readers, r)
 	o.room.Broadcast()
 	return r, nil
@@ -143,15 +195,15 @@ func (o *output) weight(i int) int64 {
 func (o *output) full() bool {
 	waiting := false
 	for _, r := range o.readers {
-		if r.offset < o.tail() {
-			continue // it has already lost its place
+		if r.passive || r.offset < o.tail() {
+			continue // nothing waits for it, or it has already lost its place
 		}
 		if o.weight(o.index(r.offset)) < windowBytes {
 			return false
 		}
 		waiting = true
 	}
-	return waiting
+	return waiting && !o.unpaced
 }
 
 func (o *output) trim() {
@@ -187,7 +239,7 @@ func (r *reader) peek() (next chunk, last bool, err error) {
 		return chunk{}, o.closed, nil
 	}
 	c := o.chunks[i]
-	return chunk{c.kind, r.offset, c.data[r.offset-c.offset:]}, o.closed && c.end() == o.head, nil
+	return chunk{c.kind, r.offset, c.at, c.data[r.offset-c.offset:]}, o.closed && c.end() == o.head, nil
 }
 
 // advance records that n more bytes were sent.

@@ -27,6 +27,8 @@ type Config struct {
 	Cgroup string
 	// ReapOrphans makes the service wait for every child of this process, as PID 1 must.
 	ReapOrphans bool
+	// EtcDir holds the files that the start of an entrypoint can change, such as hosts.
+	EtcDir string
 }
 
 // Service owns the commands.
@@ -37,6 +39,8 @@ type Service struct {
 	reaper      *reaper
 	cgroups     *cgroups
 	null        *os.File
+	etcDir      string
+	entrypoint  *entrypoint
 	supervisors sync.WaitGroup
 
 	mu         sync.Mutex
@@ -62,7 +66,9 @@ func Open(config Config, accounts *account.Directory) (*Service, error) {
 		_ = null.Close()
 		return nil, err
 	}
-	return &Service{accounts: accounts, reaper: newReaper(config.ReapOrphans), cgroups: groups, null: null}, nil
+	return &Service{
+		accounts: accounts, reaper: newReaper(config.ReapOrphans), cgroups: groups, null: null, etcDir: config.EtcDir, entrypoint: newEntrypoint(),
+	}, nil
 }
 
 // Close kills the running commands and waits for them. No call may be in progress.
@@ -87,7 +93,12 @@ func (s *Service) Register(mux *http.ServeMux) {
 	serve.Unary(mux, envd.PathSendSignal, s.sendSignal)
 	serve.Unary(mux, envd.PathCloseStdin, s.closeStdin)
 	serve.Unary(mux, envd.PathUpdate, s.update)
+	serve.Unary(mux, envd.PathEntrypointStart, s.startEntrypoint)
+	serve.Unary(mux, envd.PathEntrypointStop, s.stopEntrypoint)
+	serve.Unary(mux, envd.PathEntrypointStatus, s.describeEntrypoint)
+	serve.ServerStream(mux, envd.PathEntrypointWatch, s.watchEntrypoint)
 	serve.Prepare[envd.ProcessResponse]()
+	serve.Prepare[envd.EntrypointStatus]()
 }
 
 func (s *Service) commands() []*command {

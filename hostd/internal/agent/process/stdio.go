@@ -4,9 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -15,15 +13,16 @@ import (
 	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
-// maxPipeBytes is the most that a pipe can hold, and so the most that an ended command has left unread.
-const maxPipeBytes = 1 << 20
-
 // stdio is the agent's side of a command's standard streams.
 type stdio struct {
 	input   *os.File // nil if the command reads /dev/null
 	sources []source
-	pty     bool
-	turn    chan struct{} // held while writing to input, so that writes do not interleave
+	// ready can be read when a source can. It is the terminal, or an epoll instance that has both pipes.
+	ready *os.File
+	pty   bool
+	turn  chan struct{} // held while writing to input, so that writes do not interleave
+
+	progress
 
 	childFDs []uintptr
 	toClose  []int // the command's side, once it has started
@@ -31,7 +30,7 @@ type stdio struct {
 
 type source struct {
 	kind kind
-	file *os.File
+	fd   int
 }
 
 func openStdio(req envd.StartRequest, user account.User, null *os.File) (*stdio, error) {
@@ -56,36 +55,40 @@ func openStdio(req envd.StartRequest, user account.User, null *os.File) (*stdio,
 	return s, nil
 }
 
-func (s *stdio) openPipes(stdin bool, null *os.File) (err error) {
+func (s *stdio) openPipes(stdin bool, null *os.File) error {
 	const readEnd, writeEnd = 0, 1
 	if !stdin {
 		s.childFDs = append(s.childFDs, null.Fd())
-	} else if s.input, err = s.pipe(writeEnd); err != nil {
-		return err
-	}
-	for _, k := range []kind{stdout, stderr} {
-		file, err := s.pipe(readEnd)
+	} else {
+		fd, err := s.pipe(writeEnd)
 		if err != nil {
 			return err
 		}
-		s.sources = append(s.sources, source{k, file})
+		s.input = os.NewFile(uintptr(fd), "pipe")
 	}
-	return nil
+	for _, k := range []kind{stdout, stderr} {
+		fd, err := s.pipe(readEnd)
+		if err != nil {
+			return err
+		}
+		s.sources = append(s.sources, source{k, fd})
+	}
+	return s.watchPipes()
 }
 
 // pipe returns one end of a new pipe, and gives the other to the command.
-func (s *stdio) pipe(ours int) (*os.File, error) {
+func (s *stdio) pipe(ours int) (int, error) {
 	var ends [2]int
 	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
-		return nil, err
+		return -1, err
 	}
 	if _, err := unix.FcntlInt(uintptr(ends[ours]), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
 		closeAll(ends[:]...)
-		return nil, err
+		return -1, err
 	}
 	s.childFDs = append(s.childFDs, uintptr(ends[1-ours]))
 	s.toClose = append(s.toClose, ends[1-ours])
-	return os.NewFile(uintptr(ends[ours]), "pipe"), nil
+	return ends[ours], nil
 }
 
 func (s *stdio) openTerminal(size envd.Size) error {
@@ -95,7 +98,7 @@ func (s *stdio) openTerminal(size envd.Size) error {
 		return err
 	}
 	s.input = os.NewFile(uintptr(master), "terminal")
-	s.sources = []source{{terminal, s.input}}
+	s.sources, s.ready = []source{{terminal, master}}, s.input
 	if err := unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0); err != nil {
 		return err
 	}
@@ -121,9 +124,14 @@ func (s *stdio) closeInput() {
 }
 
 func (s *stdio) close() {
-	s.closeInput()
+	if s.closeInput(); s.pty {
+		return
+	}
+	if s.ready != nil {
+		_ = s.ready.Close()
+	}
 	for _, src := range s.sources {
-		_ = src.file.Close()
+		closeAll(src.fd)
 	}
 }
 
@@ -172,59 +180,4 @@ func (s *stdio) write(ctx context.Context, data []byte) error {
 	default:
 		return envd.Errorf(envd.FailedPrecondition, "the command's stdin is closed; it took %d of %d bytes", n, len(data))
 	}
-}
-
-// cutOff makes each pump stop at what has been written so far, even if a writer remains.
-func (s *stdio) cutOff() {
-	for _, src := range s.sources {
-		_ = src.file.SetReadDeadline(time.Unix(1, 0)) // fails only if the pump has finished
-	}
-}
-
-var buffers = sync.Pool{New: func() any { return new([chunkBytes]byte) }}
-
-// pump copies the source to out until its last writer closes it, or until cutOff. It holds no
-// buffer while it waits.
-func (src source) pump(out *output) {
-	conn, err := src.file.SyscallConn()
-	if err != nil {
-		return
-	}
-	// copyOnce returns the number of bytes, which is 0 at the end and -1 if there are none yet.
-	copyOnce := func(fd uintptr) int {
-		buf := buffers.Get().(*[chunkBytes]byte)
-		defer buffers.Put(buf)
-		n, err := unix.Read(int(fd), buf[:])
-		for errors.Is(err, unix.EINTR) {
-			n, err = unix.Read(int(fd), buf[:])
-		}
-		if errors.Is(err, unix.EAGAIN) {
-			return -1
-		}
-		if n <= 0 {
-			return 0 // a terminal ends with EIO
-		}
-		out.write(src.kind, buf[:n])
-		return n
-	}
-	for n := 1; n > 0 && err == nil; {
-		err = conn.Read(func(fd uintptr) bool {
-			n = copyOnce(fd)
-			return n >= 0
-		})
-	}
-	if errors.Is(err, os.ErrDeadlineExceeded) {
-		_ = conn.Control(func(fd uintptr) { // fails only if the file was closed meanwhile
-			for n, total := 1, 0; n > 0 && total < maxPipeBytes; total += n {
-				n = copyOnce(fd)
-			}
-		})
-	}
-}
-
-// discard reads what survivors of a killed command still write, so that they get no SIGPIPE.
-func (src source) discard() {
-	_ = src.file.SetReadDeadline(time.Time{})
-	_, _ = io.Copy(io.Discard, src.file)
-	_ = src.file.Close()
 }

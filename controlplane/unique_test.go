@@ -1,0 +1,41 @@
+package controlplane_test
+
+import (
+	"errors"
+	"sync"
+	"testing"
+
+	"github.com/warren-vm/warren/controlplane/client"
+)
+
+func TestOnlyOneLiveSandboxGetsUniqueMetadata(t *testing.T) {
+	c := startCluster(t)
+	req := client.CreateSandboxRequest{Metadata: map[string]string{"name": "db"}, UniqueMetadata: "name"}
+	refused := func(err error) bool {
+		e, ok := errors.AsType[*client.Error](err)
+		return ok && errors.Is(err, client.ErrConflict) && e.ErrorCode == client.CodeNotUnique
+	}
+	var wg sync.WaitGroup
+	for range 8 {
+		wg.Go(func() {
+			if _, err := c.CreateSandbox(c.ctx, req); err != nil && !refused(err) {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	all := c.list()
+	if len(all) != 1 {
+		t.Fatalf("there are %d sandboxes", len(all))
+	}
+	must(c.Pause(c.ctx, all[0].ID, client.PauseRequest{}))
+	if _, err := c.CreateSandbox(c.ctx, req); !refused(err) {
+		t.Errorf("beside a paused sandbox: %v", err)
+	}
+	must(c.CreateSandbox(c.ctx, client.CreateSandboxRequest{Metadata: map[string]string{"name": "web"}, UniqueMetadata: "name"}))
+	check(t, c.DeleteSandbox(c.ctx, all[0].ID))
+	must(c.CreateSandbox(c.ctx, req))
+	if _, err := c.CreateSandbox(c.ctx, client.CreateSandboxRequest{UniqueMetadata: "name"}); !errors.Is(err, client.ErrInvalid) {
+		t.Errorf("without the key: %v", err)
+	}
+}

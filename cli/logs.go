@@ -19,8 +19,11 @@ import (
 const followInterval = time.Second
 
 func logsCommand(a *app) *cobra.Command {
-	var follow bool
+	var follow, entrypoint bool
 	cmd := a.remote("logs SANDBOX", "Show what a sandbox has run, and why it ended", func(ctx context.Context, args []string) error {
+		if entrypoint {
+			return a.entrypointOutput(ctx, args[0], follow)
+		}
 		if follow {
 			return withListHint(a.followLog(ctx, args[0]), "ls --all")
 		}
@@ -36,6 +39,7 @@ func logsCommand(a *app) *cobra.Command {
 	})
 	cmd.Long = cmd.Short + ".\n\nThe log has the sandbox's events and the start and end of each command, but no command's output."
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on until the sandbox ends; JSON is then one object a line")
+	cmd.Flags().BoolVar(&entrypoint, "entrypoint", false, "show the entrypoint's output instead; with --follow, exit with its code")
 	return cmd
 }
 

@@ -78,6 +78,7 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	flags.VarP(pairs(req.Env), "env", "e", "set a variable for every command (repeatable)")
 	flags.Var(pairs(req.Metadata), "metadata", "attach a label (repeatable)")
 	flags.Var((*mounts)(&req.Mounts), "mount", "mount a persistent volume (repeatable)")
+	flags.BoolVar(&req.Entrypoint, "entrypoint", false, "run the image's ENTRYPOINT and CMD")
 	flags.BoolVar(&req.AutoPause, "auto-pause", false, "pause at the deadline instead of ending")
 	flags.BoolVar(&req.AutoResume, "auto-resume", false, "let traffic wake the sandbox when it is paused")
 	// Unlike lists with commas, these send an empty entry on, so that the API refuses it.

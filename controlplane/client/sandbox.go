@@ -53,6 +53,8 @@ type Sandbox struct {
 	AutoResume bool              `json:"auto_resume,omitempty"`
 	Mounts     []Mount           `json:"mounts,omitempty"`
 	CreatedAt  time.Time         `json:"created_at"`
+	// Entrypoint says that the sandbox runs its image's ENTRYPOINT and CMD.
+	Entrypoint bool `json:"entrypoint,omitempty"`
 	// Dozing marks a sandbox that Warren paused by itself, and that its next request wakes.
 	Dozing bool `json:"dozing,omitempty"`
 	// Deadline is when a running sandbox is ended, or paused if AutoPause is set.
@@ -105,7 +107,16 @@ type CreateSandboxRequest struct {
 	AutoPause bool `json:"auto_pause,omitempty"`
 	// AutoResume lets traffic wake the sandbox when it is paused.
 	AutoResume bool `json:"auto_resume,omitempty"`
+	// Entrypoint starts the ENTRYPOINT and CMD of the image or the Dockerfile, with the sandbox's variables. They run once,
+	// and again after a boot from the disk. If they cannot start, the call is ErrInvalid.
+	Entrypoint bool `json:"entrypoint,omitempty"`
+	// UniqueMetadata is a key of Metadata. If a running or paused sandbox of the team has the same value for it, the call
+	// is ErrConflict, with CodeNotUnique. Forks copy metadata all the same.
+	UniqueMetadata string `json:"unique_metadata,omitempty"`
 }
+
+// CodeNotUnique is the ErrorCode of a create that its UniqueMetadata refuses.
+const CodeNotUnique = "not_unique"
 
 // CreateSandbox claims a warm sandbox or restores one, and returns once it takes commands.
 //

@@ -28,6 +28,8 @@ type TemplateSpec struct {
 	StartCommand string `json:"start_command,omitempty"`
 	// ReadyCommand is repeated until it succeeds, and then the capture is taken.
 	ReadyCommand string `json:"ready_command,omitempty"`
+	// Entrypoint makes each sandbox run the ENTRYPOINT and CMD; see [CreateSandboxRequest].
+	Entrypoint bool `json:"entrypoint,omitempty"`
 	// Drives are added to the parent's, and replace one at the same path. The limit is four in all.
 	Drives []Drive `json:"drives,omitempty"`
 
@@ -48,6 +50,7 @@ type TemplateSettings struct {
 	Env          map[string]string `json:"env,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	Entrypoint   bool              `json:"entrypoint,omitempty"`
 	// Drives leaves out any that come from a snapshot among the ancestors.
 	Drives []Drive `json:"drives,omitempty"`
 }

@@ -111,6 +111,8 @@ type Image struct {
 	Env     []string
 	User    string
 	Workdir string
+	// Entrypoint and Cmd are left out of the configuration if they are nil.
+	Entrypoint, Cmd []string
 	// Arch is this machine's if empty.
 	Arch string
 	// Docker selects Docker's media types, whose layers are gzip.
@@ -170,9 +172,13 @@ func (img Image) Manifest() Document {
 		}
 		layers, diffIDs = append(layers, described), append(diffIDs, l.DiffID)
 	}
+	settings := object{"Env": img.Env, "User": img.User, "WorkingDir": img.Workdir}
+	if img.Entrypoint != nil || img.Cmd != nil {
+		settings["Entrypoint"], settings["Cmd"] = img.Entrypoint, img.Cmd
+	}
 	config := encode(object{
 		"os": "linux", "architecture": img.Arch, "rootfs": object{"type": "layers", "diff_ids": diffIDs},
-		"config": object{"Env": img.Env, "User": img.User, "WorkingDir": img.Workdir},
+		"config": settings,
 	})
 	d.Blobs = append(d.Blobs, config)
 	d.Data = encode(object{"schemaVersion": 2, "mediaType": d.MediaType, "config": descriptor(configType, config, nil), "layers": layers})

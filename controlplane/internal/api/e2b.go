@@ -54,7 +54,7 @@ func (a e2bAPI) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		if err != nil {
 			return reply{}, err
 		}
-		sb, err := create(r, template, s)
+		sb, err := create(r, template, s, "")
 		return reply{http.StatusCreated, a.e2bSandbox(sb)}, err
 	}
 }

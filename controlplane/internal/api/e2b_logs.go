@@ -64,6 +64,10 @@ func (a e2bAPI) sandboxLog(r request) ([]sandboxLogEntry, error) {
 
 	events, err := observe(r.Context(), a.api, sb, hostrpc.Journal)
 	for _, e := range events {
+		if e.Skipped {
+			add(sb.CreatedAt, "info", "sandbox", "The image's ENTRYPOINT and CMD were not run, since the entrypoint was not asked for", map[string]string{"command": e.Command})
+			continue
+		}
 		fields := map[string]string{"pid": strconv.Itoa(e.PID)}
 		if e.Exit == nil {
 			fields["command"] = e.Command

@@ -31,6 +31,8 @@ func wireError(err error) *client.Error {
 	switch {
 	case errors.Is(err, sandboxes.ErrKeyMismatch):
 		e.Code, e.ErrorCode = http.StatusConflict, "idempotency_request_mismatch"
+	case errors.Is(err, sandboxes.ErrNotUnique):
+		e.Code, e.ErrorCode = http.StatusConflict, client.CodeNotUnique
 	case errors.Is(err, consensus.ErrUnknownOutcome):
 		e.ErrorCode = client.CodeUnknownOutcome
 	case errors.Is(err, rpc.Invalid):

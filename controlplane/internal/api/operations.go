@@ -12,8 +12,8 @@ import (
 
 // This file holds the steps that both APIs share once they have decoded a request.
 
-func create(r request, source string, settings state.Settings) (state.Sandbox, error) {
-	req := sandboxes.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings}
+func create(r request, source string, settings state.Settings, uniqueMetadata string) (state.Sandbox, error) {
+	req := sandboxes.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings, UniqueMetadata: uniqueMetadata}
 	if key := r.Header.Get("Idempotency-Key"); key != "" {
 		if !idempotencyKeyPattern.MatchString(key) {
 			return state.Sandbox{}, invalidf("Idempotency-Key must be 1 to 255 printable ASCII characters, without spaces")

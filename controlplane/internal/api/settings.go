@@ -28,7 +28,7 @@ func readSettings(req client.CreateSandboxRequest) (state.Settings, error) {
 	timeout, err := secondsOrDefault(req.TimeoutSeconds)
 	s := state.Settings{
 		Env: req.Env, Metadata: req.Metadata, Mounts: mapped(req.Mounts, readMount), Egress: readEgress(req.Egress),
-		PrivateTraffic: req.PrivateTraffic, AutoPause: req.AutoPause, AutoResume: req.AutoResume, Timeout: timeout,
+		PrivateTraffic: req.PrivateTraffic, AutoPause: req.AutoPause, AutoResume: req.AutoResume, Timeout: timeout, Entrypoint: req.Entrypoint,
 	}
 	return s, cmp.Or(err, checkSettings(s, warrenFields))
 }
@@ -40,6 +40,7 @@ func readEgress(e client.Egress) state.Egress {
 // showSettings leaves out the variables, which may be secrets.
 func showSettings(w *client.Sandbox, s state.Settings) {
 	w.Metadata, w.Mounts, w.PrivateTraffic, w.AutoPause, w.AutoResume = s.Metadata, mapped(s.Mounts, wireMount), s.PrivateTraffic, s.AutoPause, s.AutoResume
+	w.Entrypoint = s.Entrypoint
 	if e := s.Egress; !e.IsZero() {
 		w.Egress = client.Egress{NoInternet: e.NoInternet, AllowOut: e.Allow, DenyOut: e.Deny, DNSServers: e.DNSServers}
 	}

@@ -64,7 +64,7 @@ func (a sandboxAPI) createSandbox(r request, req client.CreateSandboxRequest) (r
 	if err != nil {
 		return reply{}, err
 	}
-	sb, err := create(r, req.Template, settings)
+	sb, err := create(r, req.Template, settings, req.UniqueMetadata)
 	return reply{http.StatusCreated, a.wireSandbox(sb)}, err
 }
 

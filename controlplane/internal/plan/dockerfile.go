@@ -218,8 +218,10 @@ func (t *translator) instruction(s *Stage, index int, step Step, command instruc
 		return t.copy(s, index, step, copying{CopyCommand: *c})
 	case *instructions.AddCommand:
 		return t.copy(s, index, step, fromAdd(c))
-	case *instructions.CmdCommand, *instructions.EntrypointCommand:
-		step.Title += " is not run: only the template's start command is"
+	case *instructions.CmdCommand:
+		s.setCmd(c)
+	case *instructions.EntrypointCommand:
+		s.setEntrypoint(c)
 	default:
 		step.Title += " has no effect on a template"
 	}

@@ -67,6 +67,8 @@ type Stage struct {
 	args map[string]string
 	// hasCaches says that the disk holds the files of cache mounts.
 	hasCaches bool
+	// ownCmd is the stage's last CMD.
+	ownCmd []string
 }
 
 // Source is where a copy's files come from. It has one of its fields, or none if the copy has its own text.

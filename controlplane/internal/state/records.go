@@ -121,6 +121,7 @@ type Recipe struct {
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
 	Drives       []Drive           `json:"drives,omitempty"`
+	Entrypoint   bool              `json:"entrypoint,omitempty"`
 
 	// Dockerfile names its own base. Context is the name of the upload that it copies from.
 	Dockerfile string            `json:"dockerfile,omitempty"`
@@ -146,6 +147,8 @@ type Traits struct {
 	ReadyCommand string            `json:"ready_command,omitempty"`
 	// Drives describes those that the captures carry, as far as recipes have named them.
 	Drives []Drive `json:"drives,omitempty"`
+	// Entrypoint sets Settings.Entrypoint for each of the template's sandboxes.
+	Entrypoint bool `json:"entrypoint,omitempty"`
 	// BuildEnv holds the variables that only steps and the start and ready commands see.
 	BuildEnv map[string]string `json:"build_env,omitempty"`
 	// Shell and OnBuild are what those instructions have set, for Dockerfiles that are built on the template.
@@ -313,6 +316,8 @@ type Settings struct {
 	Metadata map[string]string `json:"metadata,omitempty"`
 	Egress   Egress            `json:"egress,omitzero"`
 	Mounts   []Mount           `json:"mounts,omitempty"`
+	// Entrypoint runs the image's ENTRYPOINT and CMD, once after each boot.
+	Entrypoint bool `json:"entrypoint,omitempty"`
 	// PrivateTraffic puts the guest's ports behind a traffic token.
 	PrivateTraffic bool   `json:"private_traffic,omitempty"`
 	MaskHost       string `json:"mask_host,omitempty"`

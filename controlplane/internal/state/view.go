@@ -219,6 +219,11 @@ func (v View) SandboxesIn(phase Phase) iter.Seq[Sandbox] {
 	return sandboxes.under(v.txn, byPhase, string(phase)+"/")
 }
 
+// TeamSandboxesIn is SandboxesIn for one team.
+func (v View) TeamSandboxesIn(team string, phase Phase) iter.Seq[Sandbox] {
+	return sandboxes.under(v.txn, byPhase, key(string(phase), team)+"/")
+}
+
 // SandboxesOf yields the pool's sandboxes in a phase other than Ended.
 func (v View) SandboxesOf(p Pool, phase Phase) iter.Seq[Sandbox] {
 	return sandboxes.where(v.txn, byPhase, key(string(phase), p.Team, p.TemplateID))

@@ -163,7 +163,7 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 	if from == "" {
 		from = req.Capture + importSuffix
 		defer b.forget(ctx, from)
-		meta := microvm.Meta{Machine: hostrpc.Machine{DiskMiB: hostrpc.BaseDiskMiB}, Defaults: agentapi.Defaults{User: baseUser}}
+		meta := microvm.Meta{Machine: hostrpc.Machine{DiskMiB: hostrpc.BaseDiskMiB}, Defaults: agentapi.Defaults{User: baseUser, Command: &hostrpc.ImageCommand{}}}
 		_, err := storageapi.Import.Call(ctx, b.host.Storage, storageapi.ImportRequest{Capture: from, Path: b.baseImage, Meta: meta.Encode()})
 		if err != nil {
 			return nil, fmt.Errorf("import the base image: %w", err)

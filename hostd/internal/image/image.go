@@ -156,7 +156,7 @@ func (c *Converter) Configure(ctx context.Context, req hostrpc.ConfigureImageReq
 	}
 	// Dropping the usage marks the disk as one that must not be mounted for further conversion, like a guest's capture.
 	meta.Usage = nil
-	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env}
+	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env, Command: req.Config.Command()}
 	if err := c.derive(ctx, req.Parent, req.Capture, &meta, func(string) error { return nil }); err != nil {
 		return hostrpc.ConvertResult{}, err
 	}

@@ -35,7 +35,7 @@ func (c *Converter) Link(ctx context.Context, req hostrpc.LinkRequest) (result h
 	}
 	var meta diskMeta
 	meta.Machine.DiskMiB = int(disk.DiskBytes >> 20)
-	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env}
+	meta.Defaults = agentapi.Defaults{User: req.Config.User, Workdir: req.Config.Workdir, Env: req.Config.Env, Command: req.Config.Command()}
 	if _, err := storageapi.Compose.Call(ctx, c.storage, storageapi.ComposeRequest{Capture: req.Capture, From: bare, Meta: meta.encode()}); err != nil {
 		return result, storageError(err)
 	}

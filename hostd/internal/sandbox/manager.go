@@ -140,7 +140,7 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 	source.Meta.FreshFrom = ""
 	vm, err := m.cfg.Host.Start(ctx, microvm.Spec{
 		Source: source, Boot: req.Boot, Shared: req.Shared, Egress: req.Egress,
-		Guest: microvm.Guest{VM: req.VM, Env: guestEnv(req.VM, req.Settings), Mounts: req.Mounts},
+		Guest: microvm.Guest{VM: req.VM, Env: guestEnv(req.VM, req.Settings), Mounts: req.Mounts, Entrypoint: req.Entrypoint},
 	})
 	started(vm)
 	if err != nil {
@@ -239,14 +239,16 @@ func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 		}
 		in.touch()
 		env := guestEnv(req.VM, req.Settings)
-		if maps.Equal(env, in.env) {
-			return nil
+		if !maps.Equal(env, in.env) {
+			in.env = nil // unknown if the call fails
+			if err := vm.Configure(context.WithoutCancel(ctx), env); err != nil {
+				return err
+			}
+			in.env = env
 		}
-		in.env = nil // unknown if the call fails
-		if err := vm.Configure(context.WithoutCancel(ctx), env); err != nil {
-			return err
+		if req.Entrypoint {
+			return vm.RunEntrypoint(context.WithoutCancel(ctx))
 		}
-		in.env = env
 		return nil
 	})
 }

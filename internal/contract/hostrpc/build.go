@@ -35,6 +35,8 @@ type Defaults struct {
 	// Workdir is the user's home if empty. A relative one starts there.
 	Workdir string            `json:"workdir,omitempty"`
 	Env     map[string]string `json:"env,omitempty"`
+	// Command is nil if an earlier release made the capture, and so did not record it.
+	Command *ImageCommand `json:"command,omitempty"`
 }
 
 // BuildRequest is the argument of Build.

@@ -34,6 +34,8 @@ type Event struct {
 	// Command is the beginning of the command line. It is set for a start, and Exit for an end.
 	Command string `json:"command,omitempty"`
 	Exit    *Exit  `json:"exit,omitempty"`
+	// Skipped marks the image's entrypoint if it was never started. Such an event has only Command.
+	Skipped bool `json:"skipped,omitempty"`
 }
 
 // Exit is how a command ended.

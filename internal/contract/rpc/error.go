@@ -22,6 +22,7 @@ const (
 	Damaged     Code = "damaged"     // stored data is missing or corrupt, for good
 	Unloadable  Code = "unloadable"  // the VMM refused a capture that storage served without a fault
 	Unmountable Code = "unmountable" // the guest refused to mount a volume at a path
+	Unrunnable  Code = "unrunnable"  // the guest could not start its entrypoint
 	Internal    Code = "internal"    // anything else
 )
 

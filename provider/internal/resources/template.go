@@ -39,6 +39,7 @@ type templateModel struct {
 	Run          types.List   `tfsdk:"run"`
 	StartCommand types.String `tfsdk:"start_command"`
 	ReadyCommand types.String `tfsdk:"ready_command"`
+	Entrypoint   types.Bool   `tfsdk:"entrypoint"`
 	Drives       types.List   `tfsdk:"drives"`
 	// BuildID is null if the other fields describe no build that succeeded.
 	BuildID types.String `tfsdk:"build_id"`
@@ -113,6 +114,10 @@ func templateAttributes() map[string]schema.Attribute {
 		},
 		"ready_command": schema.StringAttribute{
 			MarkdownDescription: "A shell command that is repeated until it succeeds, for up to ten minutes. Then the capture is taken.",
+			Optional:            true,
+		},
+		"entrypoint": schema.BoolAttribute{
+			MarkdownDescription: "Whether each sandbox runs the `ENTRYPOINT` and `CMD` of the image or the Dockerfile when it is created, with its own variables. A child of such a template does too.",
 			Optional:            true,
 		},
 		"drives": drivesAttribute(),
@@ -197,6 +202,7 @@ func (m templateModel) spec() client.TemplateSpec {
 		Run:          stringsOf(m.Run),
 		StartCommand: m.StartCommand.ValueString(),
 		ReadyCommand: m.ReadyCommand.ValueString(),
+		Entrypoint:   m.Entrypoint.ValueBool(),
 		Drives:       drivesSpec(m.Drives),
 	}
 }
@@ -221,6 +227,7 @@ func (m templateModel) from(t client.Template) templateModel {
 	m.MemoryMB = optionalInt(m.MemoryMB, t.Spec.MemoryMB)
 	m.DiskMB = optionalInt(m.DiskMB, t.Spec.DiskMB)
 	m.Env = optionalMap(m.Env, t.Spec.Env)
+	m.Entrypoint = optionalBool(m.Entrypoint, t.Spec.Entrypoint)
 	m.Drives = optionalDrives(m.Drives, t.Spec.Drives)
 	m.Run = optionalList(m.Run, t.Spec.Run)
 	m.StartCommand = optionalString(m.StartCommand, t.Spec.StartCommand)

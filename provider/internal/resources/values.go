@@ -29,6 +29,13 @@ func optionalString(prior types.String, value string) types.String {
 	return types.StringValue(value)
 }
 
+func optionalBool(prior types.Bool, value bool) types.Bool {
+	if !value && !prior.Equal(types.BoolValue(false)) {
+		return types.BoolNull()
+	}
+	return types.BoolValue(value)
+}
+
 func optionalInt(prior types.Int64, value int) types.Int64 {
 	if value == 0 && !prior.Equal(types.Int64Value(0)) {
 		return types.Int64Null()

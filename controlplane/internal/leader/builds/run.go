@@ -45,6 +45,9 @@ func (r *buildRun) run(record func(state.Capture, state.Traits) error) error {
 	if err != nil {
 		return err
 	}
+	if traits.Entrypoint && len(last.Defaults.Command.Argv()) == 0 {
+		return errors.New("entrypoint is set, but the template has no ENTRYPOINT and no CMD; if an earlier release built its parent, build that again")
+	}
 	traits.BuildEnv, traits.Lineage = last.BuildEnv, r.lineage
 	traits.Shell, traits.OnBuild = last.Shell, last.OnBuild
 	if err := r.pullDrives(last); err != nil {

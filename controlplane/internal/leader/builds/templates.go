@@ -53,6 +53,7 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 		Env:          launch.MergeEnv(parent.Env, r.Env),
 		StartCommand: cmp.Or(r.StartCommand, parent.StartCommand),
 		ReadyCommand: cmp.Or(r.ReadyCommand, parent.ReadyCommand),
+		Entrypoint:   r.Entrypoint || parent.Entrypoint,
 	}
 	if t.Machine.DiskMiB < parent.Machine.DiskMiB {
 		return t, rpc.Errorf(rpc.Invalid, "disk_mb is %d, and cannot be less than the parent's %d", t.Machine.DiskMiB, parent.Machine.DiskMiB)
@@ -127,7 +128,7 @@ func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
 		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder && slices.Equal(a.Drives, b.Drives) &&
 		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs) &&
-		a.FreeDiskMiB == b.FreeDiskMiB && slices.EqualFunc(a.Steps, b.Steps, sameStep)
+		a.Entrypoint == b.Entrypoint && a.FreeDiskMiB == b.FreeDiskMiB && slices.EqualFunc(a.Steps, b.Steps, sameStep)
 }
 
 func sameStep(a, b state.Step) bool {

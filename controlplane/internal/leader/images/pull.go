@@ -253,7 +253,7 @@ func (p *pull) watch(ctx context.Context, req hostrpc.ConvertRequest, say func(s
 func (p *pull) record(ctx context.Context, records []string) (state.Capture, error) {
 	top, _ := p.term.View().Images().Layer(p.keys[len(p.keys)-1])
 	config := p.image.Config
-	content := p.linkedContent(imageref.Hash(p.team, p.host.Class.Arch, top.Key, config.Env, config.User, config.Workdir))
+	content := p.linkedContent(imageref.Hash(p.team, p.host.Class.Arch, top.Key, config.Env, config.User, config.Workdir, config.Entrypoint, config.Cmd))
 	unlock, err := p.locks.Lock(ctx, p.term, "image disk "+content)
 	if err != nil {
 		return state.Capture{}, err

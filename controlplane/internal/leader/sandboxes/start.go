@@ -57,6 +57,8 @@ type CreateRequest struct {
 	// IdempotencyKey is optional. RequestHash tells a repeat from another request with the same key.
 	IdempotencyKey string
 	RequestHash    string
+	// UniqueMetadata is optional. It is a key of the metadata, whose value no other live sandbox of the team may have.
+	UniqueMetadata string
 }
 
 // Create returns a running sandbox: a warm one if its template has a pool, or else a new one.
@@ -75,9 +77,14 @@ func (o *Owner) Create(ctx context.Context, req CreateRequest) (sb state.Sandbox
 		case earlier.Phase == state.Ended:
 			return state.Sandbox{}, ErrKeySpent
 		default:
-			return earlier, nil
+			return earlier, o.repeatEntrypoint(earlier)
 		}
 	}
+	release, err := o.holdUnique(ctx, req)
+	if err != nil {
+		return state.Sandbox{}, err
+	}
+	defer release()
 	if req.Settings.Mounts, err = resolveMounts(o.term.View(), req.Team, req.Settings.Mounts); err != nil {
 		return state.Sandbox{}, err
 	}
@@ -90,6 +97,7 @@ func (o *Owner) Create(ctx context.Context, req CreateRequest) (sb state.Sandbox
 		} else if err != nil {
 			return state.Sandbox{}, err
 		}
+		req.Settings.Entrypoint = req.Settings.Entrypoint || src.Template.Active.Traits.Entrypoint
 		trace.Mark(o.term.Ctx, "queue")
 		if sb, err = o.claim(src, req); errors.Is(err, errNoneWarm) {
 			sb, err = o.createFrom(queue, src, req)
@@ -245,7 +253,7 @@ func (o *Owner) place(queue context.Context, sb *state.Sandbox, la launch.Spec) 
 			return nil
 		}
 		switch failure = term.HostError("start the sandbox", last, err); {
-		case errors.Is(err, rpc.Unmountable):
+		case errors.Is(err, rpc.Unmountable), errors.Is(err, rpc.Unrunnable):
 			return rpc.Errorf(rpc.Invalid, "%v", err)
 		case fleet.Broken(err) && broken+1 < fleet.MaxTries && o.term.Ctx.Err() == nil:
 			broken, refused, failure = broken+1, nil, nil
@@ -386,9 +394,9 @@ func (o *Owner) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, er
 	sb.Settings, sb.IdempotencyKey, sb.RequestHash = req.Settings, req.IdempotencyKey, req.RequestHash
 
 	// Either call also shows that the VM is alive.
-	update := o.vms.NeedsUpdate(warm, sb)
+	update := o.vms.NeedsUpdate(warm, withoutEntrypoint(sb))
 	if update {
-		err = o.vms.Update(sb)
+		err = o.vms.Update(withoutEntrypoint(sb))
 	} else if status, inspectErr := o.vms.Inspect(sb); inspectErr != nil {
 		return sb, inspectErr
 	} else if status.End != nil {
@@ -399,6 +407,8 @@ func (o *Owner) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, er
 		handOver(&sb, sb.Timeout)
 		if err = o.term.Commit(state.ClaimSandbox{Sandbox: sb}); err != nil && update {
 			o.vms.SetUnsynced(sb.ID, true) // it has settings that the next claimant must not get
+		} else if err == nil {
+			err = o.runEntrypoint(sb)
 		}
 		return sb, err
 	}

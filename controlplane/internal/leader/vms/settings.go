@@ -21,7 +21,7 @@ const maxRuleUpdates = 16
 // SettingsOf returns what the sandbox's host is told of its settings. Starts, claims and updates all
 // send this, so it is the one place to pass on a new setting.
 func SettingsOf(view state.View, sb state.Sandbox) hostrpc.Settings {
-	s := hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: launch.EgressOf(view, sb), Lease: sb.Lease}
+	s := hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: launch.EgressOf(view, sb), Lease: sb.Lease, Entrypoint: sb.Entrypoint}
 	for _, m := range sb.Mounts {
 		s.Mounts = append(s.Mounts, hostrpc.Mount{Volume: m.Volume, Path: m.Path})
 	}

@@ -55,6 +55,8 @@ type Guest struct {
 	// Env is added to the template's variables.
 	Env    map[string]string
 	Mounts []hostrpc.Mount
+	// Entrypoint is hostrpc.Settings' field of that name.
+	Entrypoint bool
 }
 
 // Start returns a VM whose agent has taken its identity. The error is rpc.Unloadable if the VMM
@@ -110,7 +112,10 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		}
 		trace.Mark(ctx, "identity")
 		defer trace.Mark(ctx, "mounts")
-		return v.mountVolumes(ctx, spec.Guest)
+		if err := v.mountVolumes(ctx, spec.Guest); err != nil || !spec.Guest.Entrypoint {
+			return err
+		}
+		return v.runEntrypoint(ctx)
 	})
 	if err != nil {
 		defer v.Destroy()

@@ -152,7 +152,7 @@ func (t *translator) from(i int) (*Stage, error) {
 		return nil, err
 	}
 	s := new(*parent)
-	s.Parent, s.Steps = parent, nil
+	s.Parent, s.Steps, s.ownCmd = parent, nil, nil
 	s.Defaults.Env, s.BuildEnv, s.args = merge(parent.Defaults.Env), merge(parent.BuildEnv), merge(parent.args)
 	// The parent's arguments carry over, but a variable that one of them hid is in force again.
 	maps.DeleteFunc(s.args, func(name, _ string) bool {

@@ -5,6 +5,8 @@ import (
 	"bytes"
 	"fmt"
 	"strings"
+
+	"github.com/warren-vm/warren/internal/machine/modules"
 )
 
 // ModulesDir holds the uncompressed modules. Loading them in name order satisfies their dependencies.
@@ -13,8 +15,12 @@ const ModulesDir = "/modules"
 // Build returns an uncompressed cpio archive that holds program as /init, /dev/console, and the
 // named modules of tree (a /lib/modules/RELEASE) with all that they need. Equal input gives equal
 // bytes.
-func Build(program []byte, tree string, modules ...string) ([]byte, error) {
-	paths, err := loadOrder(tree, modules)
+func Build(program []byte, tree string, names ...string) ([]byte, error) {
+	index, err := modules.Read(tree)
+	if err != nil {
+		return nil, err
+	}
+	paths, err := index.LoadOrder(names...)
 	if err != nil {
 		return nil, err
 	}
@@ -29,7 +35,7 @@ func Build(program []byte, tree string, modules ...string) ([]byte, error) {
 		if err != nil {
 			return nil, err
 		}
-		a.add(entry{name: fmt.Sprintf("%s/%02d-%s.ko", dir, i, moduleName(path)), mode: modeFile | 0o644, data: data})
+		a.add(entry{name: fmt.Sprintf("%s/%02d-%s.ko", dir, i, modules.Name(path)), mode: modeFile | 0o644, data: data})
 	}
 	a.add(entry{name: "TRAILER!!!"})
 	return a.buf.Bytes(), nil

@@ -51,10 +51,15 @@ func Run(log *slog.Logger) (*Machine, error) {
 	if err := mountRoot(device); err != nil {
 		return nil, err
 	}
+	kernelDir, err := keepKernelDir()
+	if err != nil {
+		return nil, fmt.Errorf("keep the kernel's modules: %w", err)
+	}
+	defer unix.Close(kernelDir)
 	if err := switchRoot(); err != nil {
 		return nil, fmt.Errorf("switch to the root drive: %w", err)
 	}
-	if err := mountSystem(log); err != nil {
+	if err := mountSystem(log, kernelDir); err != nil {
 		return nil, err
 	}
 	if err := configureNetwork(); err != nil {
@@ -83,17 +88,12 @@ func parameter(cmdline, name string) (value string) {
 	return value
 }
 
-// loadModules loads the initramfs's kernel modules. A failure is only logged, since the kernel may not need the module. If
+// loadModules loads the modules that every boot needs. A failure is only logged, since the kernel may not need the module. If
 // a device stays missing, the step that waits for it fails.
 func loadModules(log *slog.Logger) {
 	paths, _ := filepath.Glob(agentapi.ModulesDir + "/*.ko") // sorted; the pattern is valid
 	for _, path := range paths {
-		fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		if err == nil {
-			err = unix.FinitModule(fd, "", 0)
-			_ = unix.Close(fd)
-		}
-		if err != nil && !errors.Is(err, unix.EEXIST) && !errors.Is(err, unix.ENODEV) {
+		if err := insertModule(path); err != nil && !errors.Is(err, unix.ENODEV) {
 			log.Warn("cannot load a kernel module", "path", path, "error", err)
 		}
 	}

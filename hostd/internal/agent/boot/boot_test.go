@@ -3,6 +3,7 @@ package boot
 import (
 	"encoding/binary"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/warren-vm/warren/testkit/ensure"
@@ -35,6 +36,15 @@ func TestEtcKeepsHostsAndReplacesALinkedResolver(t *testing.T) {
 		if got, err := os.ReadFile(etc + "/" + name); err != nil || string(got) != want {
 			t.Errorf("%s: %q, %v; want %q", name, got, err, want)
 		}
+	}
+}
+
+func TestLoginLimitsYieldToTheImagesOwn(t *testing.T) {
+	dir := t.TempDir()
+	ensure.NoError(t, os.WriteFile(dir+"/limits.conf", []byte("#* hard nofile 1\n* soft nofile 4096\nroot - nproc 99\n"), 0o644), writeLoginLimits(dir))
+	_, got, _ := strings.Cut(string(ensure.Value(os.ReadFile(dir+"/limits.d/00-warren.conf"))), "\n")
+	if want := "* hard nofile 1048576\n* soft nproc unlimited\n* hard nproc unlimited\nroot soft nofile 65536\nroot hard nofile 1048576\n"; got != want {
+		t.Errorf("got %q, want %q", got, want)
 	}
 }
 

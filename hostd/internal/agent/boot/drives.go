@@ -46,8 +46,10 @@ func MakeMountPoint(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if strings.Contains(string(table), " "+mountTableEscapes.Replace(target)+"/") {
-		return "", fmt.Errorf("it leads to %s, where it would hide another drive or volume", target)
+	for line := range strings.Lines(string(table)) {
+		if f := strings.Fields(line); len(f) > 1 && f[0] != modulesSource && strings.HasPrefix(f[1], mountTableEscapes.Replace(target)+"/") {
+			return "", fmt.Errorf("it leads to %s, where it would hide another drive or volume", target)
+		}
 	}
 	return target, nil
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
@@ -28,7 +29,36 @@ func writeEtc(dir string) error {
 	if info, err := os.Stat(filepath.Join(dir, "profile.d")); err == nil && info.IsDir() {
 		errs = append(errs, replaceFile(filepath.Join(dir, "profile.d", "00-warren-path.sh"), process.ProfileScript))
 	}
-	return errors.Join(errs...)
+	return errors.Join(append(errs, writeLoginLimits(filepath.Join(dir, "security")))...)
+}
+
+// writeLoginLimits keeps the limits of commands in force under sudo, su and sshd, where PAM would lower them. PAM reads
+// this file after limits.conf, so it leaves out what the image has chosen there.
+func writeLoginLimits(dir string) error {
+	own, err := os.ReadFile(filepath.Join(dir, "limits.conf"))
+	if err != nil {
+		return nil // the image has no PAM
+	}
+	chosen := map[[3]string]bool{}
+	for line := range strings.Lines(string(own)) {
+		if f := strings.Fields(line); len(f) >= 4 {
+			chosen[[3]string(f)] = true
+		}
+	}
+	text := "# Written by Warren at boot. To override it, add a file to this directory.\n"
+	for _, who := range []string{"*", "root"} { // on Debian, * leaves out root
+		for _, l := range [][3]string{
+			{"soft", "nofile", strconv.Itoa(OpenFiles)}, {"hard", "nofile", strconv.Itoa(MaxOpenFiles)}, {"soft", "nproc", "unlimited"}, {"hard", "nproc", "unlimited"},
+		} {
+			if !chosen[[3]string{who, l[0], l[1]}] && !chosen[[3]string{who, "-", l[1]}] {
+				text += who + " " + strings.Join(l[:], " ") + "\n"
+			}
+		}
+	}
+	if err := os.MkdirAll(filepath.Join(dir, "limits.d"), 0o755); err != nil {
+		return err
+	}
+	return replaceFile(filepath.Join(dir, "limits.d", "00-warren.conf"), text)
 }
 
 // completeHosts adds the names that programs such as sudo would otherwise ask DNS for.

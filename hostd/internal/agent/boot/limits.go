@@ -20,9 +20,15 @@ const (
 	reservedPIDs        = 512
 )
 
+// The soft and the hard limit on each process's open files.
+const (
+	OpenFiles    = 1 << 16
+	MaxOpenFiles = 1 << 20
+)
+
 func setLimits(log *slog.Logger) error {
 	for resource, limit := range map[int]syscall.Rlimit{
-		unix.RLIMIT_NOFILE: {Cur: 1 << 16, Max: 1 << 20},
+		unix.RLIMIT_NOFILE: {Cur: OpenFiles, Max: MaxOpenFiles},
 		// Only the cgroup limits PIDs. Unlike this limit it counts refused forks, so a command's error can report them.
 		unix.RLIMIT_NPROC: {Cur: unix.RLIM_INFINITY, Max: unix.RLIM_INFINITY},
 	} {
@@ -36,7 +42,7 @@ func setLimits(log *slog.Logger) error {
 	// A kernel built without one of these features still makes a working guest.
 	if err := errors.Join(
 		limitMemory(),
-		guardAgainstThrashing(log),
+		guardAgainstThrashing(log, WorkloadCgroup+"/memory.pressure", workloadExhausted),
 		limitPIDs(),
 		writeSetting("/proc/sys/fs/inotify/max_user_instances", "1024"),
 		writeSetting("/proc/sys/fs/inotify/max_user_watches", "524288"),

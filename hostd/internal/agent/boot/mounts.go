@@ -57,14 +57,21 @@ func mountPoint(path string) error {
 	return os.MkdirAll(path, 0o755)
 }
 
-func mountSystem(log *slog.Logger) error {
+func mountSystem(log *slog.Logger, kernelDir int) error {
+	work, workErr := openModulesWorkDir()
+	if work != nil {
+		defer work.Close()
+	}
 	if err := mountRun("/run"); err != nil {
 		return err
 	}
 	if err := mountAll(systemMounts); err != nil {
 		return err
 	}
-	var errs []error
+	if err := attachKernelDir(kernelDir); err != nil {
+		return fmt.Errorf("mount %s: %w", KernelDir, err)
+	}
+	errs := []error{workErr, offerModules(work)}
 	for name, target := range map[string]string{"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"} {
 		errs = append(errs, os.Symlink("/proc/self/fd"+target, "/dev/"+name))
 	}

@@ -87,7 +87,7 @@ func grow(blocks uint64) error {
 	return unix.Mount("", newRoot, "", unix.MS_REMOUNT|rootFlags, "noinit_itable")
 }
 
-// switchRoot frees the initramfs and makes the drive the root. The agent's own pages stay in
+// switchRoot frees the modules that are loaded, and makes the drive the root. The agent's own pages stay in
 // memory, so it never waits for the disk to run its code.
 func switchRoot() error {
 	for _, m := range kernelMounts {
@@ -98,7 +98,7 @@ func switchRoot() error {
 			return fmt.Errorf("move %s: %w", m.target, err)
 		}
 	}
-	if err := errors.Join(os.RemoveAll(agentapi.ModulesDir), os.Remove("/init")); err != nil {
+	if err := os.RemoveAll(agentapi.ModulesDir); err != nil {
 		return err
 	}
 	if err := unix.Chdir(newRoot); err != nil {

@@ -75,7 +75,9 @@ func SaveRun(run, covered string) error {
 	})
 	old, listErr := os.ReadDir(covered)
 	for _, e := range old {
-		err = errors.Join(err, os.RemoveAll(filepath.Join(covered, e.Name())))
+		if e.Name() != filepath.Base(RunDir) { // which holds modulesWorkDir
+			err = errors.Join(err, os.RemoveAll(filepath.Join(covered, e.Name())))
+		}
 	}
 	if err := errors.Join(err, listErr); err != nil {
 		return err

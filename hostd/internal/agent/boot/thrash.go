@@ -21,15 +21,15 @@ const (
 )
 
 // guardAgainstThrashing has the kernel kill a process when the guest is out of memory as defined above. Its goroutine lasts
-// as long as the VM, and sleeps until the kernel reports a stall.
-func guardAgainstThrashing(log *slog.Logger) error {
-	pressure, err := unix.Open(WorkloadCgroup+"/memory.pressure", unix.O_RDWR|unix.O_CLOEXEC, 0)
+// as long as the agent, and sleeps until the file of pressure at path reports a stall.
+func guardAgainstThrashing(log *slog.Logger, path string, isExhausted func() bool) error {
+	pressure, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return fmt.Errorf("open memory.pressure: %w", err)
+		return fmt.Errorf("open %s: %w", path, err)
 	}
 	if _, err := unix.Write(pressure, []byte(stallTrigger)); err != nil {
 		_ = unix.Close(pressure)
-		return fmt.Errorf("watch memory.pressure: %w", err)
+		return fmt.Errorf("watch %s: %w", path, err)
 	}
 	go func() {
 		for {
@@ -39,7 +39,7 @@ func guardAgainstThrashing(log *slog.Logger) error {
 			case errors.Is(err, unix.EINTR):
 			case err != nil || fds[0].Revents&unix.POLLERR != 0:
 				return // root in the guest has removed the cgroup
-			case exhausted(readCgroup("memory.max"), readCgroup("memory.current"), readCgroup("memory.stat")):
+			case isExhausted():
 				// The kernel chooses the victim and counts the kill, just as if it had decided itself.
 				if err := writeSetting("/proc/sysrq-trigger", "f"); err != nil {
 					log.Warn("cannot call the out-of-memory killer", "error", err)
@@ -48,6 +48,10 @@ func guardAgainstThrashing(log *slog.Logger) error {
 		}
 	}()
 	return nil
+}
+
+func workloadExhausted() bool {
+	return exhausted(readCgroup("memory.max"), readCgroup("memory.current"), readCgroup("memory.stat"))
 }
 
 func readCgroup(name string) string {

@@ -17,6 +17,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/agent/boot"
 )
 
 var parts = map[string]func(io.Writer){
@@ -28,10 +30,12 @@ var parts = map[string]func(io.Writer){
 	"cgroups":         cgroups,
 	"IPC objects":     func(w io.Writer) { contents(w, "/proc/sysvipc/*"); messageQueues(w) },
 	"keys":            keys,
+	// A boot shows the kernel's modules in /lib/modules only if the image has /lib.
+	"/lib": func(w io.Writer) { fmt.Fprintln(w, unix.Access("/lib/.", unix.F_OK)) },
 }
 
 // fileParts are those that can change when files and directories are made, and no program runs.
-var fileParts = []string{"files in /dev", "cgroups"}
+var fileParts = []string{"files in /dev", "cgroups", "/lib"}
 
 // Read returns a digest of each part of the state, under a name that suits a build's log. With filesOnly it
 // reads only what making files can change, which is much quicker.
@@ -188,12 +192,15 @@ func network(w io.Writer) {
 	for _, q := range queues {
 		fmt.Fprintln(w, q.Type(), q.Attrs().LinkIndex, q.Attrs().Handle, q.Attrs().Parent)
 	}
-	// Every change to nftables raises its generation. The older iptables makes a table on its first use.
+	contents(w, "/proc/net/ip*_tables_names") // the older iptables makes a table on its first use
+	if boot.HasModules() && unix.Access("/sys/module/nf_tables", unix.F_OK) != nil {
+		return // asking would load the module
+	}
+	// Every change to nftables raises its generation.
 	req := nl.NewNetlinkRequest(unix.NFNL_SUBSYS_NFTABLES<<8|unix.NFT_MSG_GETGEN, 0)
 	req.AddData(&nl.Nfgenmsg{})
 	const generationEnd = 12 // the reply goes on to name the thread that asked
 	if replies, _ := req.Execute(unix.NETLINK_NETFILTER, 0); len(replies) > 0 && len(replies[0]) >= generationEnd {
 		fmt.Fprintf(w, "%x\n", replies[0][:generationEnd])
 	}
-	contents(w, "/proc/net/ip*_tables_names")
 }

@@ -51,7 +51,7 @@ func smallAssets(t *testing.T) string {
 	writeFile(t, debian.BaseImage(), "image")
 	writeFile(t, filepath.Join(tree, "modules.builtin"), "")
 	var index string
-	for _, name := range guestModules {
+	for _, name := range bootModules {
 		writeFile(t, filepath.Join(tree, name+".ko"), name)
 		index += name + ".ko:\n"
 	}

@@ -20,11 +20,9 @@ import (
 	"github.com/warren-vm/warren/internal/machine/initramfs"
 )
 
-var guestModules = []string{"virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "overlay"}
-
 const (
 	// initramfsFormat is part of each archive's name. It changes when the archive's layout does.
-	initramfsFormat = 1
+	initramfsFormat = 2
 	// keptArchives is how many of the latest archives stay, besides those of running processes.
 	keptArchives = 4
 )
@@ -59,7 +57,7 @@ func ensureInitramfs(dir, agentPath string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	digest := sha256.Sum256(fmt.Append(nil, initramfsFormat, sha256.Sum256(agent), filepath.Base(tree), guestModules))
+	digest := sha256.Sum256(fmt.Append(nil, initramfsFormat, sha256.Sum256(agent), filepath.Base(tree), bootModules, keptModules, omittedModules))
 	archives := assetdir.Initramfs(dir)
 	path := filepath.Join(archives, fmt.Sprintf("%x.cpio", digest[:16]))
 
@@ -75,12 +73,16 @@ func ensureInitramfs(dir, agentPath string) (string, error) {
 	defer func() { _ = lock.Close() }()
 
 	if _, err := os.Stat(path); err != nil {
-		data, err := initramfs.Build(agent, tree, guestModules...)
+		data, err := initramfs.Build(agent, tree, bootModules...)
+		if err != nil {
+			return "", err
+		}
+		rest, err := initramfs.OnDemand(tree, onDemand)
 		if err != nil {
 			return "", err
 		}
 		pruneArchives(archives, keptArchives-1)
-		if err := atomicfile.Write(path, data, 0o644); err != nil {
+		if err := atomicfile.Write(path, append(data, rest...), 0o644); err != nil {
 			return "", err
 		}
 	}

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs each example's packages into a copy of the base image, and keeps the files that this adds
 # as a layer. The examples' tests start from those, since they have no network and emulated guests
-# are slow to install anything. The lab gets systemd so too. It needs root, and `warren setup` before it.
+# are slow to install anything. The lab gets systemd so too, and the tests of Docker get dockerd.
+# It needs root, and `warren setup` before it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -42,7 +43,7 @@ fi
 [[ -s $debian/base.ext4 ]] || { echo "the base image is missing: run sudo warren setup" >&2; exit 1; }
 # The layers lie beside the base image, and go with it.
 mkdir -p "$debian/layers"
-for list in examples/*/template/packages.txt e2e/lab/systemd-packages.txt; do
+for list in examples/*/template/packages.txt e2e/lab/systemd-packages.txt testkit/imagetest/docker-packages.txt; do
 	layer=$debian/layers/$(sha256sum <"$list" | cut -d' ' -f1).tar
 	[[ -e $layer ]] && continue
 	echo "Installing $list into a layer" >&2

@@ -24,6 +24,9 @@ type TemplateSpec struct {
 	Env map[string]string `json:"env,omitempty"`
 	// Run holds shell commands, run in order on the parent's disk.
 	Run []string `json:"run,omitempty"`
+	// Init is "systemd" to run the image's systemd, with its enabled units, after Run and before StartCommand. "auto" does so
+	// if the image has systemd, and "none" does not, whatever the parent does.
+	Init string `json:"init,omitempty"`
 	// StartCommand is left running in the capture, and so in every sandbox.
 	StartCommand string `json:"start_command,omitempty"`
 	// ReadyCommand is repeated until it succeeds, and then the capture is taken.
@@ -48,6 +51,7 @@ type TemplateSettings struct {
 	MemoryMB     int               `json:"memory_mb"`
 	DiskMB       int               `json:"disk_mb"`
 	Env          map[string]string `json:"env,omitempty"`
+	Init         string            `json:"init,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
 	Entrypoint   bool              `json:"entrypoint,omitempty"`

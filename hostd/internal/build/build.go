@@ -136,12 +136,17 @@ func (b *Builder) build(ctx context.Context, req hostrpc.BuildRequest, emit func
 	if g.Meta.Defaults = defaults; fresh {
 		g.Meta.FreshFrom = b.host.Kernel.ID
 	}
-	return finish(ctx, runner{vm: g.VM, step: len(req.Steps), emit: emit, env: req.StartEnv}, req)
+	err = finish(ctx, runner{vm: g.VM, step: len(req.Steps), emit: emit, env: req.StartEnv}, req)
+	result.Init = g.Meta.Init
+	return err
 }
 
 // finish makes the template's capture.
 func finish(ctx context.Context, r runner, req hostrpc.BuildRequest) error {
 	if err := r.vm.Configure(ctx, nil); err != nil {
+		return err
+	}
+	if err := r.startInit(ctx, req.Init); err != nil {
 		return err
 	}
 	if err := r.startAndWait(ctx, req.StartCommand, req.ReadyCommand); err != nil {
@@ -189,7 +194,7 @@ func (b *Builder) start(ctx context.Context, req hostrpc.BuildRequest) (*microvm
 	}
 
 	restore := parent.FreshFrom == b.host.Kernel.ID && parent.Machine == req.Machine && parent.Class == b.host.Class
-	spec := microvm.Spec{Source: source, Boot: !restore, Egress: req.Egress, Guest: microvm.Guest{VM: hostrpc.VM{Sandbox: "build"}}}
+	spec := microvm.Spec{Source: source, Boot: !restore, Egress: req.Egress, Guest: buildGuest}
 	vm, err := b.host.Start(ctx, spec)
 	if errors.Is(err, rpc.Unloadable) {
 		spec.Boot = true // the restore was only a shortcut

@@ -37,6 +37,7 @@ type templateModel struct {
 	DiskMB       types.Int64  `tfsdk:"disk_mb"`
 	Env          types.Map    `tfsdk:"env"`
 	Run          types.List   `tfsdk:"run"`
+	Init         types.String `tfsdk:"init"`
 	StartCommand types.String `tfsdk:"start_command"`
 	ReadyCommand types.String `tfsdk:"ready_command"`
 	Entrypoint   types.Bool   `tfsdk:"entrypoint"`
@@ -107,6 +108,12 @@ func templateAttributes() map[string]schema.Attribute {
 			Validators: []validator.List{
 				listvalidator.SizeAtMost(256), listvalidator.NoNullValues(), listvalidator.ValueStringsAre(stringvalidator.LengthAtLeast(1)),
 			},
+		},
+		"init": schema.StringAttribute{
+			MarkdownDescription: "`systemd` runs the image's systemd, with its enabled units, after `run` and before `start_command`. " +
+				"`auto` does so if the image has systemd, and `none` does not. The default is the parent's, or else `none`.",
+			Optional:   true,
+			Validators: []validator.String{stringvalidator.OneOf("systemd", "auto", "none")},
 		},
 		"start_command": schema.StringAttribute{
 			MarkdownDescription: "A shell command that is started after `run` and left running in the capture, and so in every sandbox.",
@@ -200,6 +207,7 @@ func (m templateModel) spec() client.TemplateSpec {
 		DiskMB:       int(m.DiskMB.ValueInt64()),
 		Env:          mapOf(m.Env),
 		Run:          stringsOf(m.Run),
+		Init:         m.Init.ValueString(),
 		StartCommand: m.StartCommand.ValueString(),
 		ReadyCommand: m.ReadyCommand.ValueString(),
 		Entrypoint:   m.Entrypoint.ValueBool(),
@@ -230,6 +238,7 @@ func (m templateModel) from(t client.Template) templateModel {
 	m.Entrypoint = optionalBool(m.Entrypoint, t.Spec.Entrypoint)
 	m.Drives = optionalDrives(m.Drives, t.Spec.Drives)
 	m.Run = optionalList(m.Run, t.Spec.Run)
+	m.Init = optionalString(m.Init, t.Spec.Init)
 	m.StartCommand = optionalString(m.StartCommand, t.Spec.StartCommand)
 	m.ReadyCommand = optionalString(m.ReadyCommand, t.Spec.ReadyCommand)
 	return m

@@ -43,6 +43,8 @@ type Spec struct {
 	Source
 	// Boot starts from the disk alone. Only then may Meta.Machine differ from the capture's.
 	Boot bool
+	// RunInit makes a boot run Meta.Init. A build's steps run without it.
+	RunInit bool
 	// Shared is hostrpc.StartRequest's field of that name.
 	Shared bool
 	Guest  Guest
@@ -112,7 +114,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		}
 		trace.Mark(ctx, "identity")
 		defer trace.Mark(ctx, "mounts")
-		if err := v.mountVolumes(ctx, spec.Guest); err != nil || !spec.Guest.Entrypoint {
+		if err := v.mountAndInit(ctx, spec, boot); err != nil || !spec.Guest.Entrypoint {
 			return err
 		}
 		return v.runEntrypoint(ctx)

@@ -11,8 +11,8 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// metaVersion is the version of Meta's stored form.
-const metaVersion = 1
+// metaVersion is the version of Meta's stored form. Version 2 added Init.
+const metaVersion = 2
 
 // Meta is hostd's part of a capture's manifest.
 type Meta struct {
@@ -27,6 +27,8 @@ type Meta struct {
 	Drives []hostrpc.Drive `json:"drives,omitempty"`
 	// Mounts are the persistent volumes that the guest's memory has mounted.
 	Mounts []Mounted `json:"mounts,omitempty"`
+	// Init is hostrpc.InitSystemd if a sandbox's boot from this disk must run systemd, and otherwise empty.
+	Init string `json:"init,omitempty"`
 	// FreshFrom names the kernel and agent that the guest was booted with, if it has run nothing
 	// since. Restoring it is then the same as booting them again.
 	FreshFrom string `json:"fresh_from,omitempty"`
@@ -34,7 +36,9 @@ type Meta struct {
 
 // Encode returns the stored form.
 func (m Meta) Encode() json.RawMessage {
-	m.Version = metaVersion
+	if m.Version = metaVersion; m.Init == "" {
+		m.Version = 1 // which earlier releases can start
+	}
 	raw, _ := json.Marshal(m) // no field can fail
 	return raw
 }

@@ -104,6 +104,8 @@ func KernelArgs(own ...string) string {
 		"nowatchdog", "sysctl.vm.compaction_proactiveness=0",
 		// Huge pages would make a guest copy, and a capture store, 2 MiB for each touched byte.
 		"transparent_hugepage=never", "page_reporting.page_reporting_order=2",
+		// Debian's list adds AppArmor, under which dockerd runs no container unless the image has AppArmor's tools.
+		"lsm=landlock,lockdown,yama,bpf",
 		agentapi.RootParameter + "=/dev/vda",
 	}, own...), " ")
 }

@@ -74,6 +74,7 @@ func buildCommand(a *app) *cobra.Command {
 	for alias, name := range map[string]string{"cpus": "cpu-count", "memory": "memory-mb", "disk": "disk-mb"} {
 		flags.VarPF(flags.Lookup(name).Value, alias, "", "").Hidden = true
 	}
+	flags.StringVar(&req.Spec.Init, "init", "", "the `init` to run before the capture: systemd, auto or none (default none, or the base template's)")
 	flags.StringVar(&req.Spec.StartCommand, "start-command", "", "a shell `command` that is left running in every sandbox")
 	flags.StringVar(&req.Spec.ReadyCommand, "ready-command", "", "a shell `command` that succeeds once the template is ready")
 	flags.BoolVar(&req.Spec.Entrypoint, "entrypoint", false, "run the ENTRYPOINT and CMD in every sandbox, with its variables")

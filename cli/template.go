@@ -26,6 +26,7 @@ func templateCommand(a *app) *cobra.Command {
 	details := slices.Concat(columns, []column[T]{
 		{"Variables", func(t T) any { return pairs(t.Effective.Env) }},
 		{"Run", func(t T) any { return strings.Join(t.Spec.Run, "; ") }},
+		{"Init", func(t T) any { return t.Effective.Init }},
 		{"Start command", func(t T) any { return t.Effective.StartCommand }},
 		{"Ready command", func(t T) any { return t.Effective.ReadyCommand }},
 		{"Failure", func(t T) any { return t.Build.Failure }},

@@ -1,9 +1,11 @@
-// Package guest is the program that runs as PID 1 in every sandbox.
+// Package guest is the program that boots every sandbox, and then serves as its agent.
 package guest
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"net/netip"
 	"os"
 	"runtime"
@@ -11,15 +13,19 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/agent"
 	"github.com/warren-vm/warren/hostd/internal/agent/boot"
 	"github.com/warren-vm/warren/hostd/internal/agent/process"
+	"github.com/warren-vm/warren/hostd/internal/agent/systemd"
 	"github.com/warren-vm/warren/hostd/internal/agent/volumefs"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 )
 
 // Main boots the guest and serves its agent. It does not return. Anywhere but as the first process
-// of an initramfs or as a mount's helper, it changes nothing and exits with status 2.
+// of an initramfs or as one of its helpers, it changes nothing and exits with status 2.
 func Main() {
+	boot.RunIfModprobe()
 	volumefs.RunIfHelper()
-	if !boot.IsInit() {
+	systemd.RunIfHook()
+	successor := systemd.IsSuccessor()
+	if !successor && !boot.IsInit() {
 		fmt.Fprintln(os.Stderr, "warren-guest runs only as a sandbox's first process; warren-hostd starts it")
 		os.Exit(2)
 	}
@@ -27,6 +33,10 @@ func Main() {
 	runtime.GOMAXPROCS(1)
 
 	requested := boot.ShutdownRequests()
+	run := runAsInit
+	if successor {
+		run, requested = runBesideSystemd, nil // systemd handles shutdowns
+	}
 	failed := make(chan error, 1)
 	go func() { failed <- run(slog.New(slog.NewTextHandler(os.Stderr, nil))) }() // ends with the VM
 	select {
@@ -38,13 +48,45 @@ func Main() {
 	boot.Shutdown()
 }
 
-func run(log *slog.Logger) error {
+func runAsInit(log *slog.Logger) error {
 	machine, err := boot.Run(log)
 	if err != nil {
 		return err
 	}
+	server, err := listen(machine, log)
+	if err != nil {
+		return err
+	}
+	handedOver := server.OfferHandOver(systemd.Obstacle)
+	fmt.Println(agentapi.ReadyLine)
+	if err := server.Serve(); !errors.Is(err, http.ErrServerClosed) {
+		return fmt.Errorf("serve: %w", err)
+	}
+	<-handedOver
+	if err := server.Close(); err != nil {
+		return fmt.Errorf("make way for systemd: %w", err)
+	}
+	return systemd.Become()
+}
+
+func runBesideSystemd(log *slog.Logger) error {
+	start := systemd.Starter()
+	machine, err := boot.Resume(log)
+	if err != nil {
+		return err
+	}
+	server, err := listen(machine, log)
+	if err != nil {
+		return err
+	}
+	server.OfferSystemd(start)
+	fmt.Println(agentapi.HandedOverLine)
+	return fmt.Errorf("serve: %w", server.Serve())
+}
+
+func listen(machine *boot.Machine, log *slog.Logger) (*agent.Server, error) {
 	guestIP := netip.MustParseAddr(agentapi.GuestIP)
-	server, err := agent.Listen(agent.Config{
+	return agent.Listen(agent.Config{
 		Address:   netip.AddrPortFrom(guestIP, agentapi.Port),
 		Peer:      netip.MustParseAddr(agentapi.GatewayIP),
 		DialHosts: []netip.Addr{netip.MustParseAddr("127.0.0.1"), netip.IPv6Loopback(), guestIP},
@@ -56,9 +98,4 @@ func run(log *slog.Logger) error {
 		Processes: process.Config{Cgroup: boot.WorkloadCgroup, ReapOrphans: true},
 		Logger:    log,
 	})
-	if err != nil {
-		return err
-	}
-	fmt.Println(agentapi.ReadyLine)
-	return fmt.Errorf("serve: %w", server.Serve())
 }

@@ -82,6 +82,9 @@ func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (
 			h.publish(step.Capture, image{disk: img.disk})
 		}
 	}
+	if req.Init == hostrpc.InitSystemd {
+		result.Init = req.Init
+	}
 	if req.Capture != "" {
 		h.publish(req.Capture, image{class: h.class(), disk: img.disk, memory: req.StartCommand})
 	}

@@ -89,6 +89,14 @@ func checkCommand(field, command string) error {
 	return nil
 }
 
+func checkInit(choice string) error {
+	switch choice {
+	case "", hostrpc.InitSystemd, hostrpc.InitAuto, hostrpc.InitNone:
+		return nil
+	}
+	return invalidf("init is %.40q, and must be systemd, auto or none", choice)
+}
+
 func checkTemplate(s client.TemplateSpec) error {
 	err := cmp.Or(
 		checkName(s.Name),
@@ -99,6 +107,7 @@ func checkTemplate(s client.TemplateSpec) error {
 		checkEnv("env", s.Env),
 		checkCommand("start_command", s.StartCommand),
 		checkCommand("ready_command", s.ReadyCommand),
+		checkInit(s.Init),
 		checkDockerfile(s),
 	)
 	for _, step := range s.Run {

@@ -70,12 +70,12 @@ func wireTemplate(t state.Template) client.Template {
 		ID: t.ID,
 		Spec: client.TemplateSpec{
 			Name: t.Name, FromTemplate: r.From, Image: r.Image, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
-			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand,
+			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand, Init: r.Init,
 			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs, Drives: mapped(r.Drives, wireDrive), Entrypoint: r.Entrypoint,
 		},
 		Effective: client.TemplateSettings{
 			CPUCount: traits.Machine.CPUs, MemoryMB: traits.Machine.MemoryMiB, DiskMB: traits.Machine.DiskMiB,
-			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand, Drives: mapped(traits.Drives, wireDrive), Entrypoint: traits.Entrypoint,
+			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand, Init: traits.Init, Drives: mapped(traits.Drives, wireDrive), Entrypoint: traits.Entrypoint,
 		},
 		Build: wireBuild(t, t.Latest()), ActiveBuildID: t.Active.ID, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
 	}
@@ -100,7 +100,7 @@ func wireWithTags(view state.View, t state.Template) client.Template {
 func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
 	recipe := state.Recipe{
 		From: s.FromTemplate, Machine: hostrpc.Machine{CPUs: s.CPUCount, MemoryMiB: s.MemoryMB, DiskMiB: s.DiskMB},
-		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand,
+		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand, Init: s.Init,
 		Dockerfile: s.Dockerfile, Context: s.Context, Target: s.Target, BuildArgs: s.BuildArgs, Entrypoint: s.Entrypoint,
 	}
 	var err error

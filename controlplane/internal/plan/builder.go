@@ -24,6 +24,7 @@ const installTools = `missing=
 for tool in sudo:sudo curl:curl git:git ss:iproute2 pgrep:procps update-ca-certificates:ca-certificates; do
 	command -v "${tool%:*}" >/dev/null || missing="$missing ${tool#*:}"
 done
+if command -v apt-get >/dev/null && ! [ -x /lib/systemd/systemd ]; then missing="$missing systemd systemd-sysv dbus"; fi
 [ -n "$missing" ] || exit 0
 if command -v apt-get >/dev/null; then
 	export DEBIAN_FRONTEND=noninteractive

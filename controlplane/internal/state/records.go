@@ -120,6 +120,7 @@ type Recipe struct {
 	Run          []string          `json:"run,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	Init         string            `json:"init,omitempty"`
 	Drives       []Drive           `json:"drives,omitempty"`
 	Entrypoint   bool              `json:"entrypoint,omitempty"`
 
@@ -145,6 +146,7 @@ type Traits struct {
 	Env          map[string]string `json:"env,omitempty"`
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
+	Init         string            `json:"init,omitempty"`
 	// Drives describes those that the captures carry, as far as recipes have named them.
 	Drives []Drive `json:"drives,omitempty"`
 	// Entrypoint sets Settings.Entrypoint for each of the template's sandboxes.

@@ -139,7 +139,7 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 	}
 	source.Meta.FreshFrom = ""
 	vm, err := m.cfg.Host.Start(ctx, microvm.Spec{
-		Source: source, Boot: req.Boot, Shared: req.Shared, Egress: req.Egress,
+		Source: source, Boot: req.Boot, RunInit: true, Shared: req.Shared, Egress: req.Egress,
 		Guest: microvm.Guest{VM: req.VM, Env: guestEnv(req.VM, req.Settings), Mounts: req.Mounts, Entrypoint: req.Entrypoint},
 	})
 	started(vm)

@@ -55,6 +55,8 @@ type BuildRequest struct {
 	Egress Egress `json:"egress,omitzero"`
 	// Defaults are the template's. Nil keeps those of From.
 	Defaults *Defaults `json:"defaults,omitempty"`
+	// Init runs after the steps and before StartCommand. Empty keeps that of From.
+	Init string `json:"init,omitempty"`
 	// StartCommand is left running in the capture. From's start command does not run unless it is
 	// repeated here.
 	StartCommand string `json:"start_command,omitempty"`
@@ -190,6 +192,8 @@ type BuildResult struct {
 	Done int `json:"done,omitempty"`
 	// Incomplete has the indexes of the optional steps among them that failed, whose captures must not be cached.
 	Incomplete []int `json:"incomplete,omitempty"`
+	// Init is InitSystemd if the template's capture runs systemd.
+	Init string `json:"init,omitempty"`
 	// Failure is empty on success. Otherwise it names the step and holds the end of its output.
 	Failure string `json:"failure,omitempty"`
 	// StepVersion is the host's.

@@ -54,6 +54,10 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 		StartCommand: cmp.Or(r.StartCommand, parent.StartCommand),
 		ReadyCommand: cmp.Or(r.ReadyCommand, parent.ReadyCommand),
 		Entrypoint:   r.Entrypoint || parent.Entrypoint,
+		Init:         cmp.Or(r.Init, parent.Init),
+	}
+	if r.Builder { // E2B's own templates run systemd
+		t.Init = cmp.Or(t.Init, hostrpc.InitAuto)
 	}
 	if t.Machine.DiskMiB < parent.Machine.DiskMiB {
 		return t, rpc.Errorf(rpc.Invalid, "disk_mb is %d, and cannot be less than the parent's %d", t.Machine.DiskMiB, parent.Machine.DiskMiB)
@@ -128,7 +132,7 @@ func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
 		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder && slices.Equal(a.Drives, b.Drives) &&
 		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs) &&
-		a.Entrypoint == b.Entrypoint && a.FreeDiskMiB == b.FreeDiskMiB && slices.EqualFunc(a.Steps, b.Steps, sameStep)
+		a.Entrypoint == b.Entrypoint && a.Init == b.Init && a.FreeDiskMiB == b.FreeDiskMiB && slices.EqualFunc(a.Steps, b.Steps, sameStep)
 }
 
 func sameStep(a, b state.Step) bool {

@@ -84,7 +84,7 @@ func (o *Owner) Busy(host string) bool {
 
 // ForTemplate makes the request one for a template's capture.
 func ForTemplate(req hostrpc.BuildRequest, traits state.Traits) hostrpc.BuildRequest {
-	req.Capture, req.Machine = ids.New(ids.Built), traits.Machine
+	req.Capture, req.Machine, req.Init = ids.New(ids.Built), traits.Machine, traits.Init
 	req.StartCommand, req.ReadyCommand, req.StartEnv = traits.StartCommand, traits.ReadyCommand, traits.BuildEnv
 	return req
 }
@@ -114,6 +114,9 @@ func (o *Owner) Build(ctx context.Context, host fleet.Status, team string, req h
 	result, err := hostrpc.Build.Call(limited, o.term.Fleet.Client(host.ID), req, onOutput)
 	if err != nil {
 		return BuildError(host.ID, err)
+	}
+	if result.Failure == "" && req.Init == hostrpc.InitSystemd && result.Init != req.Init {
+		return rpc.Errorf(rpc.Invalid, "host %s cannot run systemd in a template; upgrade it", host.ID)
 	}
 	if result.Failure == "" && req.Capture != "" {
 		crashpoint.Reach("build-captured")

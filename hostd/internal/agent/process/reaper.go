@@ -16,6 +16,8 @@ type reaper struct {
 
 	mu       sync.Mutex
 	children map[int]*child
+	// oomExempt is set by Service.ExemptFromOOM.
+	oomExempt bool
 }
 
 type child struct {
@@ -47,6 +49,10 @@ func (r *reaper) close() {
 func (r *reaper) start(path string, argv []string, attr *syscall.ProcAttr) (*child, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.oomExempt {
+		setOOMExempt(false)
+		defer setOOMExempt(true)
+	}
 	pid, err := syscall.ForkExec(path, argv, attr)
 	if err != nil {
 		return nil, err

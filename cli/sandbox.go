@@ -49,7 +49,7 @@ func startCommand(a *app) *cobra.Command {
 		timeout = defaultTimeout
 		detach  bool
 	)
-	cmd := a.remote("start [TEMPLATE]", "Start a sandbox from a template or a snapshot", func(ctx context.Context, args []string) error {
+	cmd := a.remote("start [TEMPLATE]", "Start a sandbox from a template, a snapshot or an image", func(ctx context.Context, args []string) error {
 		req.Template, req.TimeoutSeconds = "base", int(timeout)
 		if len(args) > 0 {
 			req.Template = args[0]
@@ -68,6 +68,7 @@ func startCommand(a *app) *cobra.Command {
 		a.say("Started sandbox %s.", sb.ID)
 		return a.shell(ctx, sb, "", timeout)
 	})
+	cmd.Args = cobra.MatchAll(cmd.Args, refuseZeroFlags)
 	cmd.Long = cmd.Short + `.
 
 On a terminal this opens a shell in the sandbox, and puts off the deadline until the shell ends.
@@ -75,6 +76,9 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	flags := cmd.Flags()
 	flags.BoolVarP(&detach, "detach", "d", false, "print the ID instead of opening a shell")
 	flags.Var(&timeout, "timeout", "time until the sandbox's deadline")
+	flags.IntVar(&req.CPUCount, "cpu-count", 0, "the `number` of virtual CPUs (default: the template's, or 2 for an image)")
+	flags.IntVar(&req.MemoryMB, "memory-mb", 0, "the memory, in `MiB` (default: the template's, or the server's --image-memory-mb for an image)")
+	flags.IntVar(&req.DiskMB, "disk-mb", 0, "the disk, in `MiB`, which can only grow (default: the template's or the image's)")
 	flags.VarP(pairs(req.Env), "env", "e", "set a variable for every command (repeatable)")
 	flags.Var(pairs(req.Metadata), "metadata", "attach a label (repeatable)")
 	flags.Var((*mounts)(&req.Mounts), "mount", "mount a persistent volume (repeatable)")

@@ -16,7 +16,10 @@ import (
 	"github.com/warren-vm/warren/internal/pki"
 )
 
-const defaultServerDir = "/var/lib/warren-server"
+const (
+	defaultServerDir = "/var/lib/warren-server"
+	imageMemoryUsage = "the memory, in `MiB`, of a sandbox that is started from an image's name and asks for none"
+)
 
 func serverCommand(a *app) *cobra.Command {
 	var cfg controlplane.Config
@@ -30,6 +33,9 @@ func serverCommand(a *app) *cobra.Command {
 		}
 		if cfg.TrustTags <= 0 || cfg.KeepImages <= 0 || cfg.MaxImages <= 0 {
 			return errors.New("--trust-tags, --keep-images and --max-images must be positive")
+		}
+		if cfg.ImageMemoryMB < 128 || cfg.ImageMemoryMB > 1<<20 {
+			return errors.New("--image-memory-mb must be from 128 to 1048576")
 		}
 		if cfg.CollectGrace <= 0 {
 			return errors.New("--collect-grace must be positive")
@@ -63,8 +69,9 @@ func serverCommand(a *app) *cobra.Command {
 	flags.StringVar(&cfg.TLSKeyFile, "tls-key", "", "a PEM `file` with the certificate's key")
 	flags.StringVar(&cfg.Domain, "domain", "", "the `domain` under which PORT-SANDBOX names reach the gateway")
 	flags.DurationVar(&cfg.TrustTags, "trust-tags", 5*time.Minute, "how long a create uses what an image's tag last resolved to")
-	flags.DurationVar(&cfg.KeepImages, "keep-images", 7*24*time.Hour, "how long an unused image is kept")
+	flags.DurationVar(&cfg.KeepImages, "keep-images", 7*24*time.Hour, "how long an unused image, or an unused size of an image or a template, is kept")
 	flags.IntVar(&cfg.MaxImages, "max-images", 2_000_000, "the `number` of images past which the least recently used are evicted")
+	flags.IntVar(&cfg.ImageMemoryMB, "image-memory-mb", 4096, imageMemoryUsage)
 	flags.DurationVar(&cfg.CollectGrace, "collect-grace", time.Hour, "how long the store keeps data that nothing refers to any more")
 	flags.DurationVar(&cfg.HostLease, "host-lease", 15*time.Second, `how long a host that is cut off runs sandboxes with on_host_loss = "restore"`)
 	flags.DurationVar(&cfg.HostLostAfter, "host-lost-after", 5*time.Minute, "the silence after which a host's other sandboxes end")

@@ -35,6 +35,8 @@ type Config struct {
 	Nodes, Hosts int
 	// Store defaults to a directory inside DataDir.
 	Store string
+	// ImageMemoryMB, unless it is 0, is the nodes' --image-memory-mb.
+	ImageMemoryMB int
 	// HostFlags are further flags of hostd, by name.
 	HostFlags map[string]string
 	// Warren and Hostd are the programs to run. They default to this one and to FindHostd's.

@@ -130,10 +130,13 @@ func (c *Cluster) launchServer(ctx context.Context, index int, peers []string, i
 			listen.API = ip + ":" + cmp.Or(portOf(before.API), "0")
 		}
 	}
-	var join []string
+	var more []string
+	if c.cfg.ImageMemoryMB != 0 {
+		more = []string{fmt.Sprint("--image-memory-mb=", c.cfg.ImageMemoryMB)}
+	}
 	if index > 0 {
 		token := filepath.Join(dir, "node.token")
-		join = []string{"--join", strings.Join(peers, ","), "--join-token-file", token}
+		more = append(more, "--join", strings.Join(peers, ","), "--join-token-file", token)
 		if isNew {
 			if err := c.writeNodeToken(ctx, token); err != nil {
 				return "", err
@@ -141,7 +144,7 @@ func (c *Cluster) launchServer(ctx context.Context, index int, peers []string, i
 		}
 	}
 	args := func() []string {
-		return append([]string{c.cfg.Warren, "server", "--data-dir", dir, "--listen", listen.API, "--cluster-listen", listen.Cluster}, join...)
+		return append([]string{c.cfg.Warren, "server", "--data-dir", dir, "--listen", listen.API, "--cluster-listen", listen.Cluster}, more...)
 	}
 	server := c.supervise(numbered("server", index), syscall.SIGTERM, args())
 	c.servers = append(c.servers, server)

@@ -91,8 +91,14 @@ type SandboxEnd struct {
 
 // CreateSandboxRequest is the argument of [Client.CreateSandbox].
 type CreateSandboxRequest struct {
-	// Template is the ID or name of a template or a snapshot. Empty means "base".
+	// Template is the ID or name of a template or a snapshot, or the reference of an image. Empty means "base".
 	Template string `json:"template,omitempty"`
+	// CPUCount, MemoryMB and DiskMB size the sandbox. Zero keeps the source's own value. The first create
+	// of a size boots it, and is ErrBusy if that takes over 40 s. A disk cannot shrink, and a snapshot
+	// starts only at its own size.
+	CPUCount int `json:"cpu_count,omitempty"`
+	MemoryMB int `json:"memory_mb,omitempty"`
+	DiskMB   int `json:"disk_mb,omitempty"`
 	// TimeoutSeconds is the time until the deadline. Zero means 300.
 	TimeoutSeconds int               `json:"timeout_seconds,omitempty"`
 	Env            map[string]string `json:"env,omitempty"`

@@ -2,6 +2,7 @@ package simhost
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"strings"
@@ -47,7 +48,7 @@ func (h *Host) publish(id string, img image) {
 
 // build appends each command, and in brackets each copy's source, to the disk. It fails at a command
 // that begins with "fail". After the command "old-release" it answers as the first release did. The start
-// command becomes the memory.
+// command becomes the memory. The ready command "needs N MiB" fails in a guest with less.
 func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (result hostrpc.BuildResult, err error) {
 	h.builds, result.StepVersion = append(h.builds, req), hostrpc.StepVersion
 	img := image{disk: "base"}
@@ -81,6 +82,11 @@ func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (
 		if result.Done++; step.Capture != "" {
 			h.publish(step.Capture, image{disk: img.disk})
 		}
+	}
+	var needs int
+	if _, err := fmt.Sscanf(req.ReadyCommand, "needs %d MiB", &needs); err == nil && req.Machine.MemoryMiB < needs {
+		result.Failure = "the ready command failed: out of memory"
+		return result, nil
 	}
 	if req.Init == hostrpc.InitSystemd {
 		result.Init = req.Init

@@ -67,15 +67,17 @@ func (a e2bAPI) e2bGet(r request) (reply, error) {
 
 func (a e2bAPI) e2bConnect(r request) (reply, error) {
 	n, memory := v2Timeout, true
-	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory}); err != nil {
+	var size e2bSize
+	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory, "cpuCount": &size.cpus, "memoryMB": &size.memoryMiB}); err != nil {
 		return reply{}, err
 	}
-	return a.connect(r, n, memory)
+	return a.connect(r, n, memory, size)
 }
 
-func (a e2bAPI) connect(r request, timeoutSeconds int, memory bool) (reply, error) {
-	timeout, err := seconds("timeout", timeoutSeconds)
-	if err != nil {
+func (a e2bAPI) connect(r request, timeoutSeconds int, memory bool, size e2bSize) (reply, error) {
+	timeout, badTimeout := seconds("timeout", timeoutSeconds)
+	sb, err := a.Store.View().Sandbox(r.team, r.param("id"))
+	if err = cmp.Or(badTimeout, err, size.checkResume(sb)); err != nil {
 		return reply{}, err
 	}
 	sb, resumed, err := r.leader.Sandboxes.Connect(r.Context(), r.team, r.param("id"), timeout, !memory)
@@ -89,7 +91,8 @@ func (a e2bAPI) connect(r request, timeoutSeconds int, memory bool) (reply, erro
 func (a e2bAPI) e2bResume(r request) (reply, error) {
 	n, memory := legacyTimeout, true
 	var autoPause *bool
-	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory, "autoPause": &autoPause}); err != nil {
+	var size e2bSize
+	if err := r.decodeFields(fields{"timeout": &n, "memory": &memory, "autoPause": &autoPause, "cpuCount": &size.cpus, "memoryMB": &size.memoryMiB}); err != nil {
 		return reply{}, err
 	}
 	switch sb, err := a.Store.View().Sandbox(r.team, r.param("id")); {
@@ -100,7 +103,7 @@ func (a e2bAPI) e2bResume(r request) (reply, error) {
 	case autoPause != nil && *autoPause != sb.AutoPause:
 		return reply{}, invalidf("autoPause is set when a sandbox is created, and cannot be changed")
 	}
-	answer, err := a.connect(r, n, memory)
+	answer, err := a.connect(r, n, memory, size)
 	answer.status = http.StatusCreated
 	return answer, err
 }

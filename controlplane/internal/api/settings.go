@@ -26,11 +26,13 @@ func checkSettings(s state.Settings, names fieldNames) error {
 
 func readSettings(req client.CreateSandboxRequest) (state.Settings, error) {
 	timeout, err := secondsOrDefault(req.TimeoutSeconds)
+	size, badSize := readSize(req)
 	s := state.Settings{
 		Env: req.Env, Metadata: req.Metadata, Mounts: mapped(req.Mounts, readMount), Egress: readEgress(req.Egress),
 		PrivateTraffic: req.PrivateTraffic, AutoPause: req.AutoPause, AutoResume: req.AutoResume, Timeout: timeout, Entrypoint: req.Entrypoint,
+		Size: size,
 	}
-	return s, cmp.Or(err, checkSettings(s, warrenFields))
+	return s, cmp.Or(err, badSize, checkSettings(s, warrenFields))
 }
 
 func readEgress(e client.Egress) state.Egress {
@@ -63,12 +65,14 @@ func readE2BSettings(r request, defaultTimeout int) (template string, s state.Se
 	var mcp json.RawMessage
 	var mounts []e2bMount
 	var retention *int
+	var size e2bSize
 	timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
 	network := egressFields(&s.Egress)
 	network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
 	network["httpsPorts"] = &s.HTTPSPorts
 	err = r.decodeFields(fields{
 		"templateID": &template, "timeout": &timeout, "metadata": &s.Metadata, "envVars": &s.Env,
+		"cpuCount": &size.cpus, "memoryMB": &size.memoryMiB,
 		"secure":                new(bool), // every sandbox is
 		"allow_internet_access": &internet, "network": network,
 		"autoPause": &s.AutoPause, "autoPauseMemory": &keepMemory, "autoResume": fields{"enabled": &s.AutoResume},
@@ -94,6 +98,9 @@ func readE2BSettings(r request, defaultTimeout int) (template string, s state.Se
 		return "", s, invalidf("autoPauseMemory can be false only with autoPause, and without autoResume")
 	case s.MaskHost != "" && !maskHostPattern.MatchString(s.MaskHost):
 		return "", s, invalidf("network.maskRequestHost is %.100q, and must be a host name with an optional port", s.MaskHost)
+	}
+	if s.Size, err = size.read(); err != nil {
+		return "", s, err
 	}
 	s.Timeout, err = seconds("timeout", timeout)
 	return template, s, cmp.Or(err, checkSettings(s, e2bFields))

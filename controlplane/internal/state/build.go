@@ -40,6 +40,7 @@ type Reservation struct {
 	Tags        []string        `json:"tags"`
 	Machine     hostrpc.Machine `json:"machine"`
 	FreeDiskMiB int             `json:"free_disk_mib,omitempty"`
+	MaxSize     hostrpc.Machine `json:"max_size,omitzero"`
 }
 
 // Tag returns the tag that the record stands for.

@@ -77,7 +77,7 @@ func (c PutImage) apply(tx *tx) error {
 	return nil
 }
 
-// AddImageCapture records an image's booted machine.
+// AddImageCapture records an image's booted machine in logs that were written before AddSizedCapture.
 type AddImageCapture struct {
 	Capture Capture `json:"capture"`
 }

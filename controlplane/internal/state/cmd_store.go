@@ -106,7 +106,7 @@ func (v View) CheckOnlyBaseIsStored() error {
 		return rpc.Errorf(rpc.Conflict, "the cluster has backup %s", b.ID)
 	}
 	for c := range v.Captures() {
-		if !slices.Contains(base.Active.Captures, c.ID) {
+		if !slices.Contains(base.Active.Captures, c.ID) && !slices.Contains(base.Active.Captures, c.SizeOf) {
 			return rpc.Errorf(rpc.Conflict, "the cluster has capture %s, of an image or a build's cache", c.ID)
 		}
 	}

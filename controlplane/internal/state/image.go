@@ -67,7 +67,7 @@ var (
 	registryLogins = table[RegistryLogin]{name: "registry_login", id: func(l *RegistryLogin) string { return key(l.Team, l.Registry) }}
 )
 
-// Captures returns the disk of an image's content, and its booted machine for each class of host.
+// Captures returns the disk of an image's content, and what AddImageCapture has recorded for it.
 func (v ImageView) Captures(content string) (disk Capture, booted []Capture) {
 	for c := range captures.where(v.txn, byContent, content) {
 		if c.DiskOnly {

@@ -54,8 +54,12 @@ type Capture struct {
 	// Lost says that the only copy is gone. Only running sandboxes still refer to such a capture.
 	Lost     bool `json:"lost,omitempty"`
 	DiskOnly bool `json:"disk_only,omitempty"`
-	// Image is the Content of the images that this is the disk or the booted machine of.
+	// Image is the Content of the images that this is the disk of, or that AddImageCapture recorded it for.
 	Image string `json:"image,omitempty"`
+	// SizeOf is the capture that a sized capture was booted from, until it is evicted. Used, in Unix
+	// seconds, lags behind its last use by up to an hour.
+	SizeOf string `json:"size_of,omitempty"`
+	Used   int64  `json:"used,omitempty"`
 	// Links decides which of the team's registry logins a host gets along with the capture.
 	Links Links `json:"links,omitempty"`
 	// Parent is the capture that this one follows. Its record may be gone.
@@ -138,6 +142,8 @@ type Recipe struct {
 	Steps   []Step `json:"steps,omitempty"`
 	// FreeDiskMiB is the least free space that the disk must have after the steps.
 	FreeDiskMiB int `json:"free_disk_mib,omitempty"`
+	// MaxSize bounds the CPUs and the memory that a create may ask for. A zero field sets no bound.
+	MaxSize hostrpc.Machine `json:"max_size,omitzero"`
 }
 
 // Traits are a template's values after inheritance, which it passes on to its children.
@@ -331,6 +337,8 @@ type Settings struct {
 	AutoPause         bool `json:"auto_pause,omitempty"`
 	AutoPauseDiskOnly bool `json:"auto_pause_disk_only,omitempty"`
 	AutoResume        bool `json:"auto_resume,omitempty"`
+	// Size is what the create asked for, where a zero field kept the source's. Run.Machine is what the sandbox has.
+	Size hostrpc.Machine `json:"size,omitzero"`
 	// Timeout is the one that the sandbox was created with.
 	Timeout time.Duration `json:"timeout,omitempty"`
 }

@@ -34,6 +34,8 @@ var (
 	captures = table[Capture]{name: "capture", id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
 		byHost:    func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
 		byContent: func(c *Capture) []string { return []string{c.Image} },
+		bySize:    (*Capture).sizeKeys,
+		byUse:     (*Capture).useKeys,
 	}}
 
 	templates = table[Template]{name: "template", id: func(t *Template) string { return t.ID }, indexes: map[string]func(*Template) []string{

@@ -203,6 +203,7 @@ func randomCommand(r *rand.Rand, v View, step int) Command {
 		DeleteSandbox{"a", sb.ID, at(step)}, EndSandbox{VM: sb.VM(), End: End{Cause: PlatformFault, At: at(step)}},
 		UpdateTemplate{Team: "a", ID: "t", Name: "web", Build: Build{ID: fresh}},
 		FinishBuild{TemplateID: "t", BuildID: t.Attempt.ID, Capture: Capture{ID: fresh}, At: at(step)},
+		AddSizedCapture{sized(fresh, t.Active.Captures[0], "a", step, step/8)}, TouchSizedCaptures{[]string{old}, int64(step)}, EvictSizedCaptures{[]string{old}},
 	}
 	return commands[r.IntN(len(commands))]
 }
@@ -224,6 +225,12 @@ func checkInvariants(v View) error {
 		for c := range captures.where(v.txn, byContent, img.Content) {
 			used[c.ID] = true
 		}
+	}
+	for c := range v.SizedByUse() {
+		if !used[c.SizeOf] {
+			return fmt.Errorf("the sized capture %s has outlived its source", c.ID)
+		}
+		used[c.ID] = true
 	}
 	for c := range v.Templates().CachedByExpiry() {
 		used[c.Capture] = true

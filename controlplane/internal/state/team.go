@@ -158,6 +158,7 @@ func (v TeamView) belongings(team string) string {
 func (tx *tx) purgeTeam(team string) {
 	tx.forgetNames(team, 0)
 	tx.forgetDockerImages(team)
+	tx.evictSizesOf(team)
 	for _, k := range slices.Collect(tx.view().Teams().Keys(team)) {
 		keys.delete(tx.txn, k)
 	}

@@ -30,12 +30,15 @@ func (tx *tx) view() View { return View{tx.txn} }
 
 // releaseCaptures removes the records that nothing refers to any more.
 func (tx *tx) releaseCaptures() (released bool) {
-	for _, id := range tx.dropped {
+	// The list grows while it is read, as sized captures go with their source.
+	for i := 0; i < len(tx.dropped); i++ {
+		id := tx.dropped[i]
+		tx.evictSizesIfGone(id)
 		if cached.has(tx.txn, byCapture, id) || stranded.has(tx.txn, byCapture, id) {
 			continue
 		}
 		c, ok := tx.view().Capture(id)
-		if ok && !tx.view().Images().holds(c) && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
+		if ok && c.SizeOf == "" && !tx.view().Images().holds(c) && !sandboxes.has(tx.txn, byCapture, id) && !snapshots.has(tx.txn, byCapture, id) && !templates.has(tx.txn, byCapture, id) {
 			captures.delete(tx.txn, c)
 			released = true
 		}

@@ -102,11 +102,15 @@ func (v View) CapturesHeldBy(host string) iter.Seq[Capture] {
 // CaptureUsers names, for people, the records that refer to the capture.
 func (v View) CaptureUsers(id string) []string {
 	var users []string
-	if c, _ := v.Capture(id); v.Images().holds(c) {
+	c, _ := v.Capture(id)
+	if source, _ := v.Capture(c.SizeOf); v.Images().holds(c) || v.Images().holds(source) {
 		users = append(users, "a converted image")
 	}
 	for t := range templates.where(v.txn, byCapture, id) {
 		users = append(users, "template "+t.Name)
+	}
+	for t := range templates.where(v.txn, byCapture, c.SizeOf) {
+		users = append(users, "another size of template "+t.Name)
 	}
 	if cached.has(v.txn, byCapture, id) {
 		users = append(users, "the build cache")

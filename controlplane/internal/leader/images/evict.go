@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/leader/sizes"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
@@ -43,8 +44,7 @@ func (o *Owner) pinned(name string) bool {
 	return o.pins[name] > 0
 }
 
-// touchInterval keeps most creates from writing the image's record.
-func (o *Owner) touchInterval() time.Duration { return min(time.Hour, o.limits.Keep/4) }
+func (o *Owner) touchInterval() time.Duration { return sizes.TouchInterval(o.limits.Keep) }
 
 func (o *Owner) touch(img state.Image) {
 	if time.Since(time.Unix(img.Used, 0)) > o.touchInterval() {

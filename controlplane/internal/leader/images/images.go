@@ -1,15 +1,14 @@
-// Package images pulls OCI images, converts and boots them for the sandboxes and builds that name
-// them, and evicts those that nobody uses. It also stores teams' registry logins.
+// Package images pulls OCI images, converts them for the sandboxes and builds that name them, and
+// evicts those that nobody uses. It also stores teams' registry logins. Package sizes boots them.
 package images
 
 import (
 	"cmp"
-	"maps"
 	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/leader/hostwork"
-	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sizes"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 )
@@ -19,9 +18,10 @@ const (
 	DefaultTrustTags = 5 * time.Minute
 	DefaultKeep      = 7 * 24 * time.Hour
 	DefaultMax       = 2_000_000
+	DefaultMemoryMiB = 4096
 )
 
-// Limits say how long images are trusted and kept. A zero field has its default.
+// Limits say how long images are trusted and kept, and how large their sandboxes are. A zero field has its default.
 type Limits struct {
 	// TrustTags is how long a create uses what a tag last resolved to.
 	TrustTags time.Duration
@@ -29,19 +29,29 @@ type Limits struct {
 	Keep time.Duration
 	// Max is the number of images past which the least recently used go.
 	Max int
+	// MemoryMiB is the memory of an image's sandbox whose create asks for none.
+	MemoryMiB int
+}
+
+// WithDefaults returns the limits with no zero field.
+func (l Limits) WithDefaults() Limits {
+	return Limits{
+		TrustTags: cmp.Or(max(0, l.TrustTags), DefaultTrustTags), Keep: cmp.Or(max(0, l.Keep), DefaultKeep),
+		Max: cmp.Or(max(0, l.Max), DefaultMax), MemoryMiB: cmp.Or(max(0, l.MemoryMiB), DefaultMemoryMiB),
+	}
 }
 
 // Owner is safe for concurrent use.
 type Owner struct {
 	term  *term.Term
-	loads *launch.LoadFailures
+	sizes *sizes.Owner
 	work  *hostwork.Owner
 	*shared
 }
 
 type shared struct {
 	limits Limits
-	// locks has one for each layer, disk and booted machine that is being made. Nobody holds two.
+	// locks has one for each layer and disk that is being made. Nobody holds two.
 	locks term.Locks
 
 	manifests manifestCache
@@ -50,19 +60,17 @@ type shared struct {
 	evicting sync.RWMutex
 	mu       sync.Mutex
 	// pins counts the users of images and layers, by ID or key.
-	pins      map[string]int
-	preparing map[string]*preparation // by image ID
+	pins map[string]int
 }
 
 // New returns an owner that needs Bind.
 func New(limits Limits) Owner {
-	limits = Limits{cmp.Or(max(0, limits.TrustTags), DefaultTrustTags), cmp.Or(max(0, limits.Keep), DefaultKeep), cmp.Or(max(0, limits.Max), DefaultMax)}
-	return Owner{shared: &shared{limits: limits, pins: map[string]int{}, preparing: map[string]*preparation{}}}
+	return Owner{shared: &shared{limits: limits.WithDefaults(), pins: map[string]int{}}}
 }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.
-func (o *Owner) Bind(t *term.Term, loads *launch.LoadFailures, work *hostwork.Owner) {
-	o.term, o.loads, o.work = t, loads, work
+func (o *Owner) Bind(t *term.Term, sizes *sizes.Owner, work *hostwork.Owner) {
+	o.term, o.sizes, o.work = t, sizes, work
 }
 
 // Duties returns what runs for as long as the term lasts.
@@ -75,9 +83,7 @@ func (o *Owner) PutLogin(login state.RegistryLogin) (state.RegistryLogin, error)
 		return login, err
 	}
 	// A refusal that is kept for the next create may now be out of date.
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	maps.DeleteFunc(o.preparing, func(_ string, p *preparation) bool { return p.err != nil && p.team == login.Team })
+	o.sizes.ForgetFailures(login.Team)
 	return login, nil
 }
 

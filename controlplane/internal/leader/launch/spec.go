@@ -21,6 +21,8 @@ type Spec struct {
 	Boot, Shared bool
 	// Unhurried says that nobody waits for a paused sandbox, so no host should make room for it.
 	Unhurried bool
+	// HostMemoryMiB is the least memory that the host must have.
+	HostMemoryMiB int
 	// Only, if set, is the one host that may be used.
 	Only string
 	// Near, OrCordoned and Spread are as in fleet.Need.
@@ -48,7 +50,7 @@ func (la Spec) Need(loads *LoadFailures, awaitUpload bool) fleet.Need {
 			} else {
 				fits = fits || slices.Contains(h.OtherClasses, c.Class)
 			}
-			if fits && (c.Durable() || c.Holder == h.ID || awaitUpload) && (la.Only == "" || la.Only == h.ID) {
+			if fits && h.MemoryMiB >= la.HostMemoryMiB && (c.Durable() || c.Holder == h.ID || awaitUpload) && (la.Only == "" || la.Only == h.ID) {
 				return c.ID, true
 			}
 		}

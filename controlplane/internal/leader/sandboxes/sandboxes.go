@@ -27,7 +27,12 @@ type Templates interface {
 
 // Images prepares the images that creates name.
 type Images interface {
-	Use(queue context.Context, team, name string, start func(launch.Source) error) error
+	Use(queue context.Context, team, name string, size hostrpc.Machine, start func(launch.Source) error) error
+}
+
+// Sizes prepares templates at the sizes that creates ask for.
+type Sizes interface {
+	Resize(queue context.Context, team string, src launch.Source, size hostrpc.Machine, start func(launch.Source) error) error
 }
 
 // Owner is safe for concurrent use.
@@ -38,6 +43,7 @@ type Owner struct {
 	logins    Logins
 	templates Templates
 	images    Images
+	sizes     Sizes
 	*shared
 }
 
@@ -54,8 +60,8 @@ func New() Owner {
 }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.
-func (o *Owner) Bind(t *term.Term, loads *launch.LoadFailures, vms *vms.Owner, logins Logins, templates Templates, images Images) {
-	o.term, o.loads, o.vms, o.logins, o.templates, o.images = t, loads, vms, logins, templates, images
+func (o *Owner) Bind(t *term.Term, loads *launch.LoadFailures, vms *vms.Owner, logins Logins, templates Templates, images Images, sizes Sizes) {
+	o.term, o.loads, o.vms, o.logins, o.templates, o.images, o.sizes = t, loads, vms, logins, templates, images, sizes
 }
 
 // Duties returns what runs for as long as the term lasts.

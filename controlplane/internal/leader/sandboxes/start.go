@@ -10,6 +10,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sizes"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/leader/vms"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -61,7 +62,8 @@ type CreateRequest struct {
 	UniqueMetadata string
 }
 
-// Create returns a running sandbox: a warm one if its template has a pool, or else a new one.
+// Create returns a running sandbox: a warm one if its template has a pool and the size is the
+// template's own, or else a new one.
 func (o *Owner) Create(ctx context.Context, req CreateRequest) (sb state.Sandbox, err error) {
 	trace.Mark(o.term.Ctx, "request")
 	if req.IdempotencyKey != "" {
@@ -90,15 +92,21 @@ func (o *Owner) Create(ctx context.Context, req CreateRequest) (sb state.Sandbox
 	}
 	queue, cancel := context.WithTimeout(ctx, term.QueueTimeout)
 	defer cancel()
-	for {
+	for askedForEntrypoint := req.Settings.Entrypoint; ; {
 		src, err := o.resolve(queue, req)
 		if errors.Is(err, errNamesImage) {
 			return o.createFromImage(queue, req)
 		} else if err != nil {
 			return state.Sandbox{}, err
 		}
-		req.Settings.Entrypoint = req.Settings.Entrypoint || src.Template.Active.Traits.Entrypoint
+		req.Settings.Entrypoint = askedForEntrypoint || src.Template.Active.Traits.Entrypoint
 		trace.Mark(o.term.Ctx, "queue")
+		if sizes.Differs(src.Captures[0].Machine, req.Settings.Size) {
+			if sb, err = o.createResized(queue, src, req); errors.Is(err, state.ErrSourceGone) {
+				continue
+			}
+			return sb, err
+		}
 		if sb, err = o.claim(src, req); errors.Is(err, errNoneWarm) {
 			sb, err = o.createFrom(queue, src, req)
 		}
@@ -149,7 +157,15 @@ func resolveMounts(view state.View, team string, mounts []state.Mount) ([]state.
 }
 
 func (o *Owner) createFromImage(queue context.Context, req CreateRequest) (sb state.Sandbox, err error) {
-	err = o.images.Use(queue, req.Team, req.Source, func(src launch.Source) (err error) {
+	err = o.images.Use(queue, req.Team, req.Source, req.Settings.Size, func(src launch.Source) (err error) {
+		sb, err = o.createFrom(queue, src, req)
+		return err
+	})
+	return sb, err
+}
+
+func (o *Owner) createResized(queue context.Context, own launch.Source, req CreateRequest) (sb state.Sandbox, err error) {
+	err = o.sizes.Resize(queue, req.Team, own, req.Settings.Size, func(src launch.Source) (err error) {
 		sb, err = o.createFrom(queue, src, req)
 		return err
 	})
@@ -236,7 +252,7 @@ func (o *Owner) place(queue context.Context, sb *state.Sandbox, la launch.Spec) 
 		default:
 			return failure
 		}
-		if spot.Crowded && la.Shared {
+		if spot.Crowded && la.Shared && first.SizeOf == "" {
 			// Hosts of other classes may have room for the starts that follow.
 			if t, err := o.term.View().Templates().Find(sb.Team, sb.TemplateID); err == nil {
 				o.templates.CaptureForOtherClass(t, need.Selector)

@@ -100,6 +100,9 @@ const (
 	defaultTeam = "default"
 )
 
+// catalogMachine is the size that a create of an image gets by default.
+var catalogMachine = map[string]int{"cpus": 2, "memory_mib": 4096, "disk_mib": 8192}
+
 // backupLine is one record of a backup.
 type backupLine[Record any] struct {
 	Table  string `json:"table"`
@@ -148,9 +151,11 @@ func bootedCapture(backup []byte) (map[string]any, error) {
 
 func (hosts *simulatedHosts) writeCatalog(enc *json.Encoder, images, contents int, model map[string]any) {
 	write := func(table string, record any) { _ = enc.Encode(backupLine[any]{table, record}) } // the writer keeps its error
-	capture := func(team, content string, diskOnly bool, i int) string {
-		made, id := maps.Clone(model), "b"+imageref.Hash(team, diskOnly, i)[:19]
-		made["id"], made["team"], made["image"], made["disk_only"] = id, team, content, diskOnly
+	now := time.Now()
+	capture := func(team string, fields map[string]any, i int) string {
+		made, id := maps.Clone(model), "b"+imageref.Hash(team, fields["disk_only"] == true, i)[:19]
+		made["id"], made["team"] = id, team
+		maps.Copy(made, fields)
 		hosts.store.Copy(fmt.Sprint(model["id"]), id)
 		write("capture", made)
 		return id
@@ -158,16 +163,15 @@ func (hosts *simulatedHosts) writeCatalog(enc *json.Encoder, images, contents in
 	content, layer := make([]string, contents), make([]string, contents)
 	for i := range contents {
 		content[i], layer[i] = imageref.Hash("content", i), imageref.Hash("layer", i)
-		write("image_layer", map[string]string{"key": layer[i], "team": systemTeam, "capture": capture(systemTeam, "", true, i)})
-		capture(defaultTeam, content[i], true, i)
-		capture(defaultTeam, content[i], false, i)
+		write("image_layer", map[string]string{"key": layer[i], "team": systemTeam, "capture": capture(systemTeam, map[string]any{"disk_only": true}, i)})
+		disk := capture(defaultTeam, map[string]any{"disk_only": true, "image": content[i]}, i)
+		capture(defaultTeam, map[string]any{"size_of": disk, "used": now.Unix(), "machine": catalogMachine}, i)
 	}
 	ids := make([]string, images)
 	for i := range ids {
 		ids[i] = imageref.RecordID(defaultTeam, catalogImage(i))
 	}
 	slices.Sort(ids)
-	now := time.Now()
 	for i, id := range ids {
 		// All were used in the last half hour, so that no create has to note a new use.
 		write("image", struct {

@@ -102,6 +102,7 @@ func devCommand(a *app) *cobra.Command {
 	flags.IntVar(&cfg.Nodes, "nodes", 0, "the `number` of control-plane nodes (default 1, or as many as before)")
 	flags.IntVar(&cfg.Hosts, "hosts", 0, "the `number` of hosts (default 1, or as many as before)")
 	flags.StringVar(&cfg.Store, "store", "", "a directory or an s3://bucket/prefix `URL` (default store/ in the data directory)")
+	flags.IntVar(&cfg.ImageMemoryMB, "image-memory-mb", 0, imageMemoryUsage+" (default 4096)")
 	given = hostFlags(flags, "vmm", "kernel", "assets-dir", "block", "cache-size", "cgroup-parent", "sandbox-net", "dns", "allow-private",
 		"registry-mirror", "allow-registry", "registry-helper", "max-layer-size", "max-layer-files", "memory-limit", "overcommit")
 	return cmd

@@ -54,6 +54,8 @@ type Config struct {
 	// past which the least recently used are evicted sooner, by default two million.
 	KeepImages time.Duration
 	MaxImages  int
+	// ImageMemoryMB is the memory of an image's sandbox whose create asks for none, by default 4096.
+	ImageMemoryMB int
 	// HostLease is how long a host that hears nothing runs the sandboxes whose policy is to restore
 	// them, by default 15 seconds. HostLostAfter is the silence after which a host's other sandboxes
 	// end, by default 5 minutes.

@@ -122,7 +122,7 @@ func (n *node) lead(ctx context.Context, number uint64) error {
 			Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
 			HostTimes: term.HostTimes{Lease: n.cfg.HostLease, LostAfter: n.cfg.HostLostAfter},
 		},
-		Images:       images.Limits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages},
+		Images:       images.Limits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages, MemoryMiB: n.cfg.ImageMemoryMB},
 		CollectGrace: n.cfg.CollectGrace,
 	})
 	if err != nil {

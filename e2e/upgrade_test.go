@@ -63,7 +63,7 @@ func TestAClusterThatTheFirstReleaseFilledOpensWhole(t *testing.T) {
 	f.backUp(t)
 
 	f.Stop(t)
-	f.Options.Bin = ""
+	f.Options.Bin, f.Options.Args = "", []string{"--image-memory-mb=640"}
 	f.Resume(t)
 	verifyStore(t, f.Dev)
 	for round := range 2 {
@@ -216,6 +216,7 @@ func (f *filled) checkSandboxes(t *testing.T) {
 func (f *filled) checkImages(t *testing.T) {
 	sb := createAtOnce(t, f.Dev, []string{f.image}, nil)[0]
 	wantEqual(t, "the converted image's file", fileIn(t, sb, "/greeting"), "converted")
+	wantEqual(t, "its memory, where the first release gave 512 MiB", sb.MemoryMB, 640)
 	wantEqual(t, "downloads of its layer", f.registry.downloadsOf(f.imageLayer), 1)
 	sb.Delete(t)
 

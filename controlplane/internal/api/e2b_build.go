@@ -27,10 +27,12 @@ const (
 
 func (a e2bAPI) e2bReserveBuild(r request) (reply, error) {
 	var name, alias, team string
+	var most e2bSize
 	want := state.Reservation{Machine: hostrpc.Machine{CPUs: e2bBuildCPUs, MemoryMiB: e2bBuildMemoryMiB}}
 	err := r.decodeFields(fields{
 		"name": &name, "alias": &alias, "tags": &want.Tags, "teamID": &team,
 		"cpuCount": &want.Machine.CPUs, "memoryMB": &want.Machine.MemoryMiB, "minFreeDiskMb": &want.FreeDiskMiB,
+		"maxCpuCount": &most.cpus, "maxMemoryMB": &most.memoryMiB,
 	})
 	if err != nil {
 		return reply{}, err
@@ -44,6 +46,9 @@ func (a e2bAPI) e2bReserveBuild(r request) (reply, error) {
 	want.Tags, err = checkTags(want.Tags)
 	if err = cmp.Or(checkTeamID(r, team), checkName(name), err, checkRange("cpuCount", want.Machine.CPUs, 1, maxCPUs),
 		checkRange("memoryMB", want.Machine.MemoryMiB, minMemoryMiB, maxMemoryMiB), checkRange("minFreeDiskMb", want.FreeDiskMiB, 0, maxFreeDiskMiB)); err != nil {
+		return reply{}, err
+	}
+	if want.MaxSize, err = most.readMax(want.Machine); err != nil {
 		return reply{}, err
 	}
 	t, buildID, err := r.leader.Builds.ReserveBuild(r.team, name, want)

@@ -67,7 +67,7 @@ func e2bMachineOf(buildID string, size, most hostrpc.Machine) e2bMachine {
 
 func e2bBuildOf(b state.Build) e2bBuild {
 	return e2bBuild{
-		e2bMachine: e2bMachineOf(b.ID, b.Traits.Machine, hostrpc.Machine{}), Status: e2bBuildState(b), Tags: []string{},
+		e2bMachine: e2bMachineOf(b.ID, b.Traits.Machine, b.Recipe.MaxSize), Status: e2bBuildState(b), Tags: []string{},
 		CreatedAt: b.StartedAt, UpdatedAt: cmp.Or(b.FinishedAt, b.StartedAt), FinishedAt: b.FinishedAt,
 	}
 }
@@ -106,7 +106,7 @@ func e2bBuildsOf(view state.View, t state.Template) map[string]e2bBuild {
 	}
 	for _, r := range t.Reservations {
 		at := cmp.Or(r.At, t.CreatedAt)
-		all[r.BuildID] = e2bBuild{e2bMachine: e2bMachineOf(r.BuildID, r.Machine, hostrpc.Machine{}), Status: buildWaiting, CreatedAt: at, UpdatedAt: at, Tags: []string{}}
+		all[r.BuildID] = e2bBuild{e2bMachine: e2bMachineOf(r.BuildID, r.Machine, r.MaxSize), Status: buildWaiting, CreatedAt: at, UpdatedAt: at, Tags: []string{}}
 	}
 	return all
 }

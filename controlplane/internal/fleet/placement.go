@@ -84,7 +84,7 @@ func (h *host) weigh(need *Need, capture string, silence time.Duration) candidat
 	return candidate{h, capture, h.cordoned || full || tight, [...]int{
 		penalty(h.cordoned),
 		penalty(h.refusing || silence > lateAfter),
-		2*penalty(full) + penalty(tight),
+		4*penalty(full) + 2*penalty(h.report.MemoryMiB < need.MemoryMiB) + penalty(tight),
 		penalty(need.Near != "" && need.Near != h.id),
 		need.Spread[h.id],
 		h.starting.vms / h.slotCount,

@@ -16,7 +16,8 @@
 //
 //   - An idempotency key and then a claim (sandboxes), or a team's pools (pools), or a slot for a move
 //     (hosts) or for a capture (vms); then a sandbox (vms); then the new children of its fork.
-//   - The boot of an image (images), then a slot for a build (hostwork).
+//   - The boot of an image or a template at one size (sizes), then a slot of its team's (sizes), then
+//     a slot for a build (hostwork).
 //   - A collection (storage), then a volume (volumes).
 package leader
 
@@ -33,6 +34,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
 	"github.com/warren-vm/warren/controlplane/internal/leader/pools"
 	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
+	"github.com/warren-vm/warren/controlplane/internal/leader/sizes"
 	"github.com/warren-vm/warren/controlplane/internal/leader/storage"
 	"github.com/warren-vm/warren/controlplane/internal/leader/teams"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
@@ -65,6 +67,7 @@ type Leader struct {
 	term  term.Term
 	vms   vms.Owner
 	work  hostwork.Owner
+	sizes sizes.Owner
 	loads *launch.LoadFailures
 }
 
@@ -74,6 +77,7 @@ func New(ctx context.Context, number uint64, cfg Config) (*Leader, error) {
 		Sandboxes: sandboxes.New(), Pools: pools.New(), Builds: builds.New(), Images: images.New(cfg.Images),
 		Volumes: volumes.New(), Storage: storage.New(cfg.CollectGrace), Hosts: hosts.New(), Teams: teams.New(),
 		term: term.New(ctx, number, cfg.Config), vms: vms.New(cfg.Store.View()), work: hostwork.New(), loads: &launch.LoadFailures{},
+		sizes: sizes.New(cfg.Images.WithDefaults().Keep),
 	}
 	l.bind()
 	l.Hosts.Expect(l.term.View())
@@ -87,9 +91,10 @@ func (l *Leader) bind() {
 	l.work.Bind(t)
 	l.Teams.Bind(t)
 	l.Volumes.Bind(t)
-	l.Images.Bind(t, l.loads, &l.work)
+	l.sizes.Bind(t, l.loads, &l.work)
+	l.Images.Bind(t, &l.sizes, &l.work)
 	l.Builds.Bind(t, l.loads, &l.work, &l.Images)
-	l.Sandboxes.Bind(t, l.loads, &l.vms, &l.work, &l.Builds, &l.Images)
+	l.Sandboxes.Bind(t, l.loads, &l.vms, &l.work, &l.Builds, &l.Images, &l.sizes)
 	l.Pools.Bind(t, &l.vms, &l.Sandboxes, &l.Builds)
 	l.Hosts.Bind(t, &l.vms, &l.work, &l.Sandboxes)
 	l.Storage.Bind(t, &l.vms, &l.work, &l.Volumes)
@@ -108,7 +113,7 @@ func (l *Leader) For(request context.Context, id string) *Leader {
 func (l *Leader) Run() {
 	var wg sync.WaitGroup
 	for _, duty := range slices.Concat(
-		l.Sandboxes.Duties(), l.Pools.Duties(), l.Builds.Duties(), l.Images.Duties(),
+		l.Sandboxes.Duties(), l.Pools.Duties(), l.Builds.Duties(), l.Images.Duties(), l.sizes.Duties(),
 		l.Volumes.Duties(), l.Storage.Duties(), l.Hosts.Duties(), l.Teams.Duties(),
 	) {
 		wg.Go(duty)

@@ -132,7 +132,7 @@ func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
 		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder && slices.Equal(a.Drives, b.Drives) &&
 		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs) &&
-		a.Entrypoint == b.Entrypoint && a.Init == b.Init && a.FreeDiskMiB == b.FreeDiskMiB && slices.EqualFunc(a.Steps, b.Steps, sameStep)
+		a.Entrypoint == b.Entrypoint && a.Init == b.Init && a.FreeDiskMiB == b.FreeDiskMiB && a.MaxSize == b.MaxSize && slices.EqualFunc(a.Steps, b.Steps, sameStep)
 }
 
 func sameStep(a, b state.Step) bool {
@@ -190,7 +190,7 @@ func (o *Owner) StartBuild(team, ref, buildID string, r state.Recipe, noCache bo
 		return state.ErrNotReserved
 	}
 	reserved := t.Reservations[i]
-	r.Machine, r.FreeDiskMiB = reserved.Machine, reserved.FreeDiskMiB
+	r.Machine, r.FreeDiskMiB, r.MaxSize = reserved.Machine, reserved.FreeDiskMiB, reserved.MaxSize
 	build, err := newBuild(view, team, r)
 	if err != nil {
 		return err

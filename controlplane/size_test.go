@@ -46,7 +46,7 @@ func (c *cluster) wantSize(sb client.Sandbox, want hostrpc.Machine) hostrpc.Buil
 
 func TestASizeIsBootedOnceAndStaysWithItsSandbox(t *testing.T) {
 	c := startCluster(t)
-	web := c.build(client.TemplateSpec{Name: "web", Run: []string{"v1"}, StartCommand: "serve", ReadyCommand: "probe"})
+	web := c.build(client.TemplateSpec{Name: "web", Run: []string{"v1"}, StartCommand: "serve", ReadyCommand: "probe", Init: hostrpc.InitSystemd})
 	c.Client = c.as(c.newKey("default", client.RoleUser)).Client
 	builds, large := c.host.Calls(buildCall), machine(4, 2048, 10000)
 
@@ -73,7 +73,7 @@ func TestASizeIsBootedOnceAndStaysWithItsSandbox(t *testing.T) {
 	c.awaitHealth()
 	sb := must(c.createSized(web.ID, 4, 2048, 10000))
 	c.wantCalls(buildCall, builds+1)
-	if made := c.wantSize(sb, large); made.From != web.CaptureID || made.ReadyCommand != "probe" || len(made.Steps) > 0 {
+	if made := c.wantSize(sb, large); made.From != web.CaptureID || made.ReadyCommand != "probe" || made.Init != hostrpc.InitSystemd || len(made.Steps) > 0 {
 		t.Errorf("the size was made by %+v", made)
 	}
 	c.wantGuest(sb, "base v1", "serve")
@@ -268,7 +268,7 @@ func TestE2BsOptionsSetAndBoundTheSize(t *testing.T) {
 	c := startCluster(t)
 	build := c.e2bReserve(`{"name":"web:v1","maxCpuCount":4,"maxMemoryMB":2048}`)
 	c.e2bRun(t, build, "")
-	if res := c.want(http.StatusOK, http.MethodGet, "/templates/web", ""); !strings.Contains(res.body, `"maxCpuCount":4,"maxMemoryMB":2048`) {
+	if res := c.want(http.StatusOK, http.MethodGet, "/v2/templates", ""); !strings.Contains(res.body, `"maxCpuCount":4,"maxMemoryMB":2048`) {
 		t.Errorf("the template shows %s", res.body)
 	}
 	body := `{"templateID":"web:` + build.BuildID + `","cpuCount":4,"memoryMB":2048}`

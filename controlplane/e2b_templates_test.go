@@ -51,6 +51,7 @@ func TestASandboxStartsFromTheBuildThatItsNameGives(t *testing.T) {
 	want("web:"+one.BuildID, "base one")
 	want("default/web:"+two.BuildID, "base two")
 	want(two.TemplateID+":"+two.BuildID, "base two")
+	c.wantGuest(c.e2bCreate(`{"templateID":"web:`+one.BuildID+`","cpuCount":3}`).sandbox(), "base one", "")
 	c.wantCreateRefused("web:"+failed.BuildID, 404, "does not exist", "failed")
 	c.wantCreateRefused("base:"+two.BuildID, 404, "no such build")
 
@@ -82,7 +83,7 @@ func TestEveryFullQuotaHasTheWordsOnWhichHarborWaits(t *testing.T) {
 
 func TestE2BListsTemplatesAndBuilds(t *testing.T) {
 	c := startCluster(t)
-	ready, failed := c.e2bReserve(`{"name":"web:v1","tags":["stable"],"cpuCount":1}`), c.e2bReserve(`{"name":"web"}`)
+	ready, failed := c.e2bReserve(`{"name":"web:v1","tags":["stable"],"cpuCount":1,"maxCpuCount":4,"maxMemoryMB":2048}`), c.e2bReserve(`{"name":"web"}`)
 	c.e2bRun(t, ready, runStep("one"))
 	c.e2bRun(t, failed, runStep("fail"))
 	waiting := c.e2bReserve(`{"name":"web:v2"}`)
@@ -112,6 +113,11 @@ func TestE2BListsTemplatesAndBuilds(t *testing.T) {
 	want("/templates/web/builds?tags=stable,v2&", builds[2])
 	want("/templates/web/builds?tags=default&")
 	want("/v2/templates?", item{other.Build.ID, "", "ready", 2, nil}, item{ready.BuildID, "", "waiting", 1, nil})
+	for _, path := range []string{"/v2/templates", "/templates/web/builds"} {
+		if body := c.want(200, "GET", path, "").body; strings.Count(body, "maxCpuCount") != 1 || !strings.Contains(body, `"maxCpuCount":4,"maxMemoryMB":2048`) {
+			t.Errorf("%s does not show the greatest size of just one build: %s", path, body)
+		}
+	}
 	c.want(400, "GET", "/templates/web/builds?statuses=done", "")
 	c.want(400, "GET", "/v2/templates/web:v1", "")
 	c.want(404, "GET", "/v2/templates/absent", "")

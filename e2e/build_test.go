@@ -89,7 +89,7 @@ USER user
 }
 
 func TestAStageCopiesIntoAnImageWithoutAShell(t *testing.T) {
-	testsize.OnlyFull(t, "it boots three guests")
+	testsize.OnlyFull(t, "it boots five guests")
 	d, dir, registry := harness.Shared(t), t.TempDir(), startDockerRegistry(t, false)
 	busybox := registry.push(t, d, "busybox:1", it.Image{Layers: []it.Layer{it.Gzip(busyboxLayer(t))}}.Manifest())
 	bare := registry.push(t, d, "bare:1", it.Image{Layers: []it.Layer{it.Gzip(it.Tar(it.File("own", 0o644, "own\n")))}}.Manifest())
@@ -98,16 +98,19 @@ RUN <<END
 #!/bin/sh
 echo made > /made; busybox chown 7:8 /made
 END
+FROM scratch AS files
+COPY data.tar /lib/
 FROM %s
+COPY --from=files / /files
 ADD data.tar /
 COPY <<END /note
 note
 END
 COPY --from=tools /bin /made /bin/
 `, busybox, bare)})
-	_, out := warrenBuild(t, d, "staged", dir, "cat /own /d/packed /note /bin/made; busybox stat -c '%u:%g %h' /bin/made /bin/sh")
+	_, out := warrenBuild(t, d, "staged", dir, "cat /own /d/packed /note /bin/made; busybox stat -c '%u:%g %h' /bin/made /bin/sh; busybox find /files")
 	deleteTemplateLater(t, d, "staged")
-	wantEqual(t, "the files", out, "own\npacked\nnote\nmade\n7:8 1\n0:0 5")
+	wantEqual(t, "the files", out, "own\npacked\nnote\nmade\n7:8 1\n0:0 5\n/files\n/files/lib\n/files/lib/data.tar")
 }
 
 // The programs use the published SDKs. The one in Python starts from an image that has no accounts.

@@ -17,14 +17,16 @@ import (
 
 // The Dockerfile's own commands check what they are given, so a build that succeeds has passed them.
 func TestTheMountsOfARunLeaveNothingBehind(t *testing.T) {
-	testsize.OnlyFull(t, "it boots nine guests")
+	testsize.OnlyFull(t, "it boots about a dozen guests")
 	d, dir, secrets := harness.Shared(t), t.TempDir(), t.TempDir()
 	const secret = "the-value-of-a-secret"
 	dockerfile := `FROM --platform=$BUILDPLATFORM template:base AS tools
 USER root
 RUN --mount=type=cache,target=/var/cache/count echo built >> /var/cache/count/log && echo ROUND
 FROM tools
+USER 1234
 WORKDIR /app
+USER root
 RUN --mount=target=.,source=src --mount=type=cache,target=deps,uid=7,mode=0700 --mount=type=tmpfs,target=/new/scratch,size=1m \
     --mount=source=src/main,target=/new/file,rw --mount=type=cache,target=/var/cache/count --mount=type=secret,id=absent <<END
 set -ex
@@ -33,17 +35,23 @@ if touch written || head -c 2000000 /dev/zero > /new/scratch/large || test -e /r
 echo changed > /new/file; echo dependency > deps/kept
 cp /var/cache/count/log /log
 END
-RUN --mount=from=tools,source=/etc,target=/new test -s /new/passwd
-RUN --mount=type=secret,id=key,uid=7 --mount=type=secret,id=key,env=KEY --network=none <<END
+RUN --mount=from=tools,source=/etc,target=/new --network=none <<END
+set -ex
+test -s /new/passwd && test -z "$USER$LOGNAME" && test "$(stat -c %u:%g .)" = 1234:1234 || exit 1
+if timeout 20 bash -c 'exec 3<>/dev/tcp/` + testnet.WebIP + `/80'; then exit 1; fi
+END
+RUN --mount=type=secret,id=key,uid=7 --mount=type=secret,id=key,env=KEY <<END
 set -ex
 test "$(cat /run/secrets/key) $(stat -c %u:%a /run/secrets/key)" = "$KEY 7:400"
 echo "the secret is $KEY"
-if timeout 20 bash -c 'exec 3<>/dev/tcp/` + testnet.WebIP + `/80'; then exit 1; fi
+bash -c 'exec 3<>/dev/tcp/` + testnet.WebIP + `/80'
+cat /proc/sys/kernel/random/boot_id > /boot-with-secret
 END
 `
 	writeFiles(t, secrets, map[string]string{"key": secret})
-	flags := []string{"--secret", "id=key,src=" + filepath.Join(secrets, "key"), "--start-command", "true", "--ready-command", "exec 3<>/dev/tcp/" + testnet.WebIP + "/80"}
+	flags := []string{"--secret", "id=key,src=" + filepath.Join(secrets, "key")}
 	const probe = `xargs < /log; ls -A /app; ls -d /new /var/cache/count /run/secrets 2>/dev/null
+grep -f /boot-with-secret /proc/sys/kernel/random/boot_id
 mount --bind / /mnt; ls -A /mnt/proc /mnt/run/secrets 2>/dev/null; grep -c -e /app -e secret /proc/mounts; true`
 	for round, want := range []string{"built", "built built"} {
 		writeFiles(t, dir, map[string]string{"src/main": "source", "Dockerfile": strings.Replace(dockerfile, "ROUND", fmt.Sprint(round), 1)})

@@ -107,7 +107,11 @@ func located(err error) error {
 	if !ok || len(at.Locations) == 0 || len(at.Locations[0]) == 0 {
 		return fmt.Errorf("the Dockerfile: %.500s", err.Error())
 	}
-	return lineError(max(at.Locations[0][0].Start.Line, 1), fmt.Errorf("%.500s", at.Error()))
+	cause := fmt.Errorf("%.500s", at.Error())
+	if strings.HasSuffix(at.Error(), "unterminated heredoc") {
+		cause = fmt.Errorf("%w; it must end with a line that has only its delimiter, and no space after that", cause)
+	}
+	return lineError(max(at.Locations[0][0].Start.Line, 1), cause)
 }
 
 // stageNamed returns the last of the first n stages that has the name, or -1.

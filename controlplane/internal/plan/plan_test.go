@@ -97,11 +97,11 @@ func TestADockerfileBecomesSteps(t *testing.T) {
 {defaults:{workdir:/srv},make_workdir:true}
 {defaults:{workdir:/srv/a b},make_workdir:true}
 from tools:1
-{defaults:{workdir:/,env:{PATH:/bin}},run:{argv:[make,all]}}
+{defaults:{workdir:/,env:{PATH:/bin}},run:{argv:[make,all],exact:true}}
 {defaults:{workdir:/srv/a b},copy:{sources:[/x,/y],dest:.,owner:7,mode:493,rules:dockerfile}}
 {defaults:{user:app,workdir:/srv/a b},copy:{text: \1\\n,sources:[END],dest:note,rules:dockerfile}}
-`+running+`run:{argv:[/bin/sh,-c,one two]}}
-`+running+`run:{argv:[/bin/sh,-c,three\n]}}`)
+`+running+`run:{argv:[/bin/sh,-c,one two],exact:true}}
+`+running+`run:{argv:[/bin/sh,-c,three\n],exact:true}}`)
 	want := hostrpc.Defaults{User: "app", Workdir: "/srv/a b", Env: map[string]string{"DIR": "a b", "PATH": "/app:/bin"}}
 	if !reflect.DeepEqual(s.Defaults, want) {
 		t.Errorf("sandboxes get %+v", s.Defaults)
@@ -151,7 +151,7 @@ func TestWhatADockerfileCannotDoIsRefusedWithItsLine(t *testing.T) {
 		"COPY --from=x --chmod=u+q a /b":                 "octal",
 		"COPY --from=x --chmod=17777 a /b":               "octal",
 		"COPY --from=x --exclude=[ a /b":                 "--exclude",
-		"RUN <<END":                                      "heredoc",
+		"RUN <<END":                                      "no space after",
 		"ENV A=${B:?unset}":                              "unset",
 		"FROM --platform=linux/arm64 debian":             "platform",
 		"FROM missing":                                   "no such image",

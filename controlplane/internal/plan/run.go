@@ -34,7 +34,7 @@ func proxiesOf(args map[string]string) map[string]string {
 // run fills in the step of a RUN.
 func (t *translator) run(s *Stage, index int, step *Step, c *instructions.RunCommand) error {
 	step.Run, step.Proxies = s.command(c.ShellDependantCmdLine), t.proxies
-	step.Run.NoNetwork = instructions.GetNetwork(c) == instructions.NetworkNone
+	step.Run.Exact, step.Run.NoNetwork = true, instructions.GetNetwork(c) == instructions.NetworkNone
 	for _, m := range instructions.GetMounts(c) {
 		var err error
 		switch m.Type {

@@ -8,9 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
-	"path"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -142,25 +140,14 @@ func servePack(w http.ResponseWriter, r *http.Request) {
 }
 
 func packDir(w io.Writer, dir string, o filecopy.Options) error {
-	tree, err := filecopy.Dir(dir)
+	tree, err := newStageTree(dir)
 	if err != nil {
 		return err
 	}
 	buffered := bufio.NewWriterSize(w, streamBufferBytes)
 	entries := tar.NewWriter(buffered)
-	if err := filecopy.Pack(entries, withoutMountStore{tree}, o); err != nil {
+	if err := filecopy.Pack(entries, tree, o); err != nil {
 		return err
 	}
 	return errors.Join(entries.Close(), buffered.Flush())
-}
-
-// withoutMountStore is a root drive that does not list agentapi.MountStore.
-type withoutMountStore struct{ filecopy.Tree }
-
-func (t withoutMountStore) List(dir string) ([]string, error) {
-	names, err := t.Tree.List(dir)
-	if dir == path.Dir(agentapi.MountStore) {
-		names = slices.DeleteFunc(names, func(name string) bool { return name == path.Base(agentapi.MountStore) })
-	}
-	return names, err
 }

@@ -125,7 +125,7 @@ func (b *Builder) run(ctx context.Context, r runner, title string, run hostrpc.R
 		}
 	}
 	r.hidden = secretLines(run.Mounts)
-	cmd := envd.Command{Cmd: argv[0], Args: argv[1:], Env: secretVariables(run.Mounts), Tag: agentapi.StepTag, Timeout: stepTimeout}
+	cmd := envd.Command{Cmd: argv[0], Args: argv[1:], Env: secretVariables(run.Mounts), Exact: run.Exact, Tag: agentapi.StepTag, Timeout: stepTimeout}
 	if run.Optional {
 		cmd.Timeout = optionalTimeout
 	}

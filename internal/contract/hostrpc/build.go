@@ -102,6 +102,8 @@ type Run struct {
 	// Optional makes a failure a line in the log, and shortens the time that the program gets.
 	Optional bool        `json:"optional,omitempty"`
 	Mounts   []StepMount `json:"mounts,omitempty"`
+	// Exact starts the program as a container runtime would. See envd.StartRequest.
+	Exact bool `json:"exact,omitempty"`
 	// NoNetwork lets the program reach nothing outside the guest.
 	NoNetwork bool `json:"no_network,omitempty"`
 }

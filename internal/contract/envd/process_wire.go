@@ -38,7 +38,7 @@ type StartRequest struct {
 	// Stdin is true if absent.
 	Stdin *bool `json:"stdin,omitempty"`
 	// Exact and InEntrypoint are Warren's additions. Exact starts the command as a container runtime would: no other shell
-	// stands in for a missing /bin/bash, and USER and LOGNAME are not set.
+	// stands in for a missing /bin/bash, USER and LOGNAME are not set, and a login shell may replace PATH.
 	Exact bool `json:"exact,omitempty"`
 	// InEntrypoint implies Exact, and makes the call FailedPrecondition unless the entrypoint runs. The command then
 	// ends soon after its own process does, even if others hold its output open.

@@ -69,7 +69,7 @@ func plan(accounts *account.Directory, userSpec string, req envd.StartRequest) (
 	maps.Copy(env, config.Envs)
 	if path, chosen := env["PATH"]; !chosen {
 		env["PATH"] = defaultPath
-	} else if (config.Cmd == bash || config.Cmd == sh) && slices.Contains(config.Args, "-l") {
+	} else if !req.Exact && (config.Cmd == bash || config.Cmd == sh) && slices.Contains(config.Args, "-l") {
 		env[pathVariable] = path
 	}
 	for name, value := range env {

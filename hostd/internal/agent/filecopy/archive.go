@@ -21,6 +21,9 @@ import (
 // kernelDirs are left empty in an archive of a tree that holds them.
 var kernelDirs = []string{"/dev", "/proc", "/sys"}
 
+// LinkTarget returns the absolute path that a link leads to in the end, whether or not that exists.
+func LinkTarget(link string) (string, error) { return followLinks("/", link) }
+
 // Archive writes a tar of what is at source, under the given name. It follows no link but one
 // before a slash at the end of source. It leaves out sockets, and files that vanish meanwhile.
 func Archive(w io.Writer, source, name string) error {

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"os"
 	"path"
-	"path/filepath"
 	"strings"
 
 	"github.com/warren-vm/warren/hostd/internal/agent/filecopy"
@@ -16,12 +15,8 @@ import (
 	"github.com/warren-vm/warren/internal/contract/envd"
 )
 
-const (
-	// maxLinkHops is the kernel's limit on the links in one path.
-	maxLinkHops = 40
-	// archiveBufferBytes gathers the small pieces of an archive, since each system call is costly in a guest.
-	archiveBufferBytes = 128 << 10
-)
+// archiveBufferBytes gathers the small pieces of an archive, since each system call is costly in a guest.
+const archiveBufferBytes = 128 << 10
 
 // archivePath makes a path absolute and clean, but keeps the "/" or "/." at its end, which asks for
 // a directory or for its contents.
@@ -44,30 +39,9 @@ func lstat(_ context.Context, _ serve.Call, req envd.PathRequest) (envd.FileStat
 	}
 	stat := envd.FileStat{Name: path.Base(name), Size: info.Size(), Mode: info.Mode(), ModTime: info.ModTime()}
 	if info.Mode().Type() == os.ModeSymlink {
-		stat.LinkTarget = followLinks(name)
+		stat.LinkTarget, err = filecopy.LinkTarget(name)
 	}
-	return stat, nil
-}
-
-// followLinks goes as far as the links lead, so it has an answer for a broken one too.
-func followLinks(name string) string {
-	for range maxLinkHops {
-		if resolved, err := filepath.EvalSymlinks(name); err == nil {
-			return resolved
-		}
-		dir, base := path.Split(name)
-		if resolved, err := filepath.EvalSymlinks(dir); err == nil {
-			dir = resolved
-		}
-		target, err := os.Readlink(path.Join(dir, base))
-		if err != nil {
-			return path.Join(dir, base)
-		}
-		if name = target; !path.IsAbs(target) {
-			name = dir + "/" + target
-		}
-	}
-	return path.Clean(name)
+	return stat, err
 }
 
 func (s *Service) sendArchive(w http.ResponseWriter, r *http.Request) {

@@ -190,21 +190,18 @@ func (d *dockerfile) linesOf(location []parser.Range) []string {
 	return d.lines[location[0].Start.Line-1 : location[len(location)-1].End.Line]
 }
 
-// restate returns instructions for the part of an image's configuration that its template or
-// snapshot does not carry. Each begins with a line break.
+// restate returns instructions for the part of a commit's configuration that its snapshot does not
+// carry. Each begins with a line break.
 func (d *dockerfile) restate(img Image) (text string, _ error) {
-	if img.isPulled() {
+	if !img.isCommitted() {
 		return "", nil
 	}
 	if len(img.Config.OnBuild) > 0 {
-		return "", engine.Unsupported("ONBUILD in an image that was built or committed here", "Write those instructions after FROM.")
+		return "", engine.Unsupported("building on a commit that has ONBUILD", "Write those instructions after FROM.")
 	}
 	if len(img.Config.Shell) > 0 {
 		shell, _ := json.Marshal(img.Config.Shell) // they are strings
 		text += "\nSHELL " + string(shell)
-	}
-	if !img.isCommitted() {
-		return text, nil
 	}
 	escape := string(d.escape)
 	quote := func(s string) string {

@@ -16,8 +16,8 @@ import (
 func findForTest(name string) (Image, error) {
 	record, ok := map[string]client.DockerImage{
 		"os:1":  {ID: "sha256:aa", Source: "r.test/os@sha256:aa", Config: json.RawMessage(`{"Env":["PATH=/bin","V=image"],"Cmd":["sh"],"WorkingDir":"/srv"}`)},
-		"built": {ID: "sha256:bb", Source: "docker-build-bb", Config: json.RawMessage(`{"Shell":["bash","-c"]}`)},
-		"saved": {ID: "sha256:cc", Source: "docker-commit-cc", Config: json.RawMessage(`{"Env":["A=\"$x\\"],"User":"ann"}`)},
+		"built": {ID: "sha256:bb", Source: "docker-build-bb"},
+		"saved": {ID: "sha256:cc", Source: "docker-commit-cc", Config: json.RawMessage(`{"Env":["A=\"$x\\"],"User":"ann","Shell":["bash","-c"]}`)},
 	}[name]
 	if !ok {
 		return Image{}, client.ErrNotFound
@@ -43,11 +43,11 @@ FROM never-pulled AS unused
 FROM --platform=$BUILDPLATFORM r.test/os@sha256:aa AS tools
 
 FROM template:docker-commit-cc AS kept
+SHELL ["bash","-c"]
 ENV A="\"\$x\\"
 WORKDIR "/"
 USER "ann"
 FROM template:docker-build-bb
-SHELL ["bash","-c"]
 COPY --from=tools /a /a
 COPY --from=2 /a /a
 COPY --chown=1 \

@@ -42,6 +42,7 @@ func All() []Benchmark {
 		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
 		{DensityName, "The memory of 40 idle sandboxes of 1 GiB, before and after a resume", 10, false, measureDensity},
 		{"gateway", "The latency and throughput that the gateway and hostd add", 20, true, measureGateway},
+		{"docker", "Create, start and a first exec through the Docker endpoint, against the same through Warren's API", 100, false, measureDocker},
 		{"scale", "Time and memory per unit at ten times the usual sizes", 3, false, measureScale},
 		{"disk", "Direct reads and writes in a guest, over 20 layers, against a raw file", 7, false, measureDisk},
 		{ControlName, "Creates and deletes on three nodes with simulated hosts, and a large catalog of images", 10, false, measureControl},

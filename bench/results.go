@@ -184,6 +184,7 @@ var targets = []Target{
 	{"chain", "ratio", 1.2, false},
 	{"cold", "fetched_mib", 100, false},
 	{"cold", "sequential_mib_per_second", 100, true},
+	{"docker", "overhead_ms", 10, false},
 	{"disk", "ratio", 1.25, false},
 	{"density", "overcommit", 10, true},
 	{"density", "overcommit_after_resume", 10, true},

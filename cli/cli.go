@@ -98,7 +98,7 @@ func rootCommand(a *app) *cobra.Command {
 		}
 	}
 	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), timeoutCommand(a),
-		pauseCommand(a), resumeCommand(a), snapshotCommand(a), forkCommand(a), rollbackCommand(a), deleteCommand(a), volumeCommand(a))
+		pauseCommand(a), resumeCommand(a), snapshotCommand(a), forkCommand(a), rollbackCommand(a), deleteCommand(a), volumeCommand(a), dockerCommand(a))
 	section("Images and builds", buildCommand(a), pullCommand(a), imageCommand(a), registryCommand(a))
 	section("Inspection and operations", templateCommand(a), poolCommand(a), policyCommand(a), hostCommand(a), clusterCommand(a))
 	section("Access", teamCommand(a), keyCommand(a), auditCommand(a))

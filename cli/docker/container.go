@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
@@ -182,9 +183,22 @@ func (cs *containers) newBox(sb client.Sandbox) (*box, bool) {
 			c.Config.Labels[label] = value
 		}
 	}
-	base, header := cs.api.Gateway(sb, client.AgentPort)
-	c.Agent = envd.Client{HTTP: cs.http, Base: base, Header: header}
+	_, header := cs.api.Gateway(sb, client.AgentPort)
+	c.Agent = envd.Client{HTTP: &http.Client{Transport: toGateway{cs.Server}}, Base: "http://gateway", Header: header}
 	return c, true
+}
+
+// toGateway sends each request to the node that last answered the API, since a box outlives the failure of a node.
+type toGateway struct{ *Server }
+
+func (g toGateway) RoundTrip(r *http.Request) (_ *http.Response, err error) {
+	base, _ := g.api.Gateway(client.Sandbox{}, client.AgentPort)
+	r = r.Clone(r.Context())
+	if r.URL, err = url.Parse(base + r.URL.RequestURI()); err != nil {
+		return nil, err
+	}
+	r.Host = r.URL.Host
+	return g.http.Transport.RoundTrip(r)
 }
 
 // remember returns the one box that stands for the container from now on.

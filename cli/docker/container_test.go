@@ -1,7 +1,10 @@
 package docker
 
 import (
+	"encoding/json"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"reflect"
 	"strings"
 	"testing"
@@ -81,6 +84,26 @@ func TestAContainersSpecIsMergedAndSurvivesAsMetadata(t *testing.T) {
 		if id, ok := sandboxIDOf(c.ID); !ok || id != c.Sandbox.ID {
 			t.Errorf("%s leads to %q", c.ID, id)
 		}
+	}
+}
+
+func TestAContainerIsReachedThroughAnotherNodeOnceOneHasFailed(t *testing.T) {
+	sb := client.Sandbox{ID: "i0123456789abcdefghi", State: client.SandboxRunning, Metadata: ensure.Value(spec{}.metadata())}
+	node := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var reply any = sb
+		if r.URL.Path == envd.PathEntrypointStatus {
+			reply = envd.EntrypointStatus{PID: 7}
+		}
+		_ = json.NewEncoder(w).Encode(reply)
+	})
+	first, second := httptest.NewServer(node), httptest.NewServer(node)
+	defer second.Close()
+	s := ensure.Value(New(Config{Cluster: client.Config{Endpoint: first.URL + "," + second.URL, APIKey: "k"}}))
+	defer s.Close()
+	c := ensure.Value(s.containers.find(t.Context(), containerID(sb.ID)))
+	first.Close()
+	if state, err := s.containers.state(t.Context(), c); err != nil || state.Pid != 7 {
+		t.Errorf("got %+v and %v", state, err)
 	}
 }
 

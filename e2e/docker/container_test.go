@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/creack/pty"
 
@@ -99,9 +100,16 @@ func TestAContainersLife(t *testing.T) {
 	wantEqual(t, "the awaited code", code.String(), "3\n")
 
 	// All of this outlives the endpoint. No process is left, and the files are.
+	ensure.Value(e.Client.SetTimeout(harness.Context(t), e.sandboxOfContainer(t, "life").ID, client.TimeoutRequest{TimeoutSeconds: 3600}))
 	e.kill()
 	e.start(t)
 	e.wantState(t, "life", "exited 3")
+	harness.Eventually(t, func() error {
+		if sb := e.sandboxOfContainer(t, "life"); !sb.AutoPause || time.Until(sb.Deadline) < 23*time.Hour {
+			return fmt.Errorf("the new endpoint has not renewed the deadline of %+v", sb)
+		}
+		return nil
+	})
 	wantEqual(t, "the tail", e.docker(t, "logs", "--tail", "2", "life").OK(t), "usr1\nbye")
 	wantEqual(t, "the running", e.containerNames(t), "")
 	wantEqual(t, "by filters", e.containerNames(t, "-a", "-f", "label=job=7", "-f", "exited=3", "-f", "name=^/li", "-f", "ancestor="+image), "life")
@@ -146,6 +154,14 @@ func TestNamesAreUniqueAndRemovalIsAutomatic(t *testing.T) {
 	status, reply := e.call(t, http.MethodPost, "/containers/create?name=one", strings.NewReader(body))
 	wantEqual(t, "a create with the freed name: "+reply, status, http.StatusCreated)
 
+	// A client that is attached to a container that another endpoint removes gets the code of a kill.
+	attached := e.command(t, "run", "--rm", "--name", "two", image, "sh", "-c", "echo up; exec sleep 1000")
+	output := bufio.NewReader(ensure.Value(attached.StdoutPipe()))
+	must(t, attached.Start())
+	ensure.Value(output.ReadString('\n'))
+	endpoints[1].docker(t, "rm", "--force", "two").OK(t)
+	wantEqual(t, "the attached client's end", fmt.Sprint(attached.Wait()), "exit status 137")
+
 	// An endpoint that comes back removes what has ended without it.
 	e.docker(t, "start", "one").OK(t)
 	sb := e.sandboxOfContainer(t, "one")
@@ -163,7 +179,7 @@ func TestNamesAreUniqueAndRemovalIsAutomatic(t *testing.T) {
 func TestOptionsShapeTheContainersMachine(t *testing.T) {
 	testsize.OnlyFull(t, "it boots a machine of another size")
 	e, image := startEndpoint(t, client.RoleUser), busybox(t)
-	const script = `echo $(nproc) $(hostname) $HOSTNAME $(grep db /etc/hosts) $(cat /proc/sys/net/core/somaxconn) $(stat -fc %T /scratch) ` +
+	const script = `echo $(nproc) $(hostname) $HOSTNAME $(grep -w db /etc/hosts) $(cat /proc/sys/net/core/somaxconn) $(stat -fc %T /scratch) ` +
 		`$(df -m /dev/shm | awk 'END {print $2}') $(ls -d /data); tail /dev/zero`
 	r := e.docker(t, "run", "--name", "shaped", "--cpus", "0.5", "--memory", "160m", "--network", "none", "--privileged", "--cap-add", "SYS_ADMIN",
 		"--hostname", "box", "--add-host", "db:10.1.2.3", "--sysctl", "net.core.somaxconn=77", "--tmpfs", "/scratch", "--shm-size", "9m", "-v", "/data",

@@ -75,6 +75,7 @@ func TestAClusterThatTheFirstReleaseFilledOpensWhole(t *testing.T) {
 		collect(t, f.Dev)
 		verifyStore(t, f.Dev)
 	}
+	wantNoEntrypoint(t, f.Dev, client.CreateSandboxRequest{Template: "base", Entrypoint: true}, "an earlier release")
 	f.checkBackup(t)
 }
 

@@ -43,6 +43,8 @@ var refusedBuildOptions = []struct {
 	{"shmsize", []string{"0"}, "--shm-size for a build", "Raise --memory, half of which /dev/shm may take."},
 	{"ulimits", []string{"null", "[]"}, "--ulimit for a build", "Call ulimit in the RUN that needs it."},
 	{"cpusetcpus", nil, "--cpuset-cpus for a build", "Use --cpu-quota, which sets the number of CPUs."},
+	{"cpusetmems", nil, "--cpuset-mems for a build", "A guest has one memory node."},
+	{"cgroupparent", nil, "--cgroup-parent for a build", "Size the build with --memory and --cpu-quota."},
 	{"outputs", []string{"null", "[]"}, "--output", "Copy the files out of a container with docker cp."},
 }
 

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -117,20 +118,27 @@ func (d *dockerfile) stage(i int) (*stage, error) {
 	}
 	s.config.OnBuild = nil
 	for n, command := range slices.Concat(triggers, d.stages[i].Commands) {
+		var sources []string
 		switch c := command.(type) {
 		case *instructions.ArgCommand:
 			err = d.declare(s.settings, c)
 		case *instructions.CopyCommand:
-			if c.From != "" && n >= len(triggers) {
-				if err := d.copyFrom(c, i); err != nil {
-					return nil, err
-				}
+			sources = []string{c.From}
+		case *instructions.RunCommand:
+			err = c.Expand(s.expand) // this reads the mounts
+			for _, mount := range instructions.GetMounts(c) {
+				sources = append(sources, mount.From)
 			}
 		default:
 			_, err = s.apply(command)
 		}
 		if err != nil {
 			return nil, atLine(command.Location(), err)
+		}
+		for _, source := range sources {
+			if err := d.prepareSource(source, i, command.Location(), n < len(triggers)); err != nil {
+				return nil, err
+			}
 		}
 	}
 	d.done[i] = s
@@ -220,11 +228,12 @@ func (d *dockerfile) restate(img Image) (text string, _ error) {
 	return text + "\nWORKDIR " + quote(cmp.Or(img.Config.WorkingDir, "/")) + "\nUSER " + quote(cmp.Or(img.Config.User, "0")), nil
 }
 
-// copyFrom prepares the stage or the image that a COPY of stage i reads.
-func (d *dockerfile) copyFrom(c *instructions.CopyCommand, i int) error {
-	name, err := d.globals.expand(c.From)
+// prepareSource prepares the stage or the image, if any, that a COPY or a mount of stage i reads. The
+// text of an ONBUILD trigger is not in the Dockerfile, so an image that it names is always a registry's.
+func (d *dockerfile) prepareSource(from string, i int, location []parser.Range, trigger bool) error {
+	name, err := d.globals.expand(from)
 	if err != nil {
-		return atLine(c.Location(), err)
+		return atLine(location, err)
 	}
 	source, notNumber := strconv.Atoi(name)
 	if notNumber != nil {
@@ -232,25 +241,24 @@ func (d *dockerfile) copyFrom(c *instructions.CopyCommand, i int) error {
 	}
 	switch {
 	case source >= i || notNumber == nil && source < 0:
-		return atLine(c.Location(), fmt.Errorf("--from=%.100s does not name an earlier stage", name))
+		return atLine(location, fmt.Errorf("from=%.100s does not name an earlier stage", name))
 	case source >= 0:
 		_, err := d.stage(source)
 		return err
-	case strings.HasPrefix(name, templatePrefix):
+	case name == "" || name == "scratch" || strings.HasPrefix(name, templatePrefix) || trigger:
 		return nil
 	}
 	img, err := d.find(name)
 	if err != nil {
 		return err
 	}
-	lines := d.linesOf(c.Location())
+	option := regexp.MustCompile(`(?i:from)=["']?(` + regexp.QuoteMeta(from) + `)(?:$|[\s,"'])`)
+	lines := d.linesOf(location)
 	for n, line := range lines {
-		for _, quote := range []string{"", `"`, "'"} {
-			if flag := "--from=" + quote + c.From + quote; strings.Contains(line, flag) {
-				lines[n] = strings.Replace(line, flag, "--from="+dockerfileName(img), 1)
-				return nil
-			}
+		if at := option.FindStringSubmatchIndex(line); at != nil {
+			lines[n] = line[:at[2]] + dockerfileName(img) + line[at[3]:]
+			return nil
 		}
 	}
-	return atLine(c.Location(), fmt.Errorf("write --from=%.100s on one line", c.From))
+	return atLine(location, fmt.Errorf("write from=%.100s on one line", from))
 }

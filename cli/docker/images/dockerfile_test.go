@@ -31,7 +31,9 @@ FROM never-pulled AS unused
 FROM --platform=$BUILDPLATFORM \
   $BASE AS tools
 FROM saved AS kept
+FROM os:1 AS mounted
 FROM built
+RUN --mount=from=mounted,target=/a --mount=type=cache,target=/b --mount=target=/c,from=built true
 COPY --from=tools /a /a
 COPY --from=2 /a /a
 COPY --chown=1 \
@@ -47,7 +49,9 @@ SHELL ["bash","-c"]
 ENV A="\"\$x\\"
 WORKDIR "/"
 USER "ann"
+FROM r.test/os@sha256:aa AS mounted
 FROM template:docker-build-bb
+RUN --mount=from=mounted,target=/a --mount=type=cache,target=/b --mount=target=/c,from=template:docker-build-bb true
 COPY --from=tools /a /a
 COPY --from=2 /a /a
 COPY --chown=1 \

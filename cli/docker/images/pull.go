@@ -2,6 +2,8 @@ package images
 
 import (
 	"context"
+	"errors"
+	"net/http"
 	"strings"
 
 	"github.com/moby/moby/api/pkg/authconfig"
@@ -86,7 +88,13 @@ func (s *Store) pull(ctx context.Context, ref imageref.Ref, auth registry.AuthCo
 		req.RegistryCredentials = &client.RegistryCredentials{Username: auth.Username, Password: auth.Password, IdentityToken: auth.IdentityToken}
 	}
 	record, err := s.api.Pull(ctx, progress, req)
-	if err != nil {
+	// docker-py knows a missing image by these words. Many registries refuse the login for a repository that they lack.
+	switch name := familiar(ref.String()); {
+	case errors.Is(err, client.ErrNotFound):
+		return Image{}, engine.Errorf(http.StatusNotFound, "No such image: %s (%v)", name, err)
+	case errors.Is(err, client.ErrInvalid) && strings.Contains(err.Error(), "login refused"):
+		return Image{}, engine.Errorf(http.StatusNotFound, "pull access denied for %s, repository does not exist or may require a login (%v)", name, err)
+	case err != nil:
 		return Image{}, err
 	}
 	return fromRecord(record)

@@ -13,14 +13,15 @@ import (
 	"github.com/warren-vm/warren/testkit/testsize"
 )
 
-// twoContainers starts two containers on a network of their own. Each serves a file with its name.
-const twoContainers = `set -e
-mkdir -p /tmp/image/bin; cp /bin/busybox /tmp/image/bin
-tar -C /tmp/image -c . | docker import - busybox
-docker network create pair
-for name in one two; do
-	docker run -d --name $name --network pair -p 80 busybox busybox sh -c "echo I am $name >/name; exec busybox httpd -f"
-done`
+// startTwoContainers starts them on a network of their own. Each serves a file with its name.
+func startTwoContainers(t *testing.T, sb *harness.Sandbox) {
+	t.Helper()
+	sb.Sudo(t, "mkdir -p /tmp/image/bin && cp /bin/busybox /tmp/image/bin && tar -C /tmp/image -c . | docker import - busybox")
+	sb.Sudo(t, "docker network create pair")
+	for _, name := range []string{"one", "two"} {
+		sb.Sudo(t, fmt.Sprintf(`docker run -d --name %s --network pair -p 80 busybox busybox sh -c "echo I am %[1]s >/name; exec busybox httpd -f"`, name))
+	}
+}
 
 func wantContainersToMeet(t *testing.T, when string, sb *harness.Sandbox) {
 	t.Helper()
@@ -80,7 +81,7 @@ func TestDockerRunsUnderSystemd(t *testing.T) {
 
 	t.Run("containers", func(t *testing.T) {
 		wantEqual(t, "dockerd, which no client has woken", sb.Sudo(t, "systemctl is-active docker.service"), "active")
-		sb.Sudo(t, twoContainers)
+		startTwoContainers(t, sb)
 		wantContainersToMeet(t, "at first", sb)
 		pauseThenResume(t, d, sb, false)
 		wantContainersToMeet(t, "after a pause", sb)

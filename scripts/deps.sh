@@ -203,6 +203,17 @@ need_harnesses() {
 	done
 }
 
+# need_harbor_source unpacks Harbor without its dependencies, for mypy to check examples/harbor against.
+need_harbor_source() {
+	local pin dir=$tools/harbor-source
+	pin=$(grep '^harbor==' scripts/harnesses/harbor.txt)
+	[[ -d $dir/${pin/==/-}.dist-info ]] && return
+	say "unpacking $pin"
+	rm -rf "$dir"
+	"$tools/venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --ignore-requires-python \
+		--target "$dir" "$pin"
+}
+
 need_node() {
 	local base=https://nodejs.org/dist/v$node_version
 	adopt node node_ok || from_conda nodejs "$node_version" node ||
@@ -247,6 +258,7 @@ for group; do
 		need_terraform
 		need_python scripts/requirements.txt
 		need_python scripts/requirements-lint.txt
+		need_harbor_source
 		need_node
 		;;
 	docs)

@@ -1,0 +1,2 @@
+#!/bin/bash
+curl -fsS -o /page.txt http://web.test

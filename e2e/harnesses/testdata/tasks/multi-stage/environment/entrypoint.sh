@@ -1,0 +1,3 @@
+#!/bin/sh
+echo "$VISITOR $*" >/tmp/entrypoint-saw
+exec "$@"

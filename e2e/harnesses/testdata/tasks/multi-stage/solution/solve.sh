@@ -1,0 +1,2 @@
+#!/bin/bash
+greet >greeting.txt

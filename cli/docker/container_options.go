@@ -56,7 +56,7 @@ var configRules = map[string]rule{
 	"Tty": honoured, "OpenStdin": honoured, "StdinOnce": honoured, "AttachStdin": honoured, "AttachStdout": honoured, "AttachStderr": honoured,
 	"Hostname": honoured, "Domainname": honoured, "ExposedPorts": honoured, "Volumes": honoured, "NetworkDisabled": honoured,
 	"Labels": honoured, "StopSignal": honoured, "StopTimeout": honoured, "Shell": honoured, "OnBuild": honoured, "ArgsEscaped": honoured,
-	"HostConfig": honoured, "NetworkingConfig": checkNetworks,
+	"HostConfig": honoured, "NetworkingConfig": checkNetworks, "Runtime": hostRules["Runtime"],
 	"MacAddress": refused("a MAC address of your own (--mac-address)", useOwnVM),
 	"Healthcheck": only(func(n *creation) bool { return !hasHealthcheck(n.Config.Healthcheck) },
 		"health checks (--health-cmd)", "Run the check with docker exec."),
@@ -118,10 +118,14 @@ var noDiskLimits = refused("limits on disk I/O (--blkio-weight, --device-read-bp
 
 // checkOptions applies the rules to a request, of which n holds the decoded form.
 func (n *creation) checkOptions(body json.RawMessage) error {
-	var parts struct{ HostConfig json.RawMessage }
-	if err := json.Unmarshal(body, &parts); err != nil {
-		return err
+	var parts struct {
+		HostConfig json.RawMessage
+		Runtime    string // where docker-py's low-level client puts it
 	}
+	if err := json.Unmarshal(body, &parts); err != nil {
+		return engine.Invalid("invalid JSON: %.300v", err)
+	}
+	n.Host.Runtime = cmp.Or(n.Host.Runtime, parts.Runtime)
 	if n.Host.Umask != nil { // even zero asks for something
 		if err := hostRules["Umask"](n); err != nil {
 			return err

@@ -60,6 +60,14 @@ func TestOptionsAreHonouredOrRefusedByName(t *testing.T) {
 	}
 }
 
+func TestARuntimeCountsOutsideTheHostConfigToo(t *testing.T) {
+	for runtime, accepted := range map[string]bool{"runc": true, "nvidia": false} {
+		if _, err := readCreation([]byte(`{"Image": "i", "Runtime": "` + runtime + `"}`)); (err == nil) != accepted {
+			t.Errorf("%s gives %v", runtime, err)
+		}
+	}
+}
+
 func TestAContainersSpecIsMergedAndSurvivesAsMetadata(t *testing.T) {
 	var img images.Image
 	img.Config.Entrypoint, img.Config.Cmd, img.Config.Labels = []string{"init"}, []string{"serve"}, map[string]string{"a": "image", "b": "image"}

@@ -14,6 +14,7 @@ readonly golangci_version=2.12.2
 readonly minio_version=2025.01.20.14.49.07 minio_release=RELEASE.2025-01-20T14-49-07Z
 readonly goreleaser_version=2.11.2
 readonly kubernetes_version=1.34 etcd_version=3.4.16 compose_version=5.5.1 actionlint_version=1.7.12
+readonly docker_cli_version=29.5.2
 readonly tfplugindocs_version=v0.25.0
 
 readonly tools=$PWD/.tools
@@ -137,6 +138,12 @@ need_image_tools() {
 	from_deb busybox-static busybox
 }
 
+# Debian 13 has the CLI in a package of its own, and earlier releases have it with the daemon.
+need_docker_cli() {
+	have docker || from_conda docker-cli "$docker_cli_version" docker ||
+		from_deb "$(apt-cache show docker-cli 2>/dev/null | grep '^Version' >/dev/null && echo docker-cli || echo docker.io)" docker
+}
+
 need_terraform() {
 	local base=https://releases.hashicorp.com/terraform/$terraform_version/terraform_$terraform_version
 	adopt terraform terraform_ok || from_conda terraform "$terraform_version" terraform ||
@@ -199,6 +206,11 @@ need_harnesses() {
 		say "installing $lock"
 		"${uv[@]}" venv --clear --python "$python" "$dir"
 		"${uv[@]}" pip install --python "$dir/bin/python" --no-deps --requirement "$lock"
+		if [[ $lock == */swe-rex.txt ]]; then # its server runs in a guest, on the base image's Python
+			"${uv[@]}" pip install --python "$dir/bin/python" --no-deps --requirement "$lock" \
+				--target "$dir/guest" --python-version 3.11 --python-platform x86_64-manylinux_2_28
+			python3 -m compileall -qq "$dir/guest" || true # only saves the emulator time
+		fi
 		cp "$lock" "$dir/receipt.txt"
 	done
 }
@@ -242,7 +254,11 @@ for group; do
 		need_node
 		;;
 	examples) scripts/example-layers.sh ;;
-	harnesses) need_harnesses ;;
+	harnesses)
+		need_harnesses
+		system git=git
+		need_docker_cli
+		;;
 	validators)
 		system curl=curl
 		want goreleaser "$goreleaser_version" goreleaser

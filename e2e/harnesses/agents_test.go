@@ -10,6 +10,7 @@ import (
 func TestOpenAIAgentsGuide(t *testing.T) {
 	u := newUser(t, "openai-agents", client.Resources{})
 	u.useRole(t, client.RoleUser)
+	u.startOnce(t, "debian:12")
 	u.write(t, "main.py", u.block(t, "SandboxAgent"))
 	model := startModel(t, "exec_command", object{"cmd": "echo $(wc -l <words.txt) lines on $(hostname)", "yield_time_ms": 120_000})
 	if out := u.run(t, u.block(t, "python main.py"), model...).OK(t); !strings.Contains(out, "3 lines on sandbox") {

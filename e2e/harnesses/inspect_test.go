@@ -53,5 +53,6 @@ func TestInspectGuide(t *testing.T) {
 		evaluate(t, "build:")
 	})
 	u.useRole(t, client.RoleUser)
+	u.startOnce(t, "debian:12")
 	t.Run("ImageByName", func(t *testing.T) { evaluate(t, "x-e2b:") })
 }

@@ -101,6 +101,18 @@ func (u *user) useRole(t *testing.T, role client.Role) {
 	must(t, err)
 }
 
+// startOnce starts an image as the guides advise, since its first start can take longer than an SDK waits.
+func (u *user) startOnce(t *testing.T, image string) {
+	t.Helper()
+	harness.Eventually(t, func() error {
+		sb, err := u.api.CreateSandbox(harness.Context(t), client.CreateSandboxRequest{Template: image})
+		if err != nil {
+			return err
+		}
+		return u.api.DeleteSandbox(harness.Context(t), sb.ID)
+	})
+}
+
 // block returns the guide's one block of code that holds the text, without its `pip install` lines.
 func (u *user) block(t *testing.T, text string) string {
 	t.Helper()

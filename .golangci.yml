@@ -162,6 +162,7 @@ linters:
             - github.com/warren-vm/warren/internal/contract/envd
             - github.com/warren-vm/warren/internal/contract/hostrpc
             - github.com/warren-vm/warren/internal/contract/rpc
+            - github.com/warren-vm/warren/internal/machine/modules
             - github.com/warren-vm/warren/internal/version
             - golang.org/x/
             - google.golang.org/protobuf

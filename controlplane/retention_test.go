@@ -35,9 +35,10 @@ func TestARetentionCountsFromThePauseAndOutlastsItsLeader(t *testing.T) {
 		t.Helper()
 		c.want(status, http.MethodPut, s.path("/paused-retention"), body)
 	}
-	wantFrom := func(from time.Time, hours time.Duration) {
+	wantFrom := func(from time.Time, hours int) {
 		t.Helper()
-		if r := c.retention(s); r.ExpiresAt.Before(from.Add(hours*time.Hour)) || r.ExpiresAt.After(time.Now().Add(hours*time.Hour)) {
+		kept := time.Duration(hours) * time.Hour
+		if r := c.retention(s); r.ExpiresAt.Before(from.Add(kept)) || r.ExpiresAt.After(time.Now().Add(kept)) {
 			t.Errorf("got %+v, want %d hours from %v", r, hours, from)
 		}
 	}

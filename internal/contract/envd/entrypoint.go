@@ -96,7 +96,7 @@ type EntrypointDetails struct {
 	Cmd        []string          `json:"cmd,omitempty"`
 }
 
-// FromNow, as FollowRequest.From, leaves out the output so far.
+// FromNow is the FollowRequest.From that leaves out the output so far.
 const FromNow = -1
 
 // FollowRequest is the request of PathEntrypointWatch.

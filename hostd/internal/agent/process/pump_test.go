@@ -1,8 +1,8 @@
 package process
 
 import (
-	"fmt"
 	"os"
+	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -24,7 +24,7 @@ func TestOutputThatWaitsInBothPipesKeepsItsOrder(t *testing.T) {
 		s.closeChildSide()
 		var got []kind
 		s.pump(func(k kind, _ []byte) { got = append(got, k) })
-		if s.close(); fmt.Sprint(got) != fmt.Sprint(order) {
+		if s.close(); !slices.Equal(got, order) {
 			t.Errorf("written as %v, and read as %v", order, got)
 		}
 	}

@@ -67,8 +67,8 @@ endif
 # The lab has one processor, so it runs beside the other tests. All end-to-end tests take it about
 # an hour, so here it runs those that depend most on the driver.
 LAB_E2E := ^Test(StateSurvives|StateInHostSwap|SandboxesOutliveHostd|ForksDiffer|Ublk)
-# The quickstart, a build, an image, a persistent volume, a drain and memory pressure.
-LAB_FEATURES := ^Test(QuickstartOnFirecracker|ARebuildRuns|AnImageStartsByName|AMountLasts|ADrainMoves|GuestsThatWantTwice)
+# The quickstart, a build, an image, kernel modules, a persistent volume, a drain and memory pressure.
+LAB_FEATURES := ^Test(QuickstartOnFirecracker|ARebuildRuns|AnImageStartsByName|ModulesLoad|AMountLasts|ADrainMoves|GuestsThatWantTwice)
 LAB_DRIVES = $(RUN_LAB) -run 'FrontEnds|Ublk' ./hostd/internal/storage ./hostd/internal/storage/fusefs
 LAB_DEB := $(TOOLS)/dist/warren_0.1.0_amd64.deb
 LAB_SYSTEMD = QUICK=1 scripts/dist.sh 0.1.0 '$(TOOLS)/dist' && WARREN_TEST_DEB='$(LAB_DEB)' $(RUN_LAB) -systemd -with '$(LAB_DEB)' ./e2e/systemd

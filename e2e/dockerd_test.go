@@ -67,7 +67,7 @@ func buildSlowly(t *testing.T, d *harness.Dev, spec client.TemplateSpec) client.
 }
 
 func TestDockerRunsUnderSystemd(t *testing.T) {
-	testsize.OnlyFull(t, "it boots systemd and dockerd")
+	testsize.OnlyFullOrLab(t, "it boots systemd and dockerd")
 	d := harness.Shared(t)
 	layers, err := it.DockerLayers()
 	must(t, err)

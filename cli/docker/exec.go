@@ -34,6 +34,8 @@ type exec struct {
 	container *box
 	request   container.ExecCreateRequest
 	command   envd.Command
+	// detachKeys end a terminal's attachment, and leave the command running.
+	detachKeys []byte
 	// expiry forgets the record. Only the first start stops it.
 	expiry *time.Timer
 	// begun is closed at the start, and started once that has succeeded or failed. ended is closed
@@ -75,6 +77,9 @@ func (x *execs) create(r *engine.Request) error {
 		return engine.Invalid("the working directory %.200q is invalid, it needs to be an absolute path", dir)
 	}
 	var err error
+	if e.detachKeys, err = parseDetachKeys(cmp.Or(e.request.DetachKeys, defaultDetachKeys)); err != nil {
+		return err
+	}
 	if e.container, err = x.containers.find(r.Context(), r.Param("name")); err != nil {
 		return err
 	}

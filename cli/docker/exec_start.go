@@ -89,7 +89,9 @@ func (x *execs) start(r *engine.Request) error {
 	defer conn.Close()
 	if command.Stdin {
 		go func() {
-			if err := e.feed(ctx, conn.Stdin); err != nil {
+			if err := e.feed(ctx, conn.Stdin); errors.Is(err, errDetached) {
+				conn.Close()
+			} else if err != nil {
 				abort(err)
 			}
 		}()
@@ -197,14 +199,19 @@ func (x *execs) rejoin(ctx context.Context, e *exec, offset int64) (*envd.Stream
 }
 
 // feed copies the client's input to the command. If some of it cannot be delivered, it kills the
-// command, which would otherwise take a part for the whole.
+// command, which would otherwise take a part for the whole. It returns errDetached at the detach keys.
 func (e *exec) feed(ctx context.Context, stdin io.Reader) error {
 	agent, buf := e.container.Agent, make([]byte, inputBytes)
+	detach := detacher{keys: e.detachKeys}
 	for {
 		n, readErr := stdin.Read(buf)
+		data, detached := buf[:n], false
+		if e.request.Tty {
+			data, detached = detach.filter(data)
+		}
 		var err error
-		if n > 0 {
-			err = agent.SendInput(ctx, e.pid, buf[:n])
+		if len(data) > 0 {
+			err = agent.SendInput(ctx, e.pid, data)
 		}
 		if err == nil && readErr != nil && !e.request.Tty {
 			err = agent.CloseStdin(ctx, e.pid)
@@ -216,6 +223,8 @@ func (e *exec) feed(ctx context.Context, stdin io.Reader) error {
 		case err != nil:
 			_ = agent.Signal(ctx, e.pid, envd.SIGKILL) // the guest may be out of reach
 			return fmt.Errorf("send its input: %w", err)
+		case detached:
+			return errDetached
 		case readErr != nil:
 			return nil
 		}

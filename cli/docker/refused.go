@@ -14,7 +14,6 @@ var refusals = []struct {
 }{
 	{"stream of events", "Wait for a container with docker wait, or list them with docker ps.", []string{"GET /events"}},
 	{"figures of disk usage", "`warren team get` shows what the team uses.", []string{"GET /system/df"}},
-	{"check of a registry's login", "Store the login with `warren registry login`. A pull also uses the one in Docker's config file.", []string{"POST /auth"}},
 
 	{"list of a container's processes", "Run ps with docker exec.", []string{"GET /containers/{name}/top"}},
 	{"stream of a container's statistics", "Run top or free with docker exec.", []string{"GET /containers/{name}/stats"}},

@@ -1,6 +1,7 @@
 """Uses docker-py as harnesses do. The argument is the name of a BusyBox image."""
 
 import io
+import os
 import sys
 import tarfile
 import time
@@ -44,6 +45,13 @@ class Checks(unittest.TestCase):
         self.assertEqual(next(output), b"begun\n")
         box.exec_run(f"kill -TERM {client.api.exec_inspect(slow)['Pid']}", detach=True)
         self.assertEqual((list(output), client.api.exec_inspect(slow)["ExitCode"]), ([], 143))
+
+        # The detach keys close the connection, and leave the command running.
+        shell = client.api.exec_create(box.id, "cat", stdin=True, tty=True)
+        with client.api.exec_start(shell, tty=True, socket=True) as terminal:
+            os.write(terminal.fileno(), b"\x10\x11")
+            self.assertEqual(terminal.read(1), b"")
+        self.assertTrue(client.api.exec_inspect(shell)["Running"])
 
         page, archive = bytes(range(256)), io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w") as tar:

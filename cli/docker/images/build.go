@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 
@@ -101,10 +100,7 @@ func readBuildOptions(r *engine.Request) (o buildOptions, err error) {
 
 func (o buildOptions) loginFor(ref imageref.Ref) registry.AuthConfig {
 	for address, login := range o.logins {
-		if u, err := url.Parse(address); err == nil && u.Host != "" {
-			address = u.Host
-		}
-		if host, _ := imageref.ParseRegistry(address); host == ref.Registry {
+		if host, _ := registryOf(address); host == ref.Registry {
 			return login
 		}
 	}

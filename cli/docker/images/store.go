@@ -44,6 +44,7 @@ func NewStore(api *client.Client, users func(context.Context) (map[string][]stri
 // Routes lists the routes of images.
 func (s *Store) Routes() []engine.Route {
 	return []engine.Route{
+		{Method: http.MethodPost, Path: "/auth", Serve: serveLogin},
 		{Method: http.MethodPost, Path: "/images/create", Serve: s.servePull},
 		{Method: http.MethodPost, Path: "/build", Serve: s.serveBuild},
 		{Method: http.MethodGet, Path: "/images/json", Serve: s.serveList},

@@ -101,7 +101,10 @@ func TestWorkingDirectory(t *testing.T) {
 func TestCommandRunsAsTheUserWithItsGroups(t *testing.T) {
 	testnet.Require(t)
 	g := newGuest(t)
-	for user, want := range map[string]string{"other": "4242 4243 4244 /\n", "777": "777 0 /\n", "777:extra": "777 4244 /\n"} {
+	for user, want := range map[string]string{
+		"other": "4242 4243 4244 /\n", "777": "777 0 /\n", "777:extra": "777 4244 /\n",
+		"other:others": "4242 4243 /\n", "4242:9": "4242 9 /\n", "other:": "4242 4243 4244 /\n",
+	} {
 		cmd := sh(`echo $(id -u) $(id -G) $(pwd) > /dev/stdout`) // opening it by name needs the pipe to be the user's
 		cmd.User = user
 		equal(t, g.output(cmd), want)

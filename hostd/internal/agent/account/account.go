@@ -24,6 +24,8 @@ type User struct {
 	Name     string
 	UID, GID uint32
 	Home     string
+	// GroupGiven says that the caller chose GID. As in Docker, the user then has no other group.
+	GroupGiven bool
 }
 
 // Directory answers from the passwd and group files. It reads them anew for each call, since any
@@ -57,6 +59,7 @@ func (d *Directory) Lookup(spec string) (User, error) {
 	if err != nil || group == "" {
 		return user, err
 	}
+	user.GroupGiven = true
 	user.GID, err = d.groupID(group)
 	return user, err
 }
@@ -105,10 +108,13 @@ func (d *Directory) groupID(name string) (uint32, error) {
 	return 0, envd.Errorf(envd.Unauthenticated, "invalid group: '%s' is not in the sandbox's /etc/group", name)
 }
 
-// Groups returns the user's own group and those that list the user as a member.
+// Groups returns the user's own group and, unless that was given, those that list the user as a member.
 func (d *Directory) Groups(user User) ([]uint32, error) {
-	table, err := readTable(d.group)
 	groups := []uint32{user.GID}
+	if user.GroupGiven {
+		return groups, nil
+	}
+	table, err := readTable(d.group)
 	for row := range rows(table) {
 		for member := range strings.SplitSeq(row[3], ",") {
 			if member != user.Name {

@@ -95,7 +95,7 @@ func listen(machine *boot.Machine, log *slog.Logger) (*agent.Server, error) {
 		EtcDir:    "/etc",
 		RunDir:    boot.RunDir,
 		EnvSocket: boot.RunDir + "/env",
-		Processes: process.Config{Cgroup: boot.WorkloadCgroup, ReapOrphans: true},
+		Processes: process.Config{Cgroup: boot.WorkloadCgroup, ReapOrphans: true, UnderSystemd: systemd.IsSuccessor()},
 		Logger:    log,
 	})
 }

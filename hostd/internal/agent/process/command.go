@@ -59,7 +59,7 @@ func (s *Service) spawn(user string, req envd.StartRequest) (*command, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &command{service: s, config: req.Process, killed: make(chan struct{}), before: s.cgroups.shortages()}
+	c := &command{service: s, config: req.Process, killed: make(chan struct{}), before: s.shortages()}
 	c.exact, c.inEntrypoint = req.Exact, req.InEntrypoint
 	if c.stdio, err = openStdio(req, l.user, s.null); err != nil {
 		return nil, err
@@ -71,6 +71,7 @@ func (s *Service) spawn(user string, req envd.StartRequest) (*command, error) {
 	}
 	sys := &syscall.SysProcAttr{
 		Setsid:     true,
+		Cloneflags: s.moved.cloneFlags(),
 		Setctty:    c.stdio.pty,
 		Credential: &syscall.Credential{Uid: l.user.UID, Gid: l.user.GID, Groups: l.groups, NoSetGroups: !privileged},
 	}
@@ -169,7 +170,7 @@ func (c *command) describeExit() envd.Exit {
 		return exit
 	}
 	exit.Error = exit.Status
-	after := c.service.cgroups.shortages()
+	after := c.service.shortages()
 	if kills := after.memoryKills - c.before.memoryKills; kills > 0 && !c.wasKilled() {
 		exit.Error += fmt.Sprintf("; the sandbox ran out of memory while the command ran (processes killed: %d)", kills)
 	}
@@ -192,14 +193,16 @@ func (c *command) expire(timeout time.Duration, endStream context.CancelCauseFun
 		err := envd.Errorf(envd.DeadlineExceeded, "the command was killed at its timeout of %s", timeout)
 		c.timedOut = err
 		c.markKilled()
-		c.cgroup.kill()
-		_ = syscall.Kill(-c.pid, syscall.SIGKILL) // it may have moved itself to another cgroup
+		c.service.moved.killDescendants(c.pid, func() {
+			c.cgroup.kill()
+			_ = syscall.Kill(-c.pid, syscall.SIGKILL) // it may have moved itself to another cgroup
+		})
 		time.AfterFunc(killGrace, func() { endStream(err) })
 	})
 }
 
-// signal signals the process. SIGKILL, which the process cannot pass on, goes to its process group,
-// as does any signal once the process has exited.
+// signal signals the process. SIGKILL, which the process cannot pass on, goes to its process group and to what su
+// or sudo runs there. Any signal goes to the process group once the process has exited.
 func (c *command) signal(signal syscall.Signal) (err error) {
 	c.service.reaper.inspect(c.child, func(running bool) {
 		if signal == syscall.SIGKILL {
@@ -209,10 +212,22 @@ func (c *command) signal(signal syscall.Signal) (err error) {
 		case running && signal != syscall.SIGKILL:
 			err = syscall.Kill(c.pid, signal)
 		case running:
-			err = syscall.Kill(-c.pid, signal)
+			err = signalGroup(c.pid, signal)
 		case syscall.Kill(c.pid, 0) != nil: // no new process has the PID, so a group of that number is still the command's
-			_ = syscall.Kill(-c.pid, signal) // the group may be empty
+			_ = signalGroup(c.pid, signal) // the group may be empty
 		}
 	})
+	return err
+}
+
+func signalGroup(group int, signal syscall.Signal) error {
+	if signal != syscall.SIGKILL {
+		return syscall.Kill(-group, signal)
+	}
+	groups := foregroundGroups(group)
+	err := syscall.Kill(-group, signal) // first, so that no script goes on after its su
+	for _, other := range groups[1:] {
+		_ = syscall.Kill(-other, signal) // it may have just ended
+	}
 	return err
 }

@@ -176,7 +176,7 @@ func (s *Service) runEntrypoint(req envd.EntrypointRequest) error {
 		}
 	}
 	c.onEnd = func() {
-		oom := s.cgroups.shortages().memoryKills > c.before.memoryKills
+		oom := s.shortages().memoryKills > c.before.memoryKills
 		e.change(func(status *envd.EntrypointStatus) {
 			status.PID, status.FinishedAt, status.OOMKilled, e.running = 0, time.Now(), oom, nil
 			status.Ends, status.ExitCode = status.Ends+1, c.exit.ShellCode()
@@ -203,6 +203,7 @@ func (s *Service) killAll(exited *command) {
 		_ = syscall.Kill(-1, syscall.SIGKILL) // reaches those that have left their cgroups, and fails if there are none
 	}
 	s.cgroups.killAll()
+	s.moved.killSessions()
 }
 
 // stop signals the entrypoint, and returns a channel that is closed once it has ended. If none runs, that is closed already.

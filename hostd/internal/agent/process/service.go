@@ -27,6 +27,8 @@ type Config struct {
 	Cgroup string
 	// ReapOrphans makes the service wait for every child of this process, as PID 1 must.
 	ReapOrphans bool
+	// UnderSystemd says that systemd can move a command's processes out of Cgroup.
+	UnderSystemd bool
 	// EtcDir holds the files that the start of an entrypoint can change, such as hosts.
 	EtcDir string
 }
@@ -38,6 +40,7 @@ type Service struct {
 	accounts    *account.Directory
 	reaper      *reaper
 	cgroups     *cgroups
+	moved       *movedProcesses
 	null        *os.File
 	etcDir      string
 	entrypoint  *entrypoint
@@ -66,9 +69,13 @@ func Open(config Config, accounts *account.Directory) (*Service, error) {
 		_ = null.Close()
 		return nil, err
 	}
-	return &Service{
+	s := &Service{
 		accounts: accounts, reaper: newReaper(config.ReapOrphans), cgroups: groups, null: null, etcDir: config.EtcDir, entrypoint: newEntrypoint(),
-	}, nil
+	}
+	if config.UnderSystemd {
+		s.moved = newMovedProcesses(config.Cgroup)
+	}
+	return s, nil
 }
 
 // Close kills the running commands and waits for them. No call may be in progress.
@@ -80,6 +87,7 @@ func (s *Service) Close() error {
 	s.supervisors.Wait()
 	s.reaper.close()
 	s.cgroups.close()
+	s.moved.close()
 	return s.null.Close()
 }
 

@@ -41,6 +41,13 @@ func (r runner) startInit(ctx context.Context, choice string) error {
 	} else if !finished {
 		return &stepError{title: title, outcome: fmt.Sprintf("did not finish within %s", readyTimeout), output: r.systemctl(ctx, "list-jobs")}
 	}
+	// systemd also reports that it is ready when it has given up, as in emergency mode.
+	if r.systemctl(ctx, "is-active", "default.target") == "" {
+		// A device that never came is no failed unit, and the journal may not have started.
+		causes := r.systemctl(ctx, "--failed", "--plain") +
+			r.listing(ctx, "journalctl", "--identifier=systemd", "--priority=warning", "--output=cat", "--no-pager")
+		return &stepError{title: title, outcome: "failed: it did not reach default.target", output: causes}
+	}
 	for line := range strings.Lines(r.systemctl(ctx, "--failed", "--plain")) {
 		unit, _, _ := strings.Cut(line, " ")
 		r.log(fmt.Sprintf("The unit %s has failed. `journalctl -u %[1]s` in a sandbox says why.", unit))
@@ -49,12 +56,16 @@ func (r runner) startInit(ctx context.Context, choice string) error {
 	return nil
 }
 
-// systemctl returns the end of a listing, or nothing if systemctl fails.
 func (r runner) systemctl(ctx context.Context, args ...string) string {
+	return r.listing(ctx, "systemctl", append(args, "--no-legend", "--no-pager")...)
+}
+
+// listing returns the end of the output of one of systemd's programs, or nothing if that fails.
+func (r runner) listing(ctx context.Context, program string, args ...string) string {
 	ctx, cancel := context.WithTimeout(ctx, endTimeout)
 	defer cancel()
 	cmd := envd.Command{
-		Cmd: "systemctl", Args: append(args, "--no-legend", "--no-pager"), User: "root", Timeout: time.Minute,
+		Cmd: program, Args: args, User: "root", Timeout: time.Minute,
 		Env: map[string]string{"PATH": "/usr/bin:/bin"},
 	}
 	out := &output{}

@@ -94,10 +94,12 @@ func TestDockerRunsUnderSystemd(t *testing.T) {
 		fork.Sudo(t, "iptables-legacy -t nat -A OUTPUT -p tcp --dport 9 -j REDIRECT --to-ports 10 && nft add table inet mine")
 	})
 	t.Run("commands", func(t *testing.T) { checkCommandsUnderSystemd(t, sb) })
+	t.Run("login sessions", func(t *testing.T) { checkLoginSessions(t, sb) })
 	t.Run("a boot from the disk", func(t *testing.T) {
 		pauseThenResume(t, d, sb, true)
 		wantEqual(t, "the units and their files", sb.Sudo(t, "systemctl is-active docker.service; cat /tmp/from-step /run/probe-note"),
 			"active\nkept\non the volume")
 	})
 	t.Run("ends", func(t *testing.T) { checkEndsUnderSystemd(t, d, sb) })
+	t.Run("a failed boot", func(t *testing.T) { checkFailedBootFailsTheBuild(t, d, image) })
 }

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -39,16 +40,75 @@ func checkCommandsUnderSystemd(t *testing.T, sb *harness.Sandbox) {
 		wantEqual(t, script, sb.Sudo(t, script), want)
 	}
 
-	daemon := harness.Script("root", "setsid sleep 4321 >/dev/null 2>&1 & sleep 4321")
-	daemon.Timeout = 3 * time.Second
-	if _, err := sb.Agent.Run(harness.Context(t), daemon, io.Discard, io.Discard); !errors.Is(err, envd.DeadlineExceeded) {
-		t.Errorf("a command that outlasts its timeout: got %v", err)
-	}
-	sb.Sh(t, "while pgrep -fx 'sleep 4321'; do sleep 0.1; done")
-
 	exit, err := sb.Agent.Run(harness.Context(t), harness.Script("root", "tail /dev/zero"), io.Discard, io.Discard)
 	if err != nil || !strings.Contains(exit.Error, "ran out of memory") {
 		t.Errorf("a command that takes too much memory: got %+v, %v", exit, err)
+	}
+}
+
+// checkLoginSessions covers the processes that pam_systemd has logind move out of a command's cgroup.
+func checkLoginSessions(t *testing.T, sb *harness.Sandbox) {
+	const awaitEnd = "while pgrep -fx 'sleep 4321'; do sleep 0.1; done"
+	if cgroup := sb.Sudo(t, "su user -c 'setsid sleep 1234 >/dev/null 2>&1 & cat /proc/self/cgroup'"); !strings.Contains(cgroup, "/session-") {
+		t.Fatalf("su opened no login session, and ran in %s", cgroup)
+	}
+
+	daemons := harness.Script("root", `setsid sleep 4321 &
+su user -c 'setsid sleep 4321 &'
+runuser -l user -c 'setsid sleep 4321 &'
+sudo -iu user setsid -f sleep 4321
+setsid -f systemd-run --scope sleep 4321
+su user -c 'echo all started; sleep 4321'`)
+	var out strings.Builder
+	for daemons.Timeout = 5 * time.Second; !strings.Contains(out.String(), "all started"); daemons.Timeout *= 2 {
+		if _, err := sb.Agent.Run(harness.Context(t), daemons, &out, io.Discard); !errors.Is(err, envd.DeadlineExceeded) {
+			t.Fatalf("a command that outlasts its timeout: got %v", err)
+		}
+	}
+	sb.Sh(t, awaitEnd)
+
+	stream, err := sb.Agent.Start(harness.Context(t), harness.Script("root", "su user -c 'sleep 4321'"))
+	must(t, err)
+	defer stream.Close()
+	sb.Sh(t, "until pgrep -fx 'sleep 4321'; do sleep 0.1; done")
+	must(t, sb.Agent.Signal(harness.Context(t), stream.PID, envd.SIGKILL))
+	sb.Sh(t, awaitEnd)
+	wantEqual(t, "the daemons of an earlier command", sb.Sh(t, "pgrep -cfx 'sleep 1234'"), "1")
+
+	for script, want := range map[string]string{
+		"su user -c 'tail /dev/zero'": "ran out of memory",
+		`su user -c 'sudo systemctl set-property --runtime user.slice TasksMax=1; /bin/sh -c "true & wait"'`: "ran out of PIDs",
+	} {
+		exit, err := sb.Agent.Run(harness.Context(t), harness.Script("root", script), io.Discard, io.Discard)
+		if err != nil || !strings.Contains(exit.Error, want) {
+			t.Errorf("%s: got %+v, %v", script, exit, err)
+		}
+		sb.Sudo(t, "systemctl set-property --runtime user.slice TasksMax=20%")
+	}
+}
+
+// checkFailedBootFailsTheBuild uses a unit that sysinit.target cannot do without.
+func checkFailedBootFailsTheBuild(t *testing.T, d *harness.Dev, image string) {
+	template, err := d.Client.CreateTemplate(harness.Context(t), client.TemplateSpec{
+		Name: "failed-boot", Image: image, Init: "systemd", CPUCount: 1, MemoryMB: 768, Run: []string{`cat >/etc/systemd/system/broken.service <<END
+[Unit]
+DefaultDependencies=no
+Before=sysinit.target
+[Service]
+Type=oneshot
+ExecStart=/bin/false
+[Install]
+RequiredBy=sysinit.target
+END
+systemctl enable broken`},
+	})
+	must(t, err)
+	defer func() { must(t, d.Client.DeleteTemplate(harness.Context(t), template.ID)) }()
+	ctx, cancel := context.WithTimeout(t.Context(), harness.Scale(10*time.Minute))
+	defer cancel()
+	build, err := d.Client.WaitBuild(ctx, template.ID, template.Build.ID)
+	if err != nil || !strings.Contains(build.Failure, "did not reach default.target") {
+		t.Errorf("got %+v, %v", build, err)
 	}
 }
 

@@ -53,12 +53,17 @@ type box struct {
 	// turn is held while the container is started, and while what its end sets off is decided.
 	turn    sync.Mutex
 	watched bool // guarded by turn
+	// startFailed says that the last start failed, perhaps without reaching the guest. It is guarded by turn.
+	startFailed bool
 
 	mu sync.Mutex
 	// seenRunning is zero unless the last look found the container running.
 	seenRunning time.Time
 	// readers counts the calls that still need its output or its exit code.
 	readers int
+	// attaches counts the attaches that still copy its output, and lost is why the last one that failed did.
+	attaches int
+	lost     error
 	// changed is closed and replaced when a reader leaves, and when this endpoint resumes or removes the container.
 	changed chan struct{}
 }

@@ -17,9 +17,11 @@ import (
 const (
 	defaultDetachKeys = "ctrl-p,ctrl-q"
 	inputChunkBytes   = 256 << 10
+	// attachLag is how long after a container's end an attach may need to reach the guest again.
+	attachLag = 2 * longestPause
 )
 
-// errDetached ends an attach whose client has asked for that. The container goes on.
+// errDetached ends an attach whose client has asked for that, or has gone. The container goes on.
 var errDetached = errors.New("the client has detached")
 
 func (cs *containers) serveAttach(r *engine.Request, c *box) error {
@@ -29,6 +31,7 @@ func (cs *containers) serveAttach(r *engine.Request, c *box) error {
 	}
 	release := c.hold()
 	defer release()
+	c.update(func() { c.attaches++ })
 	ctx, cancel := context.WithCancelCause(cs.life)
 	defer cancel(nil)
 	req := envd.FollowRequest{Output: true, From: envd.FromNow, Paced: true}
@@ -40,6 +43,7 @@ func (cs *containers) serveAttach(r *engine.Request, c *box) error {
 		conn   *engine.Conn
 		before *envd.EntrypointStatus
 		input  sync.WaitGroup
+		ran    bool
 	)
 	err = cs.follow(ctx, c, req, false, func(e envd.EntrypointEvent) (done bool, err error) {
 		// Only now, since the client takes the answer to mean that it can start the container and miss nothing.
@@ -49,12 +53,14 @@ func (cs *containers) serveAttach(r *engine.Request, c *box) error {
 			}
 		}
 		if out := e.Output; out != nil {
-			_, err = selectStream(r, conn.Output, out.Stderr).Write(out.Data)
+			if _, err := selectStream(r, conn.Output, out.Stderr).Write(out.Data); err != nil {
+				return true, errDetached
+			}
 		}
 		if e.Status == nil {
-			return false, err
+			return false, nil
 		}
-		before = cmp.Or(before, e.Status)
+		before, ran = cmp.Or(before, e.Status), ran || e.Status.Running()
 		if pid := e.Status.PID; pid != 0 && wantInput && stream {
 			wantInput = false
 			input.Go(func() {
@@ -63,15 +69,23 @@ func (cs *containers) serveAttach(r *engine.Request, c *box) error {
 				}
 			})
 		}
-		return !stream || e.Status.Ends > before.Ends, nil
+		// A container that is due to be removed has no next run to wait for.
+		due := c.Host.AutoRemove && e.Status.Ends > 0 && !e.Status.Running()
+		return !stream || due || e.Status.Ends > before.Ends, nil
+	})
+	if cause := context.Cause(ctx); err != nil && cause != nil {
+		err = cause
+	}
+	failed := conn != nil && err != nil && !errors.Is(err, errDetached)
+	c.update(func() {
+		if c.attaches--; failed && (ran || !isGone(err)) {
+			c.lost = fmt.Errorf("the container's output is incomplete: %w", err)
+		}
 	})
 	if conn == nil {
 		return err
 	}
-	if cause := context.Cause(ctx); err != nil && cause != nil {
-		err = cause
-	}
-	if err != nil && !errors.Is(err, errDetached) && !isGone(err) {
+	if failed && !isGone(err) {
 		conn.Fail(err)
 	}
 	cancel(nil)
@@ -79,6 +93,30 @@ func (cs *containers) serveAttach(r *engine.Request, c *box) error {
 	conn.Close()
 	input.Wait()
 	return nil
+}
+
+// attached returns the number of attaches, why the last one that failed did, and a channel that is closed at a change.
+func (c *box) attached() (count int, changed <-chan struct{}, lost error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.attaches, c.changed, c.lost
+}
+
+// awaitAttaches gives the attaches of a container that has ended a while to finish. It returns why the last one that
+// failed did.
+func (c *box) awaitAttaches(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, attachLag)
+	defer cancel()
+	for {
+		count, changed, lost := c.attached()
+		if count == 0 || ctx.Err() != nil {
+			return lost
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+	}
 }
 
 // selectStream returns where output goes, which is nowhere unless the request asks for its kind.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -21,6 +22,7 @@ const firstPause, longestPause = 50 * time.Millisecond, 5 * time.Second
 // follow goes on from the same byte once it can, and f then gets the status again. It gives up if the container is gone or
 // its VM has ended. Unless it is patient, it also gives up if it cannot begin.
 func (cs *containers) follow(ctx context.Context, c *box, req envd.FollowRequest, patient bool, f func(envd.EntrypointEvent) (bool, error)) error {
+	placed := false // req.From is an exact place, even if it is zero
 	for pause := firstPause; ; pause = min(2*pause, longestPause) {
 		c.mu.Lock()
 		changed := c.changed
@@ -34,9 +36,13 @@ func (cs *containers) follow(ctx context.Context, c *box, req envd.FollowRequest
 			}
 			patient, pause = true, firstPause
 			if out := event.Output; out != nil {
-				req.From = out.Offset + int64(len(out.Data))
+				if placed && out.Offset != req.From {
+					watch.Close()
+					return fmt.Errorf("lost %d bytes of the output while container %.12s was out of reach", out.Offset-req.From, c.ID)
+				}
+				req.From, placed = out.Offset+int64(len(out.Data)), true
 			} else if status := event.Status; status != nil {
-				req.From = status.Offset
+				req.From, placed = status.Offset, true
 				c.noteRunning(status.Running())
 			}
 			if done, err := f(event); done || err != nil {
@@ -69,6 +75,7 @@ func (cs *containers) serveWait(r *engine.Request, c *box) error {
 	}
 	release := c.hold()
 	defer release()
+	_, _, lostBefore := c.attached()
 	before, err := cs.look(r.Context(), c)
 	if err != nil {
 		return err
@@ -90,6 +97,11 @@ func (cs *containers) serveWait(r *engine.Request, c *box) error {
 		resp.StatusCode = codeKilled
 	case err != nil && !isGone(err):
 		resp.StatusCode, resp.Error = codeVMEnded, &container.WaitExitError{Message: err.Error()}
+	case resp.StatusCode == 0 && condition != container.WaitConditionNotRunning:
+		// This is how `docker run` waits. It can pass over the failure of its attach, and would then report success.
+		if lost := c.awaitAttaches(r.Context()); lost != nil && !errors.Is(lost, lostBefore) {
+			resp.Error = &container.WaitExitError{Message: lost.Error()}
+		}
 	}
 	_ = json.NewEncoder(body).Encode(resp) // fails only if the client has gone
 	return nil

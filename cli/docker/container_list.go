@@ -176,13 +176,28 @@ func (cs *containers) servePrune(r *engine.Request) error {
 		if l.state().Running {
 			continue
 		}
-		if err := cs.remove(r.Context(), l.box); err == nil {
+		if removed, err := cs.prune(r.Context(), l.box); removed {
 			report.ContainersDeleted = append(report.ContainersDeleted, l.ID)
-		} else if !isGone(err) {
+		} else if err != nil && !isGone(err) {
 			return err
 		}
 	}
 	return r.JSON(http.StatusOK, report)
+}
+
+// prune removes a container unless it has been started since the listing, which can be long ago.
+func (cs *containers) prune(ctx context.Context, listed *box) (removed bool, _ error) {
+	c, err := cs.bySandbox(ctx, listed.Sandbox.ID, listed.ID)
+	if err != nil {
+		return false, err
+	}
+	c.turn.Lock()
+	defer c.turn.Unlock()
+	if o, err := cs.look(ctx, c); err != nil || o.state().Running {
+		return false, err
+	}
+	err = cs.remove(ctx, c)
+	return err == nil, err
 }
 
 func (s *spec) argv() []string { return slices.Concat(s.Config.Entrypoint, s.Config.Cmd) }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"strconv"
@@ -16,6 +17,9 @@ import (
 
 // logTimeLayout has all nine digits of the fraction, as Docker's does.
 const logTimeLayout = "2006-01-02T15:04:05.000000000Z07:00"
+
+// A guest decides how much it sends before tail can be applied. Each piece counts as its length plus pieceOverhead.
+const maxHeldBytes, pieceOverhead = 64 << 20, 64
 
 // logPiece is a line of a container's output, or as much of one as was written at once.
 type logPiece struct {
@@ -32,6 +36,7 @@ type logPrinter struct {
 	tail      int
 	held      []logPiece
 	heldLines int
+	heldBytes int
 	// midLine says of stdout, and of stderr, that the last line has not ended.
 	midLine map[bool]bool
 }
@@ -79,7 +84,9 @@ func (p *logPrinter) print(out *envd.EntrypointOutput, to io.Writer) error {
 			piece.text = append([]byte(at.UTC().Format(logTimeLayout)+" "), line...)
 		}
 		if p.tail >= 0 {
-			p.hold(piece)
+			if p.hold(piece); p.heldBytes > maxHeldBytes {
+				return fmt.Errorf("the last %d lines take more than %d MiB: ask for fewer, or for all", p.tail, maxHeldBytes>>20)
+			}
 		} else if _, err := to.Write(piece.text); err != nil {
 			return err
 		}
@@ -88,6 +95,7 @@ func (p *logPrinter) print(out *envd.EntrypointOutput, to io.Writer) error {
 }
 
 func (p *logPrinter) hold(piece logPiece) {
+	p.heldBytes += len(piece.text) + pieceOverhead
 	if p.held = append(p.held, piece); piece.begins {
 		p.heldLines++
 	}
@@ -95,6 +103,7 @@ func (p *logPrinter) hold(piece logPiece) {
 		if p.held[0].begins {
 			p.heldLines--
 		}
+		p.heldBytes -= len(p.held[0].text) + pieceOverhead
 		p.held = p.held[1:]
 	}
 }
@@ -123,6 +132,7 @@ func (cs *containers) serveLogs(r *engine.Request, c *box) error {
 	defer cancel()
 	var reply *engine.Output
 	var timer *time.Timer
+	caughtUp := false
 	err = cs.follow(ctx, c, envd.FollowRequest{Output: true}, false, func(e envd.EntrypointEvent) (bool, error) {
 		if reply == nil {
 			reply = new(r.BeginOutput(c.Config.Tty))
@@ -135,6 +145,7 @@ func (cs *containers) serveLogs(r *engine.Request, c *box) error {
 		case timer == nil && !p.until.IsZero():
 			timer = time.AfterFunc(time.Until(p.until), cancel)
 		}
+		caughtUp = true
 		return !r.Bool("follow") || !e.Status.Running(), p.flush()
 	})
 	if timer != nil {
@@ -143,8 +154,10 @@ func (cs *containers) serveLogs(r *engine.Request, c *box) error {
 	if reply == nil {
 		return err
 	}
-	if err != nil && ctx.Err() == nil && !isGone(err) {
+	// A removal ends the log of a follower, as in Docker.
+	if err != nil && ctx.Err() == nil && (!isGone(err) || !caughtUp) {
 		reply.Fail(err)
+		panic(http.ErrAbortHandler) // docker-py, and any reader of a terminal's log, would take the message for output
 	}
 	return nil
 }

@@ -217,6 +217,9 @@ func checkNetworks(n *creation) error {
 		if err = cmp.Or(err, checkNetworkName(name)); err != nil {
 			return err
 		}
+		if name == "none" && n.network() != "none" {
+			return engine.Unsupported("the network none beside another", "Give it as HostConfig.NetworkMode (--network none).")
+		}
 		if len(given) > 0 {
 			return engine.Unsupported("a network's "+strings.Join(slices.Sorted(maps.Keys(given)), ", "), useOneBox)
 		}

@@ -59,19 +59,27 @@ func (cs *containers) start(c *box, restart *envd.StopRequest) error {
 	defer c.turn.Unlock()
 	if err := cs.ports.open(c); err != nil {
 		// The agent counts no failed start, so nothing else would end those who wait for one.
-		if c.Host.AutoRemove && cs.needRunning(cs.life, c) != nil {
+		if o, unknown := cs.look(cs.life, c); c.Host.AutoRemove && unknown == nil && !o.state().Running {
 			return errors.Join(err, cs.remove(cs.life, c))
 		}
+		cs.noteStart(c, err)
 		return err
 	}
 	_, err = c.Agent.StartEntrypoint(cs.life, req)
 	c.noteRunning(err == nil)
-	cs.watch(c)
+	err = cs.explain(cs.life, c, err)
+	cs.noteStart(c, err)
 	if errors.Is(err, envd.InvalidArgument) {
 		// Docker's CLI takes its exit code from these words.
 		return engine.Invalid("unable to start container process: %s", strings.Replace(err.Error(), "not found in PATH", "executable file not found in $PATH", 1))
 	}
-	return cs.explain(cs.life, c, err)
+	return err
+}
+
+// noteStart leaves what follows a start, or its failure, to the goroutine of watch. The caller holds the container's turn.
+func (cs *containers) noteStart(c *box, err error) {
+	c.startFailed = err != nil && engine.StatusOf(err) != http.StatusConflict // a paused container can still be started
+	cs.watch(c)
 }
 
 // stopRequest reads the query of a stop or a restart.
@@ -93,8 +101,11 @@ func (cs *containers) awake(ctx context.Context, c *box, call func() error) erro
 	if err == nil || !errors.Is(err, envd.Unavailable) && engine.StatusOf(err) != http.StatusConflict {
 		return err
 	}
-	if cs.resume(ctx, c) == nil {
+	switch failure := cs.resume(ctx, c); {
+	case failure == nil:
 		err = call()
+	case engine.StatusOf(failure) != http.StatusConflict:
+		return failure
 	}
 	return cs.explain(ctx, c, err)
 }
@@ -109,8 +120,10 @@ func (cs *containers) stop(ctx context.Context, c *box, req envd.StopRequest) (b
 	})
 	release()
 	c.noteRunning(false)
-	if engine.StatusOf(err) == http.StatusConflict { // its VM has ended
-		return false, nil
+	if engine.StatusOf(err) == http.StatusConflict {
+		if sb, _ := cs.sandbox(ctx, c); sb.End != nil { // else it is still paused, as err says
+			return false, nil
+		}
 	}
 	if err == nil && resp.WasRunning {
 		cs.settleSoon(ctx, c)

@@ -21,28 +21,40 @@ const (
 	lifetime      = 24 * time.Hour
 	renewInterval = time.Hour
 	retryInterval = 10 * time.Second
+	// roundTimeout ends a round of renewals, or of taking up containers, in which a call gets no answer.
+	roundTimeout = 5 * time.Minute
 	// settleTimeout is how long a stop waits for the removal that it sets off.
 	settleTimeout = 5 * time.Second
 	// parallelCalls bounds the calls that are made for many containers at once.
 	parallelCalls = 32
 )
 
-// tend renews deadlines until ctx ends. First it takes up the containers that an endpoint with this owner has left.
+// tend renews deadlines until ctx ends. Beside that it takes up the containers that an endpoint with this owner has left,
+// so that a guest that does not answer holds up no renewal.
 func (cs *containers) tend(ctx context.Context) {
-	for adopted := false; ; {
-		pause := renewInterval
-		if err := cs.tendOnce(ctx, !adopted); err == nil {
-			adopted = true
-		} else if pause = retryInterval; ctx.Err() == nil {
-			cs.log.Warn("cannot look after the containers, and will try again", "error", err)
-		}
-		if !await.Sleep(ctx, pause) {
+	cs.background.Go(func() { cs.persist(ctx, cs.adoptAll) })
+	for {
+		cs.persist(ctx, cs.renewAll)
+		if !await.Sleep(ctx, renewInterval) {
 			return
 		}
 	}
 }
 
-func (cs *containers) tendOnce(ctx context.Context, adopt bool) error {
+// persist tries a round of work until it succeeds or ctx ends.
+func (cs *containers) persist(ctx context.Context, round func(context.Context) error) {
+	for {
+		bounded, cancel := context.WithTimeout(ctx, roundTimeout)
+		err := round(bounded)
+		if cancel(); err == nil || ctx.Err() != nil {
+			return
+		}
+		cs.log.Warn("cannot look after the containers, and will try again", "error", err)
+		await.Sleep(ctx, retryInterval)
+	}
+}
+
+func (cs *containers) renewAll(ctx context.Context) error {
 	began := time.Now()
 	all, err := cs.all(ctx)
 	if err != nil {
@@ -52,14 +64,24 @@ func (cs *containers) tendOnce(ctx context.Context, adopt bool) error {
 	return forEach(all, func(c *box) error {
 		if sb := c.Sandbox; !sb.Deadline.IsZero() && time.Until(sb.Deadline) < lifetime/2 {
 			_, err := cs.api.SetTimeout(ctx, sb.ID, client.TimeoutRequest{TimeoutSeconds: int(lifetime.Seconds())})
-			if err != nil && !errors.Is(err, client.ErrConflict) { // it has just been paused
+			if !errors.Is(err, client.ErrConflict) { // it has just been paused
 				return err
 			}
 		}
-		if adopt && c.Owner == cs.owner && c.needsWatch() {
-			return cs.adopt(ctx, c)
-		}
 		return nil
+	})
+}
+
+func (cs *containers) adoptAll(ctx context.Context) error {
+	owned, err := cs.list(ctx, map[string]string{keyOwner: cs.owner})
+	if err != nil {
+		return err
+	}
+	return forEach(owned, func(c *box) error {
+		if !c.needsWatch() {
+			return nil
+		}
+		return cs.adopt(ctx, c)
 	})
 }
 
@@ -106,6 +128,8 @@ func (cs *containers) adopt(ctx context.Context, listed *box) error {
 	}
 	c.turn.Lock()
 	defer c.turn.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, lookTimeout)
+	defer cancel()
 	o, err := cs.look(ctx, c)
 	if err != nil {
 		return err
@@ -159,7 +183,11 @@ func (cs *containers) settle(ctx context.Context, c *box, watcher bool) (bool, e
 		cs.ports.close(c.ID)
 		c.watched = c.watched && !watcher
 	}
+	neverRan := idle && c.startFailed && !o.stopped()
 	c.turn.Unlock()
+	if neverRan && c.Host.AutoRemove {
+		return true, cs.remove(ctx, c) // its readers wait for a run that will not come
+	}
 	if !idle || !c.Host.AutoRemove || !o.stopped() {
 		return idle, err
 	}

@@ -43,6 +43,9 @@ var refusedBuildOptions = []struct {
 	{"ulimits", []string{"null", "[]"}, "--ulimit for a build", "Call ulimit in the RUN that needs it."},
 	{"cpusetcpus", nil, "--cpuset-cpus for a build", "Use --cpu-quota, which sets the number of CPUs."},
 	{"cpusetmems", nil, "--cpuset-mems for a build", "A guest has one memory node."},
+	{"cpushares", []string{"0"}, "--cpu-shares for a build", "Use --cpu-quota, which sets the number of CPUs."},
+	{"securityopt", nil, "--security-opt for a build", "Leave it out: the build has a VM of its own."},
+	{"isolation", []string{"default"}, "--isolation for a build", "Leave it out: the build has a VM of its own."},
 	{"cgroupparent", nil, "--cgroup-parent for a build", "Size the build with --memory and --cpu-quota."},
 	{"outputs", []string{"null", "[]"}, "--output", "Copy the files out of a container with docker cp."},
 }

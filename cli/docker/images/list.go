@@ -29,6 +29,9 @@ func (img Image) repoDigests() []string {
 }
 
 func (s *Store) serveInspect(r *engine.Request) error {
+	if err := checkPlatforms(r.Query["platform"]); err != nil {
+		return err
+	}
 	img, err := s.Find(r.Context(), r.Param("name"))
 	if err != nil {
 		return err

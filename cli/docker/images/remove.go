@@ -14,6 +14,9 @@ import (
 )
 
 func (s *Store) serveRemove(r *engine.Request) error {
+	if err := checkPlatforms(r.Query["platforms"]); err != nil {
+		return err
+	}
 	ctx, name := r.Context(), r.Param("name")
 	img, err := s.Find(ctx, name)
 	if err != nil {

@@ -5,11 +5,13 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
+	"path"
 	"slices"
 	"strings"
 
@@ -146,6 +148,20 @@ func CheckPlatform(platform string) error {
 		return nil
 	}
 	return engine.Unsupported(fmt.Sprintf("the platform %.100q", platform), "Its hosts run linux/"+Architecture+".")
+}
+
+// checkPlatforms is CheckPlatform for the routes that take platforms as JSON.
+func checkPlatforms(values []string) error {
+	for _, text := range values {
+		var p struct{ OS, Architecture, Variant string }
+		if err := json.Unmarshal([]byte(cmp.Or(text, "{}")), &p); err != nil {
+			return engine.Invalid("the platform is malformed: %.200v", err)
+		}
+		if err := CheckPlatform(path.Join(p.OS, p.Architecture, p.Variant)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *Store) serveTag(r *engine.Request) error {

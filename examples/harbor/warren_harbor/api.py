@@ -23,7 +23,8 @@ class WarrenError(Exception):
 
 
 @functools.cache
-def _tls() -> ssl.SSLContext:
+def tls() -> ssl.SSLContext:
+    """Return one context for all calls, since making it is slow."""
     return httpx.create_ssl_context()
 
 
@@ -37,7 +38,7 @@ async def call(
     """
     url = f"{os.environ['E2B_API_URL'].rstrip('/')}/warren/v1/{path}"
     headers = {"X-API-Key": os.environ["E2B_API_KEY"]}
-    async with httpx.AsyncClient(headers=headers, timeout=TIMEOUT_SEC, verify=_tls()) as client:
+    async with httpx.AsyncClient(headers=headers, timeout=TIMEOUT_SEC, verify=tls()) as client:
         while True:
             reply = await client.request(method, url, json=json, content=stream() if stream else None)
             if reply.is_success:

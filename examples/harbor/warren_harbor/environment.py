@@ -17,6 +17,7 @@ from harbor.models.task.config import NetworkMode
 
 from . import api
 from .compose import START_DOCKER, Compose
+from .entrypoint import check_entrypoint
 from .template import Context, Template
 
 DEFAULT_CPUS = 2
@@ -65,6 +66,7 @@ class WarrenEnvironment(ComposeServiceOpsMixin, E2BEnvironment):
             raise ValueError("The options prebuilt_template_id and image_user do not apply to a Compose task.")
         self._workdir = None  # Warren applies the image's
         self._compose: Compose | None = None
+        self._with_entrypoint: dict[str, Any] | None = None  # the sandbox, if it runs one
         self._template = self.options.prebuilt_template_id or ""
 
     @property
@@ -147,6 +149,7 @@ class WarrenEnvironment(ComposeServiceOpsMixin, E2BEnvironment):
             request |= {"env": self._startup_env(), "egress": self._egress()}
             request["entrypoint"] = self.options.prebuilt_template_id is None
         created = await api.call("POST", "sandboxes", request)
+        self._with_entrypoint = created if request.get("entrypoint") else None
         self._sandbox = await AsyncSandbox.connect(created["id"], timeout=self._sandbox_timeout_sec)
 
     def _egress(self) -> dict[str, Any]:
@@ -185,6 +188,8 @@ class WarrenEnvironment(ComposeServiceOpsMixin, E2BEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
+        if self._with_entrypoint:
+            await check_entrypoint(self._with_entrypoint)
         if not self._compose:
             return await super().exec(command, cwd, env, timeout_sec, user)
         cwd = cwd or self.task_env_config.workdir

@@ -3,6 +3,7 @@ package minio
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -43,7 +44,10 @@ type Server struct {
 }
 
 // Start runs the minio on PATH, with an empty bucket in dir. If there is none, the error is exec.ErrNotFound.
-func Start(dir string) (*Server, error) {
+func Start(dir string) (*Server, error) { return StartIn(dir, "") }
+
+// StartIn is Start for a server that refuses requests for other regions than the one given. Env does not name that region.
+func StartIn(dir, onlyRegion string) (*Server, error) {
 	ln, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
@@ -55,7 +59,7 @@ func Start(dir string) (*Server, error) {
 	cmd := exec.Command("minio", "server", "--quiet", "--address", s.Address, filepath.Join(dir, "data"))
 	cmd.Env = []string{
 		"HOME=" + dir, "PATH=" + os.Getenv("PATH"), "MINIO_ROOT_USER=" + user, "MINIO_ROOT_PASSWORD=" + s.password,
-		"MINIO_BROWSER=off", "MINIO_UPDATE=off", "MINIO_CI_CD=on",
+		"MINIO_BROWSER=off", "MINIO_UPDATE=off", "MINIO_CI_CD=on", "MINIO_SITE_REGION=" + onlyRegion,
 	}
 	cmd.Stdout, cmd.Stderr = &log, &log
 	if err := cmd.Start(); err != nil {
@@ -73,7 +77,7 @@ func Start(dir string) (*Server, error) {
 
 	// The client is set up as the storage server's is, so that a request costs the same.
 	s.client = s3.New(s3.Options{
-		BaseEndpoint: aws.String("http://" + s.Address), UsePathStyle: true, Region: region,
+		BaseEndpoint: aws.String("http://" + s.Address), UsePathStyle: true, Region: cmp.Or(onlyRegion, region),
 		Credentials: credentials.NewStaticCredentialsProvider(user, s.password, ""),
 		HTTPClient:  &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 96}}, Retryer: aws.NopRetryer{},
 		RequestChecksumCalculation: aws.RequestChecksumCalculationWhenRequired, ContinueHeaderThresholdBytes: -1,

@@ -16,6 +16,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/setup/hostcheck"
 	"github.com/warren-vm/warren/hostd/internal/setup/platform"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/flagenv"
 	"github.com/warren-vm/warren/internal/machine/assetdir"
 )
 
@@ -54,16 +55,34 @@ func newSetupCommand() *cobra.Command {
 func newDoctorCommand() *cobra.Command {
 	var host platform.Options
 	var maxSandboxes int
-	var output, dataDir string
+	var output, dataDir, store string
+	var onlyStore bool
 	var block storageapi.Block
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Say what this host can run, and how to mend what it cannot",
 		Args:  cobra.NoArgs,
+		// Only the command line asks for the store's trial. Where hostd's WARREN_STORE is set, doctor still checks the host.
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			onlyStore = cmd.Flags().Changed("store")
+			return flagenv.Apply(cmd.Flags())
+		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			show, ok := map[string]func(io.Writer, []hostcheck.Result) error{"table": showTable, "json": showJSON}[output]
 			if !ok {
 				return fmt.Errorf("--output is %q, and must be table or json", output)
+			}
+			report := func(results []hostcheck.Result, failure string) error {
+				if err := show(cmd.OutOrStdout(), results); err != nil {
+					return err
+				}
+				if slices.ContainsFunc(results, func(r hostcheck.Result) bool { return r.Status == hostcheck.Fail }) {
+					return errors.New(failure + " until the failed checks are mended")
+				}
+				return nil
+			}
+			if onlyStore {
+				return report(hostcheck.TryStore(cmd.Context(), store), "this store is not fit for Warren")
 			}
 			if err := hostcheck.CheckVMMFlag(host.VMM); err != nil {
 				return err
@@ -75,19 +94,14 @@ func newDoctorCommand() *cobra.Command {
 				VMM: host.VMM, Kernel: host.Kernel, AssetsDir: host.AssetsDir, AgentPath: platform.AgentPath(),
 				MaxSandboxes: cmp.Or(maxSandboxes, daemon.DefaultMaxSandboxes),
 			}), hostcheck.Block(block), hostcheck.Store(cmd.Context(), dataDir))
-			if err := show(cmd.OutOrStdout(), results); err != nil {
-				return err
-			}
-			if slices.ContainsFunc(results, func(r hostcheck.Result) bool { return r.Status == hostcheck.Fail }) {
-				return errors.New("this host cannot run sandboxes until the failed checks are mended")
-			}
-			return nil
+			return report(results, "this host cannot run sandboxes")
 		},
 	}
 	platformFlags(cmd.Flags(), &host)
 	blockFlag(cmd.Flags(), &block)
 	dataDirFlag(cmd.Flags(), &dataDir)
 	cmd.Flags().IntVar(&maxSandboxes, "max-sandboxes", daemon.DefaultMaxSandboxes, "the value that hostd will be given")
+	cmd.Flags().StringVar(&store, "store", "", "instead of checking this host, try every operation on this directory or s3://bucket/prefix")
 	cmd.Flags().StringVarP(&output, "output", "o", "table", "table or json")
 	return cmd
 }

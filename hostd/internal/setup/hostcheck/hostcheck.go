@@ -1,4 +1,4 @@
-// Package hostcheck says what a host can run, and how to mend what it cannot. It only reads.
+// Package hostcheck says what a host can run, and how to mend what it cannot. Apart from TryStore, it only reads.
 package hostcheck
 
 import (

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -20,12 +21,10 @@ import (
 // partialSuffix ends the name of a file that is being written. The name starts with its final one.
 const partialSuffix = ".tmp"
 
-// directory is a store in a directory, which hosts may share.
+// directory is a store in a directory, which hosts may share. Its methods block for as long as the file system does; see mount.
 type directory string
 
 func (d directory) path(key string) string { return filepath.Join(string(d), key) }
-
-func (d directory) location() string { return string(d) }
 
 // present returns an error if the store's directory is itself gone, as when a share is not mounted. That is an outage, and
 // not a missing object.
@@ -37,7 +36,7 @@ func (d directory) present() error {
 }
 
 func (d directory) put(ctx context.Context, key string, data []byte) error {
-	if err := errors.Join(ctx.Err(), d.present()); err != nil {
+	if err := d.present(); err != nil {
 		return err
 	}
 	name := d.path(key)
@@ -49,21 +48,21 @@ func (d directory) put(ctx context.Context, key string, data []byte) error {
 	case !errors.Is(err, fs.ErrExist):
 		return err
 	}
-	return publish(name, data, os.Rename)
+	return publish(ctx, name, data, os.Rename)
 }
 
-func (d directory) create(_ context.Context, key string, data []byte) error {
+func (d directory) create(ctx context.Context, key string, data []byte) error {
 	if err := os.MkdirAll(string(d), 0o700); err != nil {
 		return err
 	}
-	if err := publish(d.path(key), data, os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
+	if err := publish(ctx, d.path(key), data, os.Link); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	return nil
 }
 
 // publish writes and syncs a partial file, and then gives it its name.
-func publish(name string, data []byte, rename func(from, to string) error) error {
+func publish(ctx context.Context, name string, data []byte, rename func(from, to string) error) error {
 	partial := name + "." + rand.Text() + partialSuffix
 	f, err := os.OpenFile(partial, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
@@ -75,7 +74,8 @@ func publish(name string, data []byte, rename func(from, to string) error) error
 		// The host reads its own cache, so these pages would only hold the data twice.
 		_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
 	}
-	if err := errors.Join(err, f.Close()); err != nil {
+	// Once ctx has ended, the caller may have put something else in data while it was being written.
+	if err := errors.Join(err, f.Close(), ctx.Err()); err != nil {
 		return err
 	}
 	if !IsRecord(filepath.Base(name)) {
@@ -109,7 +109,7 @@ func (d directory) open(key string) (*os.File, error) {
 	return nil, ErrNotFound
 }
 
-func (d directory) get(_ context.Context, key string, maxBytes int64) ([]byte, error) {
+func (d directory) get(key string, maxBytes int64) ([]byte, error) {
 	f, err := d.open(key)
 	if err != nil {
 		return nil, err
@@ -133,7 +133,7 @@ func readWhole(r io.Reader, size, maxBytes int64) ([]byte, error) {
 	return data, nil
 }
 
-func (d directory) readAt(_ context.Context, key string, p []byte, off int64) error {
+func (d directory) readAt(key string, p []byte, off int64) error {
 	f, err := d.open(key)
 	if err != nil {
 		return err
@@ -145,9 +145,10 @@ func (d directory) readAt(_ context.Context, key string, p []byte, off int64) er
 	return err
 }
 
-func (d directory) list(_ context.Context, prefix string) ([]Object, error) {
+// list calls progress whenever the file system has answered, and stops at its error.
+func (d directory) list(prefix string, progress func() error) ([]Object, error) {
 	folder, start := path.Split(prefix)
-	entries, err := os.ReadDir(d.path(folder))
+	entries, err := readDir(d.path(folder), progress)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, d.present()
 	} else if err != nil {
@@ -164,14 +165,35 @@ func (d directory) list(_ context.Context, prefix string) ([]Object, error) {
 		case !errors.Is(err, fs.ErrNotExist):
 			return nil, err
 		}
+		if err := progress(); err != nil {
+			return nil, err
+		}
 	}
 	return objects, nil
 }
 
-func (d directory) remove(ctx context.Context, key string) error {
-	if err := ctx.Err(); err != nil {
-		return err
+// readDir is os.ReadDir with list's progress.
+func readDir(name string, progress func() error) ([]fs.DirEntry, error) {
+	f, err := os.Open(name)
+	if err != nil {
+		return nil, err
 	}
+	defer f.Close()
+	var entries []fs.DirEntry
+	for {
+		some, err := f.ReadDir(256)
+		if errors.Is(err, io.EOF) {
+			slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
+			return entries, nil
+		}
+		if err := errors.Join(err, progress()); err != nil {
+			return nil, err
+		}
+		entries = append(entries, some...)
+	}
+}
+
+func (d directory) remove(key string) error {
 	err := os.Remove(d.path(key))
 	if errors.Is(err, fs.ErrNotExist) {
 		return d.present()

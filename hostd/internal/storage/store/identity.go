@@ -78,7 +78,7 @@ func (s *Store) Refresh(ctx context.Context) error {
 	} else if err != nil {
 		seen.Problem = err.Error()
 	}
-	seen.ID, seen.Collector, seen.Full = id.ID, o.Collector, s.backend.nearlyFull()
+	seen.ID, seen.Collector, seen.Full = id.ID, o.Collector, s.backend.nearlyFull(ctx)
 	s.known.mu.Lock()
 	defer s.known.mu.Unlock()
 	if !began.Before(s.known.refreshedAt) {
@@ -180,5 +180,7 @@ func (s *Store) TakeProbe(ctx context.Context, name string) (found bool, _ error
 	} else if err != nil {
 		return false, err
 	}
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
 	return true, s.wrap("delete", key, s.backend.remove(ctx, key))
 }

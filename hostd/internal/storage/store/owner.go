@@ -46,7 +46,8 @@ func IsRecord(key string) bool {
 	return false
 }
 
-// Claim makes the cluster the owner of a store that has none, and then does CheckOwner.
+// Claim makes the cluster the owner of a store that has none, and then does CheckOwner. It returns rpc.Conflict if
+// the store has none and ignores the condition of a write.
 func (s *Store) Claim(ctx context.Context, cluster string) error {
 	s.SetCluster(cluster)
 	if err := s.CheckOwner(ctx, cluster); !errors.Is(err, ErrNotFound) {

@@ -10,6 +10,7 @@ import (
 	"net/url"
 	"runtime"
 	"strings"
+	"sync"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
@@ -24,7 +25,15 @@ type bucket struct {
 	client *s3.Client
 	name   *string
 	prefix string // empty, or ends with a slash
+	// pageSize is how many objects a page of a listing should have.
+	pageSize int32
+
+	mu    sync.Mutex
+	route route
 }
+
+// maxPageSize is the most that servers give. Unless it is asked for, Aliyun gives a tenth of it.
+const maxPageSize = 1000
 
 func openBucket(ctx context.Context, location string) (*bucket, error) {
 	name, prefix, _ := strings.Cut(location, "/")
@@ -44,14 +53,15 @@ func openBucket(ctx context.Context, location string) (*bucket, error) {
 		return nil, fmt.Errorf("load the AWS configuration: %w", err)
 	}
 	client := s3.NewFromConfig(cfg, func(o *s3.Options) {
-		o.UsePathStyle = o.BaseEndpoint != nil
+		o.HTTPSignerV4 = portableSigner{o.HTTPSignerV4}
 		o.Retryer = aws.NopRetryer{} // callers retry, and cover cut replies too
 		// Objects carry their own checksums, and not every S3 server knows the SDK's.
 		o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
 		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
 		o.ContinueHeaderThresholdBytes = -1
 	})
-	return &bucket{client: client, name: &name, prefix: prefix}, nil
+	first := route{region: cfg.Region, pathStyle: client.Options().BaseEndpoint != nil, condition: standardCondition}
+	return &bucket{client: client, name: &name, prefix: prefix, pageSize: maxPageSize, route: first}, nil
 }
 
 func (b *bucket) key(key string) *string { return aws.String(b.prefix + key) }
@@ -72,58 +82,56 @@ func errorCode(err error) string {
 }
 
 func (b *bucket) put(ctx context.Context, key string, data []byte) error {
-	_, err := b.client.PutObject(ctx, &s3.PutObjectInput{Bucket: b.name, Key: b.key(key), Body: bytes.NewReader(data)})
-	return err
+	return b.write(ctx, key, data, func(*s3.Options) {})
 }
 
-func (b *bucket) create(ctx context.Context, key string, data []byte) error {
-	_, err := b.client.PutObject(ctx, &s3.PutObjectInput{
-		Bucket: b.name, Key: b.key(key), Body: bytes.NewReader(data), IfNoneMatch: aws.String("*"),
+func (b *bucket) write(ctx context.Context, key string, data []byte, option func(*s3.Options)) error {
+	return b.send(func(address func(*s3.Options)) error {
+		_, err := b.client.PutObject(ctx, &s3.PutObjectInput{Bucket: b.name, Key: b.key(key), Body: bytes.NewReader(data)}, address, option)
+		return err
 	})
-	switch errorCode(err) {
-	case "PreconditionFailed":
-		return nil
-	case "NotImplemented": // a server without conditional writes
-		return b.put(ctx, key, data)
-	}
-	return err
 }
 
-func (b *bucket) open(ctx context.Context, key string, byteRange *string) (io.ReadCloser, int64, error) {
-	out, err := b.client.GetObject(ctx, &s3.GetObjectInput{Bucket: b.name, Key: b.key(key), Range: byteRange})
+// open begins a read. The reply has a ContentLength.
+func (b *bucket) open(ctx context.Context, key string, byteRange *string) (out *s3.GetObjectOutput, _ error) {
+	err := b.send(func(address func(*s3.Options)) (err error) {
+		out, err = b.client.GetObject(ctx, &s3.GetObjectInput{Bucket: b.name, Key: b.key(key), Range: byteRange}, address)
+		return err
+	})
 	switch code := errorCode(err); {
 	case code == "NoSuchKey":
-		return nil, 0, ErrNotFound
+		return nil, ErrNotFound
 	case code == "InvalidRange":
-		return nil, 0, errLength
+		return nil, errLength
 	case err != nil:
-		return nil, 0, err
+		return nil, err
 	case out.ContentLength == nil || *out.ContentLength < 0:
 		_ = out.Body.Close()
-		return nil, 0, errors.New("the reply has no Content-Length")
+		return nil, errors.New("the reply has no Content-Length")
 	}
-	return out.Body, *out.ContentLength, nil
+	return out, nil
 }
 
 func (b *bucket) get(ctx context.Context, key string, maxBytes int64) ([]byte, error) {
-	body, size, err := b.open(ctx, key, nil)
+	out, err := b.open(ctx, key, nil)
 	if err != nil {
 		return nil, err
 	}
-	defer body.Close()
-	return readWhole(body, size, maxBytes)
+	defer out.Body.Close()
+	return readWhole(out.Body, *out.ContentLength, maxBytes)
 }
 
 func (b *bucket) readAt(ctx context.Context, key string, p []byte, off int64) error {
-	body, size, err := b.open(ctx, key, aws.String(fmt.Sprintf("bytes=%d-%d", off, off+int64(len(p))-1)))
+	out, err := b.open(ctx, key, aws.String(fmt.Sprintf("bytes=%d-%d", off, off+int64(len(p))-1)))
 	if err != nil {
 		return err
 	}
-	defer body.Close()
-	if size != int64(len(p)) {
+	defer out.Body.Close()
+	// Aliyun answers a range that passes the end with the whole object, which may happen to be as long.
+	if *out.ContentLength != int64(len(p)) || off > 0 && out.ContentRange == nil {
 		return errLength
 	}
-	if _, err := io.ReadFull(body, p); err != nil {
+	if _, err := io.ReadFull(out.Body, p); err != nil {
 		return fmt.Errorf("the reply was cut short: %w", err)
 	}
 	return nil
@@ -131,25 +139,37 @@ func (b *bucket) readAt(ctx context.Context, key string, p []byte, off int64) er
 
 func (b *bucket) list(ctx context.Context, prefix string) ([]Object, error) {
 	var objects []Object
-	pages := s3.NewListObjectsV2Paginator(b.client, &s3.ListObjectsV2Input{
-		Bucket: b.name, Prefix: b.key(prefix), Delimiter: aws.String("/"),
-	})
-	for pages.HasMorePages() {
-		pageCtx, cancel := context.WithTimeout(ctx, transferTimeout)
-		page, err := pages.NextPage(pageCtx)
-		cancel()
+	in := &s3.ListObjectsV2Input{Bucket: b.name, Prefix: b.key(prefix), Delimiter: aws.String("/"), MaxKeys: &b.pageSize}
+	for {
+		var page *s3.ListObjectsV2Output
+		err := b.send(func(address func(*s3.Options)) (err error) {
+			ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+			defer cancel()
+			page, err = b.client.ListObjectsV2(ctx, in, address)
+			return err
+		})
 		if err != nil {
 			return nil, err
 		}
 		for _, o := range page.Contents {
 			objects = append(objects, Object{Key: strings.TrimPrefix(aws.ToString(o.Key), b.prefix), Bytes: aws.ToInt64(o.Size)})
 		}
+		if !aws.ToBool(page.IsTruncated) {
+			return objects, nil
+		}
+		// The SDK's paginator would take such a page for the last.
+		if next := aws.ToString(page.NextContinuationToken); next == "" || next == aws.ToString(in.ContinuationToken) {
+			return nil, errors.New("the server cut a listing short and gave no way to continue it, so it lacks ListObjectsV2")
+		}
+		in.ContinuationToken = page.NextContinuationToken
 	}
-	return objects, nil
 }
 
 func (b *bucket) remove(ctx context.Context, key string) error {
-	_, err := b.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: b.name, Key: b.key(key)})
+	err := b.send(func(address func(*s3.Options)) error {
+		_, err := b.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: b.name, Key: b.key(key)}, address)
+		return err
+	})
 	if errorCode(err) == "NoSuchKey" {
 		return nil
 	}

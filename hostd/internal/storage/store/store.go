@@ -54,7 +54,7 @@ type backend interface {
 	remove(ctx context.Context, key string) error
 	// location is the store's address, by which hosts compare their stores.
 	location() string
-	nearlyFull() bool
+	nearlyFull(ctx context.Context) bool
 }
 
 // Store is an open store. Each method makes one attempt; see Retry.
@@ -78,7 +78,7 @@ func Open(ctx context.Context, url string, outageLimit time.Duration) (*Store, e
 		}
 		s.backend = b
 	case filepath.IsAbs(url):
-		s.backend = directory(filepath.Clean(url))
+		s.backend = newMount(filepath.Clean(url), max(outageLimit, recordTimeout))
 	default:
 		return nil, rpc.Errorf(rpc.Invalid, "store %q is neither an absolute directory nor s3://bucket/prefix", url)
 	}
@@ -194,6 +194,8 @@ func (s *Store) wrap(action, key string, err error) error {
 		return nil
 	case errors.Is(err, rpc.Damaged):
 		return fmt.Errorf("%s %s: %w", action, key, err)
+	case errors.Is(err, rpc.Conflict):
+		return rpc.Errorf(rpc.Conflict, "the store %s is refused: %v", s.url, err)
 	}
 	return rpc.Errorf(rpc.Unavailable, "%s %s in the store %s: %v", action, key, s.url, err)
 }
@@ -213,7 +215,7 @@ func (d directory) nearlyFull() bool {
 }
 
 // S3 has no way to ask for the room that is left.
-func (*bucket) nearlyFull() bool { return false }
+func (*bucket) nearlyFull(context.Context) bool { return false }
 
 // noRoomCodes are how MinIO and Ceph refuse a write to a full disk or past a quota.
 var noRoomCodes = []string{"XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded"}

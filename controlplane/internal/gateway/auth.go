@@ -38,7 +38,7 @@ func admit(r *http.Request, to target, sandbox Sandbox) (wake bool, err error) {
 		return false, errBadSignature
 	}
 	if signed.expired(time.Now()) {
-		return false, refuse(http.StatusUnauthorized, "signature is already expired")
+		return false, errExpired
 	}
 	return true, nil
 }

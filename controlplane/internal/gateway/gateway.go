@@ -29,6 +29,7 @@ type gateway struct {
 	proxyLog  *log.Logger
 	// searches holds a token for each search for a signature's sandbox that is under way.
 	searches chan struct{}
+	recent   recent
 }
 
 // New returns a handler that serves sandbox traffic and passes every other request to api.
@@ -79,6 +80,9 @@ func (g *gateway) serve(w http.ResponseWriter, r *http.Request, to *target) (err
 	wake, err := admit(r, *to, sandbox)
 	if err != nil {
 		return err
+	}
+	if to.agent() && wake {
+		g.recent.add(strings.Clone(to.sandbox), sandbox.AccessToken) // the ID can be part of a long header
 	}
 	route, err := g.directory.Route(r.Context(), to.sandbox, RouteOptions{Wake: wake})
 	if err != nil {

@@ -3,6 +3,7 @@ package gateway
 import (
 	"crypto/sha256"
 	"crypto/subtle"
+	"encoding"
 	"encoding/base64"
 	"net/http"
 	"strconv"
@@ -14,13 +15,15 @@ const (
 	filesPath      = "/files"
 	querySignature = "signature"
 
-	// A search costs one hash for each sandbox and needs no credential, so both the number that
-	// run at once and the bytes hashed are bounded.
-	maxSearches    = 2
 	maxSignedBytes = 8 << 10
+	// maxExpiryBytes fits any int64. A search hashes the expiry again for each token.
+	maxExpiryBytes = 20
 )
 
-var errBadSignature = refuse(http.StatusUnauthorized, "invalid signature")
+var (
+	errBadSignature = refuse(http.StatusUnauthorized, "invalid signature")
+	errExpired      = refuse(http.StatusUnauthorized, "signature is already expired")
+)
 
 // signedURL is the claim that a signed /files URL makes: that digest is the SHA-256 of prefix, a
 // sandbox's access token and suffix.
@@ -63,7 +66,7 @@ func parseSigned(r *http.Request) (signedURL, error) {
 		return signedURL{}, errBadSignature
 	}
 	if expiry := query.Get("signature_expiration"); expiry != "" {
-		if s.expiry, err = strconv.ParseInt(expiry, 10, 64); err != nil {
+		if s.expiry, err = strconv.ParseInt(expiry, 10, 64); err != nil || len(expiry) > maxExpiryBytes {
 			return signedURL{}, refuse(http.StatusBadRequest, "signature_expiration must be a time in Unix seconds")
 		}
 		s.suffix = ":" + expiry
@@ -75,29 +78,26 @@ func parseSigned(r *http.Request) (signedURL, error) {
 }
 
 // by reports whether the URL was signed with token.
-func (s signedURL) by(token string) bool {
-	sum := sha256.Sum256([]byte(s.prefix + token + s.suffix))
-	return token != "" && subtle.ConstantTimeCompare(sum[:], s.digest) == 1
+func (s signedURL) by(token string) bool { return s.verifier()(token) }
+
+// verifier is by for many tokens. It hashes the prefix once, so a long path adds nothing to each try.
+func (s signedURL) verifier() func(token string) bool {
+	h := sha256.New()
+	h.Write([]byte(s.prefix))
+	// Package sha256 documents that its hashes have these methods, which then cannot fail.
+	saver, _ := h.(encoding.BinaryMarshaler)
+	loader, _ := h.(encoding.BinaryUnmarshaler)
+	afterPrefix, _ := saver.MarshalBinary()
+	var buffer []byte
+	return func(token string) bool {
+		if token == "" || loader.UnmarshalBinary(afterPrefix) != nil {
+			return false
+		}
+		buffer = append(append(buffer[:0], token...), s.suffix...)
+		h.Write(buffer)
+		buffer = h.Sum(buffer[:0])
+		return subtle.ConstantTimeCompare(buffer, s.digest) == 1
+	}
 }
 
 func (s signedURL) expired(now time.Time) bool { return s.suffix != "" && s.expiry < now.Unix() }
-
-// findSigner returns the sandbox whose token signed a URL that names none.
-func (g *gateway) findSigner(r *http.Request) (string, error) {
-	signed, err := parseSigned(r)
-	if err != nil {
-		return "", err
-	}
-	select {
-	case g.searches <- struct{}{}:
-		defer func() { <-g.searches }()
-	case <-r.Context().Done():
-		return "", r.Context().Err()
-	}
-	for id, token := range g.directory.AccessTokens() {
-		if signed.by(token) {
-			return id, nil
-		}
-	}
-	return "", errBadSignature
-}

@@ -32,7 +32,7 @@ func (c RecordCapture) apply(tx *tx) error {
 		s.Team, s.SandboxID, s.Capture, s.Parent = sb.Team, sb.ID, sb.Capture, sb.Snapshot
 		s.RootTemplateID, s.BuildID, s.Env = sb.RootTemplateID, sb.BuildID, sb.Env
 		tx.use(s.Team, 1, tx.view().snapshotUsage(s))
-		snapshots.put(tx.txn, s)
+		tx.changeSnapshot(s, snapshots.put)
 		if sb.Snapshot = s.ID; s.PolicyID != "" {
 			sb.CheckpointedAt = s.CreatedAt
 		}

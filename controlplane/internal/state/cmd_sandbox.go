@@ -45,11 +45,32 @@ type AddSandboxes struct {
 	Sandboxes []Sandbox `json:"sandboxes"`
 	// ForkOf is the sandbox whose ancestry they share, if they are forks.
 	ForkOf string `json:"fork_of,omitempty"`
+	// Shared, if set, holds what all of them have in common, and their own records leave out.
+	Shared *SharedByForks `json:"shared,omitempty"`
+}
+
+// SharedByForks is the part of a sandbox's record that can be large, and that a fork's children share.
+type SharedByForks struct {
+	Origin
+	Settings
+}
+
+// AddForks returns the command that records a fork's children, with their settings only once.
+func AddForks(parent string, children []Sandbox) AddSandboxes {
+	c := AddSandboxes{ForkOf: parent, Shared: &SharedByForks{children[0].Origin, children[0].Settings}}
+	for _, sb := range children {
+		sb.Origin, sb.Settings = Origin{}, Settings{}
+		c.Sandboxes = append(c.Sandboxes, sb)
+	}
+	return c
 }
 
 func (c AddSandboxes) apply(tx *tx) error {
 	source, _ := tx.view().SandboxByID(c.ForkOf)
 	for _, sb := range c.Sandboxes {
+		if c.Shared != nil {
+			sb.Origin, sb.Settings = c.Shared.Origin, c.Shared.Settings
+		}
 		if c.ForkOf != "" {
 			sb.Snapshot = source.Snapshot
 		} else if !snapshots.has(tx.txn, byID, sb.Snapshot) {

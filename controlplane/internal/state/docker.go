@@ -94,21 +94,34 @@ func (c PutDockerImage) apply(tx *tx) error {
 		tx.untagDockerImage(d.Team, tag)
 	}
 	d.Tags = slices.Compact(slices.Sorted(slices.Values(slices.Concat(old.Tags, d.Tags))))
-	dockerImages.put(tx.txn, d)
-	total := 0
-	for other := range tx.view().Images().DockerImages(d.Team, "") {
-		total += other.storedBytes()
-	}
-	if total > MaxDockerImageBytes {
+	tx.putDockerImage(d)
+	if tx.view().counted(dockerBytesCounter(d.Team)) > MaxDockerImageBytes {
 		return rpc.Errorf(rpc.Conflict, "the records of a team's Docker images can take at most %d MiB: remove some with `docker rmi`", MaxDockerImageBytes>>20)
 	}
 	return nil
 }
 
+// dockerBytesCounter adds up the storedBytes of a team's records.
+func dockerBytesCounter(team string) string { return key("docker bytes", team) }
+
+func (tx *tx) putDockerImage(d DockerImage) {
+	growth := d.storedBytes()
+	if old, ok := dockerImages.first(tx.txn, byID, key(d.Team, d.ID)); ok {
+		growth -= old.storedBytes()
+	}
+	tx.count(dockerBytesCounter(d.Team), growth)
+	dockerImages.put(tx.txn, d)
+}
+
+func (tx *tx) deleteDockerImage(d DockerImage) {
+	tx.count(dockerBytesCounter(d.Team), -d.storedBytes())
+	dockerImages.delete(tx.txn, d)
+}
+
 func (tx *tx) untagDockerImage(team, tag string) {
 	if d, ok := dockerImages.first(tx.txn, byName, key(team, tag)); ok {
 		d.Tags = slices.DeleteFunc(slices.Clone(d.Tags), func(other string) bool { return other == tag })
-		dockerImages.put(tx.txn, d)
+		tx.putDockerImage(d)
 	}
 }
 
@@ -123,13 +136,13 @@ func (c RemoveDockerImage) apply(tx *tx) error {
 	if c.Tag != "" {
 		tx.untagDockerImage(c.Team, c.Tag)
 	} else if d, ok := dockerImages.first(tx.txn, byID, key(c.Team, c.ID)); ok {
-		dockerImages.delete(tx.txn, d)
+		tx.deleteDockerImage(d)
 	}
 	return nil
 }
 
 func (tx *tx) forgetDockerImages(team string) {
 	for d := range tx.view().Images().DockerImages(team, "") {
-		dockerImages.delete(tx.txn, d)
+		tx.deleteDockerImage(d)
 	}
 }

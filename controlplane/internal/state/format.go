@@ -238,7 +238,11 @@ func (s *Store) Restore(r io.Reader) error {
 		finish()
 	}
 	for sb := range sandboxes.under(tx.txn, byID, "") {
-		tx.count(sb.counterKey(), 1)
+		tx.countSandbox(sb, 1)
+		tx.noteOldestCheckpoint(sb.ID)
+	}
+	for d := range dockerImages.under(tx.txn, byID, "") {
+		tx.count(dockerBytesCounter(d.Team), d.storedBytes())
 	}
 	for r := range auditRuns.under(tx.txn, byID, "") {
 		tx.countAudit(r)

@@ -114,7 +114,7 @@ func (v TeamView) CheckQuota(team string, reserved, more Usage) error {
 		if d.quota > 0 && d.more > 0 && d.has+d.more > d.quota {
 			if d.more > d.quota {
 				d.code = rpc.Denied
-			} else if d.what == quotaOfDisk && d.has+d.more-v.runningDiskMiB(team)-reserved.DiskMiB <= d.quota {
+			} else if d.what == quotaOfDisk && d.has+d.more-View(v).counted(runningDiskCounter(team))-reserved.DiskMiB <= d.quota {
 				d.code = rpc.Busy
 			}
 			return QuotaError{rpc.Errorf(d.code, "team %q has a quota of %d %s: it has %d, and this needs %d more", team, d.quota, d.what, d.has, d.more)}
@@ -129,13 +129,8 @@ func (v TeamView) CheckQuota(team string, reserved, more Usage) error {
 
 const quotaOfDisk = "MiB of disk"
 
-// runningDiskMiB is the part of a team's disk that comes free as its running sandboxes end.
-func (v TeamView) runningDiskMiB(team string) (n int) {
-	for sb := range sandboxes.under(v.txn, byPhase, key(string(Running), team, "")) {
-		n += sb.Machine.DiskMiB
-	}
-	return n
-}
+// runningDiskCounter counts the MiB of a team's disk that come free as its running sandboxes end.
+func runningDiskCounter(team string) string { return key("running disk", team) }
 
 // checkWarm keeps a team from holding more warm sandboxes than it may run.
 func (v TeamView) checkWarm(team string) error {

@@ -60,7 +60,7 @@ var (
 		byPending:     func(s *Sandbox) []string { return keyIf(s.Displaced, s.ID) },
 		byParent:      func(s *Sandbox) []string { return []string{s.Snapshot} },
 		byHost:        func(s *Sandbox) []string { return keyIf(s.HasVM(), s.Host) },
-		byPhase:       func(s *Sandbox) []string { return keyIf(s.Phase != Ended, string(s.Phase), s.Team, s.TemplateID) },
+		byPhase:       (*Sandbox).phaseKeys,
 		byCreation:    func(s *Sandbox) []string { return keyIf(s.Phase != Warm, s.Team, timeKey(s.CreatedAt), s.ID) },
 		byDeadline:    func(s *Sandbox) []string { return keyIf(s.Awake(), timeKey(s.Deadline)) },
 		byEnd:         func(s *Sandbox) []string { return keyIf(s.Phase == Ended, timeKey(s.End.At)) },
@@ -90,6 +90,15 @@ type counter struct {
 }
 
 const endedCounter = "ended"
+
+// phaseKeys puts a pool's running sandboxes in the order in which their checkpoints fall due.
+func (s *Sandbox) phaseKeys() []string {
+	order := ""
+	if s.Phase == Running {
+		order = timeKey(s.CheckpointedAt)
+	}
+	return keyIf(s.Phase != Ended, string(s.Phase), s.Team, s.TemplateID, order)
+}
 
 // counterKey names the counter that the sandbox is counted in.
 func (s Sandbox) counterKey() string {

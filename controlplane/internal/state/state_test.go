@@ -190,11 +190,12 @@ func randomCommand(r *rand.Rand, v View, step int) Command {
 	t, _ := v.Templates().Find("a", "t")
 	child := sandbox(fresh, []Phase{Running, Warm}[r.IntN(2)])
 	child.Capture, child.BuildID, child.CreatedAt = t.Active.Captures[0], t.Active.ID, at(step/4)
+	child.Machine.DiskMiB = step
 	claimed, fork := sb, sb
 	claimed.Phase, fork.ID, fork.Phase = Running, fresh, Running
 	commands := []Command{
 		add(child), add(child), ClaimSandbox{claimed},
-		AddSandboxes{Sandboxes: []Sandbox{fork}, ForkOf: sb.ID},
+		AddSandboxes{Sandboxes: []Sandbox{fork}, ForkOf: sb.ID}, AddForks(sb.ID, []Sandbox{fork}),
 		PauseSandbox{VM: sb.VM(), Capture: capture, Dozing: r.IntN(2) == 0},
 		RunSandbox{VM: sb.VM(), Run: Run{Host: "h", Epoch: uint64(step)}, Snapshot: []string{"", old}[r.IntN(2)], At: at(step)},
 		RecordCapture{VM: sb.VM(), Capture: capture, Snapshot: Snapshot{ID: fresh, PolicyID: "r", CreatedAt: at(step)}, KeepLast: 2},
@@ -241,6 +242,7 @@ func checkInvariants(v View) error {
 		}
 	}
 	var parents []string
+	checkpointed := 0
 	for s := range snapshots.under(v.txn, byID, "") {
 		used[s.Capture], parents = true, append(parents, s.Parent)
 	}
@@ -248,12 +250,26 @@ func checkInvariants(v View) error {
 		if counts[sb.counterKey()]++; sb.Phase != Ended {
 			used[sb.Capture], parents = true, append(parents, sb.Snapshot)
 		}
+		if sb.Phase == Running && sb.Machine.DiskMiB > 0 {
+			counts[runningDiskCounter(sb.Team)] += sb.Machine.DiskMiB
+		}
+		if c, ok := v.oldestCheckpointOf(sb.ID); ok {
+			if checkpointed++; !oldestCheckpoints.has(v.txn, byID, c.key) {
+				return fmt.Errorf("the oldest checkpoint of %s is not noted", sb.ID)
+			}
+		}
 		if sb.Fallback != "" {
 			used[sb.Fallback] = true
 		}
 	}
 	if want := strings.Join(slices.Sorted(maps.Keys(used)), " "); captureIDs(v) != want {
 		return fmt.Errorf("the captures are %q, and those in use %q", captureIDs(v), want)
+	}
+	if noted := length(oldestCheckpoints.under(v.txn, byID, "")); noted != checkpointed {
+		return fmt.Errorf("%d sandboxes have checkpoints, and %d are noted", checkpointed, noted)
+	}
+	for d := range dockerImages.under(v.txn, byID, "") {
+		counts[dockerBytesCounter(d.Team)] += d.storedBytes()
 	}
 	for _, id := range parents {
 		if id != "" && !snapshots.has(v.txn, byID, id) {

@@ -29,6 +29,16 @@ func NewStore() *Store {
 // View returns the state as it is now. Later commands do not change the view.
 func (s *Store) View() View { return View{s.db.Load()} }
 
+// CountReads calls f, and returns the number of records that were read meanwhile. With it, tests show
+// that some work does not grow with the state. No command may be under way when f begins.
+func (s *Store) CountReads(f func()) int {
+	counting := s.db.Load().next()
+	counting.reads = new(atomic.Int64)
+	s.db.Store(counting)
+	f()
+	return int(counting.reads.Load())
+}
+
 // Changed returns a channel that the next change closes. Call it before View.
 func (s *Store) Changed() <-chan struct{} { return s.changed.Next() }
 

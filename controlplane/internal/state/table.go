@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/tidwall/btree"
@@ -26,6 +27,8 @@ type txn struct {
 	trees map[indexName]*btree.Map[string, any]
 	// owned lists the trees that no other version and no iteration has.
 	owned []indexName
+	// reads, unless it is nil, counts the records that are read from this version and later ones.
+	reads *atomic.Int64
 }
 
 type indexName struct{ table, index string }
@@ -33,7 +36,7 @@ type indexName struct{ table, index string }
 func newTxn() *txn { return &txn{trees: map[indexName]*btree.Map[string, any]{}} }
 
 // next begins the version after t.
-func (t *txn) next() *txn { return &txn{trees: maps.Clone(t.trees)} }
+func (t *txn) next() *txn { return &txn{trees: maps.Clone(t.trees), reads: t.reads} }
 
 // seal ends the writing, after which any goroutine may read.
 func (t *txn) seal() *txn {
@@ -85,6 +88,14 @@ func cast[T any](obj any) *T {
 	return v
 }
 
+// read is cast for a record that a search has found.
+func read[T any](txn *txn, obj any) *T {
+	if txn.reads != nil {
+		txn.reads.Add(1)
+	}
+	return cast[T](obj)
+}
+
 // keyIf returns one key made of the parts, if the record belongs in the index.
 func keyIf(ok bool, parts ...string) []string {
 	if !ok {
@@ -118,7 +129,7 @@ func (t table[T]) find(txn *txn, index, key string) (record *T) {
 	if tree := txn.trees[name]; tree != nil {
 		tree.Ascend(start, func(k string, obj any) bool {
 			if k == start || !exact && strings.HasPrefix(k, start) {
-				record = cast[T](obj)
+				record = read[T](txn, obj)
 			}
 			return false
 		})
@@ -141,7 +152,7 @@ func (t table[T]) where(txn *txn, index, key string) iter.Seq[T] {
 	return func(yield func(T) bool) {
 		if tree := txn.keep(name); tree != nil {
 			tree.Ascend(start, func(k string, obj any) bool {
-				return (k == start || !exact && strings.HasPrefix(k, start)) && yield(*cast[T](obj))
+				return (k == start || !exact && strings.HasPrefix(k, start)) && yield(*read[T](txn, obj))
 			})
 		}
 	}
@@ -156,7 +167,7 @@ func (t table[T]) under(txn *txn, index, prefix string) iter.Seq[T] {
 func (t table[T]) from(txn *txn, index, key string, ascending bool) iter.Seq[T] {
 	name, start, _ := t.search(index, key)
 	return func(yield func(T) bool) {
-		each := func(_ string, obj any) bool { return yield(*cast[T](obj)) }
+		each := func(_ string, obj any) bool { return yield(*read[T](txn, obj)) }
 		if tree := txn.keep(name); tree != nil && ascending {
 			tree.Ascend(start, each)
 		} else if tree != nil {

@@ -68,24 +68,32 @@ func (tx *tx) count(key string, delta int) {
 	}
 }
 
+// countSandbox adds the sandbox n times to the counters that it belongs in.
+func (tx *tx) countSandbox(sb Sandbox, n int) {
+	if tx.count(sb.counterKey(), n); sb.Phase == Running {
+		tx.count(runningDiskCounter(sb.Team), n*sb.Machine.DiskMiB)
+	}
+}
+
 func (tx *tx) putSandbox(sb Sandbox) {
 	if old, ok := tx.view().SandboxByID(sb.ID); ok {
-		tx.count(old.counterKey(), -1)
+		tx.countSandbox(old, -1)
 		tx.use(old.Team, -1, old.Usage())
 		tx.dropped = append(tx.dropped, old.Capture)
 		tx.keepFallback(old, &sb)
 	}
 	sb.Displaced = sb.Displaced && sb.Dozing
 	sb.Idle = sb.Idle && sb.Displaced
-	tx.count(sb.counterKey(), 1)
+	tx.countSandbox(sb, 1)
 	tx.use(sb.Team, 1, sb.Usage())
 	sandboxes.put(tx.txn, sb)
 }
 
 func (tx *tx) deleteSandbox(sb Sandbox) {
-	tx.count(sb.counterKey(), -1)
+	tx.countSandbox(sb, -1)
 	tx.use(sb.Team, -1, sb.Usage())
 	tx.dropped = append(tx.dropped, sb.Capture)
+	tx.forgetOldestCheckpoint(sb.ID)
 	sandboxes.delete(tx.txn, sb)
 }
 
@@ -126,7 +134,7 @@ func (tx *tx) deleteSnapshot(id string) {
 	}
 	tx.dropped = append(tx.dropped, s.Capture)
 	tx.use(s.Team, -1, tx.view().snapshotUsage(s))
-	snapshots.delete(tx.txn, s)
+	tx.changeSnapshot(s, snapshots.delete)
 }
 
 func (tx *tx) putTemplate(t Template) {

@@ -228,9 +228,10 @@ func (v View) TeamSandboxesIn(team string, phase Phase) iter.Seq[Sandbox] {
 	return sandboxes.under(v.txn, byPhase, key(string(phase), team)+"/")
 }
 
-// SandboxesOf yields the pool's sandboxes in a phase other than Ended.
+// SandboxesOf yields the pool's sandboxes in a phase other than Ended. Running ones come in the order
+// of their CheckpointedAt.
 func (v View) SandboxesOf(p Pool, phase Phase) iter.Seq[Sandbox] {
-	return sandboxes.where(v.txn, byPhase, key(string(phase), p.Team, p.TemplateID))
+	return sandboxes.under(v.txn, byPhase, key(string(phase), p.Team, p.TemplateID, ""))
 }
 
 // Count says how many sandboxes SandboxesOf would yield.

@@ -85,7 +85,7 @@ func (o *Owner) fork(queue context.Context, parent state.Sandbox, count int, tim
 	if len(started) == 0 {
 		return nil, children[0].Err
 	}
-	if err := o.commit(state.AddSandboxes{Sandboxes: started, ForkOf: parent.ID}, started...); err != nil {
+	if err := o.commit(state.AddForks(parent.ID, started), started...); err != nil {
 		return nil, err
 	}
 	return children, nil

@@ -190,10 +190,10 @@ func TestOnlyAFewSizesArePreparedAtOnce(t *testing.T) {
 		go func() { results <- errOf(c.createSized("web", 0, 1000+i, 0)) }()
 	}
 	wantError(t, <-results, client.ErrBusy, "16 other sizes")
-	eventually(t, "the team has all the slow boots that it may", func() bool { return c.host.Calls(buildCall) >= builds+4 })
+	eventually(t, "the team has all the slow boots that it may", func() bool { return c.host.Calls(buildCall) >= builds+buildPermits/2 })
 	c.host.Intercept(buildCall, nil)
 	c.build(client.TemplateSpec{Name: "other"})
-	c.wantCalls(buildCall, builds+4+1)
+	c.wantCalls(buildCall, builds+buildPermits/2+1)
 	release()
 	for range most {
 		check(t, <-results)

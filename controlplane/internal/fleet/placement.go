@@ -47,6 +47,9 @@ type Need struct {
 	// Spread, unless it is nil, counts the VM's siblings by host. Place prefers the host that has
 	// the fewest, and counts the VM in.
 	Spread map[string]int
+
+	// everyHost looks at all hosts, and not at a sample.
+	everyHost bool
 }
 
 // NeedAny is for work that any host with the labels can do.
@@ -68,6 +71,9 @@ func byCost(a, b candidate) int {
 	}
 	return cmp.Compare(a.id, b.id)
 }
+
+// fitnessCosts is how many of the first costs say whether a host can take work at all.
+const fitnessCosts = 3
 
 // weigh gives the order in which hosts are preferred.
 func (h *host) weigh(need *Need, capture string, silence time.Duration) candidate {
@@ -138,7 +144,7 @@ func (s *search) consider(h *host) {
 // hosts if none of those has room. With an error, worthWaiting says whether waiting may help.
 func (f *Fleet) find(need *Need) (_ []candidate, worthWaiting bool, _ error) {
 	s := search{need: need, at: time.Now(), found: f.scratch[:0], worthWaiting: len(f.all) == 0}
-	if len(f.all) > sample {
+	if len(f.all) > sample && !need.everyHost {
 		if h, ok := f.hosts[need.Near]; ok {
 			s.consider(h)
 		}
@@ -153,7 +159,7 @@ func (f *Fleet) find(need *Need) (_ []candidate, worthWaiting bool, _ error) {
 		}
 		s.withRoom = 0
 	}
-	for i, first := 0, rand.N(len(f.all)+1); i < len(f.all) && s.withRoom < sample; i++ {
+	for i, first := 0, rand.N(len(f.all)+1); i < len(f.all) && (s.withRoom < sample || need.everyHost); i++ {
 		s.consider(f.all[(first+i)%len(f.all)])
 	}
 	switch f.scratch = s.found; {
@@ -203,6 +209,22 @@ func (f *Fleet) Candidates(ctx context.Context, need Need) (hosts []Status, err 
 		slices.SortFunc(found, byCost)
 		for _, c := range slices.Compact(found) {
 			hosts = append(hosts, c.status())
+		}
+		return nil
+	})
+	return hosts, err
+}
+
+// Fittest is Candidates for long work. It looks at every host, and leaves out those that are late or
+// have no room, unless no other is better off.
+func (f *Fleet) Fittest(ctx context.Context, need Need) (hosts []Status, err error) {
+	need.everyHost = true
+	err = f.choose(ctx, &need, func(found []candidate) error {
+		slices.SortFunc(found, byCost)
+		for _, c := range found {
+			if slices.Equal(c.cost[:fitnessCosts], found[0].cost[:fitnessCosts]) {
+				hosts = append(hosts, c.status())
+			}
 		}
 		return nil
 	})

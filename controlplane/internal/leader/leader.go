@@ -12,12 +12,11 @@
 //     make the commit of whatever is in flight fail.
 //   - A caller's context bounds only waiting in line. Work that has begun runs to its end.
 //
-// Some locks and slots are held across calls to hosts and commits. They nest only in these orders:
+// Some locks and permits are held across calls to hosts and commits. They nest only in these orders:
 //
-//   - An idempotency key and then a claim (sandboxes), or a team's pools (pools), or a slot for a move
+//   - An idempotency key and then a claim (sandboxes), or a team's pools (pools), or a permit for a move
 //     (hosts) or for a capture (vms); then a sandbox (vms); then the new children of its fork.
-//   - The boot of an image or a template at one size (sizes), then a slot of its team's (sizes), then
-//     a slot for a build (hostwork).
+//   - The boot of an image or a template at one size (sizes), then a permit for a build (hostwork).
 //   - A collection (storage), then a volume (volumes).
 package leader
 

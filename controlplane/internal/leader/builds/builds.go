@@ -135,15 +135,15 @@ func (o *Owner) tryBuild(ctx context.Context, t state.Template, log *buildLog, r
 
 // buildBase makes the built-in template from a host's base image.
 func (o *Owner) buildBase(ctx context.Context, t state.Template, record func(state.Capture, state.Traits) error) error {
-	host, err := o.term.AwaitHost(ctx, func(fleet.Status) bool { return true })
-	if err != nil {
+	anyHost := func(fleet.Status) bool { return true }
+	if _, err := o.term.AwaitHost(ctx, anyHost); err != nil {
 		return err
 	}
 	traits := t.Attempt.Traits
 	if err := o.term.Log.Apply(state.TryBuild{TemplateID: t.ID, BuildID: t.Attempt.ID, Traits: traits}); err != nil {
 		return hostwork.Transient{Err: err}
 	}
-	return o.work.Build(ctx, host, t.Team, hostwork.ForTemplate(hostrpc.BuildRequest{}, traits), nil, func(c state.Capture, result hostrpc.BuildResult) error {
+	return o.work.Build(ctx, anyHost, term.Party{Team: t.Team}, hostwork.ForTemplate(hostrpc.BuildRequest{}, traits), nil, func(_ fleet.Status, c state.Capture, result hostrpc.BuildResult) error {
 		if result.Failure != "" {
 			return errors.New(result.Failure)
 		}
@@ -199,23 +199,23 @@ func (o *Owner) CaptureForOtherClass(t state.Template, selector hostrpc.Labels) 
 			if room {
 				return nil
 			}
-			from, hosts := src.Captures[0], o.term.Fleet.Ready()
-			i := slices.IndexFunc(hosts, func(h fleet.Status) bool {
+			from := src.Captures[0]
+			suits := func(h fleet.Status) bool {
 				_, has := need.CaptureFor(h)
 				return !has && h.Class.Arch == from.Class.Arch && h.Labels.Match(selector) && o.loads.MayCapture(src.Captures, h)
-			})
-			if i < 0 && noHost == nil {
+			}
+			if found := slices.ContainsFunc(o.term.Fleet.Ready(), suits); !found && noHost == nil {
 				return nil
-			} else if i < 0 {
+			} else if !found {
 				return cmp.Or(o.loads.GiveUp(src.Captures),
 					rpc.Errorf(rpc.Unavailable, "template %q was built for %s, and no such host is ready", t.Name, from.Class.Arch))
 			}
 			req := hostwork.ForTemplate(hostrpc.BuildRequest{From: from.ID, Egress: launch.NarrowEgress(o.term.View(), t.Team, src.Lineage, hostrpc.Egress{})}, t.Active.Traits)
-			return o.work.Build(ctx, hosts[i], t.Team, req, nil, func(c state.Capture, result hostrpc.BuildResult) error {
+			return o.work.Build(ctx, suits, term.Party{Team: t.Team}, req, nil, func(host fleet.Status, c state.Capture, result hostrpc.BuildResult) error {
 				if result.Failure != "" {
-					return rpc.Errorf(rpc.Internal, "template %q does not start on %s: %s", t.Name, hosts[i].Class, result.Failure)
+					return rpc.Errorf(rpc.Internal, "template %q does not start on %s: %s", t.Name, host.Class, result.Failure)
 				}
-				o.loads.NoteCapture(src.Captures, c, hosts[i].ID)
+				o.loads.NoteCapture(src.Captures, c, host.ID)
 				return o.term.Log.Apply(state.AddClassCapture{TemplateID: t.ID, BuildID: t.Active.ID, Capture: c})
 			})
 		})

@@ -11,7 +11,6 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader/hostwork"
-	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/plan"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -124,17 +123,12 @@ func (r *buildRun) digest(upload string, inputs []input) error {
 
 // download gives each input a new upload that holds its URL's file. The files come through one small guest on the stage's
 // base, under the egress rules of the build's steps.
-func (r *buildRun) download(s *plan.Stage, inputs []input) error {
+func (r *buildRun) download(s *plan.Stage, inputs []input) (err error) {
 	if len(inputs) == 0 {
 		return nil
 	}
-	host, err := r.host(s.Base.Capture.Class.Arch)
-	if err != nil {
-		return err
-	}
 	req := hostrpc.BuildRequest{
 		From: s.Base.Capture.ID, Machine: hostrpc.Machine{CPUs: 1, MemoryMiB: fetchMemoryMiB, DiskMiB: s.Base.Traits.Machine.DiskMiB},
-		Egress: launch.NarrowEgress(r.term.View(), r.template.Team, r.lineage, hostrpc.Egress{}),
 	}
 	var made state.HoldForBuild
 	for _, in := range inputs {
@@ -150,7 +144,7 @@ func (r *buildRun) download(s *plan.Stage, inputs []input) error {
 	}
 	stepID := func(i int) string { return inputs[min(max(i, 0), len(inputs)-1)].step.ID }
 	onOutput := func(o hostrpc.BuildOutput) { r.lines.add(stepID(o.Step), o.Title, o.Lines...) }
-	return r.work.Build(r.try, host, r.template.Team, req, onOutput, func(_ state.Capture, result hostrpc.BuildResult) error {
+	return r.runOnHost(s, req, onOutput, func(_ fleet.Status, _ state.Capture, result hostrpc.BuildResult) error {
 		if result.Failure != "" {
 			return &plan.Error{Step: stepID(result.Done), Err: errors.New(result.Failure)}
 		}

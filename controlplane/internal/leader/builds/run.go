@@ -75,11 +75,29 @@ func (r *buildRun) Arch() (string, error) {
 	return host.Class.Arch, err
 }
 
+// suits says which hosts may work for the build. An empty arch accepts any.
+func (r *buildRun) suits(arch string) func(fleet.Status) bool {
+	selector := launch.SelectorFor(r.term.View(), r.template.Team, r.lineage)
+	return func(h fleet.Status) bool { return (arch == "" || h.Class.Arch == arch) && h.Labels.Match(selector) }
+}
+
+// runOnHost waits for a host that can run the stage's guests, and then for its turn on any such host.
+func (r *buildRun) runOnHost(s *plan.Stage, req hostrpc.BuildRequest, onOutput func(hostrpc.BuildOutput),
+	record func(fleet.Status, state.Capture, hostrpc.BuildResult) error,
+) error {
+	arch := s.Base.Capture.Class.Arch
+	if _, err := r.host(arch); err != nil {
+		return err
+	}
+	req.Egress = launch.NarrowEgress(r.term.View(), r.template.Team, r.lineage, hostrpc.Egress{})
+	return r.work.Build(r.try, r.suits(arch), term.Party{Team: r.template.Team}, req, onOutput, record)
+}
+
 func (r *buildRun) host(arch string) (fleet.Status, error) {
 	ctx, cancel := context.WithTimeout(r.try, hostwork.HostTimeout)
 	defer cancel()
 	selector := launch.SelectorFor(r.term.View(), r.template.Team, r.lineage)
-	host, err := r.term.AwaitHost(ctx, func(h fleet.Status) bool { return (arch == "" || h.Class.Arch == arch) && h.Labels.Match(selector) })
+	host, err := r.term.AwaitHost(ctx, r.suits(arch))
 	if err != nil && len(selector) > 0 {
 		return host, fmt.Errorf("no host with the labels %s could run the build within %v", selector, hostwork.HostTimeout)
 	} else if err != nil {
@@ -226,11 +244,7 @@ func (r *buildRun) layerEntry(key, capture string) state.Cached {
 // execute runs the steps on a host, and caches those that succeed even if a later one fails. If the
 // request makes a template's capture, that goes to record.
 func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []layer, record func(state.Capture) error) error {
-	host, err := r.host(s.Base.Capture.Class.Arch)
-	if err != nil {
-		return err
-	}
-	req.Drives, req.Egress = r.drivesFor(s, req.From), launch.NarrowEgress(r.term.View(), r.template.Team, r.lineage, hostrpc.Egress{})
+	req.Drives = r.drivesFor(s, req.From)
 	for _, step := range steps {
 		req.Steps = append(req.Steps, step.Step)
 	}
@@ -241,7 +255,7 @@ func (r *buildRun) execute(s *plan.Stage, req hostrpc.BuildRequest, steps []laye
 		return steps[i].id
 	}
 	onOutput := func(o hostrpc.BuildOutput) { r.lines.add(stepID(o.Step), o.Title, o.Lines...) }
-	return r.work.Build(r.try, host, r.template.Team, req, onOutput, func(c state.Capture, result hostrpc.BuildResult) error {
+	return r.runOnHost(s, req, onOutput, func(host fleet.Status, c state.Capture, result hostrpc.BuildResult) error {
 		if err := r.checkStepVersion(host.ID, result); err != nil && len(steps) > 0 {
 			return err
 		}

@@ -21,7 +21,7 @@ func (o *Owner) HandInAll(view state.View, host string) {
 	for s := range view.Hosts().StrandedOn(host) {
 		id := s.Snapshot.SandboxID
 		o.term.Jobs.Start("hand in "+id+" from "+host, func() error {
-			release, err := o.vms.AcquireCaptureSlot()
+			release, err := o.vms.AcquireCapturePermit(host, s.Snapshot.Team)
 			if err != nil {
 				return err
 			}

@@ -20,7 +20,7 @@ type VMs interface {
 	RestoreIfFrozen(sb state.Sandbox, reason string) error
 	CommitEnd(state.Sandbox, state.EndSandbox) error
 	Inspect(state.Sandbox) (hostrpc.VMStatus, error)
-	AcquireCaptureSlot() (release func(), err error)
+	AcquireCapturePermit(host, team string) (release func(), err error)
 }
 
 // Work knows whether a host is making a capture that Raft does not show yet.

@@ -25,7 +25,8 @@ const (
 	BuildTimeout = 2 * time.Hour
 	// HostTimeout is how long a build or a pull waits for a host. The base template's waits for ever.
 	HostTimeout = 10 * time.Minute
-	maxBuilds   = 8
+	// lookAgainAfter is how often a build that waits for a permit looks for hosts that have gained room.
+	lookAgainAfter = 5 * time.Second
 )
 
 // Owner is safe for concurrent use.
@@ -35,8 +36,8 @@ type Owner struct {
 }
 
 type shared struct {
-	buildSlots chan struct{}
-	logins     loginGrants
+	builds term.Permits
+	logins loginGrants
 
 	mu sync.Mutex
 	// building holds the captures that are being made, with their hosts.
@@ -45,7 +46,7 @@ type shared struct {
 
 // New returns an owner that needs Bind.
 func New() Owner {
-	return Owner{shared: &shared{buildSlots: make(chan struct{}, maxBuilds), building: map[string]string{}}}
+	return Owner{shared: &shared{builds: term.Permits{Limit: hostrpc.ParallelBuilds}, building: map[string]string{}}}
 }
 
 // Bind sets the term that this copy of the owner works in.
@@ -89,15 +90,17 @@ func ForTemplate(req hostrpc.BuildRequest, traits state.Traits) hostrpc.BuildReq
 	return req
 }
 
-// Build runs a build. The host is not told to forget its captures until record has returned.
-func (o *Owner) Build(ctx context.Context, host fleet.Status, team string, req hostrpc.BuildRequest, onOutput func(hostrpc.BuildOutput),
-	record func(state.Capture, hostrpc.BuildResult) error,
+// Build runs a build on the least busy of the hosts that suit it. The host is not told to forget its
+// captures until record has returned. suits is called under the fleet's mutex.
+func (o *Owner) Build(ctx context.Context, suits func(fleet.Status) bool, party term.Party, req hostrpc.BuildRequest, onOutput func(hostrpc.BuildOutput),
+	record func(fleet.Status, state.Capture, hostrpc.BuildResult) error,
 ) error {
-	release, err := o.term.Acquire(ctx, o.buildSlots)
+	team, ticket := party.Team, o.builds.NewTicket(party)
+	defer ticket.Release()
+	host, err := o.awaitPermit(ctx, ticket, suits)
 	if err != nil {
 		return err
 	}
-	defer release()
 	captures := []string{req.Capture}
 	for _, step := range req.Steps {
 		captures = append(captures, step.Capture)
@@ -122,7 +125,32 @@ func (o *Owner) Build(ctx context.Context, host fleet.Status, team string, req h
 		crashpoint.Reach("build-captured")
 		o.term.Fleet.Remember(host.ID, req.Capture)
 	}
-	return record(state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, Links: links, CreatedAt: term.Now()}, result)
+	return record(host, state.Capture{ID: req.Capture, Team: team, Class: host.Class, Machine: req.Machine, Parent: req.From, Links: links, CreatedAt: term.Now()}, result)
+}
+
+// awaitPermit returns the first suitable host to give the ticket a permit. So a build does not stay
+// behind one host's long builds while another host comes free, or joins.
+func (o *Owner) awaitPermit(ctx context.Context, ticket *term.Ticket, suits func(fleet.Status) bool) (fleet.Status, error) {
+	need := fleet.Need{CaptureFor: func(h fleet.Status) (string, bool) { return "", suits(h) }}
+	for {
+		changed := o.term.Fleet.Changed()
+		hosts, err := o.term.Fleet.Fittest(ctx, need)
+		if err != nil {
+			return fleet.Status{}, Transient{Err: rpc.Errorf(rpc.Unavailable, "no host can run the build now: %v", err)}
+		}
+		if host, ok := ticket.Ask(hosts...); ok {
+			return host, nil
+		}
+		select {
+		case <-ticket.Granted:
+		case <-changed:
+		case <-time.After(lookAgainAfter):
+		case <-ctx.Done():
+			return fleet.Status{}, ctx.Err()
+		case <-o.term.Ctx.Done():
+			return fleet.Status{}, term.ErrSteppedDown
+		}
+	}
 }
 
 // Transient is an error of a build that another try may not meet. All others are final.

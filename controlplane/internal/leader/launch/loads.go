@@ -24,6 +24,8 @@ const (
 type LoadFailures struct {
 	mu     sync.Mutex
 	failed map[captureOnHost]loadFailure
+	// swept is when old failures were last deleted.
+	swept time.Time
 	// recaptured holds when a host made a capture because it could load none.
 	recaptured map[captureOnHost]time.Time
 }
@@ -44,7 +46,10 @@ func (f *LoadFailures) Add(capture, host string, err error) {
 	if f.failed == nil {
 		f.failed = map[captureOnHost]loadFailure{}
 	}
-	maps.DeleteFunc(f.failed, func(_ captureOnHost, old loadFailure) bool { return !isRecent(old.at) })
+	if !isRecent(f.swept) {
+		maps.DeleteFunc(f.failed, func(_ captureOnHost, old loadFailure) bool { return !isRecent(old.at) })
+		f.swept = time.Now()
+	}
 	f.failed[captureOnHost{capture, host}] = loadFailure{err, time.Now()}
 }
 

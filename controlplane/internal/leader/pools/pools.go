@@ -4,6 +4,7 @@ package pools
 import (
 	"context"
 	"errors"
+	"reflect"
 	"slices"
 	"time"
 
@@ -72,9 +73,9 @@ func (o *Owner) Put(ref string, p state.Pool) (state.Pool, error) {
 	view := o.term.View()
 	p.ID, p.UpdatedAt = ids.New(ids.Pool), term.Now()
 	p.CreatedAt = p.UpdatedAt
+	var old state.Pool
 	if ref != "" {
-		old, err := view.Pools().Find(p.Team, ref)
-		if err != nil {
+		if old, err = view.Pools().Find(p.Team, ref); err != nil {
 			return p, err
 		}
 		p.ID, p.CreatedAt = old.ID, old.CreatedAt
@@ -89,7 +90,8 @@ func (o *Owner) Put(ref string, p state.Pool) (state.Pool, error) {
 	if err := o.term.Log.Apply(state.PutPool{Pool: p, Replace: ref != "", Epoch: o.term.NewEpoch()}); err != nil {
 		return p, err
 	}
-	if !p.Egress.IsZero() || view.Pools().HasRules(p.Team) {
+	sameRules := old.TemplateID == p.TemplateID && reflect.DeepEqual(old.Egress, p.Egress)
+	if !sameRules && (!p.Egress.IsZero() || view.Pools().HasRules(p.Team)) {
 		o.vms.ApplyPoolRules(p.Team, view)
 	}
 	return p, nil

@@ -125,26 +125,37 @@ func waitsForStore(view state.View, id string, asked *bool) bool {
 // PauseAll pauses every running sandbox of every team, as before a shutdown. It returns the
 // number that it paused, and the errors of the others by ID.
 func (o *Owner) PauseAll(ctx context.Context, waitDurable *bool) (paused int, failed map[string]error) {
+	type owned struct{ team, id string }
+	byHost := map[string][]owned{}
+	// Dozing sandboxes are included, or their deadlines would end them while the cluster is down.
+	for sb := range o.term.View().SandboxesByDeadline() {
+		byHost[sb.Host] = append(byHost[sb.Host], owned{sb.Team, sb.ID})
+	}
 	failed = map[string]error{}
 	var mu sync.Mutex
-	var g errgroup.Group
-	g.SetLimit(vms.MaxBackgroundCaptures)
-	view := o.term.View()
-	// Dozing sandboxes are included, or their deadlines would end them while the cluster is down.
-	for sb := range view.SandboxesByDeadline() {
-		g.Go(func() error {
-			after, err := o.pause(ctx, sb.Team, sb.ID, false, waitDurable)
-			mu.Lock()
-			defer mu.Unlock()
-			if err == nil {
-				paused++
-			} else if !errors.Is(err, rpc.NotFound) && (!errors.Is(err, rpc.Conflict) || after.Phase != state.Paused) {
-				failed[sb.ID] = err
+	pause := func(sb owned) error {
+		after, err := o.pause(ctx, sb.team, sb.id, false, waitDurable)
+		mu.Lock()
+		defer mu.Unlock()
+		if err == nil {
+			paused++
+		} else if !errors.Is(err, rpc.NotFound) && (!errors.Is(err, rpc.Conflict) || after.Phase != state.Paused) {
+			failed[sb.id] = err
+		}
+		return nil
+	}
+	var hosts sync.WaitGroup
+	for host, sandboxes := range byHost {
+		hosts.Go(func() {
+			var g errgroup.Group
+			g.SetLimit(vms.BackgroundCaptures(o.term.Fleet.Status(host).CPUs))
+			for _, sb := range sandboxes {
+				g.Go(func() error { return pause(sb) })
 			}
-			return nil
+			_ = g.Wait() // no goroutine returns an error
 		})
 	}
-	_ = g.Wait() // no goroutine returns an error
+	hosts.Wait()
 	return paused, failed
 }
 
@@ -309,8 +320,8 @@ func (o *Owner) expireSandboxes(view state.View, at time.Time) time.Time {
 		case sb.Deadline.After(at):
 			return sb.Deadline
 		case term.OfFormerCluster(view, sb.Epoch):
-		case sb.AutoPause:
-			o.vms.CaptureInBackground("expire", sb.ID, o.expire)
+		case sb.AutoPause && sb.HasVM():
+			o.vms.CaptureInBackground("expire", sb, o.expire)
 		default:
 			o.vms.InBackground("expire", sb.ID, o.expire)
 		}

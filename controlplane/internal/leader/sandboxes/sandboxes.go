@@ -52,6 +52,9 @@ type shared struct {
 	// that order, and before the sandbox's own.
 	keys, claims term.Locks
 	room         reservations
+	unique       uniqueIndexes
+	// withinCount has the pools in which no sandbox has too many checkpoints. Only applyPolicies uses it.
+	withinCount map[pruning]bool
 }
 
 // New returns an owner that needs Bind.

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
-	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
@@ -87,71 +85,4 @@ func (o *Owner) DeleteUnfinishedSnapshots() error {
 		}
 	}
 	return nil
-}
-
-// applyPolicies is the duty that takes and prunes checkpoints. It works from stored times alone,
-// so a restart changes nothing.
-func (o *Owner) applyPolicies(view state.View, at time.Time) (next time.Time) {
-	var prune []string
-	for pool := range view.Pools().All() {
-		policy := view.Pools().PolicyOf(pool.Team, pool.TemplateID)
-		if policy.ID == "" {
-			continue
-		}
-		for _, phase := range []state.Phase{state.Running, state.Paused} {
-			for sb := range view.SandboxesOf(pool, phase) {
-				if due := checkpointDue(sb, policy); due.After(at) {
-					next = term.Soonest(next, due)
-				} else if !due.IsZero() && o.term.Fleet.Status(sb.Host).Ready() {
-					o.vms.CaptureInBackground("checkpoint", sb.ID, o.checkpoint)
-				}
-				old, expiry := prunable(slices.Collect(view.Checkpoints(sb.ID)), policy, at)
-				prune, next = append(prune, old...), term.Soonest(next, expiry)
-			}
-		}
-	}
-	if len(prune) > 0 {
-		o.term.Jobs.Start("prune checkpoints", func() error {
-			if err := o.term.Log.Apply(state.DeleteSnapshots{IDs: prune}); !errors.Is(err, rpc.NotFound) {
-				return err
-			}
-			return nil
-		})
-	}
-	return next
-}
-
-// checkpointDue is zero if no checkpoint is to be taken.
-func checkpointDue(sb state.Sandbox, p state.Policy) time.Time {
-	if sb.Phase != state.Running || p.Interval.Value() == 0 {
-		return time.Time{}
-	}
-	return sb.CheckpointedAt.Add(p.Interval.Value())
-}
-
-// prunable picks from checkpoints, which are oldest first, and says when the next will be too old.
-func prunable(checkpoints []state.Snapshot, p state.Policy, at time.Time) (prune []string, next time.Time) {
-	maxAge := p.MaxAge.Value()
-	for i, s := range checkpoints {
-		if surplus := p.KeepLast > 0 && len(checkpoints)-i > p.KeepLast; surplus || maxAge > 0 && at.Sub(s.CreatedAt) >= maxAge {
-			prune = append(prune, s.ID)
-		} else if maxAge > 0 {
-			return prune, s.CreatedAt.Add(maxAge)
-		}
-	}
-	return prune, time.Time{}
-}
-
-func (o *Owner) checkpoint(sb state.Sandbox) error {
-	policy, began := o.term.View().Pools().PolicyOf(sb.Team, sb.TemplateID), term.Now()
-	if due := checkpointDue(sb, policy); due.IsZero() || due.After(began) {
-		return nil
-	}
-	c, err := o.vms.Capture(sb, hostrpc.CaptureRequest{})
-	if err != nil {
-		return err
-	}
-	crashpoint.Reach("checkpoint-captured")
-	s := state.Snapshot{ID: ids.New(ids.Snapshot), PolicyID: policy.ID, Lineage: o.term.View().LineageOf(sb.Origin), CreatedAt: c.CreatedAt}
-	return o.term.Log.Apply(state.RecordCapture{VM: sb.VM(), Capture: c, Snapshot: s, KeepLast: policy.KeepLast})
 }

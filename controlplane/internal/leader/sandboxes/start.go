@@ -351,6 +351,7 @@ func handOver(sb *state.Sandbox, timeout time.Duration) {
 // commit records VMs that have just started, and stops them if Raft refuses.
 func (o *Owner) commit(c state.Command, started ...state.Sandbox) error {
 	err := o.term.Commit(c)
+	o.unique.note(started...)
 	if err == nil {
 		o.vms.CatchUpRules(started)
 	} else if !fleet.Broken(err) {
@@ -421,7 +422,8 @@ func (o *Owner) claimOne(sb state.Sandbox, req CreateRequest) (state.Sandbox, er
 	trace.Mark(o.term.Ctx, "host_call")
 	if err == nil {
 		handOver(&sb, sb.Timeout)
-		if err = o.term.Commit(state.ClaimSandbox{Sandbox: sb}); err != nil && update {
+		err = o.term.Commit(state.ClaimSandbox{Sandbox: sb})
+		if o.unique.note(sb); err != nil && update {
 			o.vms.SetUnsynced(sb.ID, true) // it has settings that the next claimant must not get
 		} else if err == nil {
 			err = o.runEntrypoint(sb)

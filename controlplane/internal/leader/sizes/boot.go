@@ -14,10 +14,6 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// maxSlowBoots bounds one team's boots that wait for systemd or a ready command. At a size that is too
-// small, each can wait for minutes, and that must leave slots for builds and for other teams.
-const maxSlowBoots = 4
-
 // Boot describes one size of an image or of a template's build.
 type Boot struct {
 	Team string
@@ -116,33 +112,20 @@ func (o *Owner) capture(ctx context.Context, b Boot) error {
 	}) {
 		return nil
 	}
-	i := slices.IndexFunc(hosts, func(h fleet.Status) bool { return o.loads.MayCapture(booted, h) })
-	if i < 0 {
+	mayCapture := func(h fleet.Status) bool { return b.suits(h) && o.loads.MayCapture(booted, h) }
+	if !slices.ContainsFunc(hosts, mayCapture) {
 		return o.loads.GiveUp(booted)
 	}
-	if b.Traits.ReadyCommand != "" || b.Traits.Init == hostrpc.InitSystemd {
-		release, err := o.term.Acquire(ctx, o.slowBootsOf(b.Team))
-		if err != nil {
-			return err
-		}
-		defer release()
-	}
+	// At a size that is too small, the wait for systemd or a ready command can take minutes, and that
+	// must leave permits for builds and for other teams.
+	party := term.Party{Team: b.Team, Slow: b.Traits.ReadyCommand != "" || b.Traits.Init == hostrpc.InitSystemd}
 	req := hostwork.ForTemplate(hostrpc.BuildRequest{From: b.From.ID, Egress: b.Egress}, b.Traits)
-	return o.work.Build(ctx, hosts[i], b.Team, req, nil, func(c state.Capture, result hostrpc.BuildResult) error {
+	return o.work.Build(ctx, mayCapture, party, req, nil, func(host fleet.Status, c state.Capture, result hostrpc.BuildResult) error {
 		if result.Failure != "" {
 			return rpc.Errorf(rpc.Invalid, "%s does not boot: %s", b, result.Failure)
 		}
 		c.SizeOf, c.Used = b.From.ID, c.CreatedAt.Unix()
-		o.loads.NoteCapture(booted, c, hosts[i].ID)
+		o.loads.NoteCapture(booted, c, host.ID)
 		return o.term.Log.Apply(state.AddSizedCapture{Capture: c})
 	})
-}
-
-func (o *Owner) slowBootsOf(team string) chan struct{} {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.slowBoots[team] == nil {
-		o.slowBoots[team] = make(chan struct{}, maxSlowBoots)
-	}
-	return o.slowBoots[team]
 }

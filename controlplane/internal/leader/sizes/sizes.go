@@ -37,13 +37,11 @@ type shared struct {
 
 	mu        sync.Mutex
 	preparing map[Subject]*preparation
-	// slowBoots has each team's slots for the boots that wait for systemd or a ready command.
-	slowBoots map[string]chan struct{}
 }
 
 // New returns an owner that needs Bind. It evicts a size that was not used for as long as keep.
 func New(keep time.Duration) Owner {
-	return Owner{shared: &shared{keep: keep, preparing: map[Subject]*preparation{}, slowBoots: map[string]chan struct{}{}}}
+	return Owner{shared: &shared{keep: keep, preparing: map[Subject]*preparation{}}}
 }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.

@@ -15,6 +15,8 @@ import (
 const (
 	firstBackoff = 250 * time.Millisecond
 	lastBackoff  = 16 * time.Second
+	// failureKeptFor is how long a failure lengthens the wait after the next.
+	failureKeptFor = 10 * lastBackoff
 )
 
 // Jobs owns the leader's background goroutines. At most one job runs under each name. A job that
@@ -27,7 +29,9 @@ type Jobs struct {
 	mu       sync.Mutex
 	running  map[string]*Job
 	failures map[string]failure
-	change   await.Signal
+	// swept is when old failures were last deleted.
+	swept  time.Time
+	change await.Signal
 }
 
 // Job is one run of background work.
@@ -41,6 +45,8 @@ type failure struct {
 	backoff time.Duration
 	at      time.Time
 }
+
+func (f failure) old() bool { return time.Since(f.at) > failureKeptFor }
 
 func newJobs(ctx context.Context, logger *slog.Logger) *Jobs {
 	return &Jobs{ctx: ctx, logger: logger, running: map[string]*Job{}, failures: map[string]failure{}}
@@ -78,8 +84,14 @@ func (js *Jobs) Start(name string, work func() error) *Job {
 
 func (js *Jobs) backOff(name string, err error) {
 	js.mu.Lock()
-	maps.DeleteFunc(js.failures, func(_ string, f failure) bool { return time.Since(f.at) > 10*lastBackoff })
-	backoff := min(max(2*js.failures[name].backoff, firstBackoff), lastBackoff)
+	if time.Since(js.swept) > failureKeptFor {
+		maps.DeleteFunc(js.failures, func(_ string, f failure) bool { return f.old() })
+		js.swept = time.Now()
+	}
+	backoff := firstBackoff
+	if last := js.failures[name]; !last.old() {
+		backoff = min(2*last.backoff, lastBackoff)
+	}
 	js.failures[name] = failure{backoff, time.Now()}
 	js.mu.Unlock()
 

@@ -32,7 +32,7 @@ func (o *Owner) Reconcile(view state.View, host string, vms []hostrpc.VMStatus) 
 		case vm.Lease != sb.Lease || o.isUnsynced(sb.ID):
 			o.InBackground("update", sb.ID, o.resync)
 		case isIdle(view, sb, vm):
-			o.CaptureInBackground("pause idle", sb.ID, o.pauseIfIdle)
+			o.CaptureInBackground("pause idle", sb, o.pauseIfIdle)
 		}
 	}
 }

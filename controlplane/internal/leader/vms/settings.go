@@ -108,8 +108,8 @@ func (o *Owner) ApplyPoolRules(team string, before state.View) {
 	var affected []state.Sandbox
 	view := o.term.View()
 	for _, phase := range []state.Phase{state.Warm, state.Running} {
-		for sb := range view.SandboxesIn(phase) {
-			if sb.Team == team && !reflect.DeepEqual(launch.EgressOf(before, sb), launch.EgressOf(view, sb)) {
+		for sb := range view.TeamSandboxesIn(team, phase) {
+			if !reflect.DeepEqual(launch.EgressOf(before, sb), launch.EgressOf(view, sb)) {
 				o.SetUnsynced(sb.ID, true)
 				affected = append(affected, sb)
 			}

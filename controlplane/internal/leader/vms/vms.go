@@ -13,8 +13,9 @@ import (
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// MaxBackgroundCaptures bounds the captures that run at once with no request waiting for them.
-const MaxBackgroundCaptures = 8
+// BackgroundCaptures is how many captures that no request waits for a host with that many CPUs is given
+// at once. docs/cluster/limits.md lists it.
+func BackgroundCaptures(cpus int) int { return max(8, cpus/4) }
 
 // Owner is safe for concurrent use.
 type Owner struct {
@@ -23,11 +24,11 @@ type Owner struct {
 }
 
 type shared struct {
-	// locks has one for each sandbox. A slot is taken before it, and the mutexes below after it.
-	locks        term.Locks
-	captureSlots chan struct{}
-	traffic      traffic
-	leases       leases
+	// locks has one for each sandbox. A permit is taken before it, and the mutexes below after it.
+	locks    term.Locks
+	captures term.Permits
+	traffic  traffic
+	leases   leases
 
 	mu sync.Mutex
 	// unsynced holds the sandboxes whose VMs may have other settings than their records.
@@ -38,7 +39,7 @@ type shared struct {
 
 // New returns an owner that needs Bind.
 func New(view state.View) Owner {
-	s := &shared{captureSlots: make(chan struct{}, MaxBackgroundCaptures), unsynced: map[string]bool{}}
+	s := &shared{captures: term.Permits{Limit: BackgroundCaptures}, unsynced: map[string]bool{}}
 	s.leases.began, s.leases.granted, s.leases.revoked = time.Now(), map[string]time.Time{}, map[hostrpc.VM]bool{}
 	// The last leader may have died between changing a VM's rules and recording that, or before it
 	// had passed on a change to a pool's. So a VM can have rules even if its record has none.
@@ -77,21 +78,28 @@ func (o *Owner) InBackground(job, id string, f func(state.Sandbox) error) {
 	o.term.Jobs.Start(job+" "+id, func() error { return o.Locked(id, f) })
 }
 
-// CaptureInBackground is InBackground for a job that captures, of which only a few run at once.
-func (o *Owner) CaptureInBackground(job, id string, f func(state.Sandbox) error) {
-	o.term.Jobs.Start(job+" "+id, func() error {
-		release, err := o.AcquireCaptureSlot()
+// CaptureInBackground is InBackground for a job that captures, of which each host runs only a few at
+// once. It does not call f if the sandbox has gone to another host meanwhile.
+func (o *Owner) CaptureInBackground(job string, sb state.Sandbox, f func(state.Sandbox) error) {
+	id, host, team := sb.ID, sb.Host, sb.Team
+	o.term.Jobs.Start(job+" "+id+" on "+host, func() error {
+		release, err := o.AcquireCapturePermit(host, team)
 		if err != nil {
 			return err
 		}
 		defer release()
-		return o.Locked(id, f)
+		return o.Locked(id, func(sb state.Sandbox) error {
+			if sb.Host != host {
+				return nil
+			}
+			return f(sb)
+		})
 	})
 }
 
-// AcquireCaptureSlot waits for the turn of a capture that no request waits for.
-func (o *Owner) AcquireCaptureSlot() (release func(), err error) {
-	return o.term.Acquire(o.term.Ctx, o.captureSlots)
+// AcquireCapturePermit waits for the turn of a capture that no request waits for.
+func (o *Owner) AcquireCapturePermit(host, team string) (release func(), err error) {
+	return o.captures.Acquire(o.term, host, team)
 }
 
 // Wants reports whether the record says that the host should be running that VM.

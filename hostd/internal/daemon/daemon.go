@@ -189,7 +189,7 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 		Slots: d.slots, Class: d.platform.Driver.Class(), Kernel: d.platform.Kernel, Storage: d.storage.client, Logger: cfg.Logger,
 		Volumes: &volumelink.Router{Server: d.volumes, Nodes: rpc.Client{HTTP: &http.Client{Transport: d.link}, Base: d.link.client.Base}, Logger: cfg.Logger},
 	}
-	d.builder = build.New(d.host, d.platform.BaseImage, cfg.DataDir, max(2, runtime.NumCPU()/2))
+	d.builder = build.New(d.host, d.platform.BaseImage, cfg.DataDir, hostrpc.ParallelBuilds(runtime.NumCPU()))
 	d.builder.Tidy(ctx, served)
 	if d.images, err = image.Open(ctx, cfg.Images, cfg.DataDir, d.storage.client, served.Slots, cfg.Logger); err != nil {
 		return err

@@ -120,7 +120,7 @@ func TestHarborPluginRunsTwoServices(t *testing.T) {
 	u.useTasks(t, "two-services")
 	trials := u.runJob(t, command, "oracle", "--ek sidecar_memory_mb=768", 1)
 	wantReward(t, trials, 1)
-	if got := readFile(t, trials[0].dir, "artifacts/www/price"); got != "42\n" {
+	if got := readFile(t, trials[0].dir, "artifacts/www/price.txt"); got != "42\n" {
 		t.Errorf("the artifact of the second service is %q", got)
 	}
 }

@@ -1,2 +1,2 @@
 #!/bin/bash
-wget -O price.txt http://shop:8080/price
+wget -O price.txt http://shop:8080/price.txt

@@ -100,7 +100,8 @@ func newGuest(t *testing.T, options ...func(*agent.Config)) *guest {
 		serving.Wait()
 	})
 	g.Client = envd.Client{HTTP: &http.Client{Transport: &http.Transport{DisableCompression: true}}, Base: "http://" + server.Addr().String()}
-	g.control = rpc.Client{HTTP: &http.Client{Transport: controlTransport{&http.Transport{}}}, Base: g.Base}
+	// A greeting resets open connections, so a call that reused one could fail.
+	g.control = rpc.Client{HTTP: &http.Client{Transport: controlTransport{&http.Transport{DisableKeepAlives: true}}}, Base: g.Base}
 	g.setDefaults(agentapi.Defaults{User: "me"})
 	return g
 }

@@ -28,7 +28,7 @@ import (
 )
 
 // guestsOwn are the paths that a guest mounts over or writes at boot.
-var guestsOwn = []string{"dev", "proc", "sys", "run", "tmp", "etc/hosts", "etc/hostname", "etc/resolv.conf", "etc/profile.d/00-warren-path.sh"}
+var guestsOwn = []string{"dev", "proc", "sys", "run", "tmp", "usr/lib/modules", "etc/hosts", "etc/hostname", "etc/resolv.conf", "etc/profile.d/00-warren-path.sh", "etc/security/limits.d/00-warren.conf"}
 
 // listerLayer holds /listtree, which needs no other file.
 func listerLayer(t *testing.T) []byte {
@@ -84,7 +84,9 @@ func wantUmocisTree(t *testing.T, sb *harness.Sandbox, archives ...[]byte) {
 	must(t, err)
 	got := strings.Split(sb.Run(t, envd.Command{Cmd: "/listtree", Args: guestsOwn, User: "root"}).OK(t), "\n")
 	written := func(line string) bool {
-		return strings.HasPrefix(line, `"etc" `) || strings.HasPrefix(line, `"etc/profile.d" `)
+		return slices.ContainsFunc([]string{"etc", "etc/profile.d", "etc/security/limits.d", "usr/lib"}, func(dir string) bool {
+			return strings.HasPrefix(line, `"`+dir+`" `)
+		})
 	}
 	if diff := tree.Diff(slices.DeleteFunc(got, written), slices.DeleteFunc(want, written)); diff != "" {
 		t.Errorf("the guest's tree is not umoci's:\n%s", diff)

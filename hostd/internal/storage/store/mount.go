@@ -153,11 +153,12 @@ func (m *mount) readAt(ctx context.Context, key string, p []byte, off int64) err
 func (m *mount) list(ctx context.Context, prefix string) ([]Object, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	stalled := time.AfterFunc(m.stallLimit, func() { cancel(context.DeadlineExceeded) })
+	limit := m.stallLimit
+	stalled := time.AfterFunc(limit, func() { cancel(context.DeadlineExceeded) })
 	defer stalled.Stop()
 	return call(ctx, m, prefix, func() ([]Object, error) {
 		return m.dir.list(prefix, func() error {
-			stalled.Reset(m.stallLimit)
+			stalled.Reset(limit)
 			return ctx.Err()
 		})
 	})

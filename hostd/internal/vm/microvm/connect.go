@@ -20,16 +20,7 @@ func (v *VM) Connect(ctx context.Context, address string) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	err = askToConnect(conn, address)
-	if !stop() {
-		err = ctx.Err()
-	}
-	if err != nil {
-		conn.Close()
-		return nil, err
-	}
-	return conn, nil
+	return handshake(ctx, conn, func() error { return askToConnect(conn, address) })
 }
 
 func askToConnect(conn net.Conn, address string) error {

@@ -27,8 +27,13 @@ func (v *VM) dial(ctx context.Context, port int) (net.Conn, error) {
 	if conn, err = v.slot.Net.Dial(ctx, agentapi.Port); err != nil {
 		return nil, err
 	}
+	return handshake(ctx, conn, func() error { return upgrade(conn, port) })
+}
+
+// handshake returns conn once exchange has succeeded on it. It closes conn if that fails, or if ctx ends first.
+func handshake(ctx context.Context, conn net.Conn, exchange func() error) (net.Conn, error) {
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
-	err = upgrade(conn, port)
+	err := exchange()
 	if !stop() {
 		err = ctx.Err()
 	}

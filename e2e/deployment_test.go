@@ -66,6 +66,7 @@ func TestDeploymentsSetOnlyVariablesThatHaveFlags(t *testing.T) {
 
 // host.env comes with a loopback address, which is easily left in when the nodes are elsewhere.
 func TestHostOnLoopbackRefusesANodeOnAnotherMachine(t *testing.T) {
+	harness.Bin(t, "warren-guest") // hostd reads it first
 	got := harness.Exec(t, exec.CommandContext(harness.Context(t), harness.Bin(t, "warren-hostd"), "--vmm", harness.VMM(),
 		"--data-dir", filepath.Join(testnet.Dir(), "astray"), "--store", t.TempDir(), "--server", testnet.WebIP+":8001", "--join-token-file", os.DevNull))
 	if got.Code != 1 || !strings.Contains(got.Stderr, "set --listen (WARREN_LISTEN) to an address such as "+testnet.HostIP+":8002") {

@@ -12,7 +12,12 @@ type Egress struct {
 	Deny  []string `json:"deny,omitempty"`
 	// Within holds further rules. The guest reaches only what both permit.
 	Within *Egress `json:"within,omitempty"`
+	// Forwarding is set at the top level only.
+	Forwarding *Forwarding `json:"forwarding,omitempty"`
 }
+
+// NeedsProxy reports whether the guest's TCP and DNS go through the host's egress proxy.
+func (e Egress) NeedsProxy() bool { return e.NamesDomains() || e.Forwarding != nil }
 
 // NamesDomains reports whether any rule is about a domain.
 func (e Egress) NamesDomains() bool {

@@ -78,7 +78,8 @@ func backupCommand(a *app) *cobra.Command {
 			return err
 		}
 		return a.result(map[string]string{"id": id, "file": args[0]},
-			fmt.Sprintf("Wrote backup %s to %s. The store keeps its data until `warren cluster backup delete %[1]s`.", id, args[0]))
+			fmt.Sprintf("Wrote backup %s to %s. The store keeps its data until `warren cluster backup delete %[1]s`.\n"+
+				"To restore its secrets you also need secrets.key from a node's data directory. Keep a copy apart from the backup.", id, args[0]))
 	})
 	cmd.AddCommand(
 		listCommand(a, "the backups whose data the store keeps", []column[T]{
@@ -117,13 +118,14 @@ func (a *app) saveBackup(ctx context.Context, path string) (id string, err error
 
 func restoreCommand(a *app) *cobra.Command {
 	var dir string
+	var opts controlplane.RestoreOptions
 	cmd := local("restore FILE", "Make the first node of a cluster from a backup, in an empty data directory", func(cmd *cobra.Command) error {
 		file, err := os.Open(cmd.Flags().Arg(0))
 		if err != nil {
 			return err
 		}
 		defer file.Close()
-		b, err := controlplane.Restore(dir, file)
+		b, err := controlplane.RestoreWith(dir, file, opts)
 		if err != nil {
 			return err
 		}
@@ -131,6 +133,9 @@ func restoreCommand(a *app) *cobra.Command {
 			b.ID, b.CreatedAt.Local().Format(time.RFC3339), shellQuote(dir)))
 	})
 	cmd.Flags().StringVar(&dir, "data-dir", defaultServerDir, "the new node's data `directory`")
+	cmd.Flags().StringVar(&opts.KeyFile, "key-file", "", "a copy of the `file` secrets.key from the data directory of one of the old nodes")
+	cmd.Flags().BoolVar(&opts.WithoutSecrets, "without-secrets", false, "if that key is lost, leave out secrets, registry logins and proxies' passwords")
+	cmd.MarkFlagsMutuallyExclusive("key-file", "without-secrets")
 	return cmd
 }
 

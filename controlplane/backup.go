@@ -17,6 +17,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // A backup's file is gzip, whose checksum covers it. It holds a backupHeader on one line, and then a
@@ -42,6 +43,9 @@ type backupHeader struct {
 func (n *node) Backup(ctx context.Context) (id string, write func(io.Writer) error, err error) {
 	if err := n.awaitUploads(ctx); err != nil {
 		return "", nil, err
+	}
+	if _, ok := n.store.View().Secrets().Key(); !ok {
+		return "", nil, rpc.Errorf(rpc.Unavailable, "the cluster has not encrypted its registry logins yet; it does so once most of its nodes run this release")
 	}
 	header := backupHeader{Format: backupFormat, Version: backupVersion, ID: ids.New(ids.Backup), CreatedAt: time.Now().UTC()}
 	b, err := n.raft.Backup(state.AddBackup{ID: header.ID, At: header.CreatedAt})
@@ -87,6 +91,11 @@ func (n *node) DeleteBackup(id string) error { return n.raft.Apply(state.DeleteB
 // only node of a cluster that has the backup's state, keys and hosts. The old nodes count as removed.
 // It deletes nothing until an admin confirms it.
 func Restore(dataDir string, file io.Reader) (client.Backup, error) {
+	return RestoreWith(dataDir, file, RestoreOptions{})
+}
+
+// RestoreWith is Restore for a backup that holds secrets, whose key is not in the data directory.
+func RestoreWith(dataDir string, file io.Reader, opts RestoreOptions) (client.Backup, error) {
 	if _, err := os.Stat(raftDir(dataDir)); err == nil {
 		return client.Backup{}, fmt.Errorf("%s holds a cluster already; restore into an empty directory", dataDir)
 	} else if !errors.Is(err, fs.ErrNotExist) {
@@ -115,7 +124,10 @@ func Restore(dataDir string, file io.Reader) (client.Backup, error) {
 		return restored, fmt.Errorf("the clock says %s, which is too long after the backup of %s", now.Format(time.RFC3339), header.CreatedAt.Format(time.RFC3339))
 	}
 	err = errors.Join(err, store.Apply(state.BeginRestore{Collector: ids.NewToken(), Term: term}))
-	if err := errors.Join(err, os.MkdirAll(dataDir, 0o700)); err != nil {
+	if err == nil {
+		err = restoreKey(dataDir, store, opts)
+	}
+	if err != nil {
 		return restored, err
 	}
 	return restored, consensus.Seed(raftDir(dataDir), store.View(), term)

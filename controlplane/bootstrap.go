@@ -1,6 +1,7 @@
 package controlplane
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -18,8 +19,9 @@ import (
 
 // bootstrap begins each term. It makes the cluster if there is none, and gives a founder its identity
 // and its files. Each step can be repeated after a crash.
-func (n *node) bootstrap() error {
-	if _, ok := n.store.View().Cluster(); !ok {
+func (n *node) bootstrap(ctx context.Context) error {
+	_, existed := n.store.View().Cluster()
+	if !existed {
 		if err := n.initCluster(); err != nil {
 			return fmt.Errorf("make the cluster: %w", err)
 		}
@@ -45,6 +47,8 @@ func (n *node) bootstrap() error {
 	if err := n.limitEndlessTokens(); err != nil {
 		return err
 	}
+	// A leader can do all else without the key, so it does not insist. keepKey tries again, and says why it fails.
+	_, _ = n.adoptKey(ctx, existed), n.fetchKey(ctx)
 	if n.hasSecrets || len(n.cfg.Join) > 0 {
 		return nil
 	}

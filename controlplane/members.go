@@ -113,6 +113,12 @@ func (n *node) enlistAt(ctx context.Context, address string) error {
 	if err == nil {
 		err = n.raft.AwaitApplied(ctx, index)
 	}
+	// A voter has the key, unless every node has lost it. Otherwise replacing nodes could lose it.
+	if err == nil {
+		if err = n.fetchKey(ctx); errors.Is(err, errKeyLost) {
+			err = nil
+		}
+	}
 	if req.CaughtUp = true; err == nil {
 		_, err = enlist.Call(ctx, peer, req)
 	}

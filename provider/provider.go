@@ -96,7 +96,7 @@ func setting(configured types.String, attribute string, diags *diag.Diagnostics)
 func (warren) Resources(context.Context) []func() resource.Resource {
 	return []func() resource.Resource{
 		resources.NewTemplate, resources.NewPool, resources.NewSnapshotPolicy, resources.NewVolume,
-		resources.NewTeam, resources.NewAPIKey, resources.NewRegistryCredentials,
+		resources.NewTeam, resources.NewAPIKey, resources.NewRegistryCredentials, resources.NewSecret,
 	}
 }
 

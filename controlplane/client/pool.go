@@ -23,6 +23,10 @@ type PoolSpec struct {
 	// AllowOut makes exceptions to DenyOut. If that holds "0.0.0.0/0", they can also be domains, as
 	// "example.com" or "*.example.com".
 	AllowOut []string `json:"allow_out,omitempty"`
+	// Headers are as in [Egress]. They replace those of the same name that a sandbox's own rules set.
+	Headers map[string]map[string]string `json:"headers,omitempty"`
+	// Proxy carries the traffic of the pool's sandboxes, which then cannot have their own.
+	Proxy *EgressProxy `json:"proxy,omitempty"`
 }
 
 // PoolStatus counts a pool's sandboxes.
@@ -36,7 +40,7 @@ type PoolStatus struct {
 // Pool keeps sandboxes of one template warm.
 type Pool struct {
 	ID string `json:"id"`
-	// Spec is exactly as given.
+	// Spec is as given, but without the proxy's password, and with the domains of Headers in lower case.
 	Spec      PoolSpec   `json:"spec"`
 	Status    PoolStatus `json:"status"`
 	CreatedAt time.Time  `json:"created_at"`

@@ -25,6 +25,7 @@ func checkEgress(e state.Egress, names fieldNames) error {
 		checkEntries(deny, e.Deny, maxEgressEntries, "an IPv4 address or range",
 			func(entry string) bool { return isAddress(entry) || isRange(entry) }),
 		checkEntries(names.dnsServers, e.DNSServers, maxDNSServers, "an IPv4 address", isAddress),
+		checkForward(e.Forward, names),
 	)
 	if err != nil || e.NoInternet || slices.Contains(e.Deny, everywhere) {
 		return err

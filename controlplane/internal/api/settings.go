@@ -12,11 +12,11 @@ import (
 // From here on they travel whole, as a state.Settings, until vms.SettingsOf tells the host its share.
 
 // fieldNames holds what an API calls the settings that both have, for the messages of checks.
-type fieldNames struct{ env, allow, deny, dnsServers string }
+type fieldNames struct{ env, allow, deny, dnsServers, headers, proxy string }
 
 var (
-	warrenFields = fieldNames{"env", "allow_out", "deny_out", "dns_servers"}
-	e2bFields    = fieldNames{"envVars", "allowOut", "denyOut", "dnsServers"}
+	warrenFields = fieldNames{"env", "allow_out", "deny_out", "dns_servers", "headers", "proxy"}
+	e2bFields    = fieldNames{"envVars", "allowOut", "denyOut", "dnsServers", "network.rules", "network.egressProxy"}
 )
 
 func checkSettings(s state.Settings, names fieldNames) error {
@@ -36,7 +36,7 @@ func readSettings(req client.CreateSandboxRequest) (state.Settings, error) {
 }
 
 func readEgress(e client.Egress) state.Egress {
-	return state.Egress{NoInternet: e.NoInternet, Allow: e.AllowOut, Deny: e.DenyOut, DNSServers: e.DNSServers}
+	return state.Egress{NoInternet: e.NoInternet, Allow: e.AllowOut, Deny: e.DenyOut, DNSServers: e.DNSServers, Forward: readForward(e.Headers, e.Proxy)}
 }
 
 // showSettings leaves out the variables, which may be secrets.
@@ -45,17 +45,18 @@ func showSettings(w *client.Sandbox, s state.Settings) {
 	w.Entrypoint = s.Entrypoint
 	if e := s.Egress; !e.IsZero() {
 		w.Egress = client.Egress{NoInternet: e.NoInternet, AllowOut: e.Allow, DenyOut: e.Deny, DNSServers: e.DNSServers}
+		w.Egress.Headers, w.Egress.Proxy = showForward(e.Forward)
 	}
 }
 
 // egressFields are the outbound options, which create and PUT .../network share.
-func egressFields(e *state.Egress) fields {
+func egressFields(e *state.Egress, forward *e2bForward) fields {
 	return fields{
 		"allowOut":    &e.Allow,
 		"denyOut":     &e.Deny,
 		"dnsServers":  &e.DNSServers,
-		"rules":       unsupported("header rewriting"),
-		"egressProxy": unsupported("egress proxy"),
+		"rules":       &forward.Rules,
+		"egressProxy": &forward.EgressProxy,
 	}
 }
 
@@ -66,8 +67,9 @@ func readE2BSettings(r request, defaultTimeout int) (template string, s state.Se
 	var mounts []e2bMount
 	var retention *int
 	var size e2bSize
+	var forward e2bForward
 	timeout, internet, public, keepMemory, loopback := defaultTimeout, true, true, true, true
-	network := egressFields(&s.Egress)
+	network := egressFields(&s.Egress, &forward)
 	network["allowPublicTraffic"], network["maskRequestHost"], network["exposeLocalhostPorts"] = &public, &s.MaskHost, &loopback
 	network["httpsPorts"] = &s.HTTPSPorts
 	err = r.decodeFields(fields{
@@ -84,7 +86,7 @@ func readE2BSettings(r request, defaultTimeout int) (template string, s state.Se
 	if err != nil {
 		return "", s, err
 	}
-	s.Mounts = mapped(mounts, readE2BMount)
+	s.Mounts, s.Egress.Forward = mapped(mounts, readE2BMount), forward.read()
 	s.Egress.NoInternet, s.PrivateTraffic, s.AutoPauseDiskOnly = !internet, !public, !keepMemory
 	switch {
 	case mcp != nil:
@@ -116,6 +118,7 @@ type e2bSettings struct {
 		DNSServers         []string `json:"dnsServers,omitempty"`
 		HTTPSPorts         []int    `json:"httpsPorts,omitempty"`
 		MaskRequestHost    string   `json:"maskRequestHost,omitempty"`
+		e2bForward
 	} `json:"network"`
 	Lifecycle struct {
 		OnTimeout  string `json:"onTimeout"`
@@ -128,6 +131,7 @@ func e2bSettingsOf(s state.Settings) e2bSettings {
 	w.Network.AllowPublicTraffic, w.Network.MaskRequestHost = !s.PrivateTraffic, s.MaskHost
 	w.Network.AllowOut, w.Network.DenyOut = s.Egress.Allow, s.Egress.Deny
 	w.Network.DNSServers, w.Network.HTTPSPorts = s.Egress.DNSServers, s.HTTPSPorts
+	w.Network.e2bForward = e2bForwardOf(s.Egress.Forward)
 	if w.Lifecycle.OnTimeout, w.Lifecycle.AutoResume = "kill", s.AutoResume; s.AutoPause {
 		w.Lifecycle.OnTimeout = "pause"
 	}

@@ -174,6 +174,7 @@ func (a declaredAPI) wirePool(p state.Pool) client.Pool {
 		},
 		Status: client.PoolStatus{InUse: view.Count(p, state.Running)}, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt,
 	}
+	w.Spec.Headers, w.Spec.Proxy = showForward(p.Egress.Forward)
 	for sb := range view.SandboxesOf(p, state.Warm) {
 		if h := a.Fleet.Status(sb.Host); h.Ready() && !h.Cordoned {
 			w.Status.Ready++
@@ -183,12 +184,16 @@ func (a declaredAPI) wirePool(p state.Pool) client.Pool {
 }
 
 func (a declaredAPI) putPool(r request, s client.PoolSpec) (reply, error) {
-	if err := checkPool(s); err != nil {
+	forward := readForward(s.Headers, s.Proxy)
+	if err := cmp.Or(checkPool(s), checkForward(forward, warrenFields)); err != nil {
+		return reply{}, err
+	}
+	if err := r.leader.Secrets.Admit(r.team, nil, forward); err != nil {
 		return reply{}, err
 	}
 	p, err := r.leader.Pools.Put(r.param("ref"), state.Pool{
 		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
-		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut}, HostSelector: s.HostSelector,
+		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut, Forward: forward}, HostSelector: s.HostSelector,
 	})
 	r.made(p.ID)
 	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err

@@ -114,7 +114,7 @@ func (c PutTeam) apply(tx *tx) error {
 	return nil
 }
 
-// DeleteTeam deletes a team that has nothing but keys, logins and caches.
+// DeleteTeam deletes a team that has nothing but keys, logins, secrets and caches.
 type DeleteTeam struct {
 	Name string `json:"name"`
 }
@@ -164,6 +164,9 @@ func (tx *tx) purgeTeam(team string) {
 	}
 	for _, l := range slices.Collect(tx.view().Images().Logins(team)) {
 		registryLogins.delete(tx.txn, l)
+	}
+	for _, s := range slices.Collect(tx.view().Secrets().OfTeam(team)) {
+		secrets.delete(tx.txn, s)
 	}
 	for _, c := range slices.Collect(cached.under(tx.txn, byID, team+"/")) {
 		tx.deleteCached(c)

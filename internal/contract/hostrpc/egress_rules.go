@@ -1,6 +1,7 @@
 package hostrpc
 
 import (
+	"maps"
 	"net/http"
 	"strings"
 )
@@ -61,12 +62,13 @@ func (r HeaderRules) match(name string) map[string]string {
 }
 
 // Opens reports whether the proxy must open TLS to the name, which is in lower case and has no dot at its end.
+// A rule with no headers opens it too, so that each request's Host is checked.
 func (f *Forwarding) Opens(name string) bool {
 	if f == nil {
 		return false
 	}
 	for _, rules := range f.Rules {
-		if len(rules.match(name)) > 0 {
+		if rules.match(name) != nil {
 			return true
 		}
 	}
@@ -119,4 +121,30 @@ func (f *Forwarding) SecretNames() (names []string) {
 		names = append(names, f.Proxy.Password)
 	}
 	return names
+}
+
+// ProxySelector, as a key of a selector, asks for a host that has the egress proxy. No label can have this name.
+const ProxySelector = "an egress proxy"
+
+// Suits reports whether the host has all that the selector asks for.
+func (r Report) Suits(selector Labels) bool {
+	for name, value := range selector {
+		if name == ProxySelector && !r.EgressProxy || name != ProxySelector && r.Labels[name] != value {
+			return false
+		}
+	}
+	return true
+}
+
+// Wish describes a selector that is not empty, to follow "a host that has".
+func (l Labels) Wish() string {
+	const proxy = "the egress proxy that rules on names need (upgrade warren-hostd, or see `warren doctor`)"
+	labels := maps.Clone(l)
+	switch delete(labels, ProxySelector); len(labels) {
+	case 0:
+		return proxy
+	case len(l):
+		return "the labels " + labels.String()
+	}
+	return "the labels " + labels.String() + " and " + proxy
 }

@@ -31,6 +31,8 @@ type poolModel struct {
 	HostSelector     types.Map    `tfsdk:"host_selector"`
 	AllowOut         types.Set    `tfsdk:"allow_out"`
 	DenyOut          types.Set    `tfsdk:"deny_out"`
+	Headers          types.Map    `tfsdk:"headers"`
+	Proxy            types.Object `tfsdk:"proxy"`
 }
 
 var validLabel = stringvalidator.RegexMatches(regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$`),
@@ -85,7 +87,10 @@ func NewPool() resource.Resource {
 				"The rules also bind forks and sandboxes created from their snapshots, and a change reaches those that run.", addresses{}),
 			"allow_out": ruleSet("Exceptions to `deny_out`, which must be set too: IPv4 addresses, CIDR ranges and, if `deny_out` holds `0.0.0.0/0`, "+
 				"domains such as `example.com` and `*.example.com`.", stringvalidator.Any(addresses{}, domain)),
+			"headers": headersAttribute,
+			"proxy":   proxyAttribute,
 		},
+		writeOnly: func(plan *poolModel, config poolModel) { plan.Proxy = config.Proxy },
 		create: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
 			return c.CreatePool(ctx, m.spec())
 		},
@@ -136,6 +141,8 @@ func (m poolModel) spec() client.PoolSpec {
 		HostSelector:     mapOf(m.HostSelector),
 		AllowOut:         stringsOf(m.AllowOut),
 		DenyOut:          stringsOf(m.DenyOut),
+		Headers:          headersOf(m.Headers),
+		Proxy:            proxyOf(m.Proxy),
 	}
 }
 
@@ -149,6 +156,8 @@ func (m poolModel) from(p client.Pool) poolModel {
 	m.HostSelector = optionalMap(m.HostSelector, p.Spec.HostSelector)
 	m.AllowOut = optionalSet(m.AllowOut, p.Spec.AllowOut)
 	m.DenyOut = optionalSet(m.DenyOut, p.Spec.DenyOut)
+	m.Headers = optionalHeaders(m.Headers, p.Spec.Headers)
+	m.Proxy = optionalProxy(m.Proxy, p.Spec.Proxy)
 	return m
 }
 

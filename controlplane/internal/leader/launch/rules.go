@@ -1,15 +1,38 @@
 package launch
 
 import (
+	"maps"
 	"slices"
 
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// SelectorOf returns the labels that the sandbox's host must have.
+// SelectorOf returns what the sandbox's host must have, for hostrpc.Report.Suits.
 func SelectorOf(view state.View, sb state.Sandbox) hostrpc.Labels {
-	return SelectorFor(view, sb.Team, view.LineageOf(sb.Origin))
+	selector := SelectorFor(view, sb.Team, view.LineageOf(sb.Origin))
+	askForProxy(selector, sb.Egress)
+	return selector
+}
+
+// ProxySelectorOf is SelectorOf without labels, for a sandbox that has its host already.
+func ProxySelectorOf(view state.View, sb state.Sandbox) hostrpc.Labels {
+	selector := SelectorOf(view, sb)
+	maps.DeleteFunc(selector, func(name, _ string) bool { return name != hostrpc.ProxySelector })
+	return selector
+}
+
+// Enforces reports whether the host of a warm sandbox could enforce its rules, were they the given ones.
+func Enforces(view state.View, h fleet.Status, warm state.Sandbox, rules state.Egress) bool {
+	warm.Egress = rules
+	return h.EgressProxy || h.Suits(ProxySelectorOf(view, warm))
+}
+
+func askForProxy(selector hostrpc.Labels, e state.Egress) {
+	if e.Forward != nil || slices.ContainsFunc(e.Allow, hostrpc.IsDomain) {
+		selector[hostrpc.ProxySelector] = ""
+	}
 }
 
 // SelectorFor joins the selectors of the pools that bind a lineage. Where two of them disagree, the
@@ -17,6 +40,7 @@ func SelectorOf(view state.View, sb state.Sandbox) hostrpc.Labels {
 func SelectorFor(view state.View, team string, lineage state.Lineage) hostrpc.Labels {
 	all := hostrpc.Labels{}
 	for _, rules := range view.Pools().RulesOf(team, lineage) {
+		askForProxy(all, rules.Egress)
 		for name, value := range rules.HostSelector {
 			if other := all[name]; other != "" && other != value {
 				value = other + " and " + value
@@ -29,14 +53,34 @@ func SelectorFor(view state.View, team string, lineage state.Lineage) hostrpc.La
 
 // EgressOf returns the rules that a sandbox's VM should have.
 func EgressOf(view state.View, sb state.Sandbox) hostrpc.Egress {
-	return NarrowEgress(view, sb.Team, view.LineageOf(sb.Origin), hostEgress(sb.Egress))
+	pools := view.Pools().RulesOf(sb.Team, view.LineageOf(sb.Origin))
+	if used, _ := chooseProxy(sb.Egress, pools); bypassesProxy(pools, used) {
+		return NoEgress()
+	}
+	e := narrow(hostEgress(sb.Egress), pools)
+	e.Forwarding = forwardingOf(view, sb, pools)
+	return e
 }
 
-// NarrowEgress narrows rules by those of the pools that bind the lineage.
+// NoEgress returns the rules of a VM that cannot be given those that it should have.
+func NoEgress() hostrpc.Egress { return hostEgress(state.Egress{NoInternet: true}) }
+
+// NarrowEgress narrows a build's rules by those of the pools that bind the lineage. A build gets no secrets, so
+// no headers are set for it, and it has no network if a pool's SOCKS5 proxy needs a password.
 func NarrowEgress(view state.View, team string, lineage state.Lineage, e hostrpc.Egress) hostrpc.Egress {
-	for _, rules := range view.Pools().RulesOf(team, lineage) {
-		if !rules.Egress.IsZero() {
-			limit := hostEgress(rules.Egress)
+	pools := view.Pools().RulesOf(team, lineage)
+	if p, _ := chooseProxy(state.Egress{}, pools); p != nil {
+		if p.Sealed != nil || bypassesProxy(pools, p) {
+			return NoEgress()
+		}
+		e.Forwarding = &hostrpc.Forwarding{Team: team, Proxy: hostProxy(*p, true)}
+	}
+	return narrow(e, pools)
+}
+
+func narrow(e hostrpc.Egress, pools []state.Rules) hostrpc.Egress {
+	for _, rules := range pools {
+		if limit := hostEgress(rules.Egress); len(limit.Allow)+len(limit.Deny) > 0 {
 			limit.Within, e.Within = e.Within, &limit
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"reflect"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -43,8 +44,32 @@ func (o *Owner) NeedsUpdate(was, sb state.Sandbox) bool {
 
 // Update gives a locked sandbox's VM the settings in sb. It records nothing.
 func (o *Owner) Update(sb state.Sandbox) error {
-	_, err := term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: SettingsOf(o.term.View(), sb)})
+	s := SettingsOf(o.term.View(), sb)
+	if s.Egress.NeedsProxy() {
+		if has, err := o.hasProxy(sb.Host); err != nil {
+			return err
+		} else if !has {
+			return rpc.Errorf(rpc.Unavailable, "it does not have %s", hostrpc.Labels{hostrpc.ProxySelector: ""}.Wish())
+		}
+	}
+	return o.send(sb, s)
+}
+
+func (o *Owner) send(sb state.Sandbox, s hostrpc.Settings) error {
+	_, err := term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: s})
 	return err
+}
+
+// hasProxy reports whether the host has the egress proxy. A new leader waits for the host's first report.
+func (o *Owner) hasProxy(host string) (bool, error) {
+	if o.term.Fleet.Status(host).SeenAt.IsZero() {
+		o.term.Fleet.AwaitReport(o.term.Ctx, host, time.Now())
+	}
+	status := o.term.Fleet.Status(host)
+	if status.SeenAt.IsZero() {
+		return false, rpc.Errorf(rpc.Unavailable, "it has not reported to this leader")
+	}
+	return status.EgressProxy, nil
 }
 
 // SetUnsynced says whether the sandbox's VM may have other settings than its record. The next report
@@ -65,14 +90,25 @@ func (o *Owner) isUnsynced(id string) bool {
 	return o.unsynced[id]
 }
 
-func (o *Owner) resync(sb state.Sandbox) error {
+// resync gives a VM the settings of its record. If its pool has come to need a proxy that its host lacks, the VM
+// loses its network until the host has one. Rules on domains alone are sent, since such a host enforces them by address.
+func (o *Owner) resync(sb state.Sandbox) (err error) {
+	enforced := true
 	if sb.HasVM() {
-		if err := o.Update(sb); err != nil {
+		s := SettingsOf(o.term.View(), sb)
+		if s.Egress.Forwarding != nil {
+			if enforced, err = o.hasProxy(sb.Host); err != nil {
+				return err
+			} else if !enforced {
+				s.Egress = launch.NoEgress()
+			}
+		}
+		if err := o.send(sb, s); err != nil {
 			return err
 		}
 		o.NoteGrant(sb)
 	}
-	o.SetUnsynced(sb.ID, false)
+	o.SetUnsynced(sb.ID, !enforced)
 	return nil
 }
 

@@ -1,0 +1,4 @@
+import {
+  to       = warren_secret.openai
+  identity = { id = "<ID>" }
+}

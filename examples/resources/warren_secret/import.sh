@@ -1,0 +1,2 @@
+# By name or by ID.
+terraform import warren_secret.openai openai

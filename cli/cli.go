@@ -97,11 +97,11 @@ func rootCommand(a *app) *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), timeoutCommand(a),
+	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), timeoutCommand(a), egressCommand(a),
 		pauseCommand(a), resumeCommand(a), snapshotCommand(a), forkCommand(a), rollbackCommand(a), deleteCommand(a), volumeCommand(a), dockerCommand(a))
 	section("Images and builds", buildCommand(a), pullCommand(a), imageCommand(a), registryCommand(a))
 	section("Inspection and operations", templateCommand(a), poolCommand(a), policyCommand(a), hostCommand(a), clusterCommand(a))
-	section("Access", teamCommand(a), keyCommand(a), auditCommand(a))
+	section("Access", teamCommand(a), keyCommand(a), secretCommand(a), auditCommand(a))
 	section("This machine",
 		viaHostd("setup", "Prepare the guest kernel, the base image and Firecracker"),
 		viaHostd("doctor", "Say what this host can run, and how to mend what it cannot"),

@@ -44,6 +44,7 @@ func note(s client.Sandbox) string {
 }
 
 func startCommand(a *app) *cobra.Command {
+	var egress egressFlags
 	var (
 		req     = client.CreateSandboxRequest{Env: pairs{}, Metadata: pairs{}}
 		timeout = defaultTimeout
@@ -56,6 +57,10 @@ func startCommand(a *app) *cobra.Command {
 		}
 		if req.Template == "" {
 			return errors.New("the template's name is empty")
+		}
+		var err error
+		if req.Egress, err = egress.read(a); err != nil {
+			return err
 		}
 		sb, err := a.api.CreateSandbox(ctx, req)
 		if err != nil {
@@ -85,11 +90,7 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	flags.BoolVar(&req.Entrypoint, "entrypoint", false, "run the image's ENTRYPOINT and CMD")
 	flags.BoolVar(&req.AutoPause, "auto-pause", false, "pause at the deadline instead of ending")
 	flags.BoolVar(&req.AutoResume, "auto-resume", false, "let traffic wake the sandbox when it is paused")
-	// Unlike lists with commas, these send an empty entry on, so that the API refuses it.
-	flags.StringArrayVar(&req.Egress.DenyOut, "deny-out", nil, "block an IPv4 `address` or range (repeatable)")
-	flags.StringArrayVar(&req.Egress.AllowOut, "allow-out", nil, "exempt an IPv4 `address` or range from what is blocked, or a domain if everything is (repeatable)")
-	flags.StringArrayVar(&req.Egress.DNSServers, "dns-server", nil, "let a sandbox with allowed domains reach the DNS server at this IPv4 `address` (repeatable)")
-	flags.BoolVar(&req.Egress.NoInternet, "no-internet", false, "block everything that --allow-out does not name")
+	egress.add(flags)
 	flags.BoolVar(&req.PrivateTraffic, "private-traffic", false, "open the sandbox's ports only to holders of its traffic token, which --output json shows")
 	return cmd
 }

@@ -27,7 +27,7 @@ import (
 // Config says where a node keeps its state and where it listens.
 type Config struct {
 	// DataDir holds the Raft log. A node that founds a cluster writes admin.key and join.token to it,
-	// and every start writes addresses.json once the node serves.
+	// every node secrets.key, and every start writes addresses.json once the node serves.
 	DataDir string
 	// Listen is the address of the API and the gateway. The default is 127.0.0.1:8000.
 	Listen string
@@ -182,6 +182,10 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	g.Go(func() error { return n.keepPlace(ctx) })
 	g.Go(func() error {
 		n.keepCertificate(ctx)
+		return nil
+	})
+	g.Go(func() error {
+		n.keepKey(ctx)
 		return nil
 	})
 	g.Go(func() error {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/http"
+	"strings"
 
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -27,8 +28,8 @@ func callerOf(ctx context.Context) string {
 	return id
 }
 
-// clusterHandler serves hosts and other nodes. Only joining needs no certificate, and every call is
-// answered by a confirmed leader.
+// clusterHandler serves hosts and other nodes. Only joining needs no certificate, and every call but
+// those for the secrets' key is answered by a confirmed leader.
 func (n *node) clusterHandler(api http.Handler) http.Handler {
 	strangers, hosts, nodes := http.NewServeMux(), http.NewServeMux(), http.NewServeMux()
 	pki.Join.Handle(strangers, n.join)
@@ -37,6 +38,8 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 	hostrpc.ListNodes.Handle(hosts, n.listNodes)
 	hostrpc.SendReport.Handle(hosts, withLeader(n, n.report))
 	hostrpc.ReadLogin.Handle(hosts, withLeader(n, readLogin))
+	hostrpc.WatchSecrets.Handle(hosts, withLeader(n, watchSecrets))
+	hostrpc.SignProxy.Handle(hosts, withLeader(n, signProxy))
 	mounts := n.volumeRelay()
 	hosts.Handle(hostrpc.VolumeRelayPath, mounts)
 
@@ -69,6 +72,9 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 				fromNode(w, r, id)
 			}
 			return err
+		}
+		if strings.HasPrefix(r.URL.Path, keyMethods) {
+			return n.serveKeys(w, r)
 		}
 		if r.URL.Path == string(pki.Join) {
 			r.Body = http.MaxBytesReader(w, r.Body, maxJoinBytes)

@@ -12,6 +12,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
+	"github.com/warren-vm/warren/controlplane/internal/keyring"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/leader/images"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
@@ -29,6 +30,7 @@ type node struct {
 	store  *state.Store
 	stream *consensus.Stream
 	raft   *consensus.Node
+	keys   *keyring.Ring
 
 	// identity is set before ready is closed, and the fields below it with it.
 	identity *pki.Identity
@@ -64,6 +66,9 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 	n.setReady = sync.OnceFunc(func() { close(n.ready) })
 	identity, err := loadOrJoin(ctx, cfg)
 	if err != nil {
+		return nil, err
+	}
+	if n.keys, err = keyring.Open(keyPath(cfg.DataDir), n.store); err != nil {
 		return nil, err
 	}
 	if identity != nil {
@@ -114,12 +119,12 @@ func (n *node) close() error {
 
 // lead lasts for one term.
 func (n *node) lead(ctx context.Context, number uint64) error {
-	if err := n.bootstrap(); err != nil {
+	if err := n.bootstrap(ctx); err != nil {
 		return err
 	}
 	l, err := leader.New(ctx, number, leader.Config{
 		Config: term.Config{
-			Store: n.store, Log: n.raft, Fleet: n.fleet, Logger: n.cfg.Logger,
+			Store: n.store, Log: n.raft, Fleet: n.fleet, Keys: n.keys, Logger: n.cfg.Logger,
 			HostTimes: term.HostTimes{Lease: n.cfg.HostLease, LostAfter: n.cfg.HostLostAfter},
 		},
 		Images:       images.Limits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages, MemoryMiB: n.cfg.ImageMemoryMB},

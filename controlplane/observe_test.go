@@ -91,11 +91,7 @@ func TestRefreshOnlyExtendsTheDeadline(t *testing.T) {
 func TestMissingFeaturesAreRefusedByName(t *testing.T) {
 	c := startCluster(t)
 	for _, r := range []struct{ method, path, body, want string }{
-		{http.MethodPost, "/secrets", `{"name":"a","value":"b"}`, "secrets"},
-		{http.MethodDelete, "/secrets/a", "", "secrets"},
 		{http.MethodPost, "/v2/sandboxes", `{"iam":{"tokens":{"a":{}}}}`, "IAM tokens"},
-		{http.MethodPost, "/v2/sandboxes", `{"network":{"rules":{"example.com":[{}]}}}`, "header rewriting"},
-		{http.MethodPut, "/sandboxes/a/network", `{"egressProxy":{"address":"proxy.test:1080"}}`, "egress proxy"},
 		{http.MethodPost, "/v2/sandboxes", `{"templateID":"mcp-gateway","mcp":{}}`, "MCP"},
 	} {
 		if res := c.want(http.StatusBadRequest, r.method, r.path, r.body); !strings.Contains(res.body, "no "+r.want) {

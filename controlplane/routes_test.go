@@ -169,12 +169,17 @@ var routeCases = []routeCase{
 	{"PATCH /volumecontent/<volume>/path", "", token},
 	{"DELETE /volumecontent/<volume>/path", "", token},
 
-	{"GET /secrets -> 400", user, own},
-	{"POST /secrets -> 400", user, own},
-	{"DELETE /secrets -> 400", user, own},
-	{"GET /secrets/x -> 400", user, own},
-	{"POST /secrets/x -> 400", user, own},
-	{"DELETE /secrets/x -> 400", user, own},
+	{`POST /warren/v1/secrets {"name":"<name>","value":"v"}`, user, own},
+	{"GET /warren/v1/secrets/<secret>", user, object},
+	{"GET /warren/v1/secrets", user, own},
+	{`POST /warren/v1/secrets/<secret> {"domains":["a.test"]}`, operator, object},
+	{`POST /warren/v1/secrets/<secret> {"value":"v"}`, user, object},
+	{"DELETE /warren/v1/secrets/<secret>", user, object},
+	{`POST /secrets {"name":"<name>","value":"v"}`, user, own},
+	{"GET /secrets/<secret>", user, object},
+	{"GET /secrets", user, own},
+	{`POST /secrets/<secret> {"value":"v"}`, user, object},
+	{"DELETE /secrets/<secret>", user, object},
 
 	{"GET /warren/v1/hosts", operator, whole},
 	{"GET /warren/v1/cluster/nodes", operator, whole},
@@ -248,6 +253,8 @@ func (r *records) make(kind string) (id string) {
 		id = must(r.CreatePool(r.ctx, client.PoolSpec{Name: name, TemplateID: r.make("<template>")})).ID
 	case "<policy>":
 		id = must(r.CreateSnapshotPolicy(r.ctx, client.SnapshotPolicySpec{Name: name})).ID
+	case "<secret>":
+		id = must(r.CreateSecret(r.ctx, client.SecretSpec{Name: name, Value: "v"})).ID
 	case "<volume>":
 		id = r.volume(name).ID
 	case "<sandbox>":

@@ -151,8 +151,6 @@ func TestBadRequestsGetJSONErrorsAndLeaveNothing(t *testing.T) {
 		{create, `{"network":{"deny_out":["0.0.0.0/0"]}}`, 400, "network.deny_out"},
 		{create, `{"network":{"allowOut":["*.example.com"]}}`, 400, "*.example.com"},
 		{create, `{"network":{"denyOut":["::/0"]}}`, 400, "::/0"},
-		{create, `{"network":{"rules":{"example.com":[]}}}`, 400, "network.rules"},
-		{create, `{"network":{"egressProxy":{"address":"a:1"}}}`, 400, "egressProxy"},
 		{create, `{"network":{"httpsPorts":[49983]}}`, 400, "httpsPorts"},
 		{create, `{"network":{"exposeLocalhostPorts":false}}`, 400, "exposeLocalhostPorts"},
 		{create, `{"network":{"maskRequestHost":"a\r\nb"}}`, 400, "maskRequestHost"},

@@ -77,6 +77,10 @@ type Egress struct {
 	AllowOut []string `json:"allow_out,omitempty"`
 	// DNSServers are IPv4 addresses that are allowed too, if a domain is.
 	DNSServers []string `json:"dns_servers,omitempty"`
+	// Headers maps a domain, or "*." and one, to the headers that are set on HTTPS requests to it. A value can
+	// hold a [Secret]'s placeholder. It allows nothing that is denied.
+	Headers map[string]map[string]string `json:"headers,omitempty"`
+	Proxy   *EgressProxy                 `json:"proxy,omitempty"`
 }
 
 // SandboxEnd says why a sandbox ended.

@@ -50,6 +50,8 @@ type Config struct {
 	// MemoryMiB defaults to a TiB. Each VM uses UsedMiB of it.
 	MemoryMiB, UsedMiB int
 	Labels             hostrpc.Labels
+	// NoEgressProxy makes it a host of a release that has none.
+	NoEgressProxy bool
 	// ReportInterval defaults to 25 ms.
 	ReportInterval time.Duration
 	// Unfenced breaks the contract, to show that a test would notice: the host gives traffic to
@@ -165,7 +167,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		h.mu.Lock()
 		r := hostrpc.Report{
 			Address: address, Hostname: "simulated", Class: h.class(), OtherClasses: h.otherClasses, Labels: h.cfg.Labels, Site: h.cfg.Site.ID,
-			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs,
+			CPUs: 2, MemoryMiB: h.cfg.MemoryMiB, MaxVMs: h.cfg.MaxVMs, EgressProxy: !h.cfg.NoEgressProxy,
 		}
 		r.Store = h.storeStatus()
 		r.Volumes = &hostrpc.VolumeReport{Unserved: slices.Clone(h.unserved)}

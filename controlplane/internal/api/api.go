@@ -100,13 +100,13 @@ func (a *api) routes() []route {
 	declared, cluster, e2b := declaredAPI{a}, clusterAPI{a}, e2bAPI{a}
 	own := slices.Concat(
 		sandboxAPI{a}.sandboxRoutes(),
-		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(), declared.dockerRoutes(),
+		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(), declared.dockerRoutes(), declared.secretRoutes(),
 		cluster.accessRoutes(), cluster.clusterRoutes(), cluster.hostRoutes(),
 	)
 	for i := range own {
 		own[i].path = ownPrefix + own[i].path
 	}
-	return slices.Concat(own, e2b.e2bTemplateRoutes(), e2b.e2bRoutes(), e2b.e2bVolumeRoutes(), refusedRoutes())
+	return slices.Concat(own, e2b.e2bTemplateRoutes(), e2b.e2bRoutes(), e2b.e2bVolumeRoutes(), e2b.e2bSecretRoutes())
 }
 
 // New returns the handler of both APIs.

@@ -54,7 +54,7 @@ func (a e2bAPI) e2bCreate(defaultTimeout int) func(request) (reply, error) {
 		if err != nil {
 			return reply{}, err
 		}
-		sb, err := create(r, template, s, "")
+		sb, err := a.create(r, template, s, "")
 		return reply{http.StatusCreated, a.e2bSandbox(sb)}, err
 	}
 }
@@ -176,17 +176,15 @@ func (a e2bAPI) e2bFork(r request) (reply, error) {
 
 func (a e2bAPI) e2bSetNetwork(r request) (reply, error) {
 	var egress state.Egress
+	var forward e2bForward
 	internet := true
-	f := egressFields(&egress)
+	f := egressFields(&egress, &forward)
 	f["allow_internet_access"] = &internet
 	if err := r.decodeFields(f); err != nil {
 		return reply{}, err
 	}
-	egress.NoInternet = !internet
-	if err := checkEgress(egress, e2bFields); err != nil {
-		return reply{}, err
-	}
-	_, err := r.leader.Sandboxes.SetEgress(r.Context(), r.team, r.param("id"), egress)
+	egress.NoInternet, egress.Forward = !internet, forward.read()
+	_, err := a.replaceEgress(r, egress, e2bFields)
 	return noContent, err
 }
 

@@ -12,7 +12,10 @@ import (
 
 // This file holds the steps that both APIs share once they have decoded a request.
 
-func create(r request, source string, settings state.Settings, uniqueMetadata string) (state.Sandbox, error) {
+func (a *api) create(r request, source string, settings state.Settings, uniqueMetadata string) (state.Sandbox, error) {
+	if err := a.admitForward(r, source, settings.Egress.Forward); err != nil {
+		return state.Sandbox{}, err
+	}
 	req := sandboxes.CreateRequest{Team: r.team, Source: cmp.Or(source, state.BaseTemplate), Settings: settings, UniqueMetadata: uniqueMetadata}
 	if key := r.Header.Get("Idempotency-Key"); key != "" {
 		if !idempotencyKeyPattern.MatchString(key) {

@@ -64,7 +64,7 @@ func (a sandboxAPI) createSandbox(r request, req client.CreateSandboxRequest) (r
 	if err != nil {
 		return reply{}, err
 	}
-	sb, err := create(r, req.Template, settings, req.UniqueMetadata)
+	sb, err := a.create(r, req.Template, settings, req.UniqueMetadata)
 	return reply{http.StatusCreated, a.wireSandbox(sb)}, err
 }
 
@@ -107,11 +107,7 @@ func (a sandboxAPI) setTimeout(r request) (reply, error) {
 }
 
 func (a sandboxAPI) setEgress(r request, req client.Egress) (reply, error) {
-	egress := readEgress(req)
-	if err := checkEgress(egress, warrenFields); err != nil {
-		return reply{}, err
-	}
-	sb, err := r.leader.Sandboxes.SetEgress(r.Context(), r.team, r.param("id"), egress)
+	sb, err := a.replaceEgress(r, readEgress(req), warrenFields)
 	return ok(a.wireSandbox(sb)), err
 }
 

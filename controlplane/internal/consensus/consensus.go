@@ -52,7 +52,7 @@ type Node struct {
 
 	raft      *raft.Raft
 	fsm       *fsm
-	log       *raftboltdb.BoltStore
+	log       *logStore
 	transport *raft.NetworkTransport
 
 	// term is nil unless this node leads and has caught up.
@@ -89,7 +89,7 @@ func openLog(dir string) (*raftboltdb.BoltStore, error) {
 // owns the stream.
 func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
 	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{})}}
-	if n.log, err = openLog(dir); err != nil {
+	if n.log, err = openLogStore(dir); err != nil {
 		return nil, err
 	}
 	config := raft.DefaultConfig()

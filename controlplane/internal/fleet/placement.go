@@ -120,7 +120,7 @@ type search struct {
 
 func (s *search) consider(h *host) {
 	need := s.need
-	if slices.Contains(need.Avoid, h.id) || !h.seenAt.IsZero() && !h.report.Labels.Match(need.Selector) {
+	if slices.Contains(need.Avoid, h.id) || !h.seenAt.IsZero() && !h.report.Suits(need.Selector) {
 		return
 	}
 	status := h.statusAt(s.at)
@@ -172,7 +172,7 @@ func (f *Fleet) find(need *Need) (_ []candidate, worthWaiting bool, _ error) {
 	case s.cordoned:
 		return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "every suitable host is cordoned")
 	case len(need.Selector) > 0:
-		return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "no ready host has the labels %s", need.Selector)
+		return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "no ready host has %s", need.Selector.Wish())
 	}
 	return nil, s.worthWaiting, rpc.Errorf(rpc.Unavailable, "no host is ready")
 }

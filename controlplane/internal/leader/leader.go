@@ -33,6 +33,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
 	"github.com/warren-vm/warren/controlplane/internal/leader/pools"
 	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
+	"github.com/warren-vm/warren/controlplane/internal/leader/secrets"
 	"github.com/warren-vm/warren/controlplane/internal/leader/sizes"
 	"github.com/warren-vm/warren/controlplane/internal/leader/storage"
 	"github.com/warren-vm/warren/controlplane/internal/leader/teams"
@@ -62,6 +63,7 @@ type Leader struct {
 	Storage   storage.Owner
 	Hosts     hosts.Owner
 	Teams     teams.Owner
+	Secrets   secrets.Owner
 
 	term  term.Term
 	vms   vms.Owner
@@ -74,7 +76,7 @@ type Leader struct {
 func New(ctx context.Context, number uint64, cfg Config) (*Leader, error) {
 	l := &Leader{
 		Sandboxes: sandboxes.New(), Pools: pools.New(), Builds: builds.New(), Images: images.New(cfg.Images),
-		Volumes: volumes.New(), Storage: storage.New(cfg.CollectGrace), Hosts: hosts.New(), Teams: teams.New(),
+		Volumes: volumes.New(), Storage: storage.New(cfg.CollectGrace), Hosts: hosts.New(), Teams: teams.New(), Secrets: secrets.New(),
 		term: term.New(ctx, number, cfg.Config), vms: vms.New(cfg.Store.View()), work: hostwork.New(), loads: &launch.LoadFailures{},
 		sizes: sizes.New(cfg.Images.WithDefaults().Keep),
 	}
@@ -89,6 +91,7 @@ func (l *Leader) bind() {
 	l.vms.Bind(t)
 	l.work.Bind(t)
 	l.Teams.Bind(t)
+	l.Secrets.Bind(t)
 	l.Volumes.Bind(t)
 	l.sizes.Bind(t, l.loads, &l.work)
 	l.Images.Bind(t, &l.sizes, &l.work)

@@ -43,6 +43,8 @@ type RegistryLogin struct {
 	Registry  string                `json:"registry"`
 	Login     hostrpc.RegistryLogin `json:"login"`
 	UpdatedAt time.Time             `json:"updated_at"`
+	// Sealed is the whole login, encrypted, and Login then has only the username. Version 1 lacks it.
+	Sealed []byte `json:"sealed,omitempty"`
 }
 
 // PullOptions say how one build gets its image.

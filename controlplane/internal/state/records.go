@@ -350,11 +350,12 @@ type Egress struct {
 	Deny       []string `json:"deny,omitempty"`
 	// DNSServers are allowed too, if Allow holds a domain.
 	DNSServers []string `json:"dns_servers,omitempty"`
+	Forward    *Forward `json:"forward,omitempty"`
 }
 
 // IsZero reports whether there are no rules.
 func (e Egress) IsZero() bool {
-	return !e.NoInternet && len(e.Allow)+len(e.Deny)+len(e.DNSServers) == 0
+	return !e.NoInternet && len(e.Allow)+len(e.Deny)+len(e.DNSServers) == 0 && e.Forward == nil
 }
 
 // Cause says why a sandbox ended.

@@ -81,7 +81,7 @@ var (
 	// counters follow from the other tables, and are not stored.
 	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
 
-	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, dockerImages, registryLogins, hosts, keys, captures, cached, templates, formerNames, pools, formerPools, policies, sandboxes, stranded, snapshots, volumes, nodes, removals, joinTokens, backups}
+	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, dockerImages, registryLogins, secretsKeys, secrets, hosts, keys, captures, cached, templates, formerNames, pools, formerPools, policies, sandboxes, stranded, snapshots, volumes, nodes, removals, joinTokens, backups}
 )
 
 type counter struct {

@@ -48,7 +48,7 @@ func (d *daemon) report(ctx context.Context) error {
 func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
 		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, Site: d.volumes.DirID,
-		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes,
+		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes, EgressProxy: true,
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(), OtherClasses: slices.Collect(maps.Keys(d.maker.OtherDrivers)),
 	}
 	r.Hostname, _ = os.Hostname()

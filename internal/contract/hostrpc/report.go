@@ -26,6 +26,8 @@ type Report struct {
 	Fault string `json:"fault,omitempty"`
 	// Store is what the host sees of its store. If that is not the cluster's, the leader sets Fault.
 	Store StoreStatus `json:"store,omitzero"`
+	// EgressProxy says that the host can run VMs whose Egress needs the proxy.
+	EgressProxy bool `json:"egress_proxy,omitempty"`
 	// Site is the ID of the directory in which the host keeps volumes.
 	Site string `json:"site,omitempty"`
 	// Volumes is nil if the host cannot serve volumes from the store.

@@ -202,7 +202,7 @@ func (o *Owner) CaptureForOtherClass(t state.Template, selector hostrpc.Labels) 
 			from := src.Captures[0]
 			suits := func(h fleet.Status) bool {
 				_, has := need.CaptureFor(h)
-				return !has && h.Class.Arch == from.Class.Arch && h.Labels.Match(selector) && o.loads.MayCapture(src.Captures, h)
+				return !has && h.Class.Arch == from.Class.Arch && h.Suits(selector) && o.loads.MayCapture(src.Captures, h)
 			}
 			if found := slices.ContainsFunc(o.term.Fleet.Ready(), suits); !found && noHost == nil {
 				return nil

@@ -78,7 +78,7 @@ func (r *buildRun) Arch() (string, error) {
 // suits says which hosts may work for the build. An empty arch accepts any.
 func (r *buildRun) suits(arch string) func(fleet.Status) bool {
 	selector := launch.SelectorFor(r.term.View(), r.template.Team, r.lineage)
-	return func(h fleet.Status) bool { return (arch == "" || h.Class.Arch == arch) && h.Labels.Match(selector) }
+	return func(h fleet.Status) bool { return (arch == "" || h.Class.Arch == arch) && h.Suits(selector) }
 }
 
 // runOnHost waits for a host that can run the stage's guests, and then for its turn on any such host.
@@ -99,7 +99,7 @@ func (r *buildRun) host(arch string) (fleet.Status, error) {
 	selector := launch.SelectorFor(r.term.View(), r.template.Team, r.lineage)
 	host, err := r.term.AwaitHost(ctx, r.suits(arch))
 	if err != nil && len(selector) > 0 {
-		return host, fmt.Errorf("no host with the labels %s could run the build within %v", selector, hostwork.HostTimeout)
+		return host, fmt.Errorf("no host with %s could run the build within %v", selector.Wish(), hostwork.HostTimeout)
 	} else if err != nil {
 		return host, fmt.Errorf("no host could run the build within %v", hostwork.HostTimeout)
 	}

@@ -74,11 +74,11 @@ func (o *Owner) ReadLogin(host string, ref hostrpc.LoginRef) (hostrpc.RegistryLo
 	view := o.term.View()
 	stored, ok := view.Images().Login(ref.Team, ref.Registry)
 	if !ok || o.logins.given(host, ref) {
-		return stored.Login, nil
+		return o.term.Keys.OpenLogin(stored)
 	}
 	for sb := range view.SandboxesOn(host) {
 		if sb.Team == ref.Team && view.Images().LinksOf(sb.Capture).MayRead(ref.Registry) {
-			return stored.Login, nil
+			return o.term.Keys.OpenLogin(stored)
 		}
 	}
 	return hostrpc.RegistryLogin{}, rpc.Errorf(rpc.Denied, "host %s has no work of team %.100q that reads from %.200q", host, ref.Team, ref.Registry)

@@ -78,8 +78,12 @@ func (o *Owner) Duties() []func() { return []func(){o.evictRegularly} }
 
 // PutLogin stores a team's credentials for a registry.
 func (o *Owner) PutLogin(login state.RegistryLogin) (state.RegistryLogin, error) {
+	key, err := o.term.Keys.Current()
+	if err != nil {
+		return login, err
+	}
 	login.UpdatedAt = term.Now()
-	if err := o.term.Log.Apply(state.PutRegistryLogin{Login: login}); err != nil {
+	if err := o.term.Log.Apply(state.PutRegistryLogin{Login: key.SealLogin(login)}); err != nil {
 		return login, err
 	}
 	// A refusal that is kept for the next create may now be out of date.

@@ -85,7 +85,10 @@ func (o *Owner) newPull(team, ref string, login *hostrpc.RegistryLogin, progress
 	}
 	if login == nil {
 		stored, _ := o.term.View().Images().Login(team, parsed.Registry)
-		login = &stored.Login
+		login = new(hostrpc.RegistryLogin)
+		if *login, err = o.term.Keys.OpenLogin(stored); err != nil {
+			return nil, err
+		}
 	}
 	if progress == nil {
 		progress = func(string) {}

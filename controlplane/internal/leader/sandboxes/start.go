@@ -238,6 +238,8 @@ func (o *Owner) place(queue context.Context, sb *state.Sandbox, la launch.Spec) 
 		need := la.Need(o.loads, anyHost)
 		if need.Avoid = refused; la.Only == "" {
 			need.Selector = launch.SelectorOf(o.term.View(), *sb)
+		} else {
+			need.Selector = launch.ProxySelectorOf(o.term.View(), *sb)
 		}
 		spot, err := o.term.Fleet.Place(queue, need)
 		switch {
@@ -369,7 +371,7 @@ func (o *Owner) claim(src launch.Source, req CreateRequest) (state.Sandbox, erro
 		return state.Sandbox{}, errNoneWarm
 	}
 	for warm := range view.SandboxesOf(pool, state.Warm) {
-		if h := o.term.Fleet.Status(warm.Host); warm.BuildID != src.BuildID || !h.Ready() || !launch.KeepsWarm(h, pool) {
+		if h := o.term.Fleet.Status(warm.Host); warm.BuildID != src.BuildID || !h.Ready() || !launch.KeepsWarm(h, pool) || !launch.Enforces(view, h, warm, req.Settings.Egress) {
 			continue
 		}
 		// Trying the sandbox's own lock would skip one that reconciliation has locked for a moment.

@@ -32,7 +32,7 @@ type Boot struct {
 func (b Boot) String() string { return b.Name + " with " + Describe(b.Traits.Machine) }
 
 func (b Boot) suits(h fleet.Status) bool {
-	return h.Class.Arch == b.From.Class.Arch && h.Labels.Match(b.Selector) && b.fits(h)
+	return h.Class.Arch == b.From.Class.Arch && h.Suits(b.Selector) && b.fits(h)
 }
 
 // fits reports whether the host could run the size if it ran nothing else.
@@ -61,7 +61,7 @@ func (o *Owner) Check(b Boot) error {
 		case h.Gone():
 		case h.SeenAt.IsZero(): // a new leader does not know its size yet
 			return nil
-		case !h.Labels.Match(b.Selector):
+		case !h.Suits(b.Selector):
 		case b.fits(h):
 			return nil
 		case h.MemoryMiB > largest.MemoryMiB:

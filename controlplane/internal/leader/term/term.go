@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/keyring"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -53,6 +54,7 @@ type Config struct {
 	Store     *state.Store
 	Log       Log
 	Fleet     *fleet.Fleet
+	Keys      *keyring.Ring
 	Logger    *slog.Logger
 	HostTimes HostTimes
 }

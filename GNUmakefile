@@ -75,7 +75,7 @@ LAB_SYSTEMD = QUICK=1 scripts/dist.sh 0.1.0 '$(TOOLS)/dist' && WARREN_TEST_DEB='
 test-full: export WARREN_TEST_FULL := 1
 test-full: TEST_TIMEOUT := 3h
 test-full: cross test-bin
-	@scripts/deps.sh examples harnesses validators dist
+	@scripts/deps.sh examples harnesses validators browser dist
 	@status=0 lab=; \
 	if command -v firecracker >/dev/null || compgen -G "$${WARREN_ASSETS_DIR:-/var/cache/warren}/firecracker/*" >/dev/null; then \
 		{ $(RUN_LAB) ./hostd/internal/vm/vmm/... ./hostd/internal/vm/cgroup ./hostd/internal/vm/network && \
@@ -108,6 +108,7 @@ lint:
 	'$(TOOLS)/venv/bin/ruff' format --check examples e2e
 	'$(TOOLS)/venv/bin/mypy'
 	node_modules/.bin/tsc
+	node_modules/.bin/tsc --project controlplane/internal/console
 	node_modules/.bin/eslint
 
 cross:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what the named groups need and this machine lacks.
 #
-#   scripts/deps.sh build|demo|test|examples|harnesses|validators|lint|docs|dist ...
+#   scripts/deps.sh build|demo|test|examples|harnesses|validators|browser|lint|docs|dist ...
 #
 # Debian packages go on the system. Every other program is installed under .tools, or linked there
 # if the machine has a suitable one, so .tools/bin is all that a caller adds to PATH.
@@ -236,7 +236,16 @@ need_node() {
 	cp package-lock.json node_modules/.installed-lock
 }
 
-(($#)) || die "name one or more of: build demo test examples harnesses validators lint docs dist"
+# Ubuntu has Chromium only as a snap, which cannot run in the tests' network namespace.
+need_chromium() {
+	if grep -qx 'ID=debian' /etc/os-release; then
+		system chromium=chromium
+	elif ! have chromium; then
+		say "the console's tests will skip: put chromium on PATH"
+	fi
+}
+
+(($#)) || die "name one or more of: build demo test examples harnesses validators browser lint docs dist"
 need_go
 for group; do
 	case $group in
@@ -268,6 +277,11 @@ for group; do
 		want docker-compose "$compose_version" docker-compose
 		want actionlint "$actionlint_version" actionlint
 		want opentofu "$opentofu_version" tofu
+		;;
+	browser)
+		need_node
+		need_chromium
+		from_deb vim-tiny vim.tiny # a guest runs it in the console's terminal
 		;;
 	lint)
 		need_golangci

@@ -137,6 +137,7 @@ func (a *app) runDev(parent context.Context, cfg dev.Config) error {
 			env += " --data-dir " + shellQuote(cfg.DataDir)
 		}
 		_, _ = fmt.Fprintf(a.stdout, "Warren is ready at %s. To use it: eval \"$(sudo %s)\"\n", cluster.Access.Endpoint, env)
+		_, _ = fmt.Fprintf(a.stdout, "The console is at %s/console. Sign in with the WARREN_API_KEY that `sudo %s` prints.\n", cluster.Access.Endpoint, env)
 		<-ctx.Done()
 	} else if ctx.Err() == nil {
 		return errors.Join(err, cluster.Close())

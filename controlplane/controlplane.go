@@ -19,6 +19,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/api"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
+	"github.com/warren-vm/warren/controlplane/internal/console"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
 	"github.com/warren-vm/warren/internal/jsonfile"
 	"github.com/warren-vm/warren/internal/relay"
@@ -165,7 +166,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	apiConfig.Metrics, apiConfig.MaxRequests = watcher.registry, max(0, n.cfg.MaxRequests)
 	gatewayConfig := gateway.Config{Directory: directory{n}, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	routes := n.track(api.New(apiConfig))
-	apiServer := n.newServer(gateway.New(gatewayConfig, n.anywhere(routes)), apiTLS)
+	apiServer := n.newServer(gateway.New(gatewayConfig, console.New(n.anywhere(routes))), apiTLS)
 
 	clusterTLS := n.identity.ClusterTLS()
 	clusterTLS.NextProtos = []string{consensus.Protocol, "http/1.1"}

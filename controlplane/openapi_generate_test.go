@@ -44,6 +44,7 @@ var queryParameters = map[string]schema{
 	"team":       {Type: "string", Description: "A team's name."},
 	"offset":     {Type: "integer", Description: "How many lines to leave out."},
 	"wait":       {Type: "integer", Description: "How many seconds to wait for news."},
+	"window":     {Type: "string", Description: "One of 5m, 15m and 1h. The default is 15m."},
 	"rebuild":    {Type: "boolean", Description: "Builds anew even if the spec has not changed."},
 }
 

@@ -57,6 +57,8 @@ var routeCases = []routeCase{
 	{"PUT /warren/v1/teams/other {}", admin, whole},
 	{"DELETE /warren/v1/teams/<team>", admin, whole},
 	{"GET /warren/v1/whoami", user, own},
+	{"GET /warren/v1/activity", user, own},
+	{"GET /warren/v1/cluster/activity", operator, whole},
 	{`POST /warren/v1/keys {"role":"user"}`, admin, own},
 	{`POST /warren/v1/keys {"role":"admin","team":"default"}`, admin, object},
 	{"GET /warren/v1/keys", admin, own},

@@ -115,6 +115,7 @@ func (a *api) account(rt route, r request, began time.Time, status int, failure 
 		a.Logger.LogAttrs(context.Background(), level, "request", attrs...)
 	}
 	if r.audited {
+		countActivity(rt, r, elapsed, failure)
 		// Refusals are routine too, or any key could push its team's real changes out of the log.
 		r.leader.Teams.Audit(r.team, failure != nil || strings.Contains(rt.path, "/sandboxes"), e)
 	}

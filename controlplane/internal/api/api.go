@@ -102,6 +102,7 @@ func (a *api) routes() []route {
 		sandboxAPI{a}.sandboxRoutes(),
 		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(), declared.dockerRoutes(), declared.secretRoutes(),
 		cluster.accessRoutes(), cluster.clusterRoutes(), cluster.hostRoutes(),
+		cluster.activityRoutes(),
 	)
 	for i := range own {
 		own[i].path = ownPrefix + own[i].path

@@ -38,6 +38,8 @@ func fork(r request, count int, timeout time.Duration) ([]sandboxes.Child, error
 	for _, c := range children {
 		if c.Err == nil {
 			r.made(c.Sandbox.ID)
+		} else {
+			countFailedStart(r, c.Err)
 		}
 	}
 	return children, err

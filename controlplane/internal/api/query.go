@@ -11,6 +11,8 @@ import (
 
 // queryParameters lists all that each route's query may hold. A route that is not here takes none.
 var queryParameters = map[string][]string{
+	"GET /warren/v1/activity":                        {"window"},
+	"GET /warren/v1/cluster/activity":                {"window"},
 	"GET /warren/v1/audit":                           {"team", "limit", "next_token"},
 	"GET /warren/v1/docker-images":                   {"limit", "next_token"},
 	"GET /warren/v1/keys":                            {"team"},

@@ -67,6 +67,9 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // serve completes to, and proxies the request if it is let in. It has written nothing if it fails.
 func (g *gateway) serve(w http.ResponseWriter, r *http.Request, to *target) (err error) {
+	if err := refuseServiceWorker(r, *to); err != nil {
+		return err
+	}
 	if to.sandbox == "" {
 		if to.sandbox, err = g.findSigner(r); err != nil {
 			return err

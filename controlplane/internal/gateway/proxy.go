@@ -51,6 +51,7 @@ func (e *exchange) run(w http.ResponseWriter, r *http.Request) (err error) {
 		ErrorLog:      e.proxyLog,
 		ModifyResponse: func(res *http.Response) error {
 			e.body.BeforeReply()
+			confine(res.Header, e.to)
 			if e.to.agent() {
 				res.Header.Set("Access-Control-Allow-Origin", "*")
 			}

@@ -27,6 +27,8 @@ type target struct {
 	port    int
 	// owner says that the request carries the sandbox's access token.
 	owner bool
+	// ownOrigin says that the host name is the sandbox's, and not the API's.
+	ownOrigin bool
 }
 
 func (t target) agent() bool { return t.port == hostrpc.AgentPort }
@@ -36,7 +38,9 @@ func (t target) agent() bool { return t.port == hostrpc.AgentPort }
 func (g *gateway) targetOf(r *http.Request) (target, error) {
 	host := strings.TrimSuffix(strings.ToLower(withoutPort(r.Host)), ".")
 	if m := guestHost.FindStringSubmatch(host); m != nil && (g.domain == "" || m[3] == g.domain) {
-		return newTarget(m[2], m[1])
+		to, err := newTarget(m[2], m[1])
+		to.ownOrigin = true
+		return to, err
 	}
 	if id, port := r.Header.Get(headerSandboxID), r.Header.Get(headerSandboxPort); id != "" || port != "" {
 		return newTarget(id, port)

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/activity"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/keyring"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -68,7 +69,8 @@ type Term struct {
 
 type shared struct {
 	Config
-	Jobs *Jobs
+	Jobs     *Jobs
+	Activity *activity.Log
 
 	number  uint64
 	epochs  atomic.Uint64
@@ -78,7 +80,7 @@ type shared struct {
 // New returns the term with that number, which ends with ctx.
 func New(ctx context.Context, number uint64, cfg Config) Term {
 	cfg.HostTimes = HostTimes{cmp.Or(cfg.HostTimes.Lease, DefaultLease), cmp.Or(cfg.HostTimes.LostAfter, DefaultLostAfter)}
-	return Term{ctx, &shared{Config: cfg, Jobs: newJobs(ctx, cfg.Logger), number: number, garbage: make(chan struct{}, 1)}}
+	return Term{ctx, &shared{Config: cfg, Jobs: newJobs(ctx, cfg.Logger), Activity: activity.New(time.Now), number: number, garbage: make(chan struct{}, 1)}}
 }
 
 // Untraced returns the term for work that runs side by side, which has no one order of phases.

@@ -118,6 +118,7 @@ func (o *Owner) CommitEnd(sb state.Sandbox, c state.EndSandbox) error {
 	}
 	o.SetUnsynced(sb.ID, false)
 	if c.End.Cause != state.TimedOut && sb.Phase != state.Warm {
+		o.term.Activity.Failed(sb.Team, string(c.End.Cause))
 		o.term.Logger.Warn("sandbox ended", "sandbox", sb.ID, "cause", c.End.Cause, "reason", c.End.Reason)
 	}
 	if sb.HasVM() && !c.Keep.HostMayReturn && o.term.Fleet.Status(sb.Host).Expected() {

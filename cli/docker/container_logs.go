@@ -72,6 +72,15 @@ func newLogPrinter(r *engine.Request) (*logPrinter, error) {
 	return p, cmp.Or(badSince, badUntil)
 }
 
+// checkWhole fails if the guest has dropped output that was asked for. oldest is the first that it still has.
+func (p *logPrinter) checkWhole(oldest *envd.EntrypointOutput) error {
+	if oldest == nil || oldest.Offset == 0 || p.tail >= 0 || time.Unix(0, oldest.At).Before(p.since) {
+		return nil
+	}
+	return engine.Errorf(http.StatusGone, "the first %d bytes of the log are no longer kept: ask for its end with --tail, "+
+		"or attach to the container to get all of its output", oldest.Offset)
+}
+
 // print sends each line as a frame of its own, since clients read them so.
 func (p *logPrinter) print(out *envd.EntrypointOutput, to io.Writer) error {
 	at := time.Unix(0, out.At)
@@ -135,6 +144,9 @@ func (cs *containers) serveLogs(r *engine.Request, c *box) error {
 	caughtUp := false
 	err = cs.follow(ctx, c, envd.FollowRequest{Output: true}, false, func(e envd.EntrypointEvent) (bool, error) {
 		if reply == nil {
+			if err := p.checkWhole(e.Output); err != nil {
+				return true, err
+			}
 			reply = new(r.BeginOutput(c.Config.Tty))
 		}
 		switch {

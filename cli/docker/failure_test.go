@@ -270,3 +270,18 @@ func TestOptionsThatCannotBeHonouredAreRefusedBeforeAnythingIsDone(t *testing.T)
 		}
 	}
 }
+
+func TestALogWhoseStartIsLostIsNotPassedOffAsWhole(t *testing.T) {
+	f := newFakeCluster(t, client.SandboxRunning, "")
+	f.statuses(exited)
+	f.HandleFunc(envd.PathEntrypointWatch, func(w http.ResponseWriter, _ *http.Request) {
+		emit(w, envd.EntrypointOutput{At: 100e9, Offset: 500, Data: []byte("older\n")},
+			envd.EntrypointOutput{At: 200e9, Offset: 506, Data: []byte("newer\n")}, exited)
+	})
+	for _, query := range []string{"", "&tail=all", "&follow=1", "&since=50"} {
+		wantReply(t, f.begin("GET", "/containers/ID/logs?stdout=1"+query), "410 ", "first 500 bytes", "--tail")
+	}
+	for _, query := range []string{"&tail=5", "&since=150"} {
+		wantReply(t, f.begin("GET", "/containers/ID/logs?stdout=1"+query), "200 ", "newer")
+	}
+}

@@ -25,14 +25,10 @@ func (v *VM) Connect(ctx context.Context, address string) (net.Conn, error) {
 
 func askToConnect(conn net.Conn, address string) error {
 	const maxReplyBytes = 4096
-	req := &http.Request{
-		Method: http.MethodGet, Host: "guest", URL: &url.URL{Path: agentapi.ConnectPath, RawQuery: url.Values{"address": {address}}.Encode()},
-		Header: http.Header{agentapi.ControlHeader: {"1"}, "Connection": {"Upgrade"}, "Upgrade": {"tcp"}},
-	}
-	if err := req.Write(conn); err != nil {
+	if err := sendUpgrade(conn, agentapi.ConnectPath, url.Values{"address": {address}}); err != nil {
 		return err
 	}
-	res, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxReplyBytes)), req)
+	res, err := http.ReadResponse(bufio.NewReader(io.LimitReader(conn, maxReplyBytes)), nil)
 	if err != nil {
 		return err
 	}

@@ -4,9 +4,11 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
+	"net/http"
+	"net/url"
+	"strconv"
 	"syscall"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
@@ -44,10 +46,17 @@ func handshake(ctx context.Context, conn net.Conn, exchange func() error) (net.C
 	return conn, nil
 }
 
+// sendUpgrade asks the agent to join conn to another connection.
+func sendUpgrade(conn net.Conn, path string, query url.Values) error {
+	req := &http.Request{
+		Method: http.MethodGet, Host: "guest", URL: &url.URL{Path: path, RawQuery: query.Encode()},
+		Header: http.Header{agentapi.ControlHeader: {"1"}, "Connection": {"Upgrade"}, "Upgrade": {"tcp"}},
+	}
+	return req.Write(conn)
+}
+
 func upgrade(conn net.Conn, port int) error {
-	_, err := fmt.Fprintf(conn, "GET %s?port=%d HTTP/1.1\r\nHost: guest\r\n%s: 1\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n",
-		agentapi.DialPath, port, agentapi.ControlHeader)
-	if err != nil {
+	if err := sendUpgrade(conn, agentapi.DialPath, url.Values{"port": {strconv.Itoa(port)}}); err != nil {
 		return err
 	}
 	// One byte at a time, since what follows the header belongs to the caller.

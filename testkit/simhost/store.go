@@ -1,11 +1,10 @@
 package simhost
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 	"sync"
-	"time"
+	"sync/atomic"
 
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
@@ -17,16 +16,18 @@ type image struct {
 	diskOnly     bool
 }
 
-// Store holds durable captures, one object each. The zero value is empty.
+// Store holds durable captures. To collection each is a manifest and layers of its own. The zero value is empty.
 type Store struct {
 	mu     sync.Mutex
-	images map[string]image
+	images map[string]*image
+	// objects holds the ledger, and the layers of the captures whose manifests have been deleted.
+	objects map[string][]byte
 	// id and collector are the store's own records.
 	id, collector string
 	probes        map[string]bool
-	// condemned has the time at which each capture was first found unreferenced.
-	condemned map[string]time.Time
-	full      bool
+	// due says that the last sweep kept something for its grace period.
+	due, full bool
+	requests  atomic.Int64
 	// registry maps references to what is Published.
 	registry sync.Map
 	volumes  volumes
@@ -35,15 +36,17 @@ type Store struct {
 func (s *Store) get(id string) (image, bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	img, ok := s.images[id]
-	return img, ok
+	if img := s.images[id]; img != nil {
+		return *img, true
+	}
+	return image{}, false
 }
 
-func (s *Store) put(id string, img image) {
+func (s *Store) put(id string, img *image) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.images == nil {
-		s.images = map[string]image{}
+		s.images = map[string]*image{}
 	}
 	s.images[id] = img
 }
@@ -52,12 +55,17 @@ func (s *Store) put(id string, img image) {
 func (s *Store) Clone() *Store {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return &Store{images: maps.Clone(s.images), id: s.id, collector: s.collector}
+	return &Store{images: maps.Clone(s.images), objects: maps.Clone(s.objects), id: s.id, collector: s.collector}
 }
 
-// Copy stores a capture under another ID too.
+// Copy stores a capture under another ID too. The copy takes no memory but for that ID.
 func (s *Store) Copy(from, to string) {
-	img, _ := s.get(from)
+	s.mu.Lock()
+	img := s.images[from]
+	s.mu.Unlock()
+	if img == nil {
+		img = &image{}
+	}
 	s.put(to, img)
 }
 
@@ -88,27 +96,9 @@ func (s *Store) SetFull(full bool) {
 	s.full = full
 }
 
-// Condemned lists the captures that the last sweep kept for their grace period.
-func (s *Store) Condemned() []string {
+// InGracePeriod reports whether the last sweep kept something for its grace period.
+func (s *Store) InGracePeriod() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.Sorted(maps.Keys(s.condemned))
-}
-
-// sweep deletes the garbage whose grace period is over.
-func (s *Store) sweep(garbage []string, req hostrpc.SweepRequest) (result hostrpc.SweepResult) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	before := s.condemned
-	s.condemned = map[string]time.Time{}
-	for _, id := range garbage {
-		since := cmp.Or(before[id], req.Now)
-		if due := since.Add(req.Grace); req.Grace == 0 || !due.After(req.Now) {
-			delete(s.images, id)
-			result.Objects++
-		} else if s.condemned[id] = since; result.Due.IsZero() || due.Before(result.Due) {
-			result.Due = due
-		}
-	}
-	return result
+	return s.due
 }

@@ -56,6 +56,7 @@ func (c MarkDurable) apply(tx *tx) error {
 		if capture, ok := tx.view().Capture(id); ok && !capture.Lost {
 			capture.Holder = ""
 			captures.put(tx.txn, capture)
+			tx.stored = append(tx.stored, id)
 			tx.advanceFallbacks(capture)
 		}
 	}

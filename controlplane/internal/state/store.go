@@ -7,6 +7,7 @@
 package state
 
 import (
+	"sync"
 	"sync/atomic"
 
 	"github.com/warren-vm/warren/internal/await"
@@ -17,6 +18,10 @@ type Store struct {
 	db       atomic.Pointer[txn]
 	released chan struct{}
 	changed  await.Signal
+
+	// watching is held while a version is published, so that watch has exactly the changes up to db.
+	watching sync.Mutex
+	watch    *CaptureWatch
 }
 
 // NewStore returns an empty store.
@@ -47,7 +52,8 @@ func (s *Store) Released() <-chan struct{} { return s.released }
 
 // Apply runs one command. Only Raft calls it, in the order of the log.
 func (s *Store) Apply(c Command) error {
-	tx := &tx{txn: s.db.Load().next()}
+	before := s.db.Load()
+	tx := &tx{txn: before.next()}
 	if err := c.apply(tx); err != nil {
 		return err
 	}
@@ -55,7 +61,10 @@ func (s *Store) Apply(c Command) error {
 		return err
 	}
 	released := tx.releaseCaptures()
+	s.watching.Lock()
+	s.watch.note(before, tx)
 	s.db.Store(tx.txn.seal())
+	s.watching.Unlock()
 	if released {
 		await.Nudge(s.released)
 	}

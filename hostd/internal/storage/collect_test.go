@@ -6,10 +6,12 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/testkit/ensure"
@@ -49,37 +51,75 @@ func TestForgottenCaptureUploadsOnlyWhatOthersUse(t *testing.T) {
 	h.wantEmpty()
 }
 
-func TestSweepDeletesOnlyWhatItListedAndCanJudge(t *testing.T) {
+func TestSweepDeletesOnlyWhatItCanJudge(t *testing.T) {
 	t.Parallel()
 	h := startHost(t)
 	root, garbage := h.template(), h.waitDurable(h.importDisk(noise(1, mib)))
 	h.forget(garbage)
 	foreign := filepath.Join(h.config.Store, "layers", "README")
 	ensure.NoError(t, os.WriteFile(foreign, []byte("not ours"), 0o600))
-	before := files(h.config.Store)
-	_, err := collect(func() []string { return []string{root.id, "missing"} }, h)
-	ensure.Error(t, err, rpc.Damaged, "deleted nothing")
-	if !maps.Equal(files(h.config.Store), before) {
-		t.Error("a failed sweep changed the store")
+	// Nothing but its manifest says which layers a capture of the first release has.
+	h.restartCold()
+	manifest, aside := filepath.Join(h.config.Store, "captures", root.id), filepath.Join(t.TempDir(), "aside")
+	ensure.NoError(t, os.Rename(manifest, aside))
+	if result := h.collect(root); result.Objects != 1 || !strings.Contains(result.Unreadable, root.id) {
+		t.Errorf("with a manifest missing, Sweep gave %+v", result)
 	}
+	ensure.NoError(t, os.Rename(aside, manifest))
 
-	first, second := hostrpc.Collection{ID: "first"}, hostrpc.Collection{ID: "second"}
-	call(h, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: first})
-	fails(h, hostrpc.Sweep, hostrpc.SweepRequest{Collection: first}, rpc.Conflict, "not the sweeper")
-	call(h, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: second, Sweeper: true})
-	fails(h, hostrpc.Pins, first, rpc.NotFound, "not under way")
+	call(h, hostrpc.BeginCollection, hostrpc.Collection{ID: "first"})
+	call(h, hostrpc.BeginCollection, hostrpc.Collection{ID: "second"})
+	fails(h, hostrpc.Pins, hostrpc.Collection{ID: "first"}, rpc.NotFound, "not under way")
+	call(h, hostrpc.OpenLedger, "session")
+	fails(h, hostrpc.Sweep, hostrpc.SweepRequest{LedgerStep: hostrpc.LedgerStep{Session: "session", Number: 2}}, rpc.NotFound, "not the next")
 
 	other := startHost(t, sharing(h))
-	late := other.waitDurable(other.importDisk(noise(2, mib)))
-	pins := call(h, hostrpc.Pins, second)
-	v := h.restore(root) // after its pins were read
-	result := call(h, hostrpc.Sweep, hostrpc.SweepRequest{Collection: second, Pins: pins})
-	if result.Objects < 3 || result.Bytes < mib {
+	var late *snapshot
+	l := leader{hosts: []*host{h}, roots: only(root), between: func() { late = other.waitDurable(other.importDisk(noise(2, mib))) }}
+	if result := ensure.Value(l.pass(0)); result.Objects != 2 || result.Bytes < mib {
 		t.Errorf("Sweep gave %+v", result)
 	}
+	// The ledger now knows the root's layers.
+	ensure.NoError(t, os.Rename(manifest, aside))
+	if result := h.collect(root, late); result.Objects > 0 || result.Unreadable != "" {
+		t.Errorf("with a known manifest missing, Sweep gave %+v", result)
+	}
+	ensure.NoError(t, os.Rename(aside, manifest))
 	h.verify(root, late)
-	v.wantFiles()
 	ensure.NoError(t, os.Remove(foreign))
+}
+
+func TestPassesWithoutAnAuditFreeAllThatWasReleasedOrNeverRecorded(t *testing.T) {
+	t.Parallel()
+	sweeper := startHost(t)
+	h := startHost(t, sharing(sweeper))
+	template := sweeper.template()
+	roots := []*snapshot{template}
+	c := collection.Collector{Cluster: &leader{hosts: []*host{sweeper, h}, roots: func() []string { return ids(roots) }}}
+	pass := func() hostrpc.SweepResult {
+		return ensure.Value(c.Pass(t.Context(), collection.Options{Sweeper: "0"})).SweepResult
+	}
+	pass()
+	unreported := filepath.Join(h.config.Store, "captures", "unreported")
+	ensure.NoError(t, os.WriteFile(unreported, []byte("only an audit finds this"), 0o600))
+
+	recorded, large := h.waitDurable(h.restore(template).pause()), h.waitDurable(h.importDisk(noise(1, 9*mib)))
+	h.waitDurable(h.restore(recorded).pause()) // which is never recorded
+	roots = append(roots, recorded, large)
+	pass()
+	h.forgetAll()
+	if result := pass(); result.Objects == 0 {
+		t.Error("the capture that was never recorded stays")
+	}
+	h.verify(template, recorded, large)
+	roots = nil
+	if result := pass(); result.Bytes < 9*mib {
+		t.Errorf("Sweep gave %+v", result)
+	}
+	ensure.NoError(t, os.Remove(unreported))
+	if left := files(h.config.Store); len(left) != 1 {
+		t.Errorf("the store still has %v", left)
+	}
 }
 
 func TestCollectionRacesAttachesAndUploads(t *testing.T) {

@@ -8,11 +8,15 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"iter"
 	"log"
+	"maps"
 	"os"
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -21,6 +25,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
+	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/crashpoint"
@@ -231,24 +236,56 @@ func ids(captures []*snapshot) []string {
 	return list
 }
 
-// collect runs the four steps of a collection, with the first host as the sweeper.
-func collect(roots func() []string, hosts ...*host) (result hostrpc.SweepResult, err error) {
-	req := hostrpc.SweepRequest{Collection: hostrpc.Collection{ID: newID()}}
-	for i, h := range hosts {
-		if _, err := try(h, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: req.Collection, Sweeper: i == 0}); err != nil {
-			return result, err
-		}
+// leader stands for the control plane in a collection.
+type leader struct {
+	hosts []*host
+	roots func() []string
+	now   time.Time
+	lost  map[string]time.Time
+	// between, unless it is nil, is called in the middle of a pass.
+	between func()
+	told    []string
+}
+
+func (l *leader) Client(host string) rpc.Client {
+	return l.hosts[ensure.Value(strconv.Atoi(host))].client
+}
+
+func (l *leader) Reachable() (names []string) {
+	for i := range l.hosts {
+		names = append(names, strconv.Itoa(i))
 	}
-	req.Roots = roots()
-	for _, h := range hosts {
-		pins, err := try(h, hostrpc.Pins, req.Collection)
-		if err != nil {
-			return result, err
-		}
-		req.Pins.Captures = append(req.Pins.Captures, pins.Captures...)
-		req.Pins.Layers = append(req.Pins.Layers, pins.Layers...)
+	return names
+}
+
+func (l *leader) Roots() iter.Seq[string] {
+	l.told = l.roots()
+	return slices.Values(l.told)
+}
+
+func (l *leader) Read(map[string]bool) (collection.Reading, error) {
+	if l.between != nil {
+		l.between()
 	}
-	return try(hosts[0], hostrpc.Sweep, req)
+	roots := l.roots()
+	released := slices.DeleteFunc(slices.Clone(l.told), func(id string) bool { return slices.Contains(roots, id) })
+	l.told = roots
+	return collection.Reading{Roots: roots, Released: released, Lost: l.lost}, nil
+}
+
+func (l *leader) Now() time.Time { return cmp.Or(l.now, time.Now()) }
+
+// pass audits and sweeps in a new session, with the first host as the sweeper.
+func (l *leader) pass(grace time.Duration) (hostrpc.SweepResult, error) {
+	c := collection.Collector{Cluster: l}
+	result, err := c.Pass(context.Background(), collection.Options{Sweeper: "0", Grace: grace, Audit: true})
+	return result.SweepResult, errors.Join(append(slices.Collect(maps.Values(result.Silent)), err, result.AuditErr)...)
+}
+
+func only(roots ...*snapshot) func() []string { return func() []string { return ids(roots) } }
+
+func collect(roots func() []string, hosts ...*host) (hostrpc.SweepResult, error) {
+	return (&leader{hosts: hosts, roots: roots}).pass(0)
 }
 
 func (h *host) collect(roots ...*snapshot) hostrpc.SweepResult {

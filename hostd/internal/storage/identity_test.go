@@ -39,9 +39,9 @@ func (h *host) awaitDurable(c *snapshot) {
 // sweep is a collection by one host, at a time of the test's choice, with an hour's grace.
 func (h *host) sweep(now time.Time, roots ...*snapshot) hostrpc.SweepResult {
 	h.t.Helper()
-	pass := hostrpc.Collection{ID: newID()}
-	call(h, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: pass, Sweeper: true})
-	return call(h, hostrpc.Sweep, hostrpc.SweepRequest{Collection: pass, Roots: ids(roots), Grace: time.Hour, Now: now})
+	result, err := (&leader{hosts: []*host{h}, roots: only(roots...), now: now}).pass(time.Hour)
+	ensure.NoError(h.t, err)
+	return result
 }
 
 func TestAnotherStoreIsAnOutage(t *testing.T) {
@@ -62,7 +62,7 @@ func TestAnotherStoreIsAnOutage(t *testing.T) {
 	fails(h, hostrpc.WaitDurable, hostrpc.CaptureRef{Capture: first.id}, rpc.Unavailable, why)
 	fails(h, hostrpc.Verify, hostrpc.CaptureList{Captures: []string{first.id}}, rpc.Unavailable, why)
 	fails(h, storageapi.Describe, hostrpc.CaptureRef{Capture: "elsewhere"}, rpc.Unavailable, why)
-	fails(h, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Sweeper: true}, rpc.Unavailable, why)
+	fails(h, hostrpc.OpenLedger, "session", rpc.Unavailable, why)
 	h.wantDoctor(hostcheck.Fail, why)
 	h.stop()
 	h.wantDoctor(hostcheck.OK, "none is in use")
@@ -137,14 +137,12 @@ func TestOnlyTheStoresCollectorDeletes(t *testing.T) {
 	cluster.Collector = "restored"
 	call(restored, hostrpc.SetClusterStore, cluster)
 	restored.restartCold()
-	pass := hostrpc.BeginCollectionRequest{Collection: hostrpc.Collection{ID: "pass"}, Sweeper: true}
-	fails(restored, hostrpc.BeginCollection, pass, rpc.Conflict, "may not delete")
+	fails(restored, hostrpc.OpenLedger, "session", rpc.Conflict, "may not delete")
 
 	// The confirmation comes in the middle of the former cluster's pass.
-	call(live, hostrpc.BeginCollection, pass)
-	call(restored, hostrpc.SetCollector, cluster)
-	fails(live, hostrpc.Sweep, hostrpc.SweepRequest{Collection: pass.Collection}, rpc.Conflict, "may not delete")
-	fails(live, hostrpc.BeginCollection, pass, rpc.Conflict, "may not delete")
+	former := leader{hosts: []*host{live}, roots: only(), between: func() { call(restored, hostrpc.SetCollector, cluster) }}
+	ensure.Error(t, ensure.ErrorOf(former.pass(0)), rpc.Conflict, "may not delete")
+	fails(live, hostrpc.OpenLedger, "session", rpc.Conflict, "may not delete")
 	live.wantCapture(garbage)
 
 	if result := restored.sweep(start.Add(2 * time.Hour)); result.Objects > 0 {
@@ -179,7 +177,8 @@ func TestGracePeriodCountsFromTheFirstSweepOfAnyHost(t *testing.T) {
 	other.verify(spared)
 	fails(other, storageapi.Describe, hostrpc.CaptureRef{Capture: garbage.id}, rpc.Damaged, garbage.id)
 
-	ensure.NoError(t, os.WriteFile(filepath.Join(h.config.Store, "condemned.json"), []byte("damaged"), 0o600))
+	segments := ensure.Value(filepath.Glob(filepath.Join(h.config.Store, "ledger", "*")))
+	ensure.NoError(t, os.WriteFile(segments[0], []byte("damaged"), 0o600))
 	wantSweep(other, 200, 0, 260)
 	h.wantEmpty()
 }

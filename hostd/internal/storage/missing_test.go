@@ -50,9 +50,11 @@ func TestSweepsKeepWhatALostHostMayHaveUploaded(t *testing.T) {
 	}
 	start := time.Now()
 	sweep := func(hour int, grace time.Duration, lostAt ...time.Time) hostrpc.SweepResult {
-		pass := hostrpc.Collection{ID: newID()}
-		call(h, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: pass, Sweeper: true})
-		return call(h, hostrpc.Sweep, hostrpc.SweepRequest{Collection: pass, Grace: grace, Now: start.Add(time.Duration(hour) * time.Hour), HostsLostAt: lostAt})
+		l := leader{hosts: []*host{h}, roots: only(), now: start.Add(time.Duration(hour) * time.Hour), lost: map[string]time.Time{}}
+		for _, at := range lostAt {
+			l.lost["lost"] = at
+		}
+		return ensure.Value(l.pass(grace))
 	}
 	garbage(1)
 	sweep(0, time.Hour)

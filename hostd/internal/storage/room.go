@@ -7,8 +7,6 @@ import (
 	"net/http"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/warren-vm/warren/hostd/internal/storage/capture"
 	"github.com/warren-vm/warren/hostd/internal/storage/diskroom"
 	"github.com/warren-vm/warren/hostd/internal/storage/layered"
@@ -96,17 +94,10 @@ func newLargeStack(ctx context.Context, st *storage, pin *capture.Pin, bytes int
 
 func (st *storage) governDisk(s *server) (err error) {
 	st.disk, err = diskroom.Open(diskroom.Config{
-		Dir: s.dir, HoldsStore: sameFileSystem(s.dir, st.cfg.Store),
+		Dir: s.dir, HoldsStore: st.sharesDisk,
 		Cache: st.cache, Library: st.Library(), Pool: st.Pool(), Changed: s.changed, Logger: s.cfg.Logger,
 	})
 	return err
-}
-
-// sameFileSystem reports whether two paths are on one file system. It is false if either does not exist, as for a bucket's
-// URL.
-func sameFileSystem(a, b string) bool {
-	var statA, statB unix.Stat_t
-	return unix.Stat(a, &statA) == nil && unix.Stat(b, &statB) == nil && statA.Dev == statB.Dev
 }
 
 func (s *server) roomRoutes(mux *http.ServeMux) {

@@ -33,6 +33,7 @@ func (s *server) routes() http.Handler {
 	s.slotRoutes(mux)
 	s.roomRoutes(mux)
 	s.storedDataRoutes(mux)
+	s.collectionRoutes(mux)
 	s.identityRoutes(mux)
 	s.objectRoutes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -107,11 +108,24 @@ func (s *server) storedDataRoutes(mux *http.ServeMux) {
 		}
 		return st.Verify(ctx, req.Captures)
 	})
-	command(s, mux, hostrpc.BeginCollection, func(ctx context.Context, st *storage, req hostrpc.BeginCollectionRequest) error {
-		return st.BeginCollection(ctx, req.ID, req.Sweeper)
+}
+
+func (s *server) collectionRoutes(mux *http.ServeMux) {
+	command(s, mux, hostrpc.BeginCollection, func(_ context.Context, st *storage, req hostrpc.Collection) error {
+		st.BeginCollection(req.ID)
+		return nil
 	})
 	query(s, mux, hostrpc.Pins, func(_ context.Context, st *storage, req hostrpc.Collection) (hostrpc.PinList, error) {
 		return st.Pins(req.ID)
+	})
+	query(s, mux, hostrpc.OpenLedger, func(ctx context.Context, st *storage, session string) (hostrpc.OpenLedgerReply, error) {
+		return st.OpenLedger(ctx, session)
+	})
+	command(s, mux, hostrpc.UpdateLedger, func(_ context.Context, st *storage, req hostrpc.LedgerUpdate) error {
+		return st.Sweeper.Update(req)
+	})
+	command(s, mux, hostrpc.Audit, func(ctx context.Context, st *storage, req hostrpc.AuditRequest) error {
+		return st.Sweeper.Audit(ctx, req)
 	})
 	query(s, mux, hostrpc.Sweep, func(ctx context.Context, st *storage, req hostrpc.SweepRequest) (hostrpc.SweepResult, error) {
 		return st.Sweep(ctx, req)

@@ -117,7 +117,9 @@ func (s *server) configure(ctx context.Context, cfg storageapi.Config) (err erro
 	if err := s.claim(ctx, st); err != nil {
 		return err
 	}
-	st.sharesDisk = sameFileSystem(cfg.Store, s.dir)
+	if st.sharesDisk, err = st.store.SharesFileSystem(ctx, s.dir); err != nil {
+		return err
+	}
 	if st.cache, err = cache.Open(filepath.Join(s.dir, "cache"), cfg.CacheBytes); err != nil {
 		return err
 	}

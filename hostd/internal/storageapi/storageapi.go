@@ -1,7 +1,7 @@
 // Package storageapi is the contract between hostd and the storage server, over a Unix socket.
 //
-// The server also serves hostrpc's methods for stored data (WaitDurable, Forget, Verify,
-// BeginCollection, Pins and Sweep) under their own paths, and hostd passes those calls on.
+// The server also serves hostrpc's methods for stored data (WaitDurable, Forget, Verify
+// and those of collection) under their own paths, and hostd passes those calls on.
 //
 // Slots live as long as the server's process. Committed captures survive its crash.
 package storageapi

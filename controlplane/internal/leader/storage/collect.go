@@ -4,19 +4,18 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
-	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/await"
+	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
-	"github.com/warren-vm/warren/internal/crashpoint"
 )
 
 const (
@@ -24,8 +23,10 @@ const (
 	collectDelay    = 2 * time.Second
 	collectInterval = 10 * time.Minute
 	// idleFactor is the wait after a pass, as a multiple of its length, so that a cluster that
-	// deletes all the time does not list its store all the time.
+	// deletes all the time does not ask its hosts all the time.
 	idleFactor = 20
+	// unansweredDelay is the wait for the next pass, after one that has kept something for a silent host.
+	unansweredDelay = 30 * time.Second
 	// forgetTimeout is how long a requested pass waits for hosts to release what was just deleted.
 	forgetTimeout = 5 * time.Second
 )
@@ -43,6 +44,7 @@ func (o *Owner) gracePeriod() time.Duration {
 
 // collectRegularly is the duty that collects after deletes, at the start of a term, and on a timer.
 func (o *Owner) collectRegularly() {
+	defer o.term.Store.EndWatch(&o.watch)
 	if o.term.View().Unconfirmed() {
 		o.term.Logger.Warn(errUnconfirmed.Error())
 		_ = o.term.Await(o.term.Ctx, func(view state.View) bool { return !view.Unconfirmed() }) // or the term is over
@@ -59,7 +61,7 @@ func (o *Owner) collectRegularly() {
 			}
 		}
 		began := time.Now()
-		result, err := o.collect(o.term.Ctx, o.gracePeriod())
+		result, err := o.collect(o.term.Ctx, o.gracePeriod(), false)
 		o.keeping.Store(!result.Due.IsZero())
 		earliest := time.Now().Add(min(idleFactor*time.Since(began), collectInterval))
 		if err != nil {
@@ -76,17 +78,24 @@ func (o *Owner) collectRegularly() {
 			continue
 		}
 		o.term.Logger.Debug("collected garbage", "objects", result.Objects, "bytes", result.Bytes)
+		if err := incomplete(result); err != nil {
+			o.term.Logger.Warn(err.Error())
+		}
+		interval := collectInterval
+		if result.Unanswered > 0 {
+			interval = unansweredDelay
+		}
 		select {
 		case <-o.term.Store.Released():
 		case <-o.term.Garbage():
-		case <-time.After(time.Until(term.Soonest(result.Due, time.Now().Add(collectInterval)))):
+		case <-time.After(time.Until(term.Soonest(result.Due, time.Now().Add(interval)))):
 		case <-o.term.Ctx.Done():
 		}
 		delay, retry = max(collectDelay, time.Until(earliest)), collectDelay
 	}
 }
 
-// Collect deletes from the store what nothing refers to, now, without a grace period.
+// Collect audits the store, and deletes what nothing refers to, now, without a grace period.
 func (o *Owner) Collect(ctx context.Context) (hostrpc.SweepResult, error) {
 	var forgetting []*term.Job
 	view := o.term.View()
@@ -103,11 +112,12 @@ func (o *Owner) Collect(ctx context.Context) (hostrpc.SweepResult, error) {
 		case <-limited.Done():
 		}
 	}
-	return o.collect(ctx, 0)
+	result, err := o.collect(ctx, 0, true)
+	return result.SweepResult, cmp.Or(err, incomplete(result))
 }
 
-// collect makes one pass, in the four steps of hostrpc.Collection.
-func (o *Owner) collect(ctx context.Context, grace time.Duration) (result hostrpc.SweepResult, err error) {
+// collect makes one pass, for captures and for volumes.
+func (o *Owner) collect(ctx context.Context, grace time.Duration, audit bool) (result collection.Result, err error) {
 	if o.term.View().Unconfirmed() {
 		return result, errUnconfirmed
 	}
@@ -116,79 +126,39 @@ func (o *Owner) collect(ctx context.Context, grace time.Duration) (result hostrp
 		return result, err
 	}
 	defer release()
-	sweeper, err := o.hostWithStore(ctx)
-	if err != nil {
-		return result, err
+	// A new sweeper has to read the ledger, so the last one stays for as long as it can.
+	sweeper := o.collector.Sweeper()
+	if sweeper == "" || !o.term.Fleet.Status(sweeper).Ready() {
+		if sweeper, err = o.hostWithStore(ctx); err != nil {
+			return result, err
+		}
 	}
 	ofVolumes, volumesErr := o.volumes.Sweep(grace)
-	defer func() { result, err = result.Plus(ofVolumes), cmp.Or(err, volumesErr) }()
-	var hosts []string
-	for h := range o.term.View().Hosts().All() {
-		if o.term.Fleet.Status(h.ID).Up() {
-			hosts = append(hosts, h.ID)
-		}
+	o.collector.Cluster = cluster{o}
+	result, err = o.collector.Pass(o.term.Ctx, collection.Options{Sweeper: sweeper, Grace: grace, Audit: audit})
+	result.SweepResult = result.Plus(ofVolumes)
+	if err != nil && !errors.Is(err, rpc.Conflict) {
+		err = term.HostError("sweep the store", sweeper, err)
 	}
-	if err := o.checkAbsentHosts(o.term.View(), hosts); err != nil {
-		return result, err
+	if result.Unsaved != "" {
+		o.term.Logger.Warn("collection's ledger is out of date in the store", "error", result.Unsaved)
 	}
-	pass := hostrpc.Collection{ID: ids.NewToken()}
-	if err := term.EachHost(hosts, "begin the collection", func(host string) error {
-		_, err := term.CallOnce(o.term, host, hostrpc.BeginCollection, hostrpc.BeginCollectionRequest{Collection: pass, Sweeper: host == sweeper})
-		return err
-	}); err != nil {
-		return result, err
-	}
-	crashpoint.Reach("collect-begun")
-
-	if err := o.term.Log.Barrier(); err != nil {
-		return result, err
-	}
-	view := o.term.View()
-	if err := o.checkAbsentHosts(view, hosts); err != nil {
-		return result, err
-	}
-	sweep := hostrpc.SweepRequest{Collection: pass, Roots: view.WithBackedUp(durableCaptures(view)), Grace: grace, Now: term.Now(), HostsLostAt: lossTimes(view)}
-	crashpoint.Reach("collect-marked")
-
-	var mu sync.Mutex
-	if err := term.EachHost(hosts, "list what is in use", func(host string) error {
-		pins, err := term.CallOnce(o.term, host, hostrpc.Pins, pass)
-		mu.Lock()
-		defer mu.Unlock()
-		sweep.Pins.Captures = append(sweep.Pins.Captures, pins.Captures...)
-		sweep.Pins.Layers = append(sweep.Pins.Layers, pins.Layers...)
-		return err
-	}); err != nil {
-		return result, err
-	}
-	crashpoint.Reach("collect-pinned")
-
-	if result, err = term.CallOnce(o.term, sweeper, hostrpc.Sweep, sweep); errors.Is(err, rpc.Conflict) {
-		return result, err
-	} else if err != nil {
-		return result, term.HostError("sweep the store", sweeper, err)
-	}
-	return result, nil
+	return result, cmp.Or(err, volumesErr)
 }
 
-// checkAbsentHosts lets a pass go on without a host only if that is silent and has nothing that
-// Raft could ever want.
-func (o *Owner) checkAbsentHosts(view state.View, present []string) error {
-	for h := range view.Hosts().All() {
-		if !slices.Contains(present, h.ID) && (o.term.Fleet.Status(h.ID).Up() || view.Hosts().InUse(h.ID) || o.work.Busy(h.ID)) {
-			return rpc.Errorf(rpc.Unavailable, "host %s (%s) may be using stored data, and was not there to say which", h.ID, h.Hostname)
-		}
+// incomplete returns an error if a pass has kept, or failed to look for, what might have been deleted.
+func incomplete(r collection.Result) error {
+	switch deleted := fmt.Sprintf("collection deleted %d objects", r.Objects); {
+	case r.AuditErr != nil:
+		return rpc.Errorf(rpc.Unavailable, "%s, and could not look through the whole store: %v", deleted, r.AuditErr)
+	case r.Unreadable != "":
+		return rpc.Errorf(rpc.Damaged, "%s, and keeps older layers because %s; put its manifest back, or delete what `warren cluster verify` names", deleted, r.Unreadable)
+	case r.Unanswered > 0 && len(r.Silent) > 0:
+		host := slices.Min(slices.Collect(maps.Keys(r.Silent)))
+		return rpc.Errorf(rpc.Unavailable, "%s, and keeps %d captures and layers because host %s may be using stored data, and was not there to say which: %v",
+			deleted, r.Unanswered, host, r.Silent[host])
 	}
 	return nil
-}
-
-// lossTimes returns when each host was lost that has something to hand in.
-func lossTimes(view state.View) []time.Time {
-	lostAt := map[string]time.Time{}
-	for s := range view.Hosts().AllStranded() {
-		lostAt[s.Host] = term.Latest(lostAt[s.Host], s.LostAt)
-	}
-	return slices.Collect(maps.Values(lostAt))
 }
 
 func durableCaptures(view state.View) []string {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
@@ -42,6 +43,10 @@ type Owner struct {
 type shared struct {
 	// collecting is a slot that one pass holds. It and adopting are never held together.
 	collecting chan struct{}
+	// collector, watch and backups belong to the pass that holds it. backups has the IDs of those that it last saw.
+	collector collection.Collector
+	watch     state.CaptureWatch
+	backups   []string
 	// grace is how long regular passes keep what they have found unreferenced.
 	grace time.Duration
 	// keeping says that the last pass kept something, and a full store has not asked for another since.

@@ -200,7 +200,7 @@ func (mgr *Manager) unload(id string) {
 	delete(mgr.loaded, id)
 }
 
-// expire unloads idle captures and drops an abandoned collection, until Close.
+// expire unloads idle captures and drops an abandoned collection or ledger, until Close.
 func (mgr *Manager) expire() {
 	for await.Sleep(mgr.ctx, time.Minute) {
 		mgr.mu.Lock()
@@ -214,5 +214,6 @@ func (mgr *Manager) expire() {
 			mgr.collection = nil
 		}
 		mgr.mu.Unlock()
+		mgr.Sweeper.CloseIfIdle(keepLedgerFor)
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 	"github.com/warren-vm/warren/hostd/internal/storage/layered"
 	"github.com/warren-vm/warren/hostd/internal/storage/store"
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
@@ -48,6 +49,9 @@ type Config struct {
 
 // Manager holds this host's captures. It is safe for concurrent use.
 type Manager struct {
+	// Sweeper has a ledger while this host is the sweeper.
+	Sweeper ledger.Sweeper
+
 	cfg  Config
 	dir  string
 	lib  *layer.Library
@@ -65,7 +69,8 @@ type Manager struct {
 	loaded     map[string]*loadedCapture
 	pins       map[*Pin]bool
 	collection *collection
-	condemned  map[string]bool // the captures of the last sweep
+	condemned  map[string]bool // the captures that the last sweep has deleted
+	written    written
 
 	workingSets map[layer.ID]*WorkingSet
 }
@@ -90,7 +95,7 @@ func Open(cfg Config) (*Manager, error) {
 	}
 	lib, local, err := layer.OpenLibrary(layer.Config{
 		Dir: filepath.Join(cfg.Dir, "layers"), Store: cfg.Store, Cache: cfg.Cache,
-		BootID: cfg.BootID, Pacer: cfg.Pacer, Logger: cfg.Logger, OpenRemote: cfg.OpenRemote,
+		BootID: cfg.BootID, Pacer: cfg.Pacer, Logger: cfg.Logger, OpenRemote: cfg.OpenRemote, Uploading: mgr.noteLayerUpload,
 	}, wanted)
 	if err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 	"github.com/warren-vm/warren/hostd/internal/storage/layered"
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -25,7 +26,7 @@ const (
 )
 
 const (
-	folder = "captures/"
+	folder = ledger.CaptureFolder
 	// header is a manifest's first line: the format's version, and the SHA-256 of the rest.
 	header = "warren-capture 1 %x"
 )
@@ -38,6 +39,9 @@ type Manifest struct {
 	Memory Chain           `json:"memory,omitzero"`
 	State  Chain           `json:"state,omitzero"`
 	Meta   json.RawMessage `json:"meta,omitempty"`
+
+	// bytes is the length of the manifest once it has been encoded or decoded.
+	bytes int
 }
 
 // Chain lists the layers of one part of a capture.
@@ -59,6 +63,14 @@ func layersOf(chains ...Chain) []layer.ID {
 		ids = append(ids, c.Layers...)
 	}
 	return ids
+}
+
+func (m *Manifest) summary() hostrpc.ManifestSummary {
+	s := hostrpc.ManifestSummary{Bytes: m.bytes}
+	for _, id := range layersOf(m.chains()...) {
+		s.Layers = append(s.Layers, id[:]...)
+	}
+	return s
 }
 
 // CheckID returns rpc.Invalid unless id can name a capture.
@@ -113,12 +125,14 @@ func (m *Manifest) encode() ([]byte, error) {
 		return nil, fmt.Errorf("encode the manifest of capture %s: %w", m.ID, err)
 	}
 	body = append(body, '\n')
-	return fmt.Appendf(nil, header+"\n%s", sha256.Sum256(body), body), nil
+	encoded := fmt.Appendf(nil, header+"\n%s", sha256.Sum256(body), body)
+	m.bytes = len(encoded)
+	return encoded, nil
 }
 
 func decodeManifest(id string, data []byte) (*Manifest, error) {
 	first, body, _ := bytes.Cut(data, []byte("\n"))
-	var m Manifest
+	m := Manifest{bytes: len(data)}
 	var err error
 	if sum := sha256.Sum256(body); !bytes.HasSuffix(first, fmt.Appendf(nil, " %x", sum)) {
 		err = errors.New("its checksum is wrong")

@@ -1,19 +1,21 @@
 package capture
 
 import (
-	"context"
 	"maps"
 	"slices"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
-	"github.com/warren-vm/warren/hostd/internal/storage/store"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// collectionTime is how long a collection may take from its first step to its last.
-const collectionTime = 6 * time.Hour
+const (
+	// collectionTime is how long the host goes on noting what it holds, for a pass that never asks.
+	collectionTime = time.Hour
+	// maxWrittenNames bounds the uploads that are remembered between two passes, as a number of captures and layers.
+	maxWrittenNames = 1 << 18
+)
 
 // Pin keeps what one slot reads, and what its next capture builds on, from collection. It does not
 // keep the capture that the slot started from.
@@ -56,19 +58,19 @@ func (n names) addLayers(chains ...Chain) {
 	}
 }
 
-func (n names) add(other names) {
-	maps.Copy(n.captures, other.captures)
-	maps.Copy(n.layers, other.layers)
+func (n names) addTo(list *hostrpc.PinList) {
+	list.Captures = slices.AppendSeq(list.Captures, maps.Keys(n.captures))
+	for id := range n.layers {
+		list.Layers = append(list.Layers, id.String())
+	}
 }
 
-// collection is this host's part in a collection: all that it has held since the first step.
-// It is guarded by Manager.mu, and is nil between collections.
+// collection is this host's part in a pass: all that it has held since the first step.
+// It is guarded by Manager.mu, and is nil between passes.
 type collection struct {
 	id    string
 	begun time.Time
 	names
-	listed  bool
-	listing []store.Object
 }
 
 func (c *collection) noteHold(h *hold) {
@@ -92,57 +94,68 @@ func (c *collection) notePin(p *Pin) {
 	c.addLayers(p.memory)
 }
 
-// BeginCollection is the first step of a hostrpc.Collection. It ends any earlier one.
-func (mgr *Manager) BeginCollection(ctx context.Context, id string, sweeper bool) error {
+// newCollection begins with all that the host holds now. The caller holds mu.
+func (mgr *Manager) newCollection(id string) *collection {
 	c := &collection{id: id, begun: time.Now(), names: newNames()}
-	mgr.mu.Lock()
-	mgr.collection = c
 	for _, h := range mgr.held {
 		c.noteHold(h)
 	}
 	for p := range mgr.pins {
 		c.notePin(p)
 	}
-	mgr.mu.Unlock()
-	if !sweeper {
-		return nil
-	}
-	if err := mgr.cfg.Store.CheckMayDelete(ctx); err != nil {
-		return err
-	}
-	var listing []store.Object
-	for _, prefix := range [...]string{folder, layer.Folder, ""} {
-		objects, err := mgr.cfg.Store.List(ctx, prefix)
-		if err != nil {
-			return err
-		}
-		listing = append(listing, objects...)
-	}
-	mgr.mu.Lock()
-	defer mgr.mu.Unlock()
-	c.listed, c.listing = true, listing
-	return nil
+	return c
 }
 
-// current returns the collection with that ID. The caller holds mu.
-func (mgr *Manager) current(id string) (*collection, error) {
+// BeginCollection serves hostrpc.BeginCollection.
+func (mgr *Manager) BeginCollection(id string) {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	mgr.collection = mgr.newCollection(id)
+}
+
+// Pins serves hostrpc.Pins. It ends the pass.
+func (mgr *Manager) Pins(id string) (list hostrpc.PinList, _ error) {
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
 	if mgr.collection == nil || mgr.collection.id != id {
-		return nil, rpc.Errorf(rpc.NotFound, "collection %.80q is not under way on this host", id)
+		return list, rpc.Errorf(rpc.NotFound, "collection %.80q is not under way on this host", id)
 	}
-	return mgr.collection, nil
+	mgr.collection.addTo(&list)
+	list.Written, mgr.written, mgr.collection = mgr.written.Written, written{}, nil
+	return list, nil
 }
 
-// Pins names all that this host has held since BeginCollection.
-func (mgr *Manager) Pins(id string) (hostrpc.PinList, error) {
+// written is what the host has begun to upload since it last gave its pins. It is guarded by Manager.mu.
+type written struct {
+	hostrpc.Written
+	names int
+}
+
+// admit reports whether there is room for that many more names. An audit finds what is left out.
+func (w *written) admit(names int) bool {
+	if w.Layers == nil {
+		w.Layers, w.Captures = map[string]int{}, map[string]hostrpc.ManifestSummary{}
+	}
+	if w.names+names > maxWrittenNames {
+		return false
+	}
+	w.names += names
+	return true
+}
+
+func (mgr *Manager) noteLayerUpload(id layer.ID, packs int) {
 	mgr.mu.Lock()
 	defer mgr.mu.Unlock()
-	c, err := mgr.current(id)
-	if err != nil {
-		return hostrpc.PinList{}, err
+	if mgr.written.admit(1) {
+		mgr.written.Layers[id.String()] = packs
 	}
-	list := hostrpc.PinList{Captures: slices.Collect(maps.Keys(c.captures))}
-	for id := range c.layers {
-		list.Layers = append(list.Layers, id.String())
+}
+
+func (mgr *Manager) noteManifestUpload(m *Manifest) {
+	summary := m.summary()
+	mgr.mu.Lock()
+	defer mgr.mu.Unlock()
+	if _, noted := mgr.written.Captures[m.ID]; !noted && mgr.written.admit(1+len(summary.Layers)/len(layer.ID{})) {
+		mgr.written.Captures[m.ID] = summary
 	}
-	return list, nil
 }

@@ -3,207 +3,127 @@ package capture
 import (
 	"context"
 	"errors"
-	"fmt"
+	"slices"
 	"strings"
-	"sync"
-
-	"golang.org/x/sync/errgroup"
+	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 	"github.com/warren-vm/warren/hostd/internal/storage/store"
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
-	"github.com/warren-vm/warren/internal/crashpoint"
 )
 
-// sweep is the last step of a collection.
-type sweep struct {
-	pinned names // some host may be writing these
-	kept   names // pinned, and all that roots and pinned captures refer to
-	grace  grace
+// keepLedgerFor is how long a ledger stays in memory without a call. A leader makes a pass at least every 10 minutes.
+const keepLedgerFor = time.Hour
 
-	// What is to be deleted, in this order:
-	manifests, indexes, packs []store.Object
+// OpenLedger serves hostrpc.OpenLedger.
+func (mgr *Manager) OpenLedger(ctx context.Context, session string) (hostrpc.OpenLedgerReply, error) {
+	return mgr.Sweeper.Open(ctx, ledgerStore{mgr, mgr.cfg.Store}, session)
 }
 
-// Sweep deletes what BeginCollection listed and nothing has referred to for the grace period. All
-// that nothing refers to leaves the cache. It deletes nothing if a root's manifest cannot be read.
+// Sweep serves hostrpc.Sweep. All that nothing refers to also leaves this host's cache, without a grace period.
 func (mgr *Manager) Sweep(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.SweepResult, error) {
-	var result hostrpc.SweepResult
-	s, err := mgr.plan(ctx, req)
-	if err != nil {
-		return result, fmt.Errorf("sweep, which deleted nothing: %w", err)
-	}
-	crashpoint.Reach("volumes-sweep-marked")
-	result.Due = s.grace.due()
-	for _, step := range []struct {
-		name    string
-		objects []store.Object
-	}{{"manifests", s.manifests}, {"indexes", s.indexes}, {"packs", s.packs}} {
-		if err := mgr.cfg.Store.Delete(ctx, step.objects); err != nil {
-			if errors.Is(err, rpc.Conflict) { // another cluster has taken over, and may open these
-				mgr.mu.Lock()
-				mgr.condemned = nil
-				mgr.mu.Unlock()
-			}
-			return result, fmt.Errorf("sweep: %w", err)
-		}
-		for _, o := range step.objects {
-			result.Objects++
-			result.Bytes += o.Bytes
-		}
-		crashpoint.Reach("volumes-sweep-" + step.name)
-	}
-	// This comes last, when a store that was full has room.
-	if err := mgr.writeCondemned(ctx, &s.grace); err != nil {
-		return result, fmt.Errorf("record what is condemned: %w", err)
-	}
-	return result, nil
-}
-
-func (mgr *Manager) plan(ctx context.Context, req hostrpc.SweepRequest) (*sweep, error) {
-	s := &sweep{pinned: newNames(), kept: newNames(), grace: grace{period: req.Grace, now: req.Now, after: map[string]int64{}, awaited: map[int64]bool{}}}
-	for _, id := range append(req.Pins.Captures, req.Roots...) {
-		if err := CheckID(id); err != nil {
-			return nil, err
-		}
-	}
-	for _, id := range req.Pins.Captures {
-		s.pinned.captures[id] = true
-	}
-	for _, text := range req.Pins.Layers {
-		var id layer.ID
-		if err := id.UnmarshalText([]byte(text)); err != nil {
-			return nil, rpc.Errorf(rpc.Invalid, "%v", err)
-		}
-		s.pinned.layers[id] = true
-	}
+	cached := mgr.cfg.Cache.Keys()
 	mgr.mu.Lock()
-	c, err := mgr.current(req.ID)
-	if err == nil && !c.listed {
-		err = rpc.Errorf(rpc.Conflict, "this host is not the sweeper of collection %.80q", req.ID)
-	}
+	mgr.newCollection("").addTo(&req.Pins)
+	mgr.condemned = map[string]bool{}
+	began := time.Now()
 	mgr.mu.Unlock()
+	return mgr.Sweeper.Sweep(ctx, req, func(needed ledger.Needed) {
+		mgr.mu.Lock()
+		for id, lc := range mgr.loaded {
+			if lc.used.Before(began) && !needed.Capture(id) {
+				mgr.unload(id)
+			}
+		}
+		mgr.mu.Unlock()
+		for _, key := range cached {
+			if !needed.Layer(ledger.LayerID(key)) {
+				mgr.cfg.Cache.Drop(key)
+			}
+		}
+	})
+}
+
+// ledgerStore implements ledger.Store.
+type ledgerStore struct {
+	manager *Manager
+	store   *store.Store
+}
+
+func (s ledgerStore) Collector(ctx context.Context) (string, error) {
+	err := s.store.Persist(ctx, func() error { return s.store.CheckMayDelete(ctx) })
+	return s.store.Status().Told.Collector, err
+}
+
+func (s ledgerStore) Manifest(ctx context.Context, id string) (hostrpc.ManifestSummary, error) {
+	m, err := s.manager.fetchManifest(ctx, id)
 	if err != nil {
-		return nil, err
+		return hostrpc.ManifestSummary{}, err
 	}
-	if req.Grace > 0 || len(req.HostsLostAt) > 0 {
-		if s.grace.before, err = mgr.readCondemned(ctx); err != nil {
-			return nil, err
-		}
-	}
-	for _, at := range req.HostsLostAt {
-		s.grace.await(at)
-	}
-	if err := mgr.mark(ctx, s.kept, req.Roots, true); err != nil {
-		return nil, err
-	}
-	listed := map[string]bool{}
-	for _, o := range c.listing {
-		if id, ok := strings.CutPrefix(o.Key, folder); ok {
-			listed[id] = true
-		}
-	}
-	// Repeat until no new pins have appeared: this host's own count up to the instant at which garbage is chosen.
-	for {
-		cached := mgr.cfg.Cache.Keys()
-		unread, err := mgr.condemn(s, c, listed)
-		if err != nil {
-			return nil, err
-		}
-		if len(unread) == 0 {
-			for _, key := range cached {
-				if !s.kept.layers[layer.ID(key)] {
-					mgr.cfg.Cache.Drop(key)
-				}
-			}
-			return s, nil
-		}
-		if err := mgr.mark(ctx, s.kept, unread, false); err != nil {
-			return nil, err
-		}
-	}
+	return m.summary(), nil
 }
 
-// mark adds captures and their layers to kept. Unless they are required, damaged ones keep nothing.
-func (mgr *Manager) mark(ctx context.Context, kept names, ids []string, required bool) error {
-	var mu sync.Mutex
-	g, ctx := errgroup.WithContext(ctx)
-	g.SetLimit(parallelReads)
-	for _, id := range ids {
-		g.Go(func() error {
-			m, err := mgr.fetchManifest(ctx, id)
-			if err != nil && (required || !errors.Is(err, rpc.Damaged)) {
-				return err
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			if kept.captures[id] = true; m != nil {
-				kept.addLayers(m.chains()...)
-			}
-			return nil
-		})
-	}
-	return g.Wait()
+func (s ledgerStore) LayerObjects(ctx context.Context, id ledger.LayerID) (objects []store.Object, _ error) {
+	err := s.store.Persist(ctx, func() (err error) {
+		objects, err = s.manager.lib.Objects(ctx, layer.ID(id))
+		return err
+	})
+	return objects, err
 }
 
-// condemn ends the collection and decides what is deleted, unless there are pinned captures in the
-// listing that are not marked yet. It returns those.
-func (mgr *Manager) condemn(s *sweep, c *collection, listed map[string]bool) (unread []string, err error) {
+func (s ledgerStore) Walk(ctx context.Context, folder string, visit func([]store.Object)) error {
+	return s.store.Walk(ctx, folder, func(page []store.Object) {
+		if folder == "" {
+			page = slices.DeleteFunc(page, func(o store.Object) bool { return !o.Partial() || !store.IsRecord(o.Key) })
+		}
+		visit(page)
+	})
+}
+
+func (s ledgerStore) Get(ctx context.Context, key string, maxBytes int64) (data []byte, _ error) {
+	err := s.store.Persist(ctx, func() (err error) {
+		data, err = s.store.Get(ctx, key, maxBytes)
+		return err
+	})
+	return data, err
+}
+
+// Put does not wait for room in a full store, where only the next sweep can make any.
+func (s ledgerStore) Put(ctx context.Context, key string, data []byte) error {
+	if _, err := s.Collector(ctx); err != nil {
+		return err
+	}
+	return s.store.Persist(ctx, func() error {
+		err := s.store.Put(ctx, key, data)
+		if err != nil && s.store.Status().Full {
+			return errors.New(err.Error())
+		}
+		return err
+	})
+}
+
+// Delete also makes this host refuse to open the captures, since it may still have their manifests in memory.
+func (s ledgerStore) Delete(ctx context.Context, objects []store.Object) error {
+	mgr := s.manager
 	mgr.mu.Lock()
-	defer mgr.mu.Unlock()
-	if mgr.collection != c {
-		return nil, rpc.Errorf(rpc.NotFound, "collection %.80q has been replaced", c.id)
-	}
-	s.pinned.add(c.names)
-	for id := range s.pinned.captures {
-		if listed[id] && !s.kept.captures[id] {
-			unread = append(unread, id)
-		}
-	}
-	if len(unread) > 0 {
-		return unread, nil
-	}
-	s.kept.add(s.pinned)
-	mgr.collection, mgr.condemned = nil, map[string]bool{}
-	for _, o := range c.listing {
-		if id := s.classify(o); id != "" {
+	for _, o := range objects {
+		if id, ok := strings.CutPrefix(o.Key, folder); ok && !o.Partial() {
 			mgr.condemned[id] = true
-		}
-	}
-	for id := range mgr.loaded {
-		if !s.kept.captures[id] {
 			mgr.unload(id)
 		}
 	}
-	return nil, nil
-}
-
-// classify adds an object to the lists for deletion if it is garbage past its grace period. If that was a manifest, it
-// returns the capture. Objects with names that Warren does not make are left alone.
-func (s *sweep) classify(o store.Object) (capture string) {
-	keep := s.kept
-	if o.Partial() {
-		keep = s.pinned // or else its writer has died
-	}
-	if name, ok := strings.CutPrefix(o.Key, folder); ok {
-		id, _, dotted := strings.Cut(name, ".")
-		if CheckID(id) == nil && dotted == o.Partial() && !keep.captures[id] && !s.grace.keeps(o) {
-			if s.manifests = append(s.manifests, o); !o.Partial() {
-				return id
+	mgr.mu.Unlock()
+	for batch := range slices.Chunk(objects, store.DeleteBatch) {
+		if err := s.store.Persist(ctx, func() error { return s.store.Delete(ctx, batch) }); err != nil {
+			if errors.Is(err, rpc.Conflict) { // another cluster has taken over, and may open these
+				mgr.mu.Lock()
+				clear(mgr.condemned)
+				mgr.mu.Unlock()
 			}
+			return err
 		}
-	} else if name, ok := strings.CutPrefix(o.Key, layer.Folder); ok {
-		var id layer.ID
-		switch text, _, _ := strings.Cut(name, "."); {
-		case id.UnmarshalText([]byte(text)) != nil || keep.layers[id] || s.grace.keeps(o):
-		case strings.HasSuffix(name, layer.IndexSuffix):
-			s.indexes = append(s.indexes, o)
-		default:
-			s.packs = append(s.packs, o)
-		}
-	} else if o.Partial() && store.IsRecord(o.Key) {
-		s.packs = append(s.packs, o)
 	}
-	return ""
+	return nil
 }

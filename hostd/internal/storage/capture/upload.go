@@ -142,6 +142,7 @@ func (mgr *Manager) uploadOnce(ctx context.Context, h *hold) error {
 		return err
 	}
 	crashpoint.Reach("volumes-upload-layers")
+	mgr.noteManifestUpload(h.manifest)
 	if err := mgr.cfg.Store.Put(ctx, folder+h.id, h.encoded); err != nil {
 		return err
 	}

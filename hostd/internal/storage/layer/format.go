@@ -8,9 +8,9 @@ import (
 	"encoding/hex"
 	"fmt"
 	"math"
-	"strconv"
 
 	"github.com/warren-vm/warren/hostd/internal/storage/cache"
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -19,10 +19,6 @@ const (
 	BlockBytes = cache.BlockBytes
 	// MaxBlocks is the length of the largest layered file, 1 TiB.
 	MaxBlocks = 1 << 28
-	// Folder is where the store keeps layers. Each key there starts with a layer's ID and a dot.
-	Folder = "layers/"
-	// IndexSuffix ends the key of a layer's index.
-	IndexSuffix = ".index"
 
 	formatVersion = 1
 	indexMagic    = "WRNINDEX"
@@ -58,11 +54,9 @@ func (id *ID) UnmarshalText(text []byte) error {
 	return fmt.Errorf("%.64q is not a layer's ID", text)
 }
 
-func (id ID) indexKey() string { return Folder + id.String() + IndexSuffix }
+func (id ID) indexKey() string { return ledger.LayerFolder + id.String() + ledger.IndexSuffix }
 
-func (id ID) packKey(pack int) string {
-	return Folder + id.String() + "." + strconv.Itoa(pack) + ".pack"
-}
+func (id ID) packKey(pack int) string { return ledger.LayerID(id).PackKey(pack) }
 
 // Zeros is the Pos of an extent that holds no data.
 const Zeros = math.MaxUint32

@@ -38,6 +38,7 @@ type Layer struct {
 
 	uploading chan struct{} // a lock, which guards the rest
 	recovered bool          // an earlier process may have finished the upload
+	announced bool          // Config.Uploading has been called
 	draft     *index
 	packsDone []bool
 }

@@ -36,6 +36,8 @@ type Config struct {
 	Logger *slog.Logger
 	// OpenRemote finds the data of a remote layer, given its origin. It must not wait.
 	OpenRemote func(origin []byte) (Remote, error)
+	// Uploading, unless it is nil, is called once for each layer, before any of it is written to the store.
+	Uploading func(id ID, packs int)
 }
 
 // Library has one Layer for each ID in use, so that all chains share its index and its chunks.
@@ -51,6 +53,7 @@ type Library struct {
 	tasks   sync.WaitGroup
 
 	openRemote func(origin []byte) (Remote, error)
+	uploading  func(id ID, packs int)
 
 	mu     sync.Mutex
 	layers map[ID]*Layer
@@ -62,7 +65,7 @@ func OpenLibrary(cfg Config, wanted map[ID]bool) (*Library, map[ID]*Layer, error
 	lib := &Library{
 		dir: cfg.Dir, store: cfg.Store, cache: cfg.Cache, bootID: cfg.BootID, pacer: cfg.Pacer, log: cfg.Logger,
 		packing: make(chan struct{}, max(min(runtime.GOMAXPROCS(0), 14), runtime.GOMAXPROCS(0)/2)+2),
-		layers:  map[ID]*Layer{}, openRemote: cfg.OpenRemote,
+		layers:  map[ID]*Layer{}, openRemote: cfg.OpenRemote, uploading: cfg.Uploading,
 	}
 	if err := os.MkdirAll(lib.dir, 0o700); err != nil {
 		return nil, nil, err

@@ -4,11 +4,12 @@ import (
 	"context"
 	"encoding/binary"
 	"fmt"
+
+	"github.com/warren-vm/warren/internal/collection/ledger"
 )
 
 const (
 	touchedMagic    = "WRNTOUCH"
-	touchedSuffix   = ".touched"
 	maxTouchedBytes = 1 << 20
 )
 
@@ -45,7 +46,7 @@ func decodeTouched(id ID, data []byte) (t Touched, err error) {
 	return t, nil
 }
 
-func (id ID) touchedKey() string { return Folder + id.String() + touchedSuffix }
+func (id ID) touchedKey() string { return ledger.LayerFolder + id.String() + ledger.TouchedSuffix }
 
 // ReadTouched makes one attempt to read a layer's record.
 func (lib *Library) ReadTouched(ctx context.Context, id ID) (Touched, error) {

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/storage/cache"
+	"github.com/warren-vm/warren/hostd/internal/storage/store"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/crashpoint"
 )
@@ -44,6 +45,10 @@ func (l *Layer) Upload(ctx context.Context) error {
 	if l.draft == nil {
 		l.draft = &index{id: l.id, extents: l.extents, dataBlocks: l.dataBlocks, chunks: make([]chunk, chunkCount(l.dataBlocks))}
 		l.packsDone = make([]bool, l.draft.packs())
+	}
+	if !l.announced && l.lib.uploading != nil {
+		l.announced = true
+		l.lib.uploading(l.id, l.draft.packs())
 	}
 	g, packCtx := errgroup.WithContext(ctx)
 	g.SetLimit(cap(l.lib.packing))
@@ -177,6 +182,24 @@ func (lib *Library) Verify(ctx context.Context, id ID, report func(key string, e
 		err = check(id.packKey(pack), maxPackBytes, func(data []byte) error { return x.checkPack(pack, data) })
 	}
 	return bytes, err
+}
+
+// Objects makes one attempt to read a layer's index, and returns that object and the packs.
+func (lib *Library) Objects(ctx context.Context, id ID) ([]store.Object, error) {
+	data, err := lib.store.Get(ctx, id.indexKey(), maxIndexBytes)
+	if err != nil {
+		return nil, err
+	}
+	x, err := decodeIndex(id, data)
+	if err != nil {
+		return nil, err
+	}
+	objects := []store.Object{{Key: id.indexKey(), Bytes: int64(len(data))}}
+	for pack := range x.packs() {
+		_, end := x.packRange(pack)
+		objects = append(objects, store.Object{Key: id.packKey(pack), Bytes: int64(x.chunks[end-1].offset + x.chunks[end-1].length)})
+	}
+	return objects, nil
 }
 
 // control calls f with a descriptor that stays open meanwhile.

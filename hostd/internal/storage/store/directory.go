@@ -15,11 +15,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/crashpoint"
 )
 
 // partialSuffix ends the name of a file that is being written. The name starts with its final one.
-const partialSuffix = ".tmp"
+const partialSuffix = ledger.PartialSuffix
 
 // directory is a store in a directory, which hosts may share. Its methods block for as long as the file system does; see mount.
 type directory string

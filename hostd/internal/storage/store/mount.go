@@ -150,18 +150,25 @@ func (m *mount) readAt(ctx context.Context, key string, p []byte, off int64) err
 	return err
 }
 
-func (m *mount) list(ctx context.Context, prefix string) ([]Object, error) {
+// A file system has no way to delete many files at once.
+func (m *mount) removeMany(_ context.Context, objects []Object) ([]Object, error) {
+	return objects, nil
+}
+
+// listPage gives all in one page.
+func (m *mount) listPage(ctx context.Context, prefix, _ string) (_ []Object, next string, _ error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	limit := m.stallLimit
 	stalled := time.AfterFunc(limit, func() { cancel(context.DeadlineExceeded) })
 	defer stalled.Stop()
-	return call(ctx, m, prefix, func() ([]Object, error) {
+	objects, err := call(ctx, m, prefix, func() ([]Object, error) {
 		return m.dir.list(prefix, func() error {
 			stalled.Reset(limit)
 			return ctx.Err()
 		})
 	})
+	return objects, "", err
 }
 
 func (m *mount) nearlyFull(ctx context.Context) bool {

@@ -14,11 +14,9 @@ import (
 // The store's own records, which lie beside its folders.
 const (
 	// OwnerKey names the record of which cluster owns the store.
-	OwnerKey = "owner.json"
-	// CondemnedKey names the record of what collection has found unreferenced, and when.
-	CondemnedKey = "condemned.json"
-	identityKey  = "identity.json"
-	probeKey     = "probe"
+	OwnerKey    = "owner.json"
+	identityKey = "identity.json"
+	probeKey    = "probe"
 )
 
 const (
@@ -38,7 +36,7 @@ type owner struct {
 
 // IsRecord reports whether the key is that of one of the store's own records, or of a partial one.
 func IsRecord(key string) bool {
-	for _, record := range [...]string{OwnerKey, CondemnedKey, identityKey, probeKey} {
+	for _, record := range [...]string{OwnerKey, identityKey, probeKey} {
 		if key == record || strings.HasPrefix(key, record+".") {
 			return true
 		}

@@ -45,6 +45,18 @@ func (s *Store) RetryElsewhere(ctx context.Context, source string, attempt func(
 	}
 }
 
+// Persist repeats work that bounds its own time, for as long as it fails with rpc.Unavailable and the outage limit has not
+// passed. It does not wait for a store that is known not to be the cluster's.
+func (s *Store) Persist(ctx context.Context, work func() error) error {
+	var backoff Backoff
+	for start := time.Now(); ; {
+		err := work()
+		if !errors.Is(err, rpc.Unavailable) || time.Since(start) >= s.outageLimit || s.Mismatch() != nil || backoff.Wait(ctx) != nil {
+			return err
+		}
+	}
+}
+
 // attemptTimeout bounds one small request to a store that does not answer.
 func (s *Store) attemptTimeout() time.Duration {
 	return min(max(s.outageLimit, 5*time.Second), 20*time.Second)

@@ -137,41 +137,29 @@ func (b *bucket) readAt(ctx context.Context, key string, p []byte, off int64) er
 	return nil
 }
 
-func (b *bucket) list(ctx context.Context, prefix string) ([]Object, error) {
-	var objects []Object
+func (b *bucket) listPage(ctx context.Context, prefix, token string) (objects []Object, next string, _ error) {
 	in := &s3.ListObjectsV2Input{Bucket: b.name, Prefix: b.key(prefix), Delimiter: aws.String("/"), MaxKeys: &b.pageSize}
-	for {
-		var page *s3.ListObjectsV2Output
-		err := b.send(func(address func(*s3.Options)) (err error) {
-			ctx, cancel := context.WithTimeout(ctx, transferTimeout)
-			defer cancel()
-			page, err = b.client.ListObjectsV2(ctx, in, address)
-			return err
-		})
-		if err != nil {
-			return nil, err
-		}
-		for _, o := range page.Contents {
-			objects = append(objects, Object{Key: strings.TrimPrefix(aws.ToString(o.Key), b.prefix), Bytes: aws.ToInt64(o.Size)})
-		}
-		if !aws.ToBool(page.IsTruncated) {
-			return objects, nil
-		}
-		// The SDK's paginator would take such a page for the last.
-		if next := aws.ToString(page.NextContinuationToken); next == "" || next == aws.ToString(in.ContinuationToken) {
-			return nil, errors.New("the server cut a listing short and gave no way to continue it, so it lacks ListObjectsV2")
-		}
-		in.ContinuationToken = page.NextContinuationToken
+	if token != "" {
+		in.ContinuationToken = &token
 	}
-}
-
-func (b *bucket) remove(ctx context.Context, key string) error {
-	err := b.send(func(address func(*s3.Options)) error {
-		_, err := b.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: b.name, Key: b.key(key)}, address)
+	var page *s3.ListObjectsV2Output
+	if err := b.send(func(address func(*s3.Options)) (err error) {
+		ctx, cancel := context.WithTimeout(ctx, transferTimeout)
+		defer cancel()
+		page, err = b.client.ListObjectsV2(ctx, in, address)
 		return err
-	})
-	if errorCode(err) == "NoSuchKey" {
-		return nil
+	}); err != nil {
+		return nil, "", err
 	}
-	return err
+	for _, o := range page.Contents {
+		objects = append(objects, Object{Key: strings.TrimPrefix(aws.ToString(o.Key), b.prefix), Bytes: aws.ToInt64(o.Size)})
+	}
+	if !aws.ToBool(page.IsTruncated) {
+		return objects, "", nil
+	}
+	// The SDK's paginator would take such a page for the last.
+	if next = aws.ToString(page.NextContinuationToken); next == "" || next == token {
+		return nil, "", errors.New("the server cut a listing short and gave no way to continue it, so it lacks ListObjectsV2")
+	}
+	return objects, next, nil
 }

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -30,18 +31,12 @@ const (
 	// transferTimeout bounds one request for a whole object or for a page of a listing.
 	transferTimeout = 2 * time.Minute
 	parallelDeletes = 16
-	// deleteBatch is how many objects are deleted after each CheckMayDelete.
-	deleteBatch = 256
+	// DeleteBatch is how many objects are deleted after each CheckMayDelete. It is the most that S3 takes in one request.
+	DeleteBatch = 1000
 )
 
 // Object is an entry of a listing.
-type Object struct {
-	Key   string
-	Bytes int64
-}
-
-// Partial reports whether the object is a write that has not finished, and may never.
-func (o Object) Partial() bool { return strings.HasSuffix(o.Key, partialSuffix) }
+type Object = ledger.Object
 
 // backend is one kind of store. A key is a name, or a folder, a slash and a name.
 type backend interface {
@@ -50,11 +45,24 @@ type backend interface {
 	create(ctx context.Context, key string, data []byte) error
 	get(ctx context.Context, key string, maxBytes int64) ([]byte, error)
 	readAt(ctx context.Context, key string, p []byte, off int64) error
-	list(ctx context.Context, prefix string) ([]Object, error)
+	// listPage continues a listing from a token that it gave, or from "". It gives no token after the last page.
+	listPage(ctx context.Context, prefix, token string) (_ []Object, next string, _ error)
 	remove(ctx context.Context, key string) error
+	// removeMany deletes as many as it can with one request, and returns the others. It fails only if the store asks for patience.
+	removeMany(ctx context.Context, objects []Object) (left []Object, _ error)
 	// location is the store's address, by which hosts compare their stores.
 	location() string
 	nearlyFull(ctx context.Context) bool
+}
+
+// list returns all pages of a listing.
+func list(ctx context.Context, b backend, prefix string) (all []Object, _ error) {
+	for token := ""; ; {
+		page, next, err := b.listPage(ctx, prefix, token)
+		if all, token = append(all, page...), next; err != nil || next == "" {
+			return all, err
+		}
+	}
 }
 
 // Store is an open store. Each method makes one attempt; see Retry.
@@ -149,13 +157,29 @@ func (s *Store) List(ctx context.Context, prefix string) ([]Object, error) {
 
 // ListUnchecked is List for a store that need not be the cluster's.
 func (s *Store) ListUnchecked(ctx context.Context, prefix string) ([]Object, error) {
-	objects, err := s.backend.list(ctx, prefix)
+	objects, err := list(ctx, s.backend, prefix)
 	return objects, s.wrap("list", prefix, err)
+}
+
+// Walk is ListUnchecked for a folder that may be very large. It waits out an outage at each page.
+func (s *Store) Walk(ctx context.Context, prefix string, visit func([]Object)) error {
+	for token := ""; ; {
+		if err := s.Persist(ctx, func() error {
+			page, next, err := s.backend.listPage(ctx, prefix, token)
+			if err == nil {
+				token = next
+				visit(page)
+			}
+			return s.wrap("list", prefix, err)
+		}); err != nil || token == "" {
+			return err
+		}
+	}
 }
 
 // Delete removes objects, in any order. Missing ones are ignored. It fails as CheckMayDelete does.
 func (s *Store) Delete(ctx context.Context, objects []Object) error {
-	for batch := range slices.Chunk(objects, deleteBatch) {
+	for batch := range slices.Chunk(objects, DeleteBatch) {
 		if err := s.CheckMayDelete(ctx); err != nil {
 			return err
 		}
@@ -167,6 +191,12 @@ func (s *Store) Delete(ctx context.Context, objects []Object) error {
 }
 
 func (s *Store) remove(ctx context.Context, objects []Object) error {
+	if err := s.Persist(ctx, func() (err error) {
+		objects, err = s.backend.removeMany(ctx, objects)
+		return s.wrap("delete", "objects", err)
+	}); err != nil {
+		return err
+	}
 	g, ctx := errgroup.WithContext(ctx)
 	g.SetLimit(parallelDeletes)
 	for _, o := range objects {
@@ -177,6 +207,21 @@ func (s *Store) remove(ctx context.Context, objects []Object) error {
 		})
 	}
 	return g.Wait()
+}
+
+// SharesFileSystem reports whether the store is a directory on the file system of dir. It fails if the store does not answer.
+func (s *Store) SharesFileSystem(ctx context.Context, dir string) (bool, error) {
+	m, ok := s.backend.(*mount)
+	if !ok {
+		return false, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, recordTimeout)
+	defer cancel()
+	same, err := call(ctx, m, ".", func() (bool, error) {
+		var own, other unix.Stat_t
+		return unix.Stat(m.location(), &own) == nil && unix.Stat(dir, &other) == nil && own.Dev == other.Dev, nil
+	})
+	return same, s.wrap("look at", "the directory", err)
 }
 
 // FetchedBytes counts the bytes read since Open.

@@ -200,9 +200,9 @@ func (t *trial) readRanges(ctx context.Context) error {
 
 func (t *trial) wantListing(ctx context.Context, prefix string, small []string, want ...Object) error {
 	for _, key := range small {
-		want = append(want, Object{key, int64(len(key))})
+		want = append(want, Object{Key: key, Bytes: int64(len(key))})
 	}
-	got, err := t.list(ctx, prefix)
+	got, err := list(ctx, t.backend, prefix)
 	slices.SortFunc(got, func(a, b Object) int { return strings.Compare(a.Key, b.Key) })
 	if err == nil && !slices.Equal(got, want) {
 		return fmt.Errorf("the listing has %v, and should have %v", got, want)
@@ -211,7 +211,7 @@ func (t *trial) wantListing(ctx context.Context, prefix string, small []string, 
 }
 
 func (t *trial) listAll(ctx context.Context) error {
-	return t.wantListing(ctx, trialFolder, trialSmall, Object{trialLarge, trialBytes})
+	return t.wantListing(ctx, trialFolder, trialSmall, Object{Key: trialLarge, Bytes: trialBytes})
 }
 
 func (t *trial) overwrite(ctx context.Context) error {
@@ -239,7 +239,7 @@ func (t *trial) cleanUp(ctx context.Context) error {
 		return m.do(ctx, ".", func() error { return os.RemoveAll(m.location()) })
 	}
 	keys := append([]string{OwnerKey, trialLarge}, trialSmall...)
-	probes, _ := t.list(ctx, probeKey) // an interrupted create leaves one
+	probes, _ := list(ctx, t.backend, probeKey) // an interrupted create leaves one
 	for _, o := range probes {
 		if IsRecord(o.Key) {
 			keys = append(keys, o.Key)

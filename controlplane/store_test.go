@@ -310,13 +310,13 @@ func TestCollectionKeepsGarbageUntilAskedOrFull(t *testing.T) {
 	c := startCluster(t)
 	condemn := func() {
 		check(t, c.DeleteSandbox(c.ctx, c.stored("deleted").ID))
-		eventually(t, "a pass has condemned the capture", func() bool { return len(c.store.Condemned()) == 1 })
+		eventually(t, "a pass has condemned the capture", func() bool { return c.store.InGracePeriod() })
 		if stored := c.store.Captures(); len(stored) != 2 {
 			t.Fatalf("the store has %v", stored)
 		}
 	}
 	condemn()
-	if result := must(c.Collect(c.ctx)); result.Objects != 1 {
+	if result := must(c.Collect(c.ctx)); result.Objects != 7 {
 		t.Errorf("Collect gave %+v", result)
 	}
 	condemn()

@@ -181,8 +181,8 @@ func TestPullMakesATemplateOfAPrivateImageWithoutAShell(t *testing.T) {
 
 func bytesInStore(t *testing.T, d *harness.Dev) (total int64) {
 	t.Helper()
-	must(t, filepath.WalkDir(filepath.Join(d.DataDir, "store"), func(_ string, entry fs.DirEntry, err error) error {
-		if err == nil && !entry.IsDir() {
+	must(t, filepath.WalkDir(filepath.Join(d.DataDir, "store"), func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && !entry.IsDir() && filepath.Base(filepath.Dir(path)) != "ledger" {
 			if info, err := entry.Info(); err == nil {
 				total += info.Size()
 			}

@@ -38,7 +38,7 @@ func TestStoreOnS3(t *testing.T) {
 	t.Cleanup(func() { must(t, syscall.Unmount(s.disk, syscall.MNT_DETACH)) })
 	s.Dev = harness.Start(t, harness.Options{Args: []string{"--store", s.minio.URL(storePrefix)}, Env: s.minio.Env()})
 	collect(t, s.Dev)
-	onlyBase := s.minio.Keys(t, storePrefix)
+	onlyBase := s.dataKeys(t)
 	template := keeperTemplate(t, s.Dev)
 
 	t.Run("a sandbox resumes from S3 alone, through a small cache", s.testSmallCache)
@@ -50,11 +50,18 @@ func TestStoreOnS3(t *testing.T) {
 	must(t, s.Client.DeleteTemplate(harness.Context(t), template.ID))
 	harness.Eventually(t, func() error {
 		collect(t, s.Dev)
-		if now := s.minio.Keys(t, storePrefix); !maps.Equal(now, onlyBase) {
+		if now := s.dataKeys(t); !maps.Equal(now, onlyBase) {
 			return fmt.Errorf("with all but `base` deleted the store has %v, and at first it had %v", now, onlyBase)
 		}
 		return nil
 	})
+}
+
+// dataKeys lists the store, but for collection's ledger.
+func (s *onS3) dataKeys(t *testing.T) map[string]int64 {
+	keys := s.minio.Keys(t, storePrefix)
+	maps.DeleteFunc(keys, func(key string, _ int64) bool { return strings.HasPrefix(key, "ledger/") })
+	return keys
 }
 
 // loseLocalData restarts the instance without anything that the storage server had on its disk.

@@ -43,7 +43,7 @@ func (h *Host) registerBuilds(mux *http.ServeMux) {
 
 func (h *Host) publish(id string, img image) {
 	h.hold(id, img)
-	h.cfg.Store.put(id, img)
+	h.upload(id, img)
 }
 
 // build appends each command, and in brackets each copy's source, to the disk. It fails at a command

@@ -75,7 +75,7 @@ func (h *Host) handleStore(mux *http.ServeMux) {
 		return s.probes[name]
 	})
 	inStore(h, mux, hostrpc.SetCollector, func(s *Store, c hostrpc.ClusterStore) (none rpc.Empty) {
-		s.collector, s.condemned = c.Collector, nil
+		s.collector = c.Collector
 		return none
 	})
 }

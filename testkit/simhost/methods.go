@@ -2,7 +2,6 @@ package simhost
 
 import (
 	"context"
-	"maps"
 	"slices"
 	"time"
 
@@ -11,13 +10,6 @@ import (
 )
 
 // The methods here run under h.mu, but for waitDurable.
-
-// pass is the collection in progress.
-type pass struct {
-	id     string
-	listed []string
-	pinned map[string]bool
-}
 
 func (h *Host) running(id hostrpc.VM) (*vm, error) {
 	if v := h.vms[id]; v != nil && v.end == nil {
@@ -46,7 +38,7 @@ func (h *Host) pin(capture string) {
 func (h *Host) hold(capture string, img image) {
 	h.pin(capture)
 	if h.held[capture] = img; !h.stalled {
-		h.cfg.Store.put(capture, img)
+		h.upload(capture, img)
 	}
 }
 
@@ -140,36 +132,6 @@ func (h *Host) verify(list hostrpc.CaptureList) (result hostrpc.VerifyResult, _ 
 		}
 	}
 	return result, nil
-}
-
-func (h *Host) beginCollection(req hostrpc.BeginCollectionRequest) (none rpc.Empty, _ error) {
-	h.pass = pass{id: req.ID, listed: h.cfg.Store.Captures(), pinned: map[string]bool{}}
-	for id := range h.held {
-		h.pin(id)
-	}
-	return none, nil
-}
-
-func (h *Host) pins(c hostrpc.Collection) (hostrpc.PinList, error) {
-	if c.ID != h.pass.id {
-		return hostrpc.PinList{}, rpc.Errorf(rpc.NotFound, "no such collection")
-	}
-	return hostrpc.PinList{Captures: slices.Collect(maps.Keys(h.pass.pinned))}, nil
-}
-
-func (h *Host) sweep(req hostrpc.SweepRequest) (result hostrpc.SweepResult, _ error) {
-	if req.ID != h.pass.id {
-		return result, rpc.Errorf(rpc.NotFound, "no such collection")
-	}
-	kept := slices.Concat(req.Roots, req.Pins.Captures)
-	slices.Sort(kept)
-	if err := h.checkMayDelete(); err != nil {
-		return result, err
-	}
-	return h.cfg.Store.sweep(slices.DeleteFunc(h.pass.listed, func(id string) bool {
-		_, found := slices.BinarySearch(kept, id)
-		return found
-	}), req), nil
 }
 
 // metrics has a sample from an hour ago, and one from now in which the guest's memory is in use.

@@ -25,16 +25,6 @@ var backups = table[Backup]{name: "backup", id: func(b *Backup) string { return 
 // Backups yields all backups.
 func (v View) Backups() iter.Seq[Backup] { return backups.under(v.txn, byID, "") }
 
-// WithBackedUp adds the captures that backups keep to a list of captures, which it sorts.
-func (v View) WithBackedUp(captures []string) []string {
-	for b := range v.Backups() {
-		captures = append(captures, b.Captures...)
-		slices.Sort(captures)
-		captures = slices.Compact(captures)
-	}
-	return captures
-}
-
 // AddBackup protects every capture that is durable now, until DeleteBackup.
 type AddBackup struct {
 	ID string    `json:"id"`
@@ -51,6 +41,7 @@ func (c AddBackup) apply(tx *tx) error {
 			b.Captures = append(b.Captures, capture.ID)
 		}
 	}
+	slices.Sort(b.Captures) // collection searches it
 	backups.put(tx.txn, b)
 	return nil
 }

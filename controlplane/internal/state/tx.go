@@ -21,6 +21,8 @@ type tx struct {
 	txn *txn
 	// dropped lists captures that have lost a reference, or have just been added.
 	dropped []string
+	// stored lists captures that the command has marked durable.
+	stored []string
 	// growth is what the command adds to each team's usage.
 	growth []teamUsage
 }

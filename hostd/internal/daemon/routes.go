@@ -45,11 +45,14 @@ func (d *daemon) routes() http.Handler {
 	})
 	hostrpc.WaitDurable.Handle(mux, forward(d, hostrpc.WaitDurable))
 	hostrpc.Verify.Handle(mux, forward(d, hostrpc.Verify))
-	hostrpc.BeginCollection.Handle(mux, func(ctx context.Context, req hostrpc.BeginCollectionRequest) (rpc.Empty, error) {
+	hostrpc.BeginCollection.Handle(mux, func(ctx context.Context, req hostrpc.Collection) (rpc.Empty, error) {
 		d.slots.DropExpected() // or they would keep the layers of sandboxes that were just deleted
 		return forward(d, hostrpc.BeginCollection)(ctx, req)
 	})
 	hostrpc.Pins.Handle(mux, forward(d, hostrpc.Pins))
+	hostrpc.OpenLedger.Handle(mux, forward(d, hostrpc.OpenLedger))
+	hostrpc.UpdateLedger.Handle(mux, forward(d, hostrpc.UpdateLedger))
+	hostrpc.Audit.Handle(mux, forward(d, hostrpc.Audit))
 	hostrpc.Sweep.Handle(mux, forward(d, hostrpc.Sweep))
 
 	calls := monitor.Calls(mux, d.metrics, d.cfg.Logger)

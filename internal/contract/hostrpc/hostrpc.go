@@ -40,14 +40,6 @@ const (
 	Forget rpc.Method[CaptureList, rpc.Empty] = "/host/v1/forget"
 	// Verify reads every byte of the captures from the store, past the cache.
 	Verify rpc.Method[CaptureList, VerifyResult] = "/host/v1/verify"
-
-	// BeginCollection is the first step of a collection, called on every host. See Collection.
-	BeginCollection rpc.Method[BeginCollectionRequest, rpc.Empty] = "/host/v1/begin-collection"
-	// Pins names all that the host has held since BeginCollection. It returns NotFound if the
-	// host has restarted or begun another collection since.
-	Pins rpc.Method[Collection, PinList] = "/host/v1/pins"
-	// Sweep deletes what the sweeper listed and nothing refers to.
-	Sweep rpc.Method[SweepRequest, SweepResult] = "/host/v1/sweep"
 )
 
 // Traffic for a guest is an ordinary HTTP request to hostd's address with these headers. hostd

@@ -66,5 +66,5 @@ func seed(dir string, view state.View, term uint64) error {
 	if err != nil {
 		return err
 	}
-	return snapshot{view}.Persist(sink)
+	return snapshot{view: view}.Persist(sink)
 }

@@ -13,6 +13,17 @@ import (
 // probeRetryDelay spaces the heartbeats that one call sends to a member that keeps failing them.
 const probeRetryDelay = 50 * time.Millisecond
 
+// roundInterval spaces the heartbeats that unhurried callers ask for.
+const roundInterval = 20 * time.Millisecond
+
+type unhurriedKey struct{}
+
+// Unhurried lets Confirm wait a moment for others that can share its heartbeats. It is for hosts'
+// reports, which in a large fleet would otherwise keep the nodes busy with heartbeats.
+func Unhurried(ctx context.Context) context.Context {
+	return context.WithValue(ctx, unhurriedKey{}, true)
+}
+
 // Confirm returns nil if this node was the leader at some instant during the call. A leader's
 // replica holds every command that any leader has acknowledged, so a read that follows is
 // linearizable. Unlike Barrier it writes nothing, and concurrent callers share their heartbeats.
@@ -29,6 +40,9 @@ func (n *Node) Confirm(ctx context.Context) error {
 
 func (t *term) confirm(ctx context.Context) error {
 	ticket := t.newTicket()
+	if ctx.Value(unhurriedKey{}) != nil && len(t.members()) > 1 && !await.Sleep(ctx, t.untilNextRound()) {
+		return ctx.Err()
+	}
 	for {
 		answered := t.answered.Next()
 		if !t.current() {
@@ -85,6 +99,8 @@ type term struct {
 	mu      sync.Mutex
 	tickets uint64
 	probes  map[string]*probe
+	// round is when unhurried callers last asked for heartbeats, or next will.
+	round time.Time
 }
 
 type probe struct {
@@ -120,6 +136,15 @@ func (t *term) newTicket() uint64 {
 	defer t.mu.Unlock()
 	t.tickets++
 	return t.tickets
+}
+
+func (t *term) untilNextRound() time.Duration {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if since := time.Since(t.round); since > 0 {
+		t.round = time.Now().Add(max(0, roundInterval-since))
+	}
+	return time.Until(t.round)
 }
 
 func (t *term) hasMajority(ticket uint64) bool {

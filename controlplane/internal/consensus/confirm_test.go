@@ -3,6 +3,7 @@ package consensus
 import (
 	"context"
 	"errors"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -64,5 +65,26 @@ func TestAReadDoesNotWaitOutTheRestOfAnEarlierOne(t *testing.T) {
 		}
 		f.failures.Store(0)
 		wantConfirmedAtOnce(t, leader)
+	})
+}
+
+func TestUnhurriedCallersShareHeartbeatsThatAreSentAfterTheyCame(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var f flaky
+		var wg sync.WaitGroup
+		leader := f.lead(t)
+		for range 100 {
+			wg.Go(func() {
+				came, before := time.Now(), f.asked.Load()
+				if err := leader.confirm(Unhurried(t.Context())); err != nil || f.asked.Load() == before || time.Since(came) > roundInterval {
+					t.Errorf("got %v after %s and %d heartbeats", err, time.Since(came), f.asked.Load()-before)
+				}
+			})
+			time.Sleep(roundInterval/10 + time.Nanosecond)
+		}
+		wantConfirmedAtOnce(t, leader)
+		if wg.Wait(); f.asked.Load() > 12 {
+			t.Errorf("%d heartbeats were sent in 10 intervals", f.asked.Load())
+		}
 	})
 }

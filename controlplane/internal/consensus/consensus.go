@@ -88,7 +88,7 @@ func openLog(dir string) (*raftboltdb.BoltStore, error) {
 // added to a cluster if the stream has an identity, and otherwise becomes a cluster of one. The node
 // owns the stream.
 func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
-	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{})}}
+	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{}), saved: make(chan struct{}, 1)}}
 	if n.log, err = openLogStore(dir); err != nil {
 		return nil, err
 	}
@@ -135,7 +135,7 @@ func (n *Node) start(dir, joinedAs string, config *raft.Config) error {
 			return err
 		}
 	}
-	cache, err := raft.NewLogCache(cachedEntries, n.log)
+	cache, err := raft.NewLogCache(cachedEntries, trimmedInBatches{n.log})
 	if err != nil {
 		return err
 	}
@@ -233,6 +233,10 @@ func (n *Node) Lead(ctx context.Context, lead func(ctx context.Context, term uin
 			return n.fsm.failure()
 		case err := <-failed:
 			return err
+		case <-n.fsm.saved:
+			if err := n.paceSnapshots(); err != nil {
+				return err
+			}
 		case leading := <-n.raft.LeaderCh():
 			// Two gains in a row mean that a loss between them was missed.
 			stepDown()
@@ -291,7 +295,7 @@ func (n *Node) serveTerm(ctx context.Context, lead func(context.Context, uint64)
 // Term returns the latest term that this node has seen.
 func (n *Node) Term() uint64 { return n.raft.CurrentTerm() }
 
-// Compact writes a snapshot of this node's replica and trims its log, as Raft does every few minutes.
+// Compact writes a snapshot of this node's replica and trims its log, as Raft does when the log has grown.
 func (n *Node) Compact() error {
 	if err := n.raft.Snapshot().Error(); !errors.Is(err, raft.ErrNothingNewToSnapshot) {
 		return err

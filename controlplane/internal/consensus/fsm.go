@@ -20,6 +20,8 @@ type fsm struct {
 	// applied is the index of the last command or snapshot in the store.
 	applied  atomic.Uint64
 	advanced await.Signal
+	// saved receives when there is a new snapshot.
+	saved chan struct{}
 
 	once   sync.Once
 	broken chan struct{}
@@ -67,7 +69,7 @@ func (f *fsm) advance(index uint64) {
 }
 
 func (f *fsm) Snapshot() (raft.FSMSnapshot, error) {
-	return snapshot{f.store.View()}, f.failure()
+	return snapshot{view: f.store.View(), saved: f.saved}, f.failure()
 }
 
 func (f *fsm) Restore(r io.ReadCloser) error {
@@ -79,11 +81,13 @@ func (f *fsm) Restore(r io.ReadCloser) error {
 	if saved, err := f.snapshots.List(); err == nil && len(saved) > 0 {
 		f.advance(saved[0].Index)
 	}
+	await.Nudge(f.saved)
 	return nil
 }
 
 type snapshot struct {
-	view state.View
+	view  state.View
+	saved chan<- struct{}
 }
 
 func (s snapshot) Persist(sink raft.SnapshotSink) error {
@@ -93,4 +97,4 @@ func (s snapshot) Persist(sink raft.SnapshotSink) error {
 	return sink.Close()
 }
 
-func (snapshot) Release() {}
+func (s snapshot) Release() { await.Nudge(s.saved) }

@@ -51,7 +51,7 @@ func serverCommand(a *app) *cobra.Command {
 		}
 		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGINT, syscall.SIGTERM)
 		defer stop()
-		defer reduceGC()()
+		defer paceGC()()
 		return controlplane.Run(ctx, cfg)
 	})
 	flags := cmd.Flags()

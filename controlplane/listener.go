@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strings"
 
+	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
@@ -66,6 +67,9 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 		}
 	}
 	serve := func(w http.ResponseWriter, r *http.Request) error {
+		if r.URL.Path == string(hostrpc.SendReport) {
+			r = r.WithContext(consensus.Unhurried(r.Context()))
+		}
 		if r.Header.Get(headerCaller) != "" {
 			id, err := n.identity.Admit(r.TLS, pki.Node)
 			if err == nil {

@@ -132,8 +132,8 @@ func (c *Client) DeleteBackup(ctx context.Context, id string) error {
 	return c.do(ctx, http.MethodDelete, at("cluster", "backups", id), nil, nil)
 }
 
-// Compact has the leader write a snapshot of the state and trim its log, as every node does every
-// few minutes.
+// Compact has the leader write a snapshot of the state and trim its log, as every node does when its
+// log has grown.
 //
 // POST /warren/v1/cluster/compact, 204.
 func (c *Client) Compact(ctx context.Context) error {

@@ -35,7 +35,7 @@ func refuseZeroFlags(cmd *cobra.Command, _ []string) (err error) {
 	return err
 }
 
-// seconds is a flag's duration, written as "90s", "5m" or a bare number of seconds.
+// seconds is a flag's duration, written as "90s", "5m", "7d" or a bare number of seconds.
 type seconds int
 
 func (s *seconds) Type() string { return "duration" }
@@ -50,10 +50,12 @@ func (s *seconds) String() string {
 func (s *seconds) Set(text string) error {
 	if _, err := strconv.Atoi(text); err == nil {
 		text += "s"
+	} else if days, err := strconv.ParseUint(strings.TrimSuffix(text, "d"), 10, 16); err == nil {
+		text = fmt.Sprintf("%dh", 24*days)
 	}
 	d, err := time.ParseDuration(text)
 	if err != nil || d < time.Second {
-		return errors.New("want a duration of a second or more, such as 90s, 5m or 2h")
+		return errors.New("want a duration of a second or more, such as 90s, 5m, 2h or 7d")
 	}
 	*s = seconds(d / time.Second)
 	return nil

@@ -19,6 +19,7 @@ var sandboxColumns = []column[client.Sandbox]{
 	{"CPUs", func(s client.Sandbox) any { return s.CPUCount }},
 	{"Memory", func(s client.Sandbox) any { return fmt.Sprintf("%dMiB", s.MemoryMB) }},
 	{"Created", func(s client.Sandbox) any { return s.CreatedAt }},
+	{"Metadata", func(s client.Sandbox) any { return metadataCell(s.Metadata) }},
 	{"Note", func(s client.Sandbox) any { return brief(note(s)) }},
 }
 
@@ -96,56 +97,43 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 }
 
 func lsCommand(a *app) *cobra.Command {
-	var (
-		filter     = client.SandboxFilter{Metadata: pairs{}}
-		states     []string
-		all, quiet bool
-	)
+	var sel *selector
+	var all, quiet bool
 	cmd := a.remote("ls", "List sandboxes", func(ctx context.Context, _ []string) error {
-		if all && len(states) == 0 {
-			states = append(states, string(client.SandboxRunning), string(client.SandboxPaused), string(client.SandboxEnded))
+		if all && len(sel.states) == 0 {
+			sel.states = []string{string(client.SandboxRunning), string(client.SandboxPaused), string(client.SandboxEnded)}
 		}
-		for _, s := range states {
-			filter.States = append(filter.States, client.SandboxState(s))
-		}
-		sandboxes, err := allPages(func(token string) (client.Page[client.Sandbox], error) {
-			filter.NextToken = token
-			return a.api.Sandboxes(ctx, filter)
-		})
-		if err != nil {
+		sandboxes, err := a.selectedSandboxes(ctx, sel)
+		switch {
+		case err != nil:
 			return err
+		case quiet:
+			ids := sandboxIDs(sandboxes)
+			return a.result(ids, ids...)
 		}
-		if !quiet {
-			return printTable(a, sandboxes, sandboxColumns)
-		}
-		ids := []string{}
-		for _, sb := range sandboxes {
-			ids = append(ids, sb.ID)
-		}
-		return a.result(ids, ids...)
+		return printTable(a, sandboxes, withTeamColumn(sel, sandboxColumns, func(s client.Sandbox) any { return s.Team }))
 	})
 	cmd.Aliases = []string{"list"}
 	flags := cmd.Flags()
-	flags.StringSliceVar(&states, "state", nil, "only these `states`: running, paused, ended (default running,paused)")
-	flags.StringVar(&filter.Template, "template", "", "only sandboxes of this `template`")
-	flags.Var(pairs(filter.Metadata), "metadata", "only sandboxes with this label (repeatable)")
+	sel = newSelector(flags, "sandboxes").withTeams(flags)
+	flags.StringSliceVar(&sel.states, "state", nil, "only these `states`: running, paused, ended (default running,paused)")
 	flags.BoolVarP(&all, "all", "a", false, "include sandboxes that have ended, with the reason, unless --state is given")
 	flags.BoolVarP(&quiet, "quiet", "q", false, "print only IDs")
 	return cmd
 }
 
-func allPages[T any](get func(token string) (client.Page[T], error)) ([]T, error) {
-	var items []T
-	for token := ""; ; {
-		page, err := get(token)
-		if err != nil {
-			return nil, err
-		}
-		items = append(items, page.Items...)
-		if token = page.NextToken; token == "" {
-			return items, nil
-		}
+func (a *app) selectedSandboxes(ctx context.Context, sel *selector) ([]client.Sandbox, error) {
+	return allPages(func(token string) (client.Page[client.Sandbox], error) {
+		return a.api.Sandboxes(ctx, sel.sandboxFilter(token))
+	})
+}
+
+func sandboxIDs(sandboxes []client.Sandbox) []string {
+	ids := []string{}
+	for _, sb := range sandboxes {
+		ids = append(ids, sb.ID)
 	}
+	return ids
 }
 
 // printSandboxChange reports the outcome of a call that changes one sandbox.
@@ -224,23 +212,13 @@ func rollbackCommand(a *app) *cobra.Command {
 }
 
 func deleteCommand(a *app) *cobra.Command {
-	cmd := a.remote("delete SANDBOX...", "Delete sandboxes for good", func(ctx context.Context, args []string) error {
-		return withListHint(a.deleteEach(ctx, args, a.api.DeleteSandbox), "ls")
-	})
-	cmd.Aliases = []string{"rm"}
+	cmd, sel := deleteCommandFor(a, deletable{
+		singular: "sandbox", plural: "sandboxes", lister: "ls", remove: (*client.Client).DeleteSandbox,
+		find: func(ctx context.Context, sel *selector) ([]string, error) {
+			sandboxes, err := a.selectedSandboxes(ctx, sel)
+			return sandboxIDs(sandboxes), err
+		},
+	}, "Delete sandboxes for good, by ID or by selector")
+	cmd.Flags().StringSliceVar(&sel.states, "state", nil, "of those that the other flags select, only these `states`: running, paused")
 	return cmd
-}
-
-// deleteEach goes on past a failure, and prints what it did delete.
-func (a *app) deleteEach(ctx context.Context, refs []string, remove func(context.Context, string) error) error {
-	deleted := []string{}
-	var errs []error
-	for _, ref := range refs {
-		if err := remove(ctx, ref); err != nil {
-			errs = append(errs, fmt.Errorf("delete %s: %w", ref, err))
-		} else {
-			deleted = append(deleted, ref)
-		}
-	}
-	return errors.Join(append(errs, a.result(deleted, deleted...))...)
 }

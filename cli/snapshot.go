@@ -18,6 +18,7 @@ var snapshotColumns = []column[client.Snapshot]{
 	{"Policy", func(s client.Snapshot) any { return s.PolicyID }},
 	{"Created", func(s client.Snapshot) any { return s.CreatedAt }},
 	{"Expires", func(s client.Snapshot) any { return s.ExpiresAt }},
+	{"Metadata", func(s client.Snapshot) any { return metadataCell(s.Metadata) }},
 }
 
 func snapshotCommand(a *app) *cobra.Command {
@@ -32,24 +33,21 @@ func snapshotCommand(a *app) *cobra.Command {
 	create.Flags().StringVar(&req.Name, "name", "", "a `name` that start and rollback accept")
 	create.Flags().BoolVar(&req.DiskOnly, "disk-only", false, "keep no memory, so that sandboxes boot from the snapshot")
 
-	var filter client.SnapshotFilter
+	var sel *selector
 	var tree bool
 	list := a.remote("list", "List snapshots", func(ctx context.Context, _ []string) error {
-		snapshots, err := allPages(func(token string) (client.Page[client.Snapshot], error) {
-			filter.NextToken = token
-			return a.api.Snapshots(ctx, filter)
-		})
+		snapshots, err := a.selectedSnapshots(ctx, sel)
 		switch {
 		case err != nil:
 			return err
 		case tree:
 			return a.printTree(snapshots)
 		}
-		return printTable(a, snapshots, snapshotColumns)
+		return printTable(a, snapshots, withTeamColumn(sel, snapshotColumns, func(s client.Snapshot) any { return s.Team }))
 	})
 	list.Aliases = []string{"ls"}
 	list.Flags().BoolVar(&tree, "tree", false, "show each snapshot below its parent")
-	list.Flags().StringVar(&filter.SandboxID, "sandbox", "", "only snapshots of the sandbox with this `ID`")
+	sel = newSelector(list.Flags(), "snapshots").withTeams(list.Flags())
 
 	ancestry := a.remote("ancestry SNAPSHOT", "List a snapshot and its ancestors, nearest first", func(ctx context.Context, args []string) error {
 		snapshots, err := a.api.Ancestry(ctx, args[0])
@@ -59,13 +57,25 @@ func snapshotCommand(a *app) *cobra.Command {
 		return printTable(a, snapshots, snapshotColumns)
 	})
 
-	remove := a.remote("delete SNAPSHOT...", "Delete snapshots; what descends from them is unharmed", func(ctx context.Context, args []string) error {
-		return withListHint(a.deleteEach(ctx, args, a.api.DeleteSnapshot), "snapshot list")
-	})
-	remove.Aliases = []string{"rm"}
+	remove, _ := deleteCommandFor(a, deletable{
+		singular: "snapshot", plural: "snapshots", lister: "snapshot list", remove: (*client.Client).DeleteSnapshot,
+		find: func(ctx context.Context, sel *selector) (ids []string, _ error) {
+			snapshots, err := a.selectedSnapshots(ctx, sel)
+			for _, s := range snapshots {
+				ids = append(ids, s.ID)
+			}
+			return ids, err
+		},
+	}, "Delete snapshots, by name or by selector; what descends from them is unharmed")
 
 	return group("snapshot", "Take, list and delete snapshots",
 		create, list, getCommand(a, "snapshot", snapshotColumns, (*client.Client).Snapshot), ancestry, remove)
+}
+
+func (a *app) selectedSnapshots(ctx context.Context, sel *selector) ([]client.Snapshot, error) {
+	return allPages(func(token string) (client.Page[client.Snapshot], error) {
+		return a.api.Snapshots(ctx, sel.snapshotFilter(token))
+	})
 }
 
 // printTree shows snapshots, given newest first, below their parents and oldest first. One whose

@@ -3,11 +3,8 @@ package client
 import (
 	"context"
 	"crypto/rand"
-	"fmt"
 	"net/http"
-	"net/url"
 	"strconv"
-	"strings"
 	"time"
 )
 
@@ -25,6 +22,7 @@ const (
 // Sandbox is one microVM.
 type Sandbox struct {
 	ID           string       `json:"id"`
+	Team         string       `json:"team"`
 	TemplateID   string       `json:"template_id"`
 	TemplateName string       `json:"template_name,omitempty"`
 	PoolID       string       `json:"pool_id,omitempty"`
@@ -144,38 +142,6 @@ func (c *Client) CreateSandbox(ctx context.Context, req CreateSandboxRequest) (S
 // GET /warren/v1/sandboxes/{id}, 200.
 func (c *Client) Sandbox(ctx context.Context, id string) (Sandbox, error) {
 	return call[Sandbox](ctx, c, http.MethodGet, at("sandboxes", id), nil)
-}
-
-// SandboxFilter selects a page of sandboxes.
-type SandboxFilter struct {
-	// States defaults to running and paused.
-	States []SandboxState
-	// Template is a template's ID or name.
-	Template string
-	// Metadata selects the sandboxes that have all these pairs.
-	Metadata map[string]string
-	// Limit is the size of the page. The default and the maximum are 100.
-	Limit int
-	// NextToken comes from the previous page.
-	NextToken string
-}
-
-// Sandboxes returns a page of sandboxes, newest first. Warm ones are not listed.
-//
-// GET /warren/v1/sandboxes?state=running,paused&template=&metadata=&limit=&next_token=, 200.
-func (c *Client) Sandboxes(ctx context.Context, f SandboxFilter) (Page[Sandbox], error) {
-	states := make([]string, len(f.States))
-	for i, s := range f.States {
-		if states[i] = string(s); s == "" {
-			return Page[Sandbox]{}, fmt.Errorf("%w: one of the states is empty", ErrInvalid)
-		}
-	}
-	metadata := url.Values{}
-	for key, value := range f.Metadata {
-		metadata.Set(key, value)
-	}
-	r := at("sandboxes").with("state", strings.Join(states, ",")).with("template", f.Template).with("metadata", metadata.Encode()).paged(f.Limit, f.NextToken)
-	return call[Page[Sandbox]](ctx, c, http.MethodGet, r, nil)
 }
 
 // TimeoutRequest is the argument of [Client.SetTimeout].

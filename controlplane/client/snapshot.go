@@ -9,7 +9,10 @@ import (
 // Snapshot is a stored capture of a sandbox. Sandboxes start from it as from a template.
 type Snapshot struct {
 	ID   string `json:"id"`
+	Team string `json:"team"`
 	Name string `json:"name,omitempty"`
+	// Metadata is that of the sandbox. Sandboxes that start from the snapshot do not get it.
+	Metadata map[string]string `json:"metadata,omitempty"`
 	// SandboxID is the sandbox that was captured, which may be gone.
 	SandboxID string `json:"sandbox_id"`
 	// TemplateID is the template at the root of the ancestry.
@@ -46,23 +49,6 @@ func (c *Client) CreateSnapshot(ctx context.Context, sandboxID string, req Creat
 // GET /warren/v1/snapshots/{ref}, 200.
 func (c *Client) Snapshot(ctx context.Context, ref string) (Snapshot, error) {
 	return call[Snapshot](ctx, c, http.MethodGet, at("snapshots", ref), nil)
-}
-
-// SnapshotFilter selects a page of snapshots.
-type SnapshotFilter struct {
-	SandboxID string
-	// Limit is the size of the page. The default and the maximum are 100.
-	Limit int
-	// NextToken comes from the previous page.
-	NextToken string
-}
-
-// Snapshots returns a page of snapshots, newest first.
-//
-// GET /warren/v1/snapshots?sandbox_id=&limit=&next_token=, 200.
-func (c *Client) Snapshots(ctx context.Context, f SnapshotFilter) (Page[Snapshot], error) {
-	r := at("snapshots").with("sandbox_id", f.SandboxID).paged(f.Limit, f.NextToken)
-	return call[Page[Snapshot]](ctx, c, http.MethodGet, r, nil)
 }
 
 // DeleteSnapshot deletes a snapshot. Sandboxes and snapshots that descend from it are unharmed.

@@ -41,6 +41,11 @@ func parsePaging(limit, token string) (p paging, err error) {
 	return p, nil
 }
 
+// pageToken returns the token of the page that begins after the position.
+func pageToken(last state.Position) string {
+	return base64.RawURLEncoding.EncodeToString([]byte(last.CreatedAt.Format(time.RFC3339Nano) + " " + last.ID))
+}
+
 // page converts one page of the records that match. The token is empty if no more do.
 func page[R, W any](records iter.Seq[R], limit int, match func(R) bool, position func(R) state.Position, wire func(R) W) (items []W, token string) {
 	items = []W{}
@@ -50,7 +55,7 @@ func page[R, W any](records iter.Seq[R], limit int, match func(R) bool, position
 			continue
 		}
 		if len(items) == limit && limit > 0 {
-			return items, base64.RawURLEncoding.EncodeToString([]byte(last.CreatedAt.Format(time.RFC3339Nano) + " " + last.ID))
+			return items, pageToken(last)
 		}
 		items, last = append(items, wire(r)), position(r)
 	}
@@ -133,12 +138,7 @@ func (f *sandboxFilter) setTemplate(view state.View, team, ref string) {
 }
 
 func (f *sandboxFilter) match(sb state.Sandbox) bool {
-	for k, want := range f.metadata {
-		if got, ok := sb.Metadata[k]; !ok || got != want {
-			return false
-		}
-	}
-	return slices.Contains(f.phases, sb.Phase) && isRemembered(sb) && !sb.CreatedAt.Before(f.startedAfter) &&
+	return slices.Contains(f.phases, sb.Phase) && hasMetadata(sb.Metadata, f.metadata) && isRemembered(sb) && !sb.CreatedAt.Before(f.startedAfter) &&
 		(f.templateID == "" || f.templateID == sb.TemplateID || f.templateName != "" && f.templateName == sb.TemplateName)
 }
 

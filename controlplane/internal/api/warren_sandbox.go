@@ -24,6 +24,7 @@ func (a sandboxAPI) sandboxRoutes() []route {
 		{http.MethodPost, "/sandboxes/{id}/fork", user, withBody(a.fork)},
 		{http.MethodPost, "/sandboxes/{id}/rollback", user, withBody(a.rollback)},
 		{http.MethodPost, "/sandboxes/{id}/snapshots", user, withBody(a.createSnapshot)},
+		{http.MethodGet, "/live-use", user, a.liveUse},
 
 		{http.MethodGet, "/snapshots", user, a.listSnapshots},
 		{http.MethodGet, "/snapshots/{ref}", user, a.getSnapshot},
@@ -36,7 +37,7 @@ func (a sandboxAPI) sandboxRoutes() []route {
 func listedSandbox(view state.View, sb state.Sandbox) client.Sandbox {
 	pool, _ := view.Pools().OfTemplate(sb.Team, sb.TemplateID)
 	w := client.Sandbox{
-		ID: sb.ID, TemplateID: sb.TemplateID, TemplateName: sb.TemplateName, PoolID: pool.ID, State: client.SandboxState(sb.Phase),
+		ID: sb.ID, Team: sb.Team, TemplateID: sb.TemplateID, TemplateName: sb.TemplateName, PoolID: pool.ID, State: client.SandboxState(sb.Phase),
 		Host: sb.Host, Epoch: sb.Epoch, CPUCount: sb.Machine.CPUs, MemoryMB: sb.Machine.MemoryMiB, DiskMB: sb.Machine.DiskMiB,
 		Dozing: sb.Dozing, CreatedAt: sb.CreatedAt, Restored: wireRestored(sb.Restored),
 	}
@@ -69,17 +70,15 @@ func (a sandboxAPI) createSandbox(r request, req client.CreateSandboxRequest) (r
 }
 
 func (a sandboxAPI) listSandboxes(r request) (reply, error) {
-	query, view := r.URL.Query(), a.Store.View()
-	metadata, badMetadata := parseMetadata(query.Get("metadata"), false)
-	filter := sandboxFilter{metadata: metadata}
-	filter.setTemplate(view, r.team, query.Get("template"))
-	p, err := parsePaging(query.Get("limit"), query.Get("next_token"))
-	if err = cmp.Or(err, badMetadata, filter.setPhases(query["state"], state.Running, state.Paused, state.Ended)); err != nil {
+	var filter sandboxFilter
+	if err := filter.setPhases(r.URL.Query()["state"], state.Running, state.Paused, state.Ended); err != nil {
 		return reply{}, err
 	}
-	items, token := page(view.Sandboxes(r.team, p.after, false), p.limit, filter.match, sandboxPosition,
-		func(sb state.Sandbox) client.Sandbox { return listedSandbox(view, sb) })
-	return ok(client.Page[client.Sandbox]{Items: items, NextToken: token}), nil
+	view := a.Store.View()
+	found, token, err := a.selectSandboxes(r, view, filter.phases)
+	listed := whole(slices.Values(found), func(sb state.Sandbox) client.Sandbox { return listedSandbox(view, sb) })
+	listed.NextToken = token
+	return ok(listed), err
 }
 
 func (a sandboxAPI) getSandbox(r request) (reply, error) {
@@ -159,7 +158,7 @@ func (a sandboxAPI) wireSnapshot(s state.Snapshot) client.Snapshot {
 	view := a.Store.View()
 	c, _ := view.Capture(s.Capture)
 	w := client.Snapshot{
-		ID: s.ID, Name: s.Name, SandboxID: s.SandboxID, TemplateID: s.RootTemplateID, PolicyID: s.PolicyID,
+		ID: s.ID, Team: s.Team, Name: s.Name, Metadata: s.Metadata, SandboxID: s.SandboxID, TemplateID: s.RootTemplateID, PolicyID: s.PolicyID,
 		CaptureID: s.Capture, DiskOnly: c.DiskOnly, CreatedAt: s.CreatedAt, ExpiresAt: s.ExpiresAt,
 	}
 	for parent := range view.Ancestors(s) {
@@ -175,15 +174,17 @@ func (a sandboxAPI) createSnapshot(r request, req client.CreateSnapshotRequest) 
 }
 
 func (a sandboxAPI) listSnapshots(r request) (reply, error) {
-	query := r.URL.Query()
-	p, err := parsePaging(query.Get("limit"), query.Get("next_token"))
+	selected, err := a.readSelection(r)
 	if err != nil {
 		return reply{}, err
 	}
-	sandbox := query.Get("sandbox_id")
-	match := func(s state.Snapshot) bool { return sandbox == "" || sandbox == s.SandboxID }
-	items, token := page(a.Store.View().Snapshots(r.team, p.after), p.limit, match, snapshotPosition, a.wireSnapshot)
-	return ok(client.Page[client.Snapshot]{Items: items, NextToken: token}), nil
+	sandbox := r.URL.Query().Get("sandbox_id")
+	found, token := search(selected, a.Store.View().Snapshots, snapshotPosition, func(s state.Snapshot) bool {
+		return (sandbox == "" || sandbox == s.SandboxID) && hasMetadata(s.Metadata, selected.metadata)
+	})
+	listed := whole(slices.Values(found), a.wireSnapshot)
+	listed.NextToken = token
+	return ok(listed), nil
 }
 
 func (a sandboxAPI) getSnapshot(r request) (reply, error) {

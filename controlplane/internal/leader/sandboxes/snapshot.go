@@ -40,6 +40,7 @@ func (o *Owner) Snapshot(ctx context.Context, team, id, name string, diskOnly bo
 			record.Capture = c
 		}
 		record.VM, record.Snapshot.CreatedAt, record.Snapshot.Lineage = sb.VM(), term.Now(), view.LineageOf(sb.Origin)
+		record.Snapshot.Metadata = sb.Metadata
 		if err = o.term.Commit(record); err == nil {
 			capture = c.ID
 		}

@@ -97,7 +97,8 @@ func rootCommand(a *app) *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), timeoutCommand(a), egressCommand(a),
+	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), topCommand(a),
+		timeoutCommand(a), egressCommand(a),
 		pauseCommand(a), resumeCommand(a), snapshotCommand(a), forkCommand(a), rollbackCommand(a), deleteCommand(a), volumeCommand(a), dockerCommand(a))
 	section("Images and builds", buildCommand(a), pullCommand(a), imageCommand(a), registryCommand(a))
 	section("Inspection and operations", templateCommand(a), poolCommand(a), policyCommand(a), hostCommand(a), clusterCommand(a))

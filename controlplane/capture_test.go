@@ -3,6 +3,7 @@ package controlplane_test
 import (
 	"context"
 	"net/http"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -108,7 +109,7 @@ func TestASnapshotAppearsOnlyWhenItIsDurable(t *testing.T) {
 	c.resume(sb.ID)
 	c.breakStore()
 	wantError(t, errOf(c.CreateSnapshot(c.ctx, sb.ID, client.CreateSnapshotRequest{Name: "saved"})), nil, "the store is down")
-	if all := c.snapshots(""); len(all) != 1 || all[0] != first {
+	if all := c.snapshots(""); len(all) != 1 || !reflect.DeepEqual(all[0], first) {
 		t.Errorf("a failed snapshot left %+v", all)
 	}
 }

@@ -40,6 +40,8 @@ var queryParameters = map[string]schema{
 	"state":      {Type: "string", Description: "Any of running, paused and ended, with commas between. The first two by default."},
 	"template":   {Type: "string", Description: "A template's ID or name."},
 	"metadata":   {Type: "string", Description: "Pairs that a sandbox must all have, as a form such as job=7&owner=ann."},
+	"older_than": {Type: "integer", Description: "Selects what was created at least this many seconds ago."},
+	"all_teams":  {Type: "boolean", Description: "Lists every team's, for an admin of the default team."},
 	"sandbox_id": {Type: "string", Description: "A sandbox's ID."},
 	"team":       {Type: "string", Description: "A team's name."},
 	"offset":     {Type: "integer", Description: "How many lines to leave out."},

@@ -16,6 +16,8 @@ type Keep struct {
 	Until time.Time `json:"until"`
 	// HostMayReturn also records, for as long, what only its host has.
 	HostMayReturn bool `json:"host_may_return,omitempty"`
+	// Metadata gives the snapshots the sandbox's metadata. Commands of version 1 lack it.
+	Metadata bool `json:"metadata,omitempty"`
 }
 
 // Stranded is a state of a sandbox that only a lost host has. If the host returns, it hands that in.
@@ -61,15 +63,18 @@ func (v HostView) AllStranded() iter.Seq[Stranded] { return stranded.under(v.txn
 func (v View) ExpiringSnapshots() iter.Seq[Snapshot] { return snapshots.under(v.txn, byDeadline, "") }
 
 // snapshotOf returns a snapshot with the fields that come from the sandbox.
-func (v View) snapshotOf(sb Sandbox) Snapshot {
-	return Snapshot{Team: sb.Team, SandboxID: sb.ID, RootTemplateID: sb.RootTemplateID, BuildID: sb.BuildID, Env: sb.Env, Lineage: v.LineageOf(sb.Origin)}
+func (v View) snapshotOf(sb Sandbox, k Keep) Snapshot {
+	if !k.Metadata {
+		sb.Metadata = nil
+	}
+	return Snapshot{Team: sb.Team, SandboxID: sb.ID, RootTemplateID: sb.RootTemplateID, BuildID: sb.BuildID, Env: sb.Env, Metadata: sb.Metadata, Lineage: v.LineageOf(sb.Origin)}
 }
 
 // endKeeping is endSandbox, and adds to the reason what was kept.
 func (tx *tx) endKeeping(sb Sandbox, end End, k Keep) {
 	if !k.Until.IsZero() && sb.Phase != Warm {
 		tx.strand(sb, k, end.At)
-		if id := tx.keepLastDurable(sb, k.Until); id != "" {
+		if id := tx.keepLastDurable(sb, k); id != "" {
 			end.Reason += "; its last durable state is in snapshot " + id
 		}
 	}
@@ -78,7 +83,7 @@ func (tx *tx) endKeeping(sb Sandbox, end End, k Keep) {
 
 // keepLastDurable returns the ID of a snapshot with the sandbox's last durable capture, or "" if
 // that is only its template's or image's.
-func (tx *tx) keepLastDurable(sb Sandbox, until time.Time) string {
+func (tx *tx) keepLastDurable(sb Sandbox, k Keep) string {
 	c, _ := tx.view().LastDurable(sb)
 	if _, ok := ids.CapturedSandbox(c.ID); !ok {
 		return ""
@@ -86,8 +91,8 @@ func (tx *tx) keepLastDurable(sb Sandbox, until time.Time) string {
 	if s, err := tx.view().Snapshot(sb.Team, sb.Snapshot); err == nil && s.Capture == c.ID && s.PolicyID == "" && s.ExpiresAt.IsZero() {
 		return s.ID
 	}
-	s := tx.view().snapshotOf(sb)
-	s.ID, s.Capture, s.Parent, s.CreatedAt, s.ExpiresAt = ids.KeptSnapshot(sb.ID), c.ID, sb.Snapshot, c.CreatedAt, until
+	s := tx.view().snapshotOf(sb, k)
+	s.ID, s.Capture, s.Parent, s.CreatedAt, s.ExpiresAt = ids.KeptSnapshot(sb.ID), c.ID, sb.Snapshot, c.CreatedAt, k.Until
 	snapshots.put(tx.txn, s)
 	return s.ID
 }
@@ -98,7 +103,7 @@ func (tx *tx) strand(sb Sandbox, k Keep, at time.Time) {
 		return
 	}
 	base, _ := tx.view().LastDurable(sb)
-	s := Stranded{Host: sb.Host, Run: sb.Run, Running: sb.HasVM(), Base: base.ID, Snapshot: tx.view().snapshotOf(sb), LostAt: at, Until: k.Until}
+	s := Stranded{Host: sb.Host, Run: sb.Run, Running: sb.HasVM(), Base: base.ID, Snapshot: tx.view().snapshotOf(sb, k), LostAt: at, Until: k.Until}
 	if c, _ := tx.view().Capture(sb.Capture); !c.Durable() {
 		s.Capture = c
 	}

@@ -393,6 +393,8 @@ type Snapshot struct {
 	Lineage Lineage `json:"lineage,omitempty"`
 	// Env holds the sandbox's own variables, which its processes in the capture have seen.
 	Env map[string]string `json:"env,omitempty"`
+	// Metadata is the sandbox's. Snapshots of version 1 lack it.
+	Metadata map[string]string `json:"metadata,omitempty"`
 	// PolicyID marks a checkpoint: a policy took it and may prune it, and it ends with its sandbox.
 	PolicyID string `json:"policy_id,omitempty"`
 	// ExpiresAt marks a snapshot that Warren made when it lost the sandbox.

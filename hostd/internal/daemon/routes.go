@@ -26,6 +26,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Stop.Handle(mux, noReply(d.sandboxes.Stop))
 	hostrpc.Inspect.Handle(mux, d.sandboxes.Inspect)
 	d.images.Handle(mux)
+	hostrpc.LatestSamples.Handle(mux, d.sandboxes.LatestSamples)
 	hostrpc.Metrics.Handle(mux, d.sandboxes.Metrics)
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	d.builder.Register(mux)

@@ -109,7 +109,7 @@ func (o *Owner) checkpoint(sb state.Sandbox) error {
 		return err
 	}
 	crashpoint.Reach("checkpoint-captured")
-	s := state.Snapshot{ID: ids.New(ids.Snapshot), PolicyID: policy.ID, Lineage: o.term.View().LineageOf(sb.Origin), CreatedAt: c.CreatedAt}
+	s := state.Snapshot{ID: ids.New(ids.Snapshot), PolicyID: policy.ID, Metadata: sb.Metadata, Lineage: o.term.View().LineageOf(sb.Origin), CreatedAt: c.CreatedAt}
 	if err := o.term.Log.Apply(state.RecordCapture{VM: sb.VM(), Capture: c, Snapshot: s, KeepLast: policy.KeepLast}); err != nil {
 		return err
 	}

@@ -22,7 +22,7 @@ const (
 
 // Keep asks a command that ends a sandbox to keep its last state for KeptFor.
 func Keep(hostMayReturn bool) state.Keep {
-	return state.Keep{Until: term.Now().Add(KeptFor), HostMayReturn: hostMayReturn}
+	return state.Keep{Until: term.Now().Add(KeptFor), HostMayReturn: hostMayReturn, Metadata: true}
 }
 
 // Stop ends VMs that Raft no longer wants. It cannot fail: reconciliation finishes the job.

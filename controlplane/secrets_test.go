@@ -164,7 +164,7 @@ func TestHostsGetTheSecretsOfTheirSandboxesAndEachChange(t *testing.T) {
 		t.Errorf("the host got %+v", got)
 	}
 
-	// A host that watches has a change by the time that the call returns.
+	// A host that watches gets each change.
 	must(h.fresh(sb.ID, "key"))
 	seen := make(chan hostrpc.Secret, 2)
 	watched := async(func() error {

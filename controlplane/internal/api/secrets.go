@@ -13,6 +13,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/leader/secrets"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // This file serves secrets in Warren's API. No message quotes a value, or what may be one by mistake.
@@ -75,22 +76,31 @@ func createSecret(r request, name string, randomized bool, c secrets.Change) (st
 		return state.Secret{}, err
 	}
 	s, err := r.leader.Secrets.Create(r.Context(), secretsCaller(r), name, randomized, c)
-	if errors.Is(err, state.ErrTooManySecrets) {
-		return s, statusErrorf(http.StatusConflict, "secret_limit_reached", "%v", err)
-	}
 	r.made(s.ID)
-	return s, err
+	return s, withSecretCode(err)
+}
+
+// withSecretCode gives a refusal of the secrets' owner its error_code.
+func withSecretCode(err error) error {
+	switch {
+	case errors.Is(err, state.ErrTooManySecrets):
+		return statusErrorf(http.StatusConflict, "secret_limit_reached", "%v", err)
+	case errors.Is(err, rpc.Denied):
+		return statusErrorf(http.StatusForbidden, "role", "%v", err)
+	}
+	return err
 }
 
 func updateSecret(r request, c secrets.Change) (state.Secret, error) {
 	if err := checkSecret(c); err != nil {
 		return state.Secret{}, err
 	}
-	return r.leader.Secrets.Update(r.Context(), secretsCaller(r), r.param("ref"), c)
+	s, err := r.leader.Secrets.Update(r.Context(), secretsCaller(r), r.param("ref"), c)
+	return s, withSecretCode(err)
 }
 
 func deleteSecret(r request) (reply, error) {
-	return noContent, r.leader.Secrets.Delete(r.Context(), secretsCaller(r), r.param("ref"))
+	return noContent, withSecretCode(r.leader.Secrets.Delete(r.Context(), secretsCaller(r), r.param("ref")))
 }
 
 func wireSecret(s state.Secret) client.Secret {

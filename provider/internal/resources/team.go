@@ -47,7 +47,7 @@ func NewTeam() resource.Resource {
 	return &managed[teamModel, client.Team]{
 		kind: "team",
 		description: "A team, with its quota. It needs an admin key of the team `default`. " +
-			"A team can be destroyed once it has nothing left but keys and registry credentials, which go with it.",
+			"A team can be destroyed once it has nothing left but keys, secrets and registry credentials, which go with it.",
 		attributes: map[string]schema.Attribute{
 			"name":                 fixedString("A unique name: "+nameRule+". Changing it replaces the team.", validName),
 			"max_sandboxes":        limit("running sandboxes"),

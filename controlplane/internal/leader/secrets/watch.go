@@ -45,7 +45,7 @@ type watch struct {
 func (ws *watches) begin(host string, wanted []hostrpc.WantedSecret) (end func()) {
 	w := &watch{has: map[hostrpc.SecretRef]string{}}
 	for _, s := range wanted {
-		if s.Revision != "" && s.Revision != passwordRevision {
+		if s.Revision != passwordRevision {
 			w.has[s.SecretRef] = s.Revision
 		}
 	}

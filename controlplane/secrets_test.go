@@ -270,6 +270,10 @@ func TestRulesThatNeedTheProxyStayOffAHostWithoutIt(t *testing.T) {
 			t.Errorf("a sandbox with %+v is on the host without the proxy", rules)
 		}
 	}
+	pool.Spec.AllowOut, pool.Spec.DenyOut = []string{"api.test"}, []string{"0.0.0.0/0"}
+	must(c.UpdatePool(c.ctx, pool.ID, pool.Spec))
+	must(c.SetEgress(c.ctx, old.ID, client.Egress{DenyOut: []string{"192.0.2.1"}}))
+	c.wantEgress("one that runs already", old, hostrpc.Egress{Deny: []string{"192.0.2.1"}, Within: &hostrpc.Egress{Allow: pool.Spec.AllowOut, Deny: pool.Spec.DenyOut}})
 	pool.Spec.Proxy = needy[1].Proxy
 	must(c.UpdatePool(c.ctx, pool.ID, pool.Spec))
 	c.wantEgress("once its pool demands a proxy", old, hostrpc.Egress{Deny: []string{"0.0.0.0/0"}})

@@ -138,7 +138,7 @@ func (r Report) Suits(selector Labels) bool {
 
 // Wish describes a selector that is not empty, to follow "a host that has".
 func (l Labels) Wish() string {
-	const proxy = "the egress proxy that rules on names need (upgrade warren-hostd, or see `warren doctor`)"
+	const proxy = "the egress proxy that rules on names need (upgrade warren-hostd)"
 	labels := maps.Clone(l)
 	switch delete(labels, ProxySelector); len(labels) {
 	case 0:

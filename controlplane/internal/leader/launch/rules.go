@@ -7,6 +7,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
 // SelectorOf returns what the sandbox's host must have, for hostrpc.Report.Suits.
@@ -29,8 +30,16 @@ func Enforces(view state.View, h fleet.Status, warm state.Sandbox, rules state.E
 	return h.EgressProxy || h.Suits(ProxySelectorOf(view, warm))
 }
 
+// NeedsProxy reports whether only a host with the egress proxy can enforce the rules.
+func NeedsProxy(e state.Egress) bool {
+	return e.Forward != nil || slices.ContainsFunc(e.Allow, hostrpc.IsDomain)
+}
+
+// ErrNoProxy refuses to give such rules to a host without it.
+var ErrNoProxy = rpc.Errorf(rpc.Unavailable, "it does not have %s", hostrpc.Labels{hostrpc.ProxySelector: ""}.Wish())
+
 func askForProxy(selector hostrpc.Labels, e state.Egress) {
-	if e.Forward != nil || slices.ContainsFunc(e.Allow, hostrpc.IsDomain) {
+	if NeedsProxy(e) {
 		selector[hostrpc.ProxySelector] = ""
 	}
 }

@@ -42,22 +42,33 @@ func (o *Owner) NeedsUpdate(was, sb state.Sandbox) bool {
 	return errBefore != nil || errAfter != nil || !bytes.Equal(before, after)
 }
 
-// Update gives a locked sandbox's VM the settings in sb. It records nothing.
+// Update gives a locked sandbox's VM the settings in sb. It records nothing, and refuses new rules that need a
+// proxy which the host lacks.
 func (o *Owner) Update(sb state.Sandbox) error {
-	s := SettingsOf(o.term.View(), sb)
-	if s.Egress.NeedsProxy() {
+	if recorded, _ := o.term.View().SandboxByID(sb.ID); launch.NeedsProxy(sb.Egress) && !reflect.DeepEqual(sb.Egress, recorded.Egress) {
 		if has, err := o.hasProxy(sb.Host); err != nil {
 			return err
 		} else if !has {
-			return rpc.Errorf(rpc.Unavailable, "it does not have %s", hostrpc.Labels{hostrpc.ProxySelector: ""}.Wish())
+			return launch.ErrNoProxy
 		}
 	}
-	return o.send(sb, s)
+	_, err := o.send(sb, false)
+	return err
 }
 
-func (o *Owner) send(sb state.Sandbox, s hostrpc.Settings) error {
-	_, err := term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: s})
-	return err
+// send updates a VM. If its pool has come to need a proxy that its host lacks, the VM loses its network until the
+// host has one, and enforced is false. Rules on domains alone are sent, since such a host enforces them by address.
+func (o *Owner) send(sb state.Sandbox, closed bool) (enforced bool, err error) {
+	s := SettingsOf(o.term.View(), sb)
+	if enforced = s.Egress.Forwarding == nil; !enforced {
+		if enforced, err = o.hasProxy(sb.Host); err != nil {
+			return false, err
+		} else if !enforced {
+			s.Egress = launch.NoEgress()
+		}
+	}
+	_, err = term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: s, Closed: closed})
+	return enforced, err
 }
 
 // hasProxy reports whether the host has the egress proxy. A new leader waits for the host's first report.
@@ -90,20 +101,10 @@ func (o *Owner) isUnsynced(id string) bool {
 	return o.unsynced[id]
 }
 
-// resync gives a VM the settings of its record. If its pool has come to need a proxy that its host lacks, the VM
-// loses its network until the host has one. Rules on domains alone are sent, since such a host enforces them by address.
 func (o *Owner) resync(sb state.Sandbox) (err error) {
 	enforced := true
 	if sb.HasVM() {
-		s := SettingsOf(o.term.View(), sb)
-		if s.Egress.Forwarding != nil {
-			if enforced, err = o.hasProxy(sb.Host); err != nil {
-				return err
-			} else if !enforced {
-				s.Egress = launch.NoEgress()
-			}
-		}
-		if err := o.send(sb, s); err != nil {
+		if enforced, err = o.send(sb, false); err != nil {
 			return err
 		}
 		o.NoteGrant(sb)
@@ -115,7 +116,7 @@ func (o *Owner) resync(sb state.Sandbox) (err error) {
 // Close shuts traffic out of a VM that is about to be replaced. Stopping it afterwards would not
 // do: the call can be lost, and a gateway that is cut off from the leader goes on naming its epoch.
 func (o *Owner) Close(sb state.Sandbox) error {
-	_, err := term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: SettingsOf(o.term.View(), sb), Closed: true})
+	_, err := o.send(sb, true)
 	if err != nil && !errors.Is(err, rpc.NotFound) {
 		return term.HostError("close the sandbox's present VM", sb.Host, err)
 	}

@@ -94,6 +94,11 @@ resource "warren_api_key" "it" {
   team = warren_team.it.id
   role = "user"
 }
+resource "warren_secret" "it" {
+  name             = "key"
+  value_wo         = "hush-%[1]d"
+  value_wo_version = %[1]d
+}
 resource "warren_registry_credentials" "it" {
   host                = "registry.test"
   username            = "robot"
@@ -166,13 +171,13 @@ func TestTerraformTakesEveryResourceThroughItsLife(t *testing.T) {
 			},
 		}
 		// These are known only to the configuration, or only at creation.
-		unread := []string{"context", "secret", "password_wo_version"}
+		unread := []string{"context", "secret", "password_wo_version", "value_wo_version"}
 		for _, address := range addresses {
 			steps = append(steps, resource.TestStep{ResourceName: address, ImportState: true, ImportStateVerify: true, ImportStateVerifyIgnore: unread})
 			if cli == "terraform" && testsize.Full() { // OpenTofu 1.11 has no identities
 				steps = append(steps, resource.TestStep{
 					ResourceName: address, ImportState: true, ImportStateKind: resource.ImportBlockWithResourceIdentity,
-					ExpectNonEmptyPlan: address == "warren_template.it" || address == "warren_registry_credentials.it",
+					ExpectNonEmptyPlan: address == "warren_template.it" || address == "warren_registry_credentials.it" || address == "warren_secret.it",
 				})
 			}
 		}
@@ -185,6 +190,7 @@ func TestTerraformTakesEveryResourceThroughItsLife(t *testing.T) {
 					check(t, c.DeleteSnapshotPolicy(c.ctx, "web"))
 					check(t, c.DeleteVolume(c.ctx, "data"))
 					check(t, c.DeleteTeam(c.ctx, "ml"))
+					check(t, c.DeleteSecret(c.ctx, "key"))
 					check(t, c.DeleteRegistry(c.ctx, "registry.test"))
 				},
 				Config: config(2), Check: holds(2), ConfigPlanChecks: plans(plancheck.ResourceActionCreate, nil),

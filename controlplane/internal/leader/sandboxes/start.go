@@ -332,6 +332,9 @@ func (o *Owner) startOn(queue context.Context, spot *fleet.Spot, sb *state.Sandb
 	}
 	defer o.logins.GrantLogins(next.Host, next.Team, o.term.View().Images().LinksOf(next.Capture))()
 	req := hostrpc.StartRequest{VM: next.VM(), Settings: vms.SettingsOf(o.term.View(), next), Capture: next.Capture, Boot: la.Boot, Shared: la.Shared, Resume: sb.Phase == state.Paused && !la.Unhurried}
+	if !spot.Host.EgressProxy && req.Egress.NeedsProxy() {
+		return launch.ErrNoProxy // the pool's rules have changed since the host was chosen
+	}
 	if _, err := term.CallOnce(o.term, next.Host, hostrpc.Start, req); err != nil {
 		return err
 	}

@@ -16,7 +16,6 @@ func TestTheCatalogAgreesWithAMap(t *testing.T) {
 	r, s, want := rand.New(rand.NewPCG(1, 2)), NewStore(), map[string]Image{}
 	apply(t, s, PutImageLayer{Key: "k", Capture: Capture{ID: "layer"}})
 	for step := range 1500 {
-		// Few buckets with several images each, and IDs that are shorter than a bucket's prefix.
 		id, used := fmt.Sprintf("m%o", r.IntN(300)*r.IntN(20)), int64(r.IntN(50))
 		switch img, known := want[id]; r.IntN(4) {
 		case 0:

@@ -241,10 +241,12 @@ func (s *Store) Restore(r io.Reader) error {
 	for _, finish := range finishers {
 		finish()
 	}
-	for sb := range sandboxes.under(tx.txn, byID, "") {
-		tx.countSandbox(sb, 1)
-		tx.noteOldestCheckpoint(sb.ID)
-	}
+	tx.countTogether(func() {
+		for sb := range sandboxes.under(tx.txn, byID, "") {
+			tx.countSandbox(sb, 1)
+			tx.noteOldestCheckpoint(sb.ID)
+		}
+	})
 	for d := range dockerImages.under(tx.txn, byID, "") {
 		tx.count(dockerBytesCounter(d.Team), d.storedBytes())
 	}

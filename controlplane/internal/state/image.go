@@ -61,7 +61,7 @@ const (
 )
 
 var (
-	imageLayers = table[ImageLayer]{name: "image_layer", id: func(l *ImageLayer) string { return l.Key }, indexes: map[string]func(*ImageLayer) []string{
+	imageLayers = table[ImageLayer]{name: "image_layer", codec: newCodec[ImageLayer](), id: func(l *ImageLayer) string { return l.Key }, indexes: map[string]func(*ImageLayer) []string{
 		byParent:  func(l *ImageLayer) []string { return []string{l.Parent} },
 		byCapture: func(l *ImageLayer) []string { return []string{l.Capture} },
 	}}
@@ -89,11 +89,11 @@ func (v ImageView) Layers() iter.Seq[ImageLayer] { return imageLayers.under(v.tx
 
 // LayerInUse reports whether an image or another layer lies on the layer.
 func (v ImageView) LayerInUse(key string) bool {
-	return View(v).counted(layerCounter(key)) > 0 || imageLayers.has(v.txn, byParent, key)
+	return v.counted(layerCounter(key)) > 0 || imageLayers.has(v.txn, byParent, key)
 }
 
 func (v ImageView) holds(c Capture) bool {
-	return imageLayers.has(v.txn, byCapture, c.ID) || c.Image != "" && View(v).counted(contentCounter(c.Image)) > 0
+	return imageLayers.has(v.txn, byCapture, c.ID) || c.Image != "" && v.counted(contentCounter(c.Image)) > 0
 }
 
 // Login returns the team's credentials for a registry.

@@ -25,6 +25,8 @@ type tx struct {
 	stored []string
 	// growth is what the command adds to each team's usage.
 	growth []teamUsage
+	// tally, during countTogether, holds what is to be added to the counters.
+	tally map[string]int
 }
 
 // view returns the state with the changes that the command has made so far.
@@ -62,11 +64,30 @@ func (tx *tx) addCapture(c Capture) {
 }
 
 func (tx *tx) count(key string, delta int) {
-	c, _ := counters.first(tx.txn, byID, key)
+	if tx.tally != nil {
+		tx.tally[key] += delta
+		return
+	}
+	tx.countIn(counters, key, delta)
+}
+
+func (tx *tx) countIn(t table[counter], key string, delta int) {
+	c, _ := t.first(tx.txn, byID, key)
 	if c = (counter{key, c.n + delta}); c.n == 0 {
-		counters.delete(tx.txn, c)
+		t.delete(tx.txn, c)
 	} else {
-		counters.put(tx.txn, c)
+		t.put(tx.txn, c)
+	}
+}
+
+// countTogether calls f, which reads no counter, and then writes each that it has changed once.
+func (tx *tx) countTogether(f func()) {
+	tally := map[string]int{}
+	tx.tally = tally
+	f()
+	tx.tally = nil
+	for key, delta := range tally {
+		tx.count(key, delta)
 	}
 }
 

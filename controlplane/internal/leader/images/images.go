@@ -61,11 +61,13 @@ type shared struct {
 	mu       sync.Mutex
 	// pins counts the users of images and layers, by ID or key.
 	pins map[string]int
+	// pulls counts those under way on each host.
+	pulls map[string]int
 }
 
 // New returns an owner that needs Bind.
 func New(limits Limits) Owner {
-	return Owner{shared: &shared{limits: limits.WithDefaults(), pins: map[string]int{}}}
+	return Owner{shared: &shared{limits: limits.WithDefaults(), pins: map[string]int{}, pulls: map[string]int{}}}
 }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.

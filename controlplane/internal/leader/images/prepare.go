@@ -108,6 +108,7 @@ func (o *Owner) pullFor(team string, ref imageref.Ref, size hostrpc.Machine) err
 	if err != nil {
 		return err
 	}
+	defer p.close()
 	if err := p.resolve(o.term.Ctx); err != nil {
 		return err
 	}

@@ -48,9 +48,10 @@ type pull struct {
 	source   hostrpc.ImageSource
 	progress func(line string)
 
-	host    fleet.Status
-	image   hostrpc.Image
-	checked time.Time
+	host        fleet.Status
+	releaseHost func()
+	image       hostrpc.Image
+	checked     time.Time
 	// keys has the empty disk's key, and then one for each layer.
 	keys []string
 }
@@ -64,6 +65,7 @@ func (o *Owner) Pull(ctx context.Context, team, ref string, login *hostrpc.Regis
 	if err != nil {
 		return img, nil, err
 	}
+	defer p.close()
 	if err := p.resolve(ctx); err != nil {
 		return img, nil, err
 	}
@@ -100,11 +102,18 @@ func (o *Owner) newPull(team, ref string, login *hostrpc.RegistryLogin, progress
 	return p, nil
 }
 
+// close ends the pull's share in its host's work.
+func (p *pull) close() {
+	if p.releaseHost != nil {
+		p.releaseHost()
+	}
+}
+
 func (p *pull) resolve(ctx context.Context) (err error) {
 	p.progress("resolving " + p.source.Ref)
 	waiting, cancel := context.WithTimeout(ctx, hostwork.HostTimeout)
 	defer cancel()
-	if p.host, err = p.term.AwaitHost(waiting, func(fleet.Status) bool { return true }); err != nil {
+	if p.host, p.releaseHost, err = p.takeHost(waiting); err != nil {
 		return rpc.Errorf(rpc.Unavailable, "image %s: no host is ready to pull it", p.source.Ref)
 	}
 	p.checked = term.Now()

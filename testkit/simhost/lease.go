@@ -2,13 +2,14 @@ package simhost
 
 import (
 	"context"
+	"net/http"
 	"time"
 
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// send reports, and takes in the renewals.
+// send reports what has changed, and takes in the renewals.
 func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report) {
 	h.mu.Lock()
 	muted := h.muted
@@ -16,16 +17,42 @@ func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report) {
 	if muted {
 		return
 	}
-	sent := time.Now()
+	sent, answer := time.Now(), func(*hostrpc.ReportReply) bool { return false }
+	if h.cfg.ListsAll {
+		for i := range r.VMs {
+			r.VMs[i].Digest = 0
+		}
+	} else {
+		r, answer = h.reporter.Load().Changes(r)
+	}
 	reply, err := hostrpc.SendReport.Call(ctx, client, r)
+	if err == nil {
+		answer(&reply)
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.reportErr = err
+	if h.reportErr, h.listed = err, h.listed+len(r.VMs); err == nil {
+		h.answered++
+	}
 	for _, id := range reply.Renewed {
 		if v := h.vms[id]; v != nil && sent.Add(v.Lease-reply.Age).After(v.expiry) {
 			v.expiry = sent.Add(v.Lease - reply.Age)
 		}
 	}
+}
+
+// serveTraffic holds a request until the leader has confirmed its VM, as hostd does.
+func (h *Host) serveTraffic(w http.ResponseWriter, r *http.Request) {
+	if h.cfg.ListsAll || h.reporter.Load().Admit(w, r, func() {}) {
+		h.serveGuestOrCommand(w, r)
+	}
+}
+
+// Reports counts the host's reports that were answered, and the VMs that all its reports have listed.
+func (h *Host) Reports() (answered, listed int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.answered, h.listed
 }
 
 func (h *Host) frozen(v *vm) bool {

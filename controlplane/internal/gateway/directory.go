@@ -46,6 +46,8 @@ type RouteOptions struct {
 	// up and waits for any operation in flight. It can return that epoch again, as after a
 	// rollback that failed.
 	Refused uint64
+	// Confirm says that the host has refused an Unconfirmed route. The result is not one.
+	Confirm bool
 }
 
 // Route locates one run of a sandbox.
@@ -57,6 +59,9 @@ type Route struct {
 	Epoch     uint64
 	// Since is when the run began, on the leader's clock.
 	Since time.Time
+	// Unconfirmed says that the route is from a copy of the state that may lag, and that a leader could
+	// confirm it. See hostrpc.HeaderUnconfirmed.
+	Unconfirmed bool
 	// Over, unless it is nil, reports without waiting whether the sandbox is known to have left the run.
 	Over func() bool
 }

@@ -124,14 +124,17 @@ func (e *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
 		if why == hostrpc.RefusalFrozen {
 			return nil, errors.New("it is frozen until its host hears from the control plane")
 		}
-		if why != hostrpc.RefusalNoVM {
+		again := RouteOptions{Wake: e.wake, Refused: e.route.Epoch}
+		if why == hostrpc.RefusalUnconfirmed {
+			again = RouteOptions{Wake: e.wake, Confirm: true}
+		} else if why != hostrpc.RefusalNoVM {
 			reply := refusal{Code: http.StatusBadGateway, Message: messagePortClosed, Sandbox: e.to.sandbox, Port: e.to.port}
 			if why != hostrpc.RefusalPortClosed {
 				reply.Message = cmp.Or(e.explainBreak(r.Context()), "The sandbox closed the connection without a reply")
 			}
 			return nil, reply
 		}
-		if e.route, err = e.directory.Route(r.Context(), e.to.sandbox, RouteOptions{Wake: e.wake, Refused: e.route.Epoch}); err != nil {
+		if e.route, err = e.directory.Route(r.Context(), e.to.sandbox, again); err != nil {
 			return nil, err
 		}
 	}
@@ -142,6 +145,9 @@ func (e *exchange) send(r *http.Request) (res *http.Response, err error) {
 	r = r.Clone(r.Context())
 	r.URL.Scheme, r.URL.Host = "https", e.route.Address
 	r.Header.Set(hostrpc.HeaderEpoch, strconv.FormatUint(e.route.Epoch, 10))
+	if e.route.Unconfirmed {
+		r.Header.Set(hostrpc.HeaderUnconfirmed, "1")
+	}
 	if err := e.body.Attach(r); err != nil {
 		return nil, err
 	}

@@ -43,6 +43,7 @@ type link struct {
 	// client tries one node for each call. After a failure, the next call goes to the next node.
 	client    rpc.Client
 	transport *http.Transport
+	reporter  hostrpc.Reporter
 
 	mu      sync.Mutex
 	nodes   hostrpc.NodeList

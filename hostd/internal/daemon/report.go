@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 	"maps"
+	"net/http"
 	"os"
 	"runtime"
 	"slices"
@@ -25,8 +26,12 @@ func (d *daemon) report(ctx context.Context) error {
 	for ctx.Err() == nil {
 		if err := retry(ctx, d.cfg.Logger, "the control plane", hostrpc.IsRemoved, func() error {
 			renew := d.sandboxes.Renewal()
-			reply, err := hostrpc.SendReport.Call(ctx, d.link.client, d.snapshot())
+			report, answer := d.link.reporter.Changes(d.snapshot())
+			reply, err := hostrpc.SendReport.Call(ctx, d.link.client, report)
 			if err == nil {
+				if answer(&reply) {
+					d.reportSoon()
+				}
 				renew(reply)
 				d.reported.Store(new(time.Now()))
 			}
@@ -43,6 +48,13 @@ func (d *daemon) report(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// serveTraffic passes a request to its guest, unless the sandbox may have been deleted meanwhile.
+func (d *daemon) serveTraffic(w http.ResponseWriter, r *http.Request) {
+	if d.link.reporter.Admit(w, r, d.reportSoon) {
+		d.sandboxes.ServeHTTP(w, r)
+	}
 }
 
 func (d *daemon) snapshot() hostrpc.Report {

@@ -1,7 +1,11 @@
 package hostrpc
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/json"
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -11,7 +15,7 @@ import (
 // ReportInterval is the longest time between a healthy host's reports.
 const ReportInterval = time.Second
 
-// Report is all that a host has. It can be older than the control plane's last call, so a
+// Report describes a host and what it has. It can be older than the control plane's last call, so a
 // difference from Raft is a reason to Inspect, never a verdict.
 type Report struct {
 	// Address is where the host serves this contract, as host:port.
@@ -47,7 +51,17 @@ type Report struct {
 	CommittedMiB    int `json:"committed_mib,omitempty"`
 	MaxCommittedMiB int `json:"max_committed_mib,omitempty"`
 
-	VMs      []VMStatus      `json:"vms"`
+	// Session is new at each start of hostd, and Number counts its reports from 1. A report without
+	// them lists all VMs.
+	Session string `json:"session,omitempty"`
+	Number  uint64 `json:"number,omitempty"`
+	// Since is 0 if VMs lists all. Otherwise VMs and Gone list only what has changed at any time since
+	// the report with that number, and Unlisted counts the other VMs that have not ended.
+	Since    uint64     `json:"since,omitempty"`
+	VMs      []VMStatus `json:"vms"`
+	Gone     []VM       `json:"gone,omitempty"`
+	Unlisted int        `json:"unlisted,omitempty"`
+
 	Captures []CaptureStatus `json:"captures"`
 	// Waiting names the captures for which VMMs are kept waiting. The control plane calls Forget
 	// for those that Raft has no record of, which frees their layers.
@@ -55,13 +69,43 @@ type Report struct {
 }
 
 // LiveVMs counts the VMs that have not ended.
-func (r Report) LiveVMs() (n int) {
+func (r Report) LiveVMs() int {
+	n := r.Unlisted
 	for _, vm := range r.VMs {
 		if vm.End == nil {
 			n++
 		}
 	}
 	return n
+}
+
+// WithoutVMs returns the report with its VMs counted, and not listed.
+func (r Report) WithoutVMs() Report {
+	r.Unlisted = r.LiveVMs()
+	r.VMs, r.Gone = nil, nil
+	return r
+}
+
+// Leased reports whether the VM runs under a lease.
+func (s VMStatus) Leased() bool { return s.Lease > 0 && s.End == nil }
+
+// Same reports whether a leader that knows one status has no use for the other. IdleFor counts only
+// where one of the limits lies between the two.
+func (s VMStatus) Same(other VMStatus, idleLimits []time.Duration) bool {
+	if slices.ContainsFunc(idleLimits, func(limit time.Duration) bool { return (s.IdleFor >= limit) != (other.IdleFor >= limit) }) {
+		return false
+	}
+	if s.IdleFor = other.IdleFor; s.End != nil && other.End != nil && *s.End == *other.End {
+		s.End = other.End
+	}
+	return s == other
+}
+
+// Digest is equal for equal settings, and is never 0.
+func (s Settings) Digest() uint64 {
+	data, _ := json.Marshal(s) // its types cannot fail
+	sum := sha256.Sum256(data)
+	return binary.BigEndian.Uint64(sum[:]) | 1
 }
 
 // Class is what two hosts must have in common for one to restore the other's memory.
@@ -106,17 +150,49 @@ type NodeList struct {
 	Removed []string `json:"removed,omitempty"`
 }
 
-// ReportReply renews leases.
+// ReportReply says what the leader has made of a report, and renews leases.
 //
 // A VM whose Settings have a Lease may run for that long after it got the setting, and after each
 // renewal. When the time is up its host freezes it, until the next renewal or Stop. The control plane
 // starts the sandbox elsewhere only when it has renewed nothing for the lease and a margin. Only
 // lengths of time cross the wire, so the clocks need not agree.
 type ReportReply struct {
-	// Renewed lists the leased VMs of the report that are still the host's to run.
+	// Taken is the report's Number if the leader now knows all the VMs that the host had. If it is
+	// not, the next report must list them all.
+	Taken uint64 `json:"taken,omitempty"`
+	// Unwanted lists those of them that are not the host's to run, or not yet.
+	Unwanted []VM `json:"unwanted,omitempty"`
+	// IdleLimits are the values of IdleFor that matter to the leader. A VM that passes one, in either
+	// direction, has changed.
+	IdleLimits []time.Duration `json:"idle_limits,omitempty"`
+	// RenewsWanted renews the leases of all the VMs that are not Unwanted.
+	RenewsWanted bool `json:"renews_wanted,omitempty"`
+	// Renewed lists the VMs whose leases are renewed, for a report without a Number.
 	Renewed []VM `json:"renewed,omitempty"`
 	// Age is how long before the host sent its report the renewals count from.
 	Age time.Duration `json:"age,omitempty"`
+}
+
+// Renewals returns those of all the host's VMs that RenewsWanted renews.
+func (r ReportReply) Renewals(all []VMStatus) []VM {
+	if !r.RenewsWanted {
+		return nil
+	}
+	renewed, unwanted := make([]VM, 0, len(all)), r.unwanted()
+	for _, vm := range all {
+		if vm.Leased() && !unwanted[vm.VM] {
+			renewed = append(renewed, vm.VM)
+		}
+	}
+	return renewed
+}
+
+func (r ReportReply) unwanted() map[VM]bool {
+	set := make(map[VM]bool, len(r.Unwanted))
+	for _, id := range r.Unwanted {
+		set[id] = true
+	}
+	return set
 }
 
 // RefusalFrozen is a value of HeaderRefusal: the VM's lease has lapsed, and the guest saw nothing.

@@ -20,6 +20,7 @@ type VMs interface {
 	RestoreIfFrozen(sb state.Sandbox, reason string) error
 	CommitEnd(state.Sandbox, state.EndSandbox) error
 	Inspect(state.Sandbox) (hostrpc.VMStatus, error)
+	ForgetHost(host string)
 	AcquireCapturePermit(host, team string) (release func(), err error)
 }
 
@@ -129,6 +130,7 @@ func (o *Owner) changeHost(ctx context.Context, ref string, standing state.Stand
 	}
 	if h.Standing = standing; standing == state.Removed {
 		o.term.Fleet.Remove(h.ID)
+		o.vms.ForgetHost(h.ID)
 	} else {
 		o.term.Fleet.SetCordoned(h.ID, standing != state.InService)
 	}
@@ -162,11 +164,11 @@ func (o *Owner) State(h state.Host) State {
 	view := o.term.View()
 	s := State{Status: o.term.Fleet.Status(h.ID)}
 	s.Lost = s.Silence >= o.term.HostTimes.LostAfter
-	for sb := range view.SandboxesOn(h.ID) {
-		if sb.Phase == state.Warm {
-			s.Warm++
-		} else if s.Running++; h.Standing == state.Draining && s.Blocked == nil {
-			s.Blocked = o.drainOf(h.ID).blocked(sb.ID)
+	if s.Running, s.Warm = view.CountOn(h.ID); h.Standing == state.Draining {
+		for sb := range view.SandboxesOn(h.ID) {
+			if sb.Phase != state.Warm && s.Blocked == nil {
+				s.Blocked = o.drainOf(h.ID).blocked(sb.ID)
+			}
 		}
 	}
 	if h.Standing == state.Draining && s.Expected() {

@@ -1,7 +1,6 @@
 package vms
 
 import (
-	"slices"
 	"sync"
 	"time"
 
@@ -76,27 +75,22 @@ func (o *Owner) confirm() (time.Time, error) {
 	return o.leases.confirmed, nil
 }
 
-// RenewLeases renews the leases of the VMs in a report that are still the host's to run.
-func (o *Owner) RenewLeases(host string, vms []hostrpc.VMStatus) (reply hostrpc.ReportReply, _ error) {
-	leased := func(vm hostrpc.VMStatus) bool { return vm.Lease > 0 && vm.End == nil }
-	if !slices.ContainsFunc(vms, leased) {
-		return reply, nil
-	}
-	received := time.Now()
+// grantLeases notes that a locked host's leases are renewed from age before the report was received. It
+// returns those of the host's VMs whose replacement is being committed, which must not be renewed.
+func (o *Owner) grantLeases(host string, h *hostVMs, received time.Time) (revoked []hostrpc.VM, age time.Duration, _ error) {
 	confirmed, err := o.confirm()
 	if err != nil {
-		return reply, err
+		return nil, 0, err
 	}
 	o.leases.mu.Lock()
 	defer o.leases.mu.Unlock()
-	view := o.term.View()
-	for _, vm := range vms {
-		if sb, _ := view.SandboxByID(vm.Sandbox); leased(vm) && Wants(sb, host, vm.VM) && !o.leases.revoked[vm.VM] {
-			reply.Renewed = append(reply.Renewed, vm.VM)
+	for id := range o.leases.revoked {
+		if h.vms[id] != nil {
+			revoked = append(revoked, id)
 		}
 	}
-	o.leases.granted[host], reply.Age = time.Now(), max(0, received.Sub(confirmed))
-	return reply, nil
+	o.leases.granted[host] = time.Now()
+	return revoked, max(0, received.Sub(confirmed)), nil
 }
 
 func (o *Owner) leaseOutdated(view state.View, sb state.Sandbox) bool {

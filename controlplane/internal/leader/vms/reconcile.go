@@ -2,38 +2,137 @@ package vms
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// Reconcile starts a job for each VM of a report that differs from its record, or that should be paused.
-func (o *Owner) Reconcile(view state.View, host string, vms []hostrpc.VMStatus) {
-	reported := make(map[hostrpc.VM]hostrpc.VMStatus, len(vms))
-	for _, vm := range vms {
-		reported[vm.VM] = vm
-		if sb, _ := view.SandboxByID(vm.Sandbox); !Wants(sb, host, vm.VM) {
-			o.InBackground(fmt.Sprintf("check epoch %d of", vm.Epoch), vm.Sandbox, func(sb state.Sandbox) error { return o.stopStray(sb, host, vm.VM) })
+// Reconcile takes in the VMs of a report, and returns the reply. It starts a job for each VM that differs
+// from its record, or that should be paused. Its cost follows what has changed on either side.
+func (o *Owner) Reconcile(host string, r hostrpc.Report) (reply hostrpc.ReportReply, err error) {
+	received, h := time.Now(), o.reports.of(host)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if !h.follows(r) {
+		return reply, nil
+	}
+	if h.vms == nil {
+		o.takeFirst(host, h, r)
+	} else {
+		h.take(r, func(id hostrpc.VM) { h.unsettled[id] = true })
+	}
+	// The grant comes before the view, so that the view has every restore that is not among the revoked.
+	if reply.RenewsWanted = h.leased > 0; reply.RenewsWanted {
+		if reply.Unwanted, reply.Age, err = o.grantLeases(host, h, received); err != nil {
+			return hostrpc.ReportReply{}, err
 		}
 	}
-	for sb := range view.SandboxesOn(host) {
-		vm, ok := reported[sb.VM()]
-		switch {
-		case !ok || vm.End != nil || vm.Closed:
-			o.InBackground("settle", sb.ID, func(sb state.Sandbox) error {
-				_, err := o.Settle(sb)
-				return err
-			})
-		case vm.Evict != "":
-			o.InBackground("evict", sb.ID, o.evict)
-		case o.leaseOutdated(view, sb):
-			o.InBackground("change the lease of", sb.ID, o.updateLease)
-		case vm.Lease != sb.Lease || o.isUnsynced(sb.ID):
-			o.InBackground("update", sb.ID, o.resync)
-		case isIdle(view, sb, vm):
-			o.CaptureInBackground("pause idle", sb, o.pauseIfIdle)
+	view := o.catchUp(h)
+	for id := range h.unsettled {
+		switch sb, _ := view.SandboxByID(id.Sandbox); {
+		case Wants(sb, host, id):
+			if o.compare(view, h, sb) {
+				delete(h.unsettled, id)
+			}
+		case h.vms[id] == nil:
+			delete(h.unsettled, id)
+		default:
+			reply.Unwanted = append(reply.Unwanted, id)
+			o.InBackground(fmt.Sprintf("check epoch %d of", id.Epoch), id.Sandbox, func(sb state.Sandbox) error { return o.stopStray(sb, host, id) })
 		}
+	}
+	if r.Number == 0 {
+		return hostrpc.ReportReply{Renewed: reply.Renewals(r.VMs), Age: reply.Age}, nil
+	}
+	reply.Taken, reply.IdleLimits = r.Number, h.listIdleLimits()
+	return reply, nil
+}
+
+// takeFirst takes a locked host's first list of the term. The reply needs only to know which VMs are not
+// wanted. The others are compared in the background, one host at a time.
+func (o *Owner) takeFirst(host string, h *hostVMs, r hostrpc.Report) {
+	view := o.catchUp(h)
+	h.take(r, func(id hostrpc.VM) {
+		if sb, _ := view.SandboxByID(id.Sandbox); !Wants(sb, host, id) {
+			h.unsettled[id] = true
+		}
+	})
+	o.term.Jobs.Start("compare the VMs of "+host, func() error {
+		select {
+		case o.reports.comparing <- struct{}{}:
+			defer func() { <-o.reports.comparing }()
+		case <-o.term.Ctx.Done():
+			return term.ErrSteppedDown
+		}
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		view := o.catchUp(h)
+		for sb := range view.SandboxesOn(host) {
+			if !o.compare(view, h, sb) {
+				h.unsettled[sb.VM()] = true
+			}
+		}
+		return nil
+	})
+}
+
+// compare reports whether a sandbox's VM is as its record says, and may stay so. If not, it starts the job
+// that sees to that. The host is locked.
+func (o *Owner) compare(view state.View, h *hostVMs, sb state.Sandbox) (settled bool) {
+	vm := h.vms[sb.VM()]
+	if vm == nil || vm.End != nil || vm.Closed {
+		o.InBackground("settle", sb.ID, func(sb state.Sandbox) error {
+			_, err := o.Settle(sb)
+			return err
+		})
+		return false
+	}
+	var idleLimit time.Duration
+	if sb.Phase == state.Running {
+		idleLimit = view.Pools().PolicyOf(sb.Team, sb.TemplateID).PauseAfterIdle.Value()
+		// The last leader may have died between changing a VM's settings and recording that, or before it
+		// had passed on a change to a pool's rules. Its last call may even reach the host only now.
+		if !vm.digestChecked && !o.term.Made(sb.Epoch) && vm.Digest != SettingsOf(view, sb).Digest() {
+			o.SetUnsynced(sb.ID, true)
+		}
+		vm.digestChecked = true
+	}
+	switch h.setIdleLimit(vm, idleLimit); {
+	case vm.Evict != "":
+		o.InBackground("evict", sb.ID, o.evict)
+	case o.leaseOutdated(view, sb):
+		o.InBackground("change the lease of", sb.ID, o.updateLease)
+	case vm.Lease != sb.Lease || o.isUnsynced(sb.ID):
+		o.InBackground("update", sb.ID, o.resync)
+	case idleLimit == 0 || vm.IdleFor < idleLimit:
+		return true
+	case isIdle(view, sb, vm.VMStatus):
+		o.CaptureInBackground("pause idle", sb, o.pauseIfIdle)
+	}
+	return false
+}
+
+// ShutOut returns once a node that lags can no longer reach the VM of a sandbox that was just deleted.
+// Either the VM has stopped, or its host no longer goes by an answer from before the delete.
+func (o *Owner) ShutOut(sb state.Sandbox) {
+	host := o.term.Fleet.Status(sb.Host)
+	if !host.Expected() {
+		await.Sleep(o.term.Ctx, time.Until(host.SeenAt.Add(hostrpc.ConfirmedFor)))
+		return
+	}
+	outdated, stop := time.After(hostrpc.ConfirmedFor), o.stopLater(sb.Host, sb.VM())
+	select {
+	case <-stop.Done:
+		if stop.Err != nil {
+			select {
+			case <-outdated:
+			case <-o.term.Ctx.Done():
+			}
+		}
+	case <-outdated:
 	}
 }
 

@@ -79,9 +79,14 @@ func (imageTable) tableName() string           { return images.name }
 func (imageTable) dump(txn *txn) iter.Seq[any] { return images.dump(txn) }
 
 func (imageTable) loader(tx *tx) (load func(json.RawMessage) error, finish func()) {
-	add, finishImages := images.filler(tx.txn)
+	add, finishImages := images.filler(tx)
 	var keys packed.Sorter
+	last, again := "", images.has(tx.txn, byID+asPrefix, "")
 	load = reading(func(img *Image) error {
+		if again || img.ID <= last {
+			return fmt.Errorf("%q is out of order", img.ID)
+		}
+		last = img.ID
 		for _, k := range img.counterKeys() {
 			keys.Add(k)
 		}
@@ -89,7 +94,7 @@ func (imageTable) loader(tx *tx) (load func(json.RawMessage) error, finish func(
 	})
 	return load, func() {
 		finishImages()
-		var b packed.Builder
+		b := imageCounters.builder(tx, byID)
 		for k, n := range keys.Drain() {
 			b.Add(imageCounters.codec.Pack(k, &counter{k, n}))
 		}

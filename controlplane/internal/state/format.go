@@ -204,6 +204,35 @@ func cutLast(object []byte, field string) (head, value []byte) {
 	return object, nil
 }
 
+// loadTables reads a snapshot's records up to the end mark. It finishes each table before the next, so
+// that the keys of only one wait to be sorted.
+func (tx *tx) loadTables(lines *bufio.Scanner) error {
+	var table string
+	var load func(json.RawMessage) error
+	for finish := func() {}; ; {
+		l, err := readLine(lines)
+		if err != nil {
+			return fmt.Errorf("read the snapshot: %w", err)
+		}
+		if l.End {
+			finish()
+			return nil
+		}
+		if load == nil || l.Table != table {
+			i := slices.IndexFunc(storedTables, func(t anyTable) bool { return t.tableName() == l.Table })
+			if i < 0 {
+				return fmt.Errorf("the snapshot holds the table %q, which needs a newer release", l.Table)
+			}
+			finish()
+			load, finish = storedTables[i].loader(tx)
+			table = l.Table
+		}
+		if err := load(l.Record); err != nil {
+			return fmt.Errorf("read a %s from the snapshot: %w", l.Table, err)
+		}
+	}
+}
+
 // Restore replaces the state with a snapshot's. After an error the state is unchanged.
 func (s *Store) Restore(r io.Reader) error {
 	lines := bufio.NewScanner(r)
@@ -215,31 +244,9 @@ func (s *Store) Restore(r io.Reader) error {
 	if err := checkVersion(header.Version); err != nil {
 		return fmt.Errorf("read the snapshot: %w", err)
 	}
-	tx := &tx{txn: newTxn()}
-	loaders := map[string]func(json.RawMessage) error{}
-	var finishers []func()
-	for _, t := range storedTables {
-		load, finish := t.loader(tx)
-		loaders[t.tableName()], finishers = load, append(finishers, finish)
-	}
-	for {
-		l, err := readLine(lines)
-		if err != nil {
-			return fmt.Errorf("read the snapshot: %w", err)
-		}
-		if l.End {
-			break
-		}
-		load, ok := loaders[l.Table]
-		if !ok {
-			return fmt.Errorf("the snapshot holds the table %q, which needs a newer release", l.Table)
-		}
-		if err := load(l.Record); err != nil {
-			return fmt.Errorf("read a %s from the snapshot: %w", l.Table, err)
-		}
-	}
-	for _, finish := range finishers {
-		finish()
+	tx := &tx{txn: newTxn(), replaces: s.db.Load()}
+	if err := tx.loadTables(lines); err != nil {
+		return err
 	}
 	tx.countTogether(func() {
 		for sb := range sandboxes.under(tx.txn, byID, "") {

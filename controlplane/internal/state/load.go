@@ -34,7 +34,7 @@ func (t table[T]) dump(txn *txn) iter.Seq[any] {
 }
 
 func (t table[T]) loader(tx *tx) (load func(json.RawMessage) error, finish func()) {
-	add, finish := t.filler(tx.txn)
+	add, finish := t.filler(tx)
 	return reading(add), finish
 }
 
@@ -50,10 +50,11 @@ func reading[T any](add func(*T) error) func(json.RawMessage) error {
 	}
 }
 
-// filler fills an empty table with records that come by ID. If it has a codec, its trees are built from
-// the leaves up.
-func (t table[T]) filler(txn *txn) (add func(*T) error, finish func()) {
-	if t.codec == nil {
+// filler adds records to a table. If it has a codec and is empty, its trees are built from the leaves up,
+// as far as the records come by ID.
+func (t table[T]) filler(tx *tx) (add func(*T) error, finish func()) {
+	txn := tx.txn
+	if t.codec == nil || t.has(txn, byID+asPrefix, "") {
 		return func(record *T) error { t.put(txn, *record); return nil }, func() {}
 	}
 	type index struct {
@@ -65,11 +66,13 @@ func (t table[T]) filler(txn *txn) (add func(*T) error, finish func()) {
 	for name, keysOf := range t.indexes {
 		indexes = append(indexes, &index{name: name, keysOf: keysOf})
 	}
-	var b packed.Builder
+	var late []T
+	b := t.builder(tx, byID)
 	add = func(record *T) error {
 		id := t.id(record)
 		if !b.Add(t.codec.Pack(id, record)) {
-			return fmt.Errorf("%q is out of order", id)
+			late = append(late, *record)
+			return nil
 		}
 		for _, x := range indexes {
 			for _, k := range x.keysOf(record) {
@@ -83,12 +86,22 @@ func (t table[T]) filler(txn *txn) (add func(*T) error, finish func()) {
 	return add, func() {
 		txn.write(indexName{t.name, byID}, b.Tree())
 		for _, x := range indexes {
+			b := t.builder(tx, x.name)
 			for k := range x.entries.Drain() {
 				b.Add(packed.Entry{Key: k})
 			}
 			txn.write(indexName{t.name, x.name}, b.Tree())
 		}
+		for _, record := range late {
+			t.put(txn, record)
+		}
 	}
+}
+
+// builder shares memory with the state that the snapshot replaces, which is in use until the end. A
+// follower that is sent a snapshot would otherwise need room for both.
+func (t table[T]) builder(tx *tx, index string) *packed.Builder {
+	return packed.Like(t.tree(tx.replaces, index))
 }
 
 // sandboxTable is the sandboxes as a snapshot has them. Large settings are written once, however many
@@ -110,7 +123,7 @@ func (sandboxTable) dump(txn *txn) iter.Seq[any] {
 		var stored storedSandbox
 		first := map[[sha256.Size]byte]string{}
 		for e := range sandboxes.tree(txn, byID).Ascend("") {
-			// Only a record with a large map or slice has an Extra.
+			// A record whose maps and slices are all small has no Extra.
 			if stored = (storedSandbox{Sandbox: sandboxes.codec.Unpack(e)}); e.Extra != nil {
 				settings, _ := json.Marshal(stored.Settings) // if this fails, so does the record's line
 				if sum := sha256.Sum256(settings); first[sum] != "" {
@@ -127,7 +140,7 @@ func (sandboxTable) dump(txn *txn) iter.Seq[any] {
 }
 
 func (sandboxTable) loader(tx *tx) (load func(json.RawMessage) error, finish func()) {
-	add, finish := sandboxes.filler(tx.txn)
+	add, finish := sandboxes.filler(tx)
 	shared := map[string]*Settings{}
 	return reading(func(stored *storedSandbox) error {
 		if stored.SharesSettings {

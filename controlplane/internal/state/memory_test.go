@@ -86,6 +86,7 @@ func (m fleetMaker) image() {
 func liveBytes() int {
 	var stats runtime.MemStats
 	runtime.GC()
+	runtime.GC() // which empties the pools
 	runtime.ReadMemStats(&stats)
 	return int(stats.HeapAlloc)
 }
@@ -129,7 +130,7 @@ func BenchmarkRecords(b *testing.B) {
 
 func TestALargeClustersRecordsFitIn2500MiB(t *testing.T) {
 	// Each round is 4 running sandboxes, 6 paused ones and 15 images. The cluster has 100,000 times that.
-	const rounds, cluster = 40, 100_000
+	const rounds, cluster = 100, 100_000
 	m := newFleetMaker(t)
 	for range rounds {
 		for i := range 15 {
@@ -140,7 +141,12 @@ func TestALargeClustersRecordsFitIn2500MiB(t *testing.T) {
 			}
 		}
 	}
+	// A follower that is sent a snapshot has its earlier state until it has loaded that.
+	earlier := m.View()
+	m.running()
+	ensure.NoError(t, m.Restore(bytes.NewReader(save(m.View()))))
 	with := liveBytes()
+	runtime.KeepAlive(earlier)
 	m.db.Store(newTxn())
 	if mib := (with - liveBytes()) * (cluster / rounds) >> 20; mib > 2500 {
 		t.Errorf("they take %d MiB", mib)
@@ -170,6 +176,24 @@ func TestASnapshotHasAForksSettingsOnce(t *testing.T) {
 	}
 	if err := NewStore().Restore(bytes.NewReader(bytes.ReplaceAll(snapshot, []byte(`,"shares_settings":true`), nil))); err == nil {
 		t.Error("a snapshot without the shared settings was accepted")
+	}
+}
+
+func TestASnapshotsCapturesMayComeInAnyOrder(t *testing.T) {
+	m := newFleetMaker(t)
+	for range 20 {
+		m.paused()
+		m.image()
+	}
+	want := save(m.View())
+	lines := slices.Collect(bytes.Lines(want))
+	first := slices.IndexFunc(lines, func(line []byte) bool { return bytes.HasPrefix(line, []byte(`{"table":"capture"`)) })
+	slices.Reverse(lines[first : first+10])
+	records := lines[first+10 : len(lines)-1]
+	m.r.Shuffle(len(records), func(i, j int) { records[i], records[j] = records[j], records[i] })
+	ensure.NoError(t, m.Restore(bytes.NewReader(slices.Concat(lines...))))
+	if ensure.NoError(t, checkInvariants(m.View())); !bytes.Equal(save(m.View()), want) {
+		t.Error("the state differs")
 	}
 }
 

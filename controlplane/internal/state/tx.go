@@ -25,6 +25,8 @@ type tx struct {
 	stored []string
 	// growth is what the command adds to each team's usage.
 	growth []teamUsage
+	// replaces is the state that a snapshot is being loaded in place of.
+	replaces *txn
 	// tally, during countTogether, holds what is to be added to the counters.
 	tally map[string]int
 }

@@ -12,28 +12,64 @@ type Builder struct {
 	leaves []node
 	// keys has the one after each of the leaves.
 	keys []string
+	// like is the data of the old tree's leaf that has the place of the present one. later has those after it.
+	like  string
+	later []string
+}
+
+// Like returns a builder whose tree shares the memory of an old one, wherever they have the same entries.
+func Like(old Tree) *Builder {
+	b := &Builder{}
+	old.root.leaves("", 1, func(leaf node) bool {
+		if leaf.data != "" {
+			b.later = append(b.later, leaf.data)
+		}
+		return true
+	})
+	return b
 }
 
 // Add adds an entry, unless its key is not greater than the last. It reports whether it did.
 func (b *Builder) Add(e Entry) bool {
-	if len(b.leaf.data) > 0 {
-		if e.Key <= b.leaf.last {
-			return false
-		}
-		// Some room is left, so that the first changes do not each split a leaf.
-		if len(b.leaf.data)+len(e.Value) > maxLeafBytes*7/8 {
-			b.keys = append(b.keys, separator(b.leaf.last, e.Key))
-			b.leaves = append(b.leaves, b.leaf.take())
-		}
+	size := len(b.leaf.data)
+	if size > 0 && e.Key <= b.leaf.last {
+		return false
+	}
+	// Some room is left, so that the first changes do not each split a leaf.
+	full := size+len(e.Value) > maxLeafBytes*7/8 && (size >= len(b.like) || b.like[:size] != string(b.leaf.data))
+	if size > 0 && (full || b.passes(e.Key)) {
+		b.keys = append(b.keys, separator(b.leaf.last, e.Key))
+		b.endLeaf()
+	}
+	for b.passes(e.Key) {
+		b.like, b.later = b.later[0], b.later[1:]
 	}
 	b.leaf.add(e)
 	return true
 }
 
+// passes reports whether the key belongs in a later leaf of the old tree.
+func (b *Builder) passes(key string) bool {
+	if len(b.later) == 0 {
+		return false
+	}
+	_, first, _, _ := cutEntry(b.later[0])
+	return key >= first
+}
+
+func (b *Builder) endLeaf() {
+	leaf := b.leaf.take()
+	if leaf.data == b.like {
+		leaf.data = b.like
+	}
+	b.leaves = append(b.leaves, leaf)
+}
+
 // Tree returns the tree, and empties the builder.
 func (b *Builder) Tree() Tree {
 	const fanOut = maxChildren * 7 / 8
-	keys, level := b.keys, append(b.leaves, b.leaf.take())
+	b.endLeaf()
+	keys, level := b.keys, b.leaves
 	for *b = (Builder{}); len(level) > 1; {
 		var keysAbove []string
 		var above []node

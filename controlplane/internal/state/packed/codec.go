@@ -5,13 +5,14 @@ import (
 	"math/bits"
 	"reflect"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 )
 
 const (
-	// maxInlineBytes bounds a map or a slice that is packed. A larger one is kept as it is, so that the
+	// maxInlineBytes bounds a map, a slice or a pointer's value that is packed. A larger one is kept as it is, so that the
 	// versions of a record and the children of a fork share it, and a read does not copy it.
 	maxInlineBytes = 512
 	// maxCommon bounds the values that a codec numbers.
@@ -151,6 +152,10 @@ func coderOf(t reflect.Type, common, outer []reflect.Type) coder {
 		return coder{packBool, func(u *unpacker, v reflect.Value) { v.SetBool(u.number() > 0) }}
 	case t.Kind() == reflect.Slice:
 		return sliceCoder(coderOf(t.Elem(), common, append(outer, t)))
+	case t.Kind() == reflect.Pointer:
+		return pointerCoder(coderOf(t.Elem(), common, append(outer, t)))
+	case t.Kind() == reflect.Map && t.Key() == reflect.TypeFor[string]():
+		return mapCoder(coderOf(t.Elem(), common, append(outer, t)))
 	case t.Kind() == reflect.Struct && t.NumField() <= 64:
 		var fields []coder
 		for f := range t.Fields() {
@@ -216,16 +221,54 @@ func sliceCoder(element coder) coder {
 	})
 }
 
+func pointerCoder(element coder) coder {
+	return orExtra(func(p *packer, v reflect.Value) bool {
+		if p.number(1); !v.IsNil() {
+			element.pack(p, v.Elem())
+		}
+		return !v.IsNil()
+	}, func(u *unpacker, v reflect.Value, _ uint64) {
+		v.Set(reflect.New(v.Type().Elem()))
+		element.unpack(u, v.Elem())
+	})
+}
+
+// mapCoder does what packMap and unpackMap do, more slowly and for values of any type.
+func mapCoder(element coder) coder {
+	return orExtra(func(p *packer, v reflect.Value) bool {
+		names, value := v.MapKeys(), reflect.New(v.Type().Elem()).Elem()
+		slices.SortFunc(names, func(a, b reflect.Value) int { return strings.Compare(a.String(), b.String()) })
+		p.number(uint64(len(names)) + 1)
+		for _, name := range names {
+			p.text(name.String())
+			value.Set(v.MapIndex(name))
+			element.pack(p, value)
+		}
+		return !v.IsNil()
+	}, func(u *unpacker, v reflect.Value, first uint64) {
+		v.Set(reflect.MakeMap(v.Type()))
+		for range first - 1 {
+			name, value := u.text(), reflect.New(v.Type().Elem()).Elem()
+			element.unpack(u, value)
+			v.SetMapIndex(reflect.ValueOf(name), value)
+		}
+	})
+}
+
+// packMap sorts the names, so that equal maps give equal bytes.
 func packMap(p *packer, v reflect.Value) bool {
 	m, _ := reflect.TypeAssert[map[string]string](v)
-	limit := len(p.data) + maxInlineBytes
-	p.number(uint64(len(m)) + 1)
+	names, size := make([]string, 0, 16), 0
 	for name, value := range m {
-		if len(p.data)+len(name)+len(value) > limit {
+		if names, size = append(names, name), size+len(name)+len(value)+2; size > maxInlineBytes {
 			return false
 		}
+	}
+	slices.Sort(names)
+	p.number(uint64(len(m)) + 1)
+	for _, name := range names {
 		p.text(name)
-		p.text(value)
+		p.text(m[name])
 	}
 	return m != nil
 }

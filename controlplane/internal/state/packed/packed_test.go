@@ -33,7 +33,7 @@ func TestEveryVersionOfATreeAgreesWithAMap(t *testing.T) {
 	for round := range 2 * growing {
 		tree, model := trees[round], maps.Clone(models[round])
 		if round == growing/2 {
-			var b Builder
+			b := Like(trees[round-2])
 			for _, e := range sorted(model) {
 				if !b.Add(e) || b.Add(e) {
 					t.Fatalf("the builder must take %q once", e.Key)
@@ -142,17 +142,19 @@ type Part struct {
 type sample struct {
 	ID string `json:"id"`
 	Part
-	Common Part              `json:"common,omitzero"`
-	On     bool              `json:"on"`
-	Number uint64            `json:"number,omitempty"`
-	At     time.Time         `json:"at"`
-	Env    map[string]string `json:"env,omitzero"`
-	Parts  []Part            `json:"parts,omitzero"`
-	Lists  [][]string        `json:"lists,omitzero"`
-	Bytes  []byte            `json:"bytes,omitempty"`
-	Other  map[string][]int  `json:"other,omitempty"`
-	Next   *sample           `json:"next,omitempty"`
-	Nested []sample          `json:"nested,omitempty"`
+	Common Part                         `json:"common,omitzero"`
+	On     bool                         `json:"on"`
+	Number uint64                       `json:"number,omitempty"`
+	At     time.Time                    `json:"at"`
+	Env    map[string]string            `json:"env,omitzero"`
+	Parts  []Part                       `json:"parts,omitzero"`
+	Lists  [][]string                   `json:"lists,omitzero"`
+	Bytes  []byte                       `json:"bytes,omitempty"`
+	Other  map[string][]int             `json:"other,omitempty"`
+	Deep   map[string]map[string]string `json:"deep,omitempty"`
+	Links  []*Part                      `json:"links,omitempty"`
+	Next   *sample                      `json:"next,omitempty"`
+	Nested []sample                     `json:"nested,omitempty"`
 }
 
 var samples = []sample{
@@ -162,6 +164,7 @@ var samples = []sample{
 	{Env: map[string]string{"": "", "a": "key"}, Parts: []Part{{}, {Name: "b"}}, Lists: [][]string{{"", "c"}, {"d"}}},
 	{Env: map[string]string{}, Parts: []Part{}, Lists: [][]string{nil, {}}},
 	{ID: "a\"b\\c<\x00", Bytes: []byte{0, 200}, Other: map[string][]int{"e": {1}}, Next: &sample{ID: "next"}, Nested: []sample{{On: true}}},
+	{Deep: map[string]map[string]string{"a": nil, "b": {"c": "d"}, "e": {"f": strings.Repeat("x", 600)}}, Links: []*Part{nil, {}, {Name: "g"}}},
 	{Env: map[string]string{"large": strings.Repeat("x", 600)}, Lists: [][]string{nil, {strings.Repeat("y", 300)}, {strings.Repeat("z", 300)}}, Next: &sample{}},
 }
 

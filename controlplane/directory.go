@@ -15,6 +15,8 @@ import (
 const (
 	// notifyLeaderWait is how long a request that needs no leader waits to tell the leader of itself.
 	notifyLeaderWait = 250 * time.Millisecond
+	// confirmWait is how long it waits for the leader if its host doubts that the sandbox still exists.
+	confirmWait = 2 * time.Second
 	// catchUpWait bounds the wait of a signed URL that no sandbox of the replica has signed.
 	catchUpWait = time.Second
 )
@@ -92,13 +94,13 @@ func (d directory) Lookup(ctx context.Context, id string) (_ gateway.Sandbox, er
 }
 
 func (d directory) Route(ctx context.Context, id string, opts gateway.RouteOptions) (gateway.Route, error) {
-	switch at, err := d.locate(ctx, findRequest{ID: id, Route: true, Wake: opts.Wake, Refused: opts.Refused}); {
+	switch at, unconfirmed, err := d.locate(ctx, findRequest{ID: id, Route: true, Wake: opts.Wake, Refused: opts.Refused}, opts.Confirm); {
 	case err != nil:
 		return gateway.Route{}, err
 	case at.Phase == state.Running:
 		// The transport knows the host's address, which can change under a request.
 		run := toRun{d.hosts, at.Host, hostrpc.VM{Sandbox: id, Epoch: at.Epoch}}
-		return gateway.Route{Address: at.Host, Transport: run, Epoch: at.Epoch, Since: at.Since, Over: run.over}, nil
+		return gateway.Route{Address: at.Host, Transport: run, Epoch: at.Epoch, Since: at.Since, Unconfirmed: unconfirmed, Over: run.over}, nil
 	case at.Phase == state.Paused:
 		return gateway.Route{}, &gateway.NotRunningError{Reason: "it is paused"}
 	default:
@@ -106,55 +108,55 @@ func (d directory) Route(ctx context.Context, id string, opts gateway.RouteOptio
 	}
 }
 
-func (d directory) locate(ctx context.Context, req findRequest) (whereabouts, error) {
+func (d directory) locate(ctx context.Context, req findRequest, confirm bool) (at whereabouts, unconfirmed bool, err error) {
 	view := d.store.View()
 	sb, _ := view.SandboxByID(req.ID)
 	if sb.Phase == state.Ended {
-		return whereaboutsOf(sb), nil
+		return whereaboutsOf(sb), false, nil
 	}
 	// After a refusal the replica may be behind by any number of epochs.
 	if sb.Phase != state.Running || req.Refused != 0 {
-		return askLeader(ctx, d.node, findSandbox, d.findSandbox, req)
+		at, err = askLeader(ctx, d.node, findSandbox, d.findSandbox, req)
+		return at, false, err
 	}
 	// The leader holds back a pause for idleness while a request that it knows of is on its way.
-	if l, _ := d.leading(); l != nil {
+	l, _ := d.leading()
+	follows := l == nil && d.raft.Leader().ID != ""
+	if l != nil {
 		if at, err := d.findSandbox(ctx, l, req); err == nil {
-			return at, nil
+			return at, false, nil
 		}
-	} else if view.Pools().PolicyOf(sb.Team, sb.TemplateID).PauseAfterIdle.Value() > 0 && d.raft.Leader().ID != "" {
-		brief, cancel := context.WithTimeout(ctx, notifyLeaderWait)
+	} else if follows && (confirm || view.Pools().PolicyOf(sb.Team, sb.TemplateID).PauseAfterIdle.Value() > 0) {
+		wait := notifyLeaderWait
+		if confirm {
+			wait = confirmWait
+		}
+		brief, cancel := context.WithTimeout(ctx, wait)
 		defer cancel()
 		if at, err := askLeader(brief, d.node, findSandbox, d.findSandbox, req); err == nil {
-			return at, nil
+			return at, false, nil
 		}
 	}
-	return whereaboutsOf(sb), nil
+	return whereaboutsOf(sb), follows && !confirm, nil
 }
 
 // AccessTokens yields those of the replica, and then those that catching up has brought.
 func (d directory) AccessTokens() iter.Seq2[string, string] {
 	return func(yield func(id, token string) bool) {
-		all := func(view state.View, wanted func(id string) bool) bool {
-			for _, phase := range []state.Phase{state.Running, state.Paused} {
-				for sb := range view.SandboxesIn(phase) {
-					if wanted(sb.ID) && !yield(sb.ID, sb.AccessToken) {
-						return false
-					}
-				}
-			}
-			return true
-		}
 		applied, before := d.raft.Applied(), d.store.View()
-		if !all(before, func(string) bool { return true }) {
-			return
+		for id, token := range before.AccessTokens() {
+			if !yield(id, token) {
+				return
+			}
 		}
 		ctx, cancel := context.WithTimeout(context.Background(), catchUpWait)
 		defer cancel()
 		if d.catchUp(ctx) == nil && d.raft.Applied() > applied {
-			all(d.store.View(), func(id string) bool {
-				sb, _ := before.SandboxByID(id)
-				return whereaboutsOf(sb).Phase == ""
-			})
+			for _, sb := range d.store.View().SandboxesChangedSince(before) {
+				if (sb.Phase == state.Running || sb.Phase == state.Paused) && !yield(sb.ID, sb.AccessToken) {
+					return
+				}
+			}
 		}
 	}
 }

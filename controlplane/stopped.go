@@ -48,7 +48,7 @@ func (d directory) settle(ctx context.Context, id string, epoch uint64) error {
 	// The leader's call to a silent host outlasts ctx, and on the leader itself nothing else would end the wait.
 	settled := make(chan error, 1)
 	go func() {
-		_, err := d.locate(ctx, findRequest{ID: id, Route: true, Refused: epoch})
+		_, _, err := d.locate(ctx, findRequest{ID: id, Route: true, Refused: epoch}, false)
 		settled <- cmp.Or(err, d.catchUp(ctx))
 	}()
 	select {

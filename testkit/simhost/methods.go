@@ -69,7 +69,7 @@ func (h *Host) update(req hostrpc.UpdateRequest) (none rpc.Empty, _ error) {
 		if v.Lease != req.Lease {
 			v.expiry = time.Now().Add(req.Lease)
 		}
-		v.Settings, v.closed = req.Settings, req.Closed
+		v.Settings, v.closed, v.digest = req.Settings, req.Closed, 0
 	}
 	return none, err
 }

@@ -54,6 +54,8 @@ type Config struct {
 	NoEgressProxy bool
 	// ReportInterval defaults to 25 ms.
 	ReportInterval time.Duration
+	// ListsAll makes it report as the first release of hostd does: every VM each time, without digests.
+	ListsAll bool
 	// Unfenced breaks the contract, to show that a test would notice: the host gives traffic to
 	// VMs that are closed, or whose leases have lapsed.
 	Unfenced bool
@@ -78,6 +80,7 @@ type Host struct {
 	cfg      Config
 	identity *pki.Identity
 	down     func()
+	reporter atomic.Pointer[hostrpc.Reporter]
 
 	mu      sync.Mutex
 	vms     map[hostrpc.VM]*vm
@@ -89,12 +92,13 @@ type Host struct {
 	otherClasses []hostrpc.Class
 	refusesLoad  func(capture string) bool
 	// muted keeps reports from being sent. reportErr is the outcome of the last that was.
-	muted     bool
-	reportErr error
-	hooks     map[string]Hook
-	calls     map[string]int
-	builds    []hostrpc.BuildRequest
-	pass      pass
+	muted            bool
+	reportErr        error
+	answered, listed int
+	hooks            map[string]Hook
+	calls            map[string]int
+	builds           []hostrpc.BuildRequest
+	pass             pass
 	// unserved is for the report about volumes.
 	unserved []string
 	told     hostrpc.ClusterStore
@@ -109,6 +113,8 @@ type vm struct {
 	closed bool
 	class  hostrpc.Class
 	evict  hostrpc.Eviction
+	// digest is that of the settings, or 0 if it has not been worked out since they changed.
+	digest uint64
 }
 
 // Join enrols a host and brings it up.
@@ -137,6 +143,7 @@ func (h *Host) Up() error {
 	if err != nil {
 		return err
 	}
+	h.reporter.Store(&hostrpc.Reporter{})
 	server := &http.Server{Handler: h.handler(), ReadHeaderTimeout: time.Minute, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0)}
 	ctx, cancel := context.WithCancel(context.Background())
 	var wg sync.WaitGroup
@@ -171,6 +178,7 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		}
 		r.Store = h.storeStatus()
 		r.Volumes = &hostrpc.VolumeReport{Unserved: slices.Clone(h.unserved)}
+		r.VMs = make([]hostrpc.VMStatus, 0, len(h.vms))
 		for id, v := range h.vms {
 			r.VMs = append(r.VMs, v.status(id))
 		}
@@ -188,7 +196,10 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 }
 
 func (v *vm) status(id hostrpc.VM) hostrpc.VMStatus {
-	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed, Evict: v.evict}
+	if v.digest == 0 {
+		v.digest = v.Digest()
+	}
+	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed, Evict: v.evict, Digest: v.digest}
 }
 
 // locked serves a method under the host's mutex.
@@ -220,7 +231,7 @@ func (h *Host) handler() http.Handler {
 	h.handleVolumes(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(hostrpc.HeaderSandbox) != "" {
-			h.serveGuestOrCommand(w, r)
+			h.serveTraffic(w, r)
 			return
 		}
 		h.mu.Lock()

@@ -131,14 +131,13 @@ func (l *Leader) Observe(host string, r hostrpc.Report) (hostrpc.ReportReply, er
 		return hostrpc.ReportReply{}, err
 	}
 	r = l.Storage.CheckStore(host, r)
-	l.term.Fleet.Observe(host, r)
+	l.term.Fleet.Observe(host, r.WithoutVMs())
 	view := l.term.View()
-	l.vms.Reconcile(view, host, r.VMs)
 	l.Storage.Reconcile(view, host, r)
 	if r.Fault == "" && !view.Unconfirmed() {
 		l.Hosts.HandInAll(view, host)
 	}
-	return l.vms.RenewLeases(host, r.VMs)
+	return l.vms.Reconcile(host, r)
 }
 
 // ReadLogin implements hostrpc.ReadLogin for the calling host.

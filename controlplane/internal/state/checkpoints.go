@@ -14,7 +14,7 @@ type oldestCheckpoint struct {
 }
 
 // oldestCheckpoints follow from the other tables, and are not stored.
-var oldestCheckpoints = table[oldestCheckpoint]{name: "oldest_checkpoint", id: func(c *oldestCheckpoint) string { return c.key }}
+var oldestCheckpoints = table[oldestCheckpoint]{name: "oldest_checkpoint", codec: oldestCheckpointCodec{}, id: func(c *oldestCheckpoint) string { return c.key }}
 
 // OldestCheckpoints yields the ID of each of the pool's sandboxes that has checkpoints, with the time
 // of its oldest. The earliest time comes first.

@@ -142,19 +142,13 @@ func (v PoolView) UnusedFormerPools() iter.Seq[FormerPool] {
 }
 
 func (v PoolView) bindsAnything(p FormerPool) bool {
+	root := cmp.Or(p.Of, p.Template)
+	if v.bindsUnder(p, root) {
+		return true
+	}
 	for t := range templates.under(v.txn, byName, p.Team+"/") {
 		// A build's lineage is recorded only when it ends.
-		if t.Building() || slices.ContainsFunc(t.Active.Traits.Lineage, p.binds) {
-			return true
-		}
-	}
-	for s := range View(v).Snapshots(p.Team, Position{}) {
-		if slices.ContainsFunc(View(v).SnapshotLineage(s), p.binds) {
-			return true
-		}
-	}
-	for sb := range View(v).Sandboxes(p.Team, Position{}, true) {
-		if sb.Phase != Ended && slices.ContainsFunc(View(v).LineageOf(sb.Origin), p.binds) {
+		if t.Building() || slices.ContainsFunc(t.Active.Traits.Lineage, p.binds) || t.Of == root && v.bindsUnder(p, t.ID) {
 			return true
 		}
 	}

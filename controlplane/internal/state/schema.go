@@ -31,7 +31,7 @@ var (
 		byPhase: func(h *Host) []string { return []string{string(h.Standing)} },
 	}}
 
-	captures = table[Capture]{name: "capture", id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
+	captures = table[Capture]{name: "capture", codec: newCodec[Capture](), id: func(c *Capture) string { return c.ID }, indexes: map[string]func(*Capture) []string{
 		byHost:    func(c *Capture) []string { return keyIf(!c.Lost, c.Holder) },
 		byContent: func(c *Capture) []string { return []string{c.Image} },
 		bySize:    (*Capture).sizeKeys,
@@ -55,11 +55,13 @@ var (
 		byName: func(p *Policy) []string { return keyIf(true, p.Team, p.Name) },
 	}}
 
-	sandboxes = table[Sandbox]{name: "sandbox", id: func(s *Sandbox) string { return s.ID }, indexes: map[string]func(*Sandbox) []string{
+	sandboxes = table[Sandbox]{name: "sandbox", codec: newCodec[Sandbox](), id: func(s *Sandbox) string { return s.ID }, indexes: map[string]func(*Sandbox) []string{
 		byCapture:     func(s *Sandbox) []string { return []string{s.Capture, s.Fallback} },
 		byPending:     func(s *Sandbox) []string { return keyIf(s.Displaced, s.ID) },
 		byParent:      func(s *Sandbox) []string { return []string{s.Snapshot} },
-		byHost:        func(s *Sandbox) []string { return keyIf(s.HasVM(), s.Host) },
+		byHost:        (*Sandbox).hostKeys,
+		byLineage:     (*Sandbox).lineageKeys,
+		byToken:       func(s *Sandbox) []string { return keyIf(s.Phase == Running || s.Phase == Paused, s.AccessToken) },
 		byPhase:       (*Sandbox).phaseKeys,
 		byCreation:    func(s *Sandbox) []string { return keyIf(s.Phase != Warm, s.Team, timeKey(s.CreatedAt), s.ID) },
 		byDeadline:    func(s *Sandbox) []string { return keyIf(s.Awake(), timeKey(s.Deadline)) },
@@ -68,20 +70,21 @@ var (
 		byIdempotency: func(s *Sandbox) []string { return keyIf(s.IdempotencyKey != "", s.Team, s.IdempotencyKey) },
 	}}
 
-	snapshots = table[Snapshot]{name: "snapshot", id: func(s *Snapshot) string { return s.ID }, indexes: map[string]func(*Snapshot) []string{
+	snapshots = table[Snapshot]{name: "snapshot", codec: newCodec[Snapshot](), id: func(s *Snapshot) string { return s.ID }, indexes: map[string]func(*Snapshot) []string{
 		byCapture:    func(s *Snapshot) []string { return []string{s.Capture} },
 		byParent:     func(s *Snapshot) []string { return []string{s.Parent} },
 		byName:       func(s *Snapshot) []string { return keyIf(s.Name != "" && !s.Pending, s.Team, s.Name) },
 		byCreation:   func(s *Snapshot) []string { return keyIf(!s.Pending, s.Team, timeKey(s.CreatedAt), s.ID) },
+		byLineage:    (*Snapshot).lineageKeys,
 		byCheckpoint: func(s *Snapshot) []string { return keyIf(s.PolicyID != "", s.SandboxID, timeKey(s.CreatedAt)) },
 		byPending:    func(s *Snapshot) []string { return keyIf(s.Pending, s.ID) },
 		byDeadline:   func(s *Snapshot) []string { return keyIf(!s.ExpiresAt.IsZero(), timeKey(s.ExpiresAt)) },
 	}}
 
 	// counters follow from the other tables, and are not stored.
-	counters = table[counter]{name: "counter", id: func(c *counter) string { return c.key }}
+	counters = table[counter]{name: "counter", codec: counterCodec{}, id: func(c *counter) string { return c.key }}
 
-	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, dockerImages, registryLogins, secretsKeys, secrets, hosts, keys, captures, cached, templates, formerNames, pools, formerPools, policies, sandboxes, stranded, snapshots, volumes, nodes, removals, joinTokens, backups}
+	storedTables = []anyTable{clusters, teams, auditRuns, imageTable{}, imageLayers, dockerImages, registryLogins, secretsKeys, secrets, hosts, keys, captures, cached, templates, formerNames, pools, formerPools, policies, sandboxTable{}, stranded, snapshots, volumes, nodes, removals, joinTokens, backups}
 )
 
 type counter struct {

@@ -290,7 +290,7 @@ func checkInvariants(v View) error {
 			return fmt.Errorf("the usage of team %q is off by %+v", team, off)
 		}
 	}
-	for c := range counters.under(v.txn, byID, "") {
+	for _, c := range slices.AppendSeq(slices.Collect(counters.under(v.txn, byID, "")), imageCounters.under(v.txn, byID, "")) {
 		if counts[c.key] -= c.n; counts[c.key] == 0 {
 			delete(counts, c.key)
 		}

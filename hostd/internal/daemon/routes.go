@@ -60,7 +60,7 @@ func (d *daemon) routes() http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Route by the header alone. A request for a guest can have any path, and must never reach the mux.
 		if _, traffic := r.Header[hostrpc.HeaderSandbox]; traffic {
-			d.sandboxes.ServeHTTP(w, r)
+			d.serveTraffic(w, r)
 			return
 		}
 		d.calls.RLock()

@@ -23,6 +23,8 @@ type instance struct {
 
 	lease  vmLease
 	closed atomic.Bool // to traffic
+	// digest is that of the last settings, if they were applied whole and by this hostd.
+	digest atomic.Uint64
 	// pauseWanted asks the control plane for a pause, whatever the state of the host's memory.
 	pauseWanted atomic.Bool
 
@@ -80,7 +82,7 @@ func (in *instance) status() (status hostrpc.VMStatus, started bool) {
 	length := in.lease.get()
 	in.mu.Lock()
 	defer in.mu.Unlock()
-	status = hostrpc.VMStatus{VM: in.id, End: in.end, Lease: length, Closed: in.closed.Load()}
+	status = hostrpc.VMStatus{VM: in.id, End: in.end, Lease: length, Closed: in.closed.Load(), Digest: in.digest.Load()}
 	if in.vm != nil && in.requests == 0 {
 		status.IdleFor = time.Since(in.lastUsed)
 	}

@@ -90,6 +90,7 @@ func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
 	}
 	trace.Mark(ctx, "record")
 	in.env = guestEnv(req.VM, req.Settings)
+	in.digest.Store(req.Digest())
 	m.run(in, vm)
 	return nil
 }
@@ -230,7 +231,13 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 
 // Update implements hostrpc.Update.
 func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
-	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
+	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) (err error) {
+		in.digest.Store(0)
+		defer func() {
+			if err == nil && !req.Closed {
+				in.digest.Store(req.Digest())
+			}
+		}()
 		if err := m.setLeaseAndClosed(in, vm, req); err != nil || req.Closed {
 			return err
 		}

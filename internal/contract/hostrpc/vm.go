@@ -80,6 +80,8 @@ type VMStatus struct {
 	Lease time.Duration `json:"lease,omitempty"`
 	// Closed is as the last Update left it.
 	Closed bool `json:"closed,omitempty"`
+	// Digest is that of the VM's Settings. It is 0 if the host is not sure what they are.
+	Digest uint64 `json:"digest,omitempty"`
 	// Evict, if set, asks for the VM to be paused.
 	Evict Eviction `json:"evict,omitempty"`
 	// End is nil while the VM runs. A host keeps it across its own restart, until Stop.

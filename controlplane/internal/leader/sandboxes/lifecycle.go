@@ -38,12 +38,7 @@ func (o *Owner) Delete(team, id string) error {
 	crashpoint.Reach("delete-recorded")
 	o.vms.SetUnsynced(id, false)
 	if sb, ok := o.term.View().SandboxByID(id); ok && sb.PausedAt.IsZero() {
-		if !o.term.Fleet.Status(sb.Host).Expected() {
-			// The VM runs on, and its host may return at any moment. Followers hear of a commit only with the next
-			// entry, and until then their gateways would still send requests to it.
-			_ = o.term.Log.Barrier() // the delete is committed either way
-		}
-		o.vms.Stop(sb)
+		o.vms.ShutOut(sb)
 	}
 	return nil
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
-	"github.com/warren-vm/warren/controlplane/internal/leader/vms"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -71,11 +70,7 @@ func (o *Owner) State() StoreState {
 		if st.RestoredTerm == 0 {
 			continue
 		}
-		for _, vm := range status.VMs {
-			if sb, _ := view.SandboxByID(vm.Sandbox); vm.End == nil && vms.KeptUntilConfirmed(view, sb, vm.VM) {
-				st.UnknownVMs++
-			}
-		}
+		st.UnknownVMs += o.vms.CountKept(view, h.ID)
 		st.UnknownCaptures += len(unrecorded(view, hostrpc.Report{Captures: status.Captures}))
 	}
 	st.Superseded = other && !current && st.RestoredTerm == 0

@@ -18,6 +18,7 @@ import (
 type VMs interface {
 	Locked(id string, f func(state.Sandbox) error) error
 	Settle(state.Sandbox) (state.Sandbox, error)
+	CountKept(view state.View, host string) int
 }
 
 // Work knows the captures that hosts are making, and that Raft does not show yet.

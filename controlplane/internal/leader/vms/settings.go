@@ -86,6 +86,9 @@ func (o *Owner) hasProxy(host string) (bool, error) {
 // SetUnsynced says whether the sandbox's VM may have other settings than its record. The next report
 // of its host has such a VM updated.
 func (o *Owner) SetUnsynced(id string, unsynced bool) {
+	if unsynced {
+		defer o.compareAgain(id)
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if unsynced {

@@ -29,6 +29,7 @@ type shared struct {
 	captures term.Permits
 	traffic  traffic
 	leases   leases
+	reports  reports
 
 	mu sync.Mutex
 	// unsynced holds the sandboxes whose VMs may have other settings than their records.
@@ -41,11 +42,7 @@ type shared struct {
 func New(view state.View) Owner {
 	s := &shared{captures: term.Permits{Limit: BackgroundCaptures}, unsynced: map[string]bool{}}
 	s.leases.began, s.leases.granted, s.leases.revoked = time.Now(), map[string]time.Time{}, map[hostrpc.VM]bool{}
-	// The last leader may have died between changing a VM's rules and recording that, or before it
-	// had passed on a change to a pool's. So a VM can have rules even if its record has none.
-	for sb := range view.SandboxesIn(state.Running) {
-		s.unsynced[sb.ID] = true
-	}
+	s.reports.seen, s.reports.hosts, s.reports.comparing = view, map[string]*hostVMs{}, make(chan struct{}, 1)
 	return Owner{shared: s}
 }
 

@@ -48,6 +48,20 @@ func (d *Dev) Kill(t testing.TB, child Child) {
 	d.AwaitRestart(t, child, pid)
 }
 
+// KillAndHold sends SIGKILL to a child, and keeps `warren dev` from restarting it until restart is called.
+func (d *Dev) KillAndHold(t testing.TB, child Child) (restart func()) {
+	t.Helper()
+	pid, dev := d.PID(t, child), d.cmd.Process
+	ensure.NoError(t, dev.Signal(syscall.SIGSTOP))
+	t.Cleanup(func() { _ = dev.Signal(syscall.SIGCONT) })
+	ensure.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
+	return func() {
+		t.Helper()
+		ensure.NoError(t, dev.Signal(syscall.SIGCONT))
+		d.AwaitRestart(t, child, pid)
+	}
+}
+
 // AwaitRestart waits until another process has replaced a child, and the API reports health. The
 // control plane may not have heard from a new hostd by then.
 func (d *Dev) AwaitRestart(t testing.TB, child Child, oldPID int) {

@@ -27,8 +27,8 @@ func Main() int {
 	root.SilenceUsage, root.SilenceErrors = true, true
 	root.CompletionOptions.DisableDefaultCmd = true
 	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error { return flagenv.Apply(cmd.Flags()) }
-	root.AddCommand(newStorageCommand(), newSetupCommand(), newDoctorCommand())
-	root.AddCommand(newFloorCommand(), newTinyGuestsCommand(), newLoadCommand(), newSequentialCommand()) // for benchmarks
+	root.AddCommand(newStorageCommand(), newEgressCommand(), newSetupCommand(), newDoctorCommand())
+	root.AddCommand(newFloorCommand(), newTinyGuestsCommand(), newLoadCommand(), newSequentialCommand(), newEgressTrialsCommand()) // for benchmarks
 
 	ctx, stop := signalContext()
 	defer stop()

@@ -25,6 +25,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/hostd/internal/vm/block"
 	"github.com/warren-vm/warren/hostd/internal/vm/cgroup"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress"
 	"github.com/warren-vm/warren/hostd/internal/vm/lease"
 	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
 	"github.com/warren-vm/warren/hostd/internal/vm/network"
@@ -51,6 +52,7 @@ type daemon struct {
 	address  string
 
 	storage   *storageLink
+	egress    *egress.Client
 	maker     *slot.Maker
 	slots     *slot.Pool
 	host      *microvm.Host
@@ -171,8 +173,11 @@ func (d *daemon) open(ctx context.Context, listening *net.TCPAddr) (err error) {
 	if err != nil {
 		return err
 	}
+	if err := d.openEgress(ctx); err != nil {
+		return err
+	}
 	d.maker.Network, err = network.Open(network.Config{
-		Range: cfg.SandboxNet, DNS: cfg.DNS, AllowPrivate: cfg.AllowPrivate, Owner: cfg.DataDir, Logger: cfg.Logger,
+		Range: cfg.SandboxNet, DNS: cfg.DNS, AllowPrivate: cfg.AllowPrivate, Proxy: d.egress, Owner: cfg.DataDir, Logger: cfg.Logger,
 	})
 	if err != nil {
 		return err
@@ -219,6 +224,7 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 	})
 	tasks.Go(func() { d.slots.Run(running) })
 	tasks.Go(func() { d.maker.Network.Watch(running) })
+	tasks.Go(func() { d.egress.Run(running, d.link.client) })
 	tasks.Go(func() { d.sandboxes.Govern(running) })
 	tasks.Go(func() { d.volumes.Run(running) })
 	tasks.Go(func() { d.storage.watch(running, d.storageChanged, d.storageLost, d.slots.Refill) })
@@ -246,6 +252,7 @@ func (d *daemon) serve(ctx context.Context, listener, local net.Listener) error 
 	if removed {
 		serveErr = fmt.Errorf("this host was removed from the cluster, and has stopped its VMs; to join as a new one, stop the storage server and empty %s", d.cfg.DataDir)
 	}
+	serveErr = errors.Join(serveErr, d.closeEgress())
 	if stopVMs {
 		return errors.Join(serveErr, d.maker.Network.Teardown(), d.maker.Cgroups.Remove())
 	}

@@ -246,6 +246,11 @@ func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 		}
 		in.touch()
 		env := guestEnv(req.VM, req.Settings)
+		if changed, err := vm.Trust(context.WithoutCancel(ctx), req.Egress, env); err != nil {
+			return err
+		} else if changed {
+			in.env = nil
+		}
 		if !maps.Equal(env, in.env) {
 			in.env = nil // unknown if the call fails
 			if err := vm.Configure(context.WithoutCancel(ctx), env); err != nil {
@@ -260,8 +265,8 @@ func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 	})
 }
 
-// setEgress applies and records egress rules. Rules that name domains are recorded before they are applied, and others
-// after, so that after a crash the next hostd filters every lookup that the kernel lets through.
+// setEgress applies and records egress rules. Rules that need the proxy are recorded before they are applied, and others
+// after, so that after a crash the next hostd never answers lookups that the proxy should judge.
 func (m *Manager) setEgress(in *instance, vm *microvm.VM, e hostrpc.Egress) error {
 	next := in.record
 	next.Egress = recordedEgress(e)

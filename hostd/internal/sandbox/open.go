@@ -67,7 +67,7 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []storageap
 func (m *Manager) adopt(ctx context.Context, in *instance, s *slot.Slot, meta microvm.Meta) {
 	vm := m.cfg.Host.Adopt(s, meta)
 	vm.Relink(in.id)
-	if err := vm.RecallEgress(in.record.Egress); err != nil {
+	if err := vm.RecallEgress(in.id.Sandbox, in.record.Egress); err != nil {
 		m.cfg.Logger.Error("the sandbox has no DNS until its rules are set again", "sandbox", in.id.Sandbox, "error", err)
 	}
 	m.recallLease(in)

@@ -22,7 +22,8 @@ type record struct {
 	VM      hostrpc.VM   `json:"vm"`
 	Slot    string       `json:"slot"`
 	Meta    microvm.Meta `json:"meta"`
-	// Egress is set if the rules name domains. The kernel holds all other rules by itself.
+	// Egress is set if the rules need the egress proxy, and names secrets without their values.
+	// The kernel holds all other rules by itself.
 	Egress *hostrpc.Egress `json:"egress,omitempty"`
 	Lease  time.Duration   `json:"lease,omitempty"`
 	Closed bool            `json:"closed,omitempty"`
@@ -30,7 +31,7 @@ type record struct {
 }
 
 func recordedEgress(e hostrpc.Egress) *hostrpc.Egress {
-	if !e.NamesDomains() {
+	if !e.NeedsProxy() {
 		return nil
 	}
 	return &e

@@ -17,7 +17,7 @@ type EgressLine struct {
 	// At is the time of the first attempt. Of traffic that the kernel forwards, it is that of the last packet.
 	At time.Time `json:"at"`
 	// Protocol is "tls", "http", "tcp", "udp", "icmp", "dns" for a refused lookup, or "ip" for any other. It is empty
-	// in the line that stands for all destinations beyond MaxEgressLines.
+	// in the line that stands for all destinations beyond MaxEgressLines, and in one whose Reason says that lines are missing.
 	Protocol string `json:"protocol,omitempty"`
 	// Name is what the guest asked for. It holds only letters, digits and "-_.".
 	Name string `json:"name,omitempty"`
@@ -27,7 +27,7 @@ type EgressLine struct {
 	Denied  bool   `json:"denied,omitempty"`
 	// Reason says why the traffic was denied, or why it failed although it was allowed. No part of it is the guest's.
 	Reason string `json:"reason,omitempty"`
-	// Count is the number of attempts. The kernel does not count them.
+	// Count is the number of attempts. The kernel counts only the packets that it refuses.
 	Count         int64 `json:"count,omitempty"`
 	SentBytes     int64 `json:"sent_bytes,omitempty"`
 	ReceivedBytes int64 `json:"received_bytes,omitempty"`
@@ -35,6 +35,9 @@ type EgressLine struct {
 
 // String returns the line as people read it, without its time.
 func (l EgressLine) String() string {
+	if l.Protocol == "" && l.Reason != "" {
+		return l.Reason
+	}
 	text := "allowed "
 	if l.Denied {
 		text = "denied "

@@ -6,10 +6,9 @@ import (
 	"fmt"
 	"math"
 	"net"
-	"os"
-	"time"
+	"net/netip"
 
-	"golang.org/x/sys/unix"
+	"github.com/warren-vm/warren/hostd/internal/linux/netns"
 )
 
 // Dial connects to a TCP port of the guest, without Nagle's delay. If no VMM has the tap open, it
@@ -29,55 +28,16 @@ func (n *Namespace) dial(ctx context.Context, port int) (net.Conn, error) {
 	if err := n.carrier.wait(ctx, n.ctx.Done()); err != nil {
 		return nil, err
 	}
-	// A socket stays in the namespace where it was made, so the thread need not wait there.
-	var fd int
-	if err := n.inside(func() (err error) {
-		fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.IPPROTO_TCP)
-		return err
-	}); err != nil {
-		return nil, err
-	}
-	err := unix.Connect(fd, &unix.SockaddrInet4{Addr: guestIP.As4(), Port: port})
-	socket := os.NewFile(uintptr(fd), "guest")
-	defer func() { _ = socket.Close() }()
-	if errors.Is(err, unix.EINPROGRESS) {
-		err = n.awaitConnect(ctx, socket)
-	}
-	if err != nil {
-		return nil, err
-	}
-	conn, err := net.FileConn(socket) // sets TCP_NODELAY
-	if err != nil {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(n.ctx, cancel)()
+	conn, err := netns.Dial(ctx, n.file, n.host.ns, netip.AddrPortFrom(guestIP, uint16(port)), 0)
+	if err != nil && n.ctx.Err() != nil {
+		return nil, net.ErrClosed
+	} else if err != nil {
 		return nil, err
 	}
 	return n.track(conn)
-}
-
-func (n *Namespace) awaitConnect(ctx context.Context, socket *os.File) error {
-	interrupt := func() { _ = socket.SetWriteDeadline(time.Unix(1, 0)) }
-	defer context.AfterFunc(ctx, interrupt)()
-	defer context.AfterFunc(n.ctx, interrupt)()
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return err
-	}
-	var failed error
-	err = raw.Write(func(fd uintptr) bool {
-		var code int
-		if code, failed = unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR); code > 0 {
-			failed = unix.Errno(code)
-		}
-		_, pending := unix.Getpeername(int(fd))
-		return failed != nil || pending == nil
-	})
-	switch {
-	case err == nil:
-		return failed
-	case ctx.Err() != nil:
-		return ctx.Err()
-	default:
-		return net.ErrClosed
-	}
 }
 
 // guestConn is a connection that ends with its namespace. A guest that has died sends no reset,

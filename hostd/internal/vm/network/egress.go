@@ -4,125 +4,141 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
+	"os"
 	"slices"
-	"time"
 
-	"github.com/google/nftables"
-
+	"github.com/warren-vm/warren/hostd/internal/vm/egress"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/dns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
-// maxGrants bounds the addresses that lookups hold open. The one looked up longest ago goes first.
-const maxGrants = 1024
+// route is how a namespace's chains treat what the guest sends out.
+type route struct {
+	// proxied gives all TCP to the egress proxy. The others narrow what the kernel still forwards.
+	proxied, noQUIC, onlyDNS bool
+}
 
-// maxOpenRate bounds the lookups that open new addresses each second, since each rewrites the set.
-const maxOpenRate = 50
+func routeFor(e hostrpc.Egress) route {
+	r := route{proxied: e.NeedsProxy()}
+	if f := e.Forwarding; f != nil {
+		r.noQUIC, r.onlyDNS = len(f.Rules) > 0, f.Proxy != nil
+	}
+	return r
+}
 
-var errOpensTooFast = errors.New("the guest opens new addresses too fast")
+// SetSandbox names the sandbox whose secrets the egress proxy asks for. Call it before SetEgress or Recall.
+func (n *Namespace) SetSandbox(id string) {
+	n.egressMu.Lock()
+	defer n.egressMu.Unlock()
+	n.spec.Sandbox = id
+}
 
-// SetEgress replaces the namespace's egress rules atomically, for established flows too. An address
-// that a lookup opened stays open if its domain is still allowed. A call that changes nothing costs
-// nothing.
+// SetEgress replaces the namespace's egress rules, for established flows too. With rules that need no proxy, a call that
+// changes nothing costs nothing.
 func (n *Namespace) SetEgress(e hostrpc.Egress) error {
-	p, err := parsePolicy(e)
+	p, err := policy.Parse(e)
 	if err != nil {
 		return err
 	}
 	n.egressMu.Lock()
 	defer n.egressMu.Unlock()
-	defer n.markRecalled()
-	kept := slices.DeleteFunc(slices.Clone(n.grants), func(g grant) bool { return !p.allows(g.domain) })
-	return n.enforce(p, kept, nil)
-}
-
-// Recall tells an adopted namespace the rules that it was given last, or nil if they named no
-// domain. Lookups wait for it. Addresses that earlier lookups opened stay open until SetEgress.
-func (n *Namespace) Recall(e *hostrpc.Egress) (err error) {
-	n.egressMu.Lock()
-	defer n.egressMu.Unlock()
-	if e != nil {
-		var p policy
-		if p, err = parsePolicy(*e); err != nil {
-			return err
-		}
-		if err = n.inside(func() (err error) { n.denied, err = readSet(deniedSet); return err }); err != nil {
-			return err
-		}
-		n.policy, n.inherited, n.deniedKnown = p, p.denied(nil).minus(n.denied), true
-	}
-	n.markRecalled()
-	return nil
-}
-
-// enforce writes the rules that follow from the arguments to the kernel. The caller holds egressMu.
-func (n *Namespace) enforce(p policy, grants []grant, inherited spans) error {
 	if n.ctx.Err() != nil {
 		return net.ErrClosed
 	}
-	if denied := p.denied(grants).minus(inherited); !n.deniedKnown || !slices.Equal(denied, n.denied) {
-		err := n.inside(func() error { return n.replaceSet(deniedSet, denied) })
-		if n.denied, n.deniedKnown = denied, err == nil; err != nil {
+	// In these orders, hostd's DNS server, which refuses no name, is never open to a guest that may look up only some.
+	if e.NeedsProxy() {
+		if err := n.tellProxy(e); err != nil {
 			return err
 		}
+		n.dns.Close()
+		n.dns = nil
+		return n.enforce(p.Denied(), routeFor(e))
 	}
-	n.policy, n.grants, n.inherited = p, grants, inherited
+	if err := n.enforce(p.Denied(), route{}); err != nil {
+		return err
+	}
+	if err := n.serveDNS(); err != nil || !n.spec.Egress.NeedsProxy() {
+		return err
+	}
+	return n.tellProxy(e)
+}
+
+// Recall tells an adopted namespace the rules that it was given last, or nil if they needed no proxy. The
+// kernel holds those by itself.
+func (n *Namespace) Recall(e *hostrpc.Egress) error {
+	if e != nil {
+		n.egressMu.Lock()
+		n.logLost = n.host.cfg.Proxy != nil && !n.host.cfg.Proxy.Inherited(n.spec.ID)
+		n.egressMu.Unlock()
+		return n.SetEgress(*e)
+	}
+	n.egressMu.Lock()
+	defer n.egressMu.Unlock()
+	n.route = &route{}
+	if err := n.serveDNS(); err != nil || n.host.cfg.Proxy == nil || !n.host.cfg.Proxy.Inherited(n.spec.ID) {
+		return err
+	}
+	return n.tellProxy(hostrpc.Egress{}) // which keeps the log of earlier rules
+}
+
+// enforce changes the kernel's rules in one step. The caller holds egressMu.
+func (n *Namespace) enforce(denied policy.Spans, r route) (err error) {
+	switch {
+	case n.route == nil || *n.route != r:
+		err = n.inside(func() error {
+			return n.change(func(b *batch) {
+				b.conn.FlushTable(b.table) // its rules, and no set
+				b.replaceSet(deniedSet, denied)
+				n.host.addNamespaceChains(b, r)
+			})
+		})
+	case !n.deniedKnown || !slices.Equal(denied, n.denied):
+		err = n.inside(func() error { return n.replaceSet(deniedSet, denied) })
+	}
+	if n.route, n.denied, n.deniedKnown = &r, denied, err == nil; err != nil {
+		n.route = nil
+	}
+	return err
+}
+
+// serveDNS starts hostd's own DNS server, unless it runs. The caller holds egressMu.
+func (n *Namespace) serveDNS() error {
+	if n.dns != nil {
+		return nil
+	}
+	return n.inside(func() (err error) { n.dns, err = dns.Listen(n.host.cfg.DNS, nil); return err })
+}
+
+// tellProxy gives the egress proxy the rules. The caller holds egressMu.
+func (n *Namespace) tellProxy(e hostrpc.Egress) error {
+	if n.host.cfg.Proxy == nil {
+		return errors.New("these egress rules need a proxy, and the host has none")
+	}
+	spec := n.spec
+	spec.Namespace = fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), n.file.Fd())
+	spec.Egress, spec.Closed, spec.Resolvers = e, n.closed, n.host.cfg.DNS
+	n.hasProxy = true
+	if err := n.host.cfg.Proxy.Set(spec); err != nil {
+		return err
+	}
+	n.spec = spec
 	return nil
 }
 
-// mayLookUp reports whether the rules let the guest ask about a name.
-func (n *Namespace) mayLookUp(name string) bool {
-	select {
-	case <-n.recalled.Done():
-	case <-n.ctx.Done():
-		return false
-	}
+// Remove is Close for a guest that has ended. It also takes the namespace from the egress proxy.
+func (n *Namespace) Remove() error {
 	n.egressMu.Lock()
-	defer n.egressMu.Unlock()
-	return n.policy.resolves(name)
+	if n.cancel(); n.hasProxy {
+		n.host.cfg.Proxy.Remove(n.spec.ID)
+		n.hasProxy = false
+	}
+	n.egressMu.Unlock()
+	return n.Close()
 }
 
-// open lets the guest reach the addresses of a name, if a rule allows its domain.
-func (n *Namespace) open(name string, addresses []netip.Addr) error {
-	n.egressMu.Lock()
-	defer n.egressMu.Unlock()
-	fresh := n.policy.grantsFor(name, addresses[:min(len(addresses), maxGrants/8)])
-	if len(fresh) == 0 {
-		return nil
-	}
-	grants := append(slices.DeleteFunc(slices.Clone(n.grants), func(g grant) bool { return slices.Contains(fresh, g) }), fresh...)
-	if len(grants) == len(n.grants) && n.deniedKnown {
-		n.grants = grants // all were open
-		return nil
-	}
-	if time.Since(n.opensSince) >= time.Second {
-		n.opensSince, n.opens = time.Now(), 0
-	}
-	if n.opens++; n.opens > maxOpenRate {
-		return errOpensTooFast
-	}
-	return n.enforce(n.policy, grants[max(0, len(grants)-maxGrants):], n.inherited)
-}
-
-// readSet returns a set of the calling thread's namespace.
-func readSet(name string) (spans, error) {
-	b := newBatch(namespaceTable)
-	elements, err := b.conn.GetSetElements(b.set(name))
-	if err != nil {
-		return nil, fmt.Errorf("read the %s addresses: %w", name, err)
-	}
-	slices.SortFunc(elements, func(a, b nftables.SetElement) int { return slices.Compare(a.Key, b.Key) })
-	var members spans
-	for _, e := range elements {
-		addr, _ := netip.AddrFromSlice(e.Key)
-		switch {
-		case !addr.Is4():
-			return nil, errors.New("an address set holds something else")
-		case !e.IntervalEnd:
-			members = append(members, span{numberOf(addr), addressCount})
-		case len(members) > 0:
-			members[len(members)-1].end = numberOf(addr)
-		}
-	}
-	return members, nil
+// identify follows the opening of the namespace's file.
+func (n *Namespace) identify() (err error) {
+	n.spec.ID, err = egress.IDOf(n.file)
+	return err
 }

@@ -10,11 +10,11 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/net/dns/dnsmessage"
 	"golang.org/x/sys/unix"
-	"pgregory.net/rapid"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/dns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
@@ -25,7 +25,7 @@ var otherEcho = at(testnet.OtherWebIP, testnet.EchoPort)
 // lookup resolves the internet's name through the gateway.
 func (g *guest) lookup(transport string) error {
 	resolver := &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return g.dial(ctx, transport, at(agentapi.GatewayIP, dnsPort))
+		return g.dial(ctx, transport, at(agentapi.GatewayIP, dns.Port))
 	}}
 	ips, err := resolver.LookupNetIP(context.Background(), "ip4", testnet.WebName+".")
 	if err == nil && (len(ips) != 1 || ips[0].String() != testnet.WebIP) {
@@ -48,49 +48,12 @@ func TestDNSFallsBackToTheNextResolver(t *testing.T) {
 	startGuest(t, openHost(t, Config{DNS: []netip.AddrPort{dead, live}})).wantDNS(t, true)
 }
 
-func TestDNSPassesOnlyLookups(t *testing.T) {
-	n := openHost(t, Config{}).newNamespace()
-	n.markRecalled()
-	question := func(kind dnsmessage.Type) []dnsmessage.Question {
-		return []dnsmessage.Question{{Name: dnsmessage.MustNewName(testnet.WebName + "."), Type: kind, Class: dnsmessage.ClassINET}}
-	}
-	check := func(name string, query dnsmessage.Message, want dnsmessage.RCode) {
-		query.ID = 77
-		packed, err := query.Pack()
-		ensure.NoError(t, err)
-		var reply dnsmessage.Message
-		if err := reply.Unpack(n.resolve("udp", packed)); err != nil || reply.RCode != want || reply.ID != 77 {
-			t.Errorf("%s: got %v (%v), want %v", name, reply.Header, err, want)
-		}
-	}
-	check("lookup", dnsmessage.Message{Questions: question(dnsmessage.TypeA)}, dnsmessage.RCodeSuccess)
-	check("transfer", dnsmessage.Message{Questions: question(dnsmessage.TypeAXFR)}, dnsmessage.RCodeRefused)
-	check("update", dnsmessage.Message{Header: dnsmessage.Header{OpCode: 5}, Questions: question(dnsmessage.TypeSOA)}, dnsmessage.RCodeRefused)
-	check("empty", dnsmessage.Message{}, dnsmessage.RCodeFormatError)
-	n.host.cfg.DNS = []netip.AddrPort{netip.MustParseAddrPort(testnet.WebIP + ":53")}
-	check("no resolver", dnsmessage.Message{Questions: question(dnsmessage.TypeA)}, dnsmessage.RCodeServerFailure)
-	if reply := n.resolve("udp", []byte("junk")); reply != nil {
-		t.Errorf("junk got the reply %q", reply)
-	}
-}
-
-func TestResolversComeFromResolvConf(t *testing.T) {
-	for text, want := range map[string]string{
-		"# nameserver 192.0.2.9\nsearch x\nnameserver 192.0.2.1 # first\nnameserver junk\nnameserver 2001:db8::1": "[192.0.2.1:53 [2001:db8::1]:53]",
-		"": "[127.0.0.1:53]",
-	} {
-		if got := fmt.Sprint(parseResolvers(text)); got != want {
-			t.Errorf("%q: got %s, want %s", text, got, want)
-		}
-	}
-}
-
 func TestEgressRulesApplyAndAreReplaced(t *testing.T) {
 	g := startGuest(t, openHost(t, Config{}))
 	all := []string{"0.0.0.0/0"}
 	many := []string{testnet.OtherWebIP}
-	for i := range MaxEgressEntries - 1 {
-		many = append(many, addrOf(numberOf(netip.MustParseAddr("198.18.0.0"))+2*uint64(i)).String())
+	for i := range policy.MaxEntries - 1 {
+		many = append(many, policy.AddrOf(policy.NumberOf(netip.MustParseAddr("198.18.0.0"))+2*uint64(i)).String())
 	}
 	for _, step := range []struct {
 		name            string
@@ -155,32 +118,8 @@ func TestBadEgressIsRefusedAndChangesNothing(t *testing.T) {
 			t.Errorf("%q: got %v, want an error that names it", entry, err)
 		}
 	}
-	if g.sandbox.SetEgress(hostrpc.Egress{Deny: slices.Repeat([]string{testnet.OtherWebIP}, MaxEgressEntries+1)}) == nil {
+	if g.sandbox.SetEgress(hostrpc.Egress{Deny: slices.Repeat([]string{testnet.OtherWebIP}, policy.MaxEntries+1)}) == nil {
 		t.Error("too many rules were accepted")
 	}
 	g.wantRefused(t, "tcp", webEcho)
-}
-
-func TestSpansAgreeWithPrefixes(t *testing.T) {
-	addr := rapid.Map(rapid.Uint32(), func(n uint32) netip.Addr { return addrOf(uint64(n)) })
-	prefixes := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) netip.Prefix {
-		return netip.PrefixFrom(addr.Draw(t, "addr"), rapid.IntRange(0, 32).Draw(t, "bits"))
-	}), 0, 6)
-	holds := func(list []netip.Prefix, n uint64) bool {
-		return slices.ContainsFunc(list, func(p netip.Prefix) bool { return p.Contains(addrOf(n)) })
-	}
-	rapid.Check(t, func(t *rapid.T) {
-		deny, allow := prefixes.Draw(t, "deny"), prefixes.Draw(t, "allow")
-		result := spansOf(deny...).minus(spansOf(allow...))
-		for _, p := range slices.Concat(deny, allow) {
-			edge := spansOf(p)[0]
-			for _, n := range []uint64{edge.start - 1, edge.start, edge.end - 1, edge.end} {
-				n %= addressCount
-				got := slices.ContainsFunc(result, func(s span) bool { return s.start <= n && n < s.end })
-				if want := holds(deny, n) && !holds(allow, n); got != want {
-					t.Fatalf("%s: got %t, want %t", addrOf(n), got, want)
-				}
-			}
-		}
-	})
 }

@@ -18,12 +18,21 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress"
 	"github.com/warren-vm/warren/internal/machine/nsexec"
 	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
 
-func TestMain(m *testing.M) { os.Exit(testnet.Run(m.Run)) }
+func TestMain(m *testing.M) {
+	if len(os.Args) == 3 && os.Args[1] == egress.Subcommand { // as a Client starts it
+		if err := egress.Serve(context.Background(), os.Args[2]); err != nil {
+			panic(err)
+		}
+		return
+	}
+	os.Exit(testnet.Run(m.Run))
+}
 
 const (
 	patience  = time.Minute
@@ -87,7 +96,7 @@ func newGuest(t testing.TB, h *Host) *guest {
 	}))
 	go echo(l)
 	t.Cleanup(func() {
-		ensure.NoError(t, errors.Join(l.Close(), g.sandbox.Close(), g.nic.Close(), g.Close()))
+		ensure.NoError(t, errors.Join(l.Close(), g.sandbox.Remove(), g.nic.Close(), g.Close()))
 		g.unplug()
 	})
 	return g

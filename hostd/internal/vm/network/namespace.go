@@ -5,12 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 	"sync"
-	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/linux/netns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/dns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 	"github.com/warren-vm/warren/internal/machine/nsexec"
 )
 
@@ -30,24 +32,21 @@ type Namespace struct {
 	conns   map[*guestConn]struct{}
 
 	egressMu    sync.Mutex
-	closed      spans // the host's, as the kernel has it here
-	denied      spans
-	deniedKnown bool // false in an adopted namespace, until it is first set
-	policy      policy
-	grants      []grant // the latest last
-	inherited   spans   // opened by lookups that an earlier hostd answered
-	opens       int     // lookups that have opened addresses since opensSince
-	opensSince  time.Time
-	// recalled ends once policy is known.
-	recalled     context.Context
-	markRecalled context.CancelFunc
+	closed      policy.Spans // the host's, as the kernel has it here
+	denied      policy.Spans
+	deniedKnown bool        // false in an adopted namespace, until it is first set
+	route       *route      // nil while the chains are not known
+	dns         *dns.Server // nil while the egress proxy answers instead
+	// spec is what the egress proxy was last told, and hasProxy says that it may hold the namespace.
+	spec     egress.Spec
+	hasProxy bool
+	logLost  bool // the proxy died while hostd was down
 }
 
 // newNamespace returns a namespace that is not set up yet. The caller holds closedMu until it is set up or closed.
 func (h *Host) newNamespace() *Namespace {
 	n := &Namespace{host: h, closed: h.closed, conns: map[*guestConn]struct{}{}}
 	n.ctx, n.cancel = context.WithCancel(context.Background())
-	n.recalled, n.markRecalled = context.WithCancel(context.Background())
 	h.namespaces.Store(n, nil)
 	return n
 }
@@ -65,13 +64,12 @@ func (h *Host) Add(index, uid int) (*Namespace, error) {
 	h.closedMu.RLock()
 	defer h.closedMu.RUnlock()
 	n := h.newNamespace()
-	n.deniedKnown = true
-	n.markRecalled()
+	n.deniedKnown, n.route = true, &route{}
 	err = nsexec.Do(func() (err error) {
 		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
 			return fmt.Errorf("unshare: %w", err)
 		}
-		if n.file, err = os.Open(threadNS); err != nil {
+		if n.file, err = netns.Current(); err != nil {
 			return err
 		}
 		// Without a rate limit on ICMP errors, every refused datagram fails at once.
@@ -85,6 +83,9 @@ func (h *Host) Add(index, uid int) (*Namespace, error) {
 			return err
 		}
 		if err := h.addUplink(index, outer, inner); err != nil {
+			return err
+		}
+		if n.dns, err = dns.Listen(h.cfg.DNS, nil); err != nil {
 			return err
 		}
 		return n.serve()
@@ -113,7 +114,7 @@ func (h *Host) Adopt(index, pid int) (*Namespace, error) {
 		if err != nil {
 			return err
 		}
-		if err = enter(file); err == nil {
+		if err = netns.Enter(file); err == nil {
 			err = checkUplink(inner)
 		}
 		if err != nil {
@@ -134,14 +135,14 @@ func (h *Host) Adopt(index, pid int) (*Namespace, error) {
 	return n, nil
 }
 
-// serve starts what hostd runs in a namespace. The calling thread is in it.
+// serve starts what hostd runs in every namespace. The calling thread is in it.
 func (n *Namespace) serve() (err error) {
 	if n.carrier, err = openCarrier(); err != nil {
 		return err
 	}
 	n.closeWith(n.carrier.events.Close)
 	n.workers.Go(n.carrier.run)
-	return n.serveDNS()
+	return n.identify()
 }
 
 // closeWith makes Close call f.
@@ -154,50 +155,19 @@ func (n *Namespace) closeWith(f func() error) {
 }
 
 // Enter moves the calling thread into the namespace. Call it inside nsexec.Do.
-func (n *Namespace) Enter() error { return enter(n.file) }
+func (n *Namespace) Enter() error { return netns.Enter(n.file) }
 
-func enter(ns *os.File) error {
-	raw, err := ns.SyscallConn()
-	if err == nil {
-		var failed error
-		err = raw.Control(func(fd uintptr) { failed = unix.Setns(int(fd), unix.CLONE_NEWNET) })
-		err = errors.Join(err, failed)
-	}
-	if err != nil {
-		return fmt.Errorf("enter a network namespace: %w", err)
-	}
-	return nil
-}
+// inside runs f in the namespace.
+func (n *Namespace) inside(f func() error) error { return netns.Visit(n.file, n.host.ns, f) }
 
-// inside runs f in the namespace and returns the thread to the host's, which is cheaper than the
-// new thread of nsexec.Do.
-func (n *Namespace) inside(f func() error) error {
-	visit := func() error {
-		if err := n.Enter(); err != nil {
-			return err
-		}
-		return f()
-	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	if unix.Gettid() == unix.Getpid() {
-		return nsexec.Do(visit) // /proc/self must keep showing the host's namespace
-	}
-	err := visit()
-	if back := enter(n.host.ns); back != nil {
-		// The thread would go on to serve other callers from inside a sandbox's network.
-		panic(back)
-	}
-	return err
-}
-
-// Close resets the connections made by Dial, stops DNS and lets go of the namespace. It does not
+// Close resets the connections made by Dial, stops hostd's DNS server and lets go of the namespace. The egress proxy goes on. It does not
 // wait for the kernel, which removes the namespace and its links in the background, in batches,
 // once the VMM has exited.
 func (n *Namespace) Close() (err error) {
 	n.closing.Do(func() {
 		n.egressMu.Lock() // so that SetEgress starts no worker after this
 		n.cancel()
+		n.dns.Close()
 		n.egressMu.Unlock()
 		n.host.namespaces.Delete(n)
 		n.resetConns()

@@ -3,7 +3,8 @@
 //	guest ── tap ── namespace (NAT, egress rules, DNS) ── veth ── host (NAT, isolation) ── outside
 //
 // Every guest has the same address. Its namespace translates that to the address of its veth,
-// which follows from an index. All rules live in the kernel, so they hold while hostd is down.
+// which follows from an index. The rules live in the kernel, and those on names in the egress
+// proxy, so they hold while hostd is down.
 package network
 
 import (
@@ -22,6 +23,10 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
+	"github.com/warren-vm/warren/hostd/internal/linux/netns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/dns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 )
 
 // TapName is the tap device in every namespace.
@@ -31,7 +36,6 @@ const (
 	uplinkName  = "uplink"  // the veth's end in the namespace
 	vethPrefix  = "warren-" // the veth's end on the host is this and the index
 	tablePrefix = "warren-" // an owner's table on the host is this and its group
-	threadNS    = "/proc/thread-self/ns/net"
 )
 
 // DefaultRange holds the addresses of the veths unless Config.Range is set.
@@ -50,6 +54,8 @@ type Config struct {
 	DNS []netip.AddrPort
 	// AllowPrivate opens private ranges to guests. It never opens Range or the host.
 	AllowPrivate []netip.Prefix
+	// Proxy enforces the rules that the kernel cannot. Without it, such rules are refused.
+	Proxy *egress.Client
 	// Owner tells this hostd's rules from those of others on the machine. It must be the same after
 	// a restart.
 	Owner  string
@@ -61,13 +67,13 @@ type Host struct {
 	cfg     Config
 	ns      *os.File
 	group   uint32 // the device group of this owner's veths, which its rules match
-	private spans
+	private policy.Spans
 	flows   uint32 // MaxFlows, except in a test
 
 	// closedMu is held for reading while a namespace is set up, so that it misses no change of closed.
 	closedMu sync.RWMutex
 	// closed holds private and the host's own addresses.
-	closed spans
+	closed policy.Spans
 	// namespaces has each open *Namespace as a key.
 	namespaces sync.Map
 }
@@ -80,7 +86,7 @@ func Open(cfg Config) (*Host, error) {
 	if err := checkUnused(cfg.Range); err != nil {
 		return nil, err
 	}
-	ns, err := os.Open(threadNS)
+	ns, err := netns.Current()
 	if err != nil {
 		return nil, fmt.Errorf("open the host's network namespace: %w", err)
 	}
@@ -92,7 +98,7 @@ func Open(cfg Config) (*Host, error) {
 		ns:    ns,
 		// Never a small number that an administrator would choose, and never negative.
 		group:   hash.Sum32()>>2 | 1<<30,
-		private: spansOf(privateRanges...).minus(spansOf(cfg.AllowPrivate...)).plus(spansOf(cfg.Range)),
+		private: policy.SpansOf(privateRanges...).Minus(policy.SpansOf(cfg.AllowPrivate...)).Plus(policy.SpansOf(cfg.Range)),
 	}
 	if err = errors.Join(h.installRules(&nftables.Conn{}), h.closeOwnAddresses()); err != nil {
 		return nil, errors.Join(err, ns.Close())
@@ -127,7 +133,7 @@ func (c *Config) complete() error {
 		if err != nil && !errors.Is(err, os.ErrNotExist) {
 			return fmt.Errorf("find the host's resolvers: %w", err)
 		}
-		c.DNS = parseResolvers(string(text))
+		c.DNS = dns.ParseResolvers(string(text))
 	}
 	return nil
 }
@@ -155,7 +161,7 @@ func (h *Host) ends(index int) (outer, inner netip.Addr, err error) {
 	if index < 0 || index >= h.Slots() {
 		return outer, inner, fmt.Errorf("sandbox network %s has room for %d sandboxes: widen --sandbox-net", h.cfg.Range, h.Slots())
 	}
-	outer = addrOf(numberOf(h.cfg.Range.Addr()) + 2*uint64(index))
+	outer = policy.AddrOf(policy.NumberOf(h.cfg.Range.Addr()) + 2*uint64(index))
 	return outer, outer.Next(), nil
 }
 

@@ -9,6 +9,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 )
 
 // batch collects changes to one IPv4 table. The kernel applies all of them or none.
@@ -55,6 +57,16 @@ func (b *batch) masquerade(match terms) {
 	}, []terms{rule(match, terms{&expr.Masq{}})})
 }
 
+// redirect gives matching connections to a port of the device by which they came.
+func (b *batch) redirect(match terms, port uint16) {
+	b.add(&nftables.Chain{
+		Name: "redirect", Type: nftables.ChainTypeNAT,
+		Hooknum: nftables.ChainHookPrerouting, Priority: nftables.ChainPriorityNATDest,
+	}, []terms{rule(match, terms{
+		&expr.Immediate{Register: 1, Data: binary.BigEndian.AppendUint16(nil, port)}, &expr.Redir{RegisterProtoMin: 1},
+	})})
+}
+
 func (b *batch) add(c *nftables.Chain, rules []terms) {
 	c.Table = b.table
 	b.conn.AddChain(c)
@@ -63,40 +75,44 @@ func (b *batch) add(c *nftables.Chain, rules []terms) {
 	}
 }
 
-// refuseChain adds the target of refuse, which makes a guest fail at once instead of timing out.
-func (b *batch) refuseChain() {
+// refuseChain adds the target of refuse, which makes a guest fail at once instead of timing out. It begins with the given rules.
+func (b *batch) refuseChain(first ...terms) {
 	const portUnreachable = 3
-	b.chain("refuse",
+	b.chain("refuse", append(first,
 		rule(protocol(unix.IPPROTO_TCP), terms{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}}),
-		terms{&expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: portUnreachable}})
+		terms{&expr.Reject{Type: unix.NFT_REJECT_ICMP_UNREACH, Code: portUnreachable}})...)
 }
 
 func (b *batch) set(name string) *nftables.Set {
 	return &nftables.Set{Table: b.table, Name: name, KeyType: nftables.TypeIPAddr, Interval: true}
 }
 
-func (b *batch) addSet(name string, members spans) {
-	// Without an ID, the library takes one from a counter that it does not lock.
-	b.sets++
-	set := b.set(name)
-	set.ID = b.sets
-	b.err = errors.Join(b.err, b.conn.AddSet(set, nil))
+func (b *batch) addSet(name string, members policy.Spans) {
+	b.declare(b.set(name))
 	b.fill(name, members)
 }
 
-func (b *batch) replaceSet(name string, members spans) {
+// declare adds a set, unless the table has it.
+func (b *batch) declare(set *nftables.Set) {
+	// Without an ID, the library takes one from a counter that it does not lock.
+	b.sets++
+	set.ID = b.sets
+	b.err = errors.Join(b.err, b.conn.AddSet(set, nil))
+}
+
+func (b *batch) replaceSet(name string, members policy.Spans) {
 	b.conn.FlushSet(b.set(name))
 	b.fill(name, members)
 }
 
-func (b *batch) fill(name string, members spans) {
+func (b *batch) fill(name string, members policy.Spans) {
 	// A netlink attribute holds at most 64 KiB.
 	for part := range slices.Chunk(members, 512) {
 		var elements []nftables.SetElement
 		for _, s := range part {
-			elements = append(elements, nftables.SetElement{Key: addrOf(s.start).AsSlice()})
-			if s.end < addressCount {
-				elements = append(elements, nftables.SetElement{Key: addrOf(s.end).AsSlice(), IntervalEnd: true})
+			elements = append(elements, nftables.SetElement{Key: policy.AddrOf(s.Start).AsSlice()})
+			if s.End < policy.AddressCount {
+				elements = append(elements, nftables.SetElement{Key: policy.AddrOf(s.End).AsSlice(), IntervalEnd: true})
 			}
 		}
 		b.err = errors.Join(b.err, b.conn.SetAddElements(b.set(name), elements))
@@ -108,12 +124,13 @@ type terms = []expr.Any
 
 func rule(parts ...terms) terms { return slices.Concat(parts...) }
 
-func accept() terms          { return terms{&expr.Verdict{Kind: expr.VerdictAccept}} }
-func drop() terms            { return terms{&expr.Verdict{Kind: expr.VerdictDrop}} }
-func refuse() terms          { return terms{&expr.Verdict{Kind: expr.VerdictGoto, Chain: "refuse"}} }
-func jump(to string) terms   { return terms{&expr.Verdict{Kind: expr.VerdictJump, Chain: to}} }
-func untracked() terms       { return terms{&expr.Notrack{}} }
-func native(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
+func accept() terms            { return terms{&expr.Verdict{Kind: expr.VerdictAccept}} }
+func drop() terms              { return terms{&expr.Verdict{Kind: expr.VerdictDrop}} }
+func refuse() terms            { return finishIn("refuse") }
+func jump(to string) terms     { return terms{&expr.Verdict{Kind: expr.VerdictJump, Chain: to}} }
+func finishIn(to string) terms { return terms{&expr.Verdict{Kind: expr.VerdictGoto, Chain: to}} }
+func untracked() terms         { return terms{&expr.Notrack{}} }
+func native(n uint32) []byte   { return binary.NativeEndian.AppendUint32(nil, n) }
 
 // These load a value, and is, isNot and the like test it.
 func meta(key expr.MetaKey) terms { return terms{&expr.Meta{Key: key, Register: 1}} }
@@ -140,6 +157,10 @@ func inSet(value terms, set string) terms {
 	return rule(value, terms{&expr.Lookup{SourceRegister: 1, SetName: set}})
 }
 
+func notInSet(value terms, set string) terms {
+	return rule(value, terms{&expr.Lookup{SourceRegister: 1, SetName: set, Invert: true}})
+}
+
 func inRange(value terms, p netip.Prefix) terms {
 	return is(masked(value, ipNet(p.Addr(), p.Bits()).Mask, 4), p.Addr().AsSlice())
 }
@@ -147,6 +168,12 @@ func inRange(value terms, p netip.Prefix) terms {
 func from(device string) terms   { return is(meta(expr.MetaKeyIIFNAME), []byte(device+"\x00")) }
 func to(device string) terms     { return is(meta(expr.MetaKeyOIFNAME), []byte(device+"\x00")) }
 func protocol(number byte) terms { return is(meta(expr.MetaKeyL4PROTO), []byte{number}) }
+
+func notProtocol(number byte) terms { return isNot(meta(expr.MetaKeyL4PROTO), []byte{number}) }
+
+func fromPort(number byte, port uint16) terms {
+	return rule(protocol(number), is(payload(expr.PayloadBaseTransportHeader, 0, 2), binary.BigEndian.AppendUint16(nil, port)))
+}
 
 func toPort(number byte, port uint16) terms {
 	return rule(protocol(number), is(payload(expr.PayloadBaseTransportHeader, 2, 2), binary.BigEndian.AppendUint16(nil, port)))

@@ -2,16 +2,21 @@ package network
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/vm/egress"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/dns"
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 )
 
 const (
 	// MaxFlows bounds what one guest can take of the host's connection tracking table.
 	MaxFlows = 8192
-	// maxDNSRate bounds the datagrams and connections that one guest sends to hostd each second.
+	// maxDNSRate bounds the datagrams and connections that one guest sends to its DNS server each second.
 	maxDNSRate = 500
 )
 
@@ -20,6 +25,7 @@ const (
 	namespaceTable = "warren"
 	privateSet     = "private"
 	deniedSet      = "denied"
+	seenSet        = "seen"
 )
 
 const replies = expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED
@@ -85,20 +91,50 @@ func (h *Host) removeRules() error {
 // check of private ranges and of its own addresses, so that they stay closed if someone flushes the
 // host's rules. The caller holds closedMu.
 func (h *Host) installNamespaceRules() error {
-	tooMany := terms{&expr.Connlimit{Count: h.flows, Flags: expr.NFT_CONNLIMIT_F_INV}}
-	withinRate := terms{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxDNSRate, Unit: expr.LimitTimeSecond, Burst: maxDNSRate}}
-
 	b := newBatch(namespaceTable)
 	b.conn.AddTable(b.table)
 	b.addSet(privateSet, h.closed)
 	b.addSet(deniedSet, nil)
-	b.refuseChain()
+	h.addNamespaceChains(b, route{})
+	if err := b.commit(); err != nil {
+		return fmt.Errorf("install nftables rules: %w", err)
+	}
+	return nil
+}
+
+// addNamespaceChains fills a namespace's table, which has no rules yet.
+func (h *Host) addNamespaceChains(b *batch, r route) {
+	const tcp, udp, https = unix.IPPROTO_TCP, unix.IPPROTO_UDP, 443
+	tooMany := func(limit uint32) terms {
+		return rule(state(expr.CtStateBitNEW), terms{&expr.Connlimit{Count: limit, Flags: expr.NFT_CONNLIMIT_F_INV}})
+	}
+	withinRate := terms{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxDNSRate, Unit: expr.LimitTimeSecond, Burst: maxDNSRate}}
+	when := func(condition bool, rules ...terms) []terms {
+		if !condition {
+			return nil
+		}
+		return rules
+	}
+
+	b.declare(b.seenSet())
+	b.refuseChain(count(refusedKey)...)
+	b.chain("sent", count(sentKey)...)
+	b.chain("received", count(receivedKey)...)
 	// Traffic between hostd and the guest is not tracked. A restored guest remembers connections
 	// that this namespace never saw, and a guest that fills the table must stay reachable.
 	b.filter("prerouting", nftables.ChainHookPrerouting, nftables.ChainPriorityRaw,
 		rule(from(TapName), isNot(source(), guestIP.AsSlice()), drop()),
 		rule(from(TapName), is(destination(), gatewayIP.AsSlice()), untracked()))
+	if r.proxied {
+		// If the proxy has died, nothing listens there and the connection is refused.
+		b.redirect(rule(from(TapName), protocol(tcp), notInSet(destination(), privateSet)), egress.Port)
+	}
+	// The proxy's resets of its last connections come after the route has changed, so its rules are in every table.
+	byProxy := is(meta(expr.MetaKeyMARK), native(egress.Mark))
 	b.filter("output", nftables.ChainHookOutput, nftables.ChainPriorityRaw,
+		rule(byProxy, to(uplinkName), notInSet(destination(), privateSet), accept()),
+		rule(byProxy, drop()),
+		rule(to(TapName), fromPort(tcp, egress.Port), accept()), // tracked, so that the redirection is undone
 		rule(to(TapName), untracked(), accept()),
 		rule(state(expr.CtStateBitRELATED), accept()),
 		drop()) // the VMM has no network of its own
@@ -107,43 +143,61 @@ func (h *Host) installNamespaceRules() error {
 		rule(tcpAfterOpening(), accept()),
 		rule(withinRate, accept()),
 		drop())
-	b.filter("input", nftables.ChainHookInput, nftables.ChainPriorityFilter,
-		rule(from(uplinkName), drop()),
-		rule(isNot(destination(), gatewayIP.AsSlice()), refuse()),
-		rule(toPort(unix.IPPROTO_UDP, dnsPort), jump("dns")),
-		rule(toPort(unix.IPPROTO_TCP, dnsPort), jump("dns")),
-		rule(tcpAfterOpening(), accept()),
-		refuse())
+	b.filter("input", nftables.ChainHookInput, nftables.ChainPriorityFilter, slices.Concat(
+		when(r.proxied,
+			rule(from(uplinkName), state(replies), accept()),
+			rule(from(TapName), toPort(tcp, egress.Port), tooMany(h.flows/4), refuse()),
+			rule(from(TapName), toPort(tcp, egress.Port), state(expr.CtStateBitNEW), accept())),
+		[]terms{
+			rule(from(uplinkName), drop()),
+			rule(isNot(destination(), gatewayIP.AsSlice()), refuse()),
+			rule(toPort(udp, dns.Port), jump("dns")),
+			rule(toPort(tcp, dns.Port), jump("dns")),
+			rule(tcpAfterOpening(), accept()),
+			refuse(),
+		})...)
 	// Every packet is checked against the denied set, so a change also cuts established flows.
-	b.filter("forward", nftables.ChainHookForward, nftables.ChainPriorityFilter,
-		rule(from(uplinkName), inSet(source(), deniedSet), state(expr.CtStateBitESTABLISHED), drop()),
-		rule(from(uplinkName), state(replies), accept()),
-		rule(from(uplinkName), drop()),
-		rule(inSet(destination(), deniedSet), refuse()),
-		rule(inSet(destination(), privateSet), refuse()),
-		rule(state(expr.CtStateBitNEW), tooMany, refuse()),
-		rule(state(expr.CtStateBitINVALID), drop()))
+	b.filter("forward", nftables.ChainHookForward, nftables.ChainPriorityFilter, slices.Concat(
+		[]terms{
+			rule(from(uplinkName), inSet(source(), deniedSet), state(expr.CtStateBitESTABLISHED), drop()),
+			rule(from(uplinkName), state(expr.CtStateBitESTABLISHED), finishIn("received")),
+			rule(from(uplinkName), state(replies), accept()),
+			rule(from(uplinkName), drop()),
+			rule(inSet(destination(), deniedSet), refuse()),
+			rule(inSet(destination(), privateSet), refuse()),
+		},
+		when(r.proxied, rule(protocol(tcp), refuse())), // connections from before the change
+		when(r.noQUIC, rule(toPort(udp, https), refuse())),
+		when(r.onlyDNS,
+			rule(notProtocol(udp), refuse()),
+			rule(isNot(payload(expr.PayloadBaseTransportHeader, 2, 2), []byte{0, dns.Port}), refuse())),
+		[]terms{
+			rule(tooMany(h.flows), refuse()),
+			rule(state(expr.CtStateBitINVALID), drop()),
+			finishIn("sent"),
+		})...)
 	b.masquerade(to(uplinkName))
-	if err := b.commit(); err != nil {
-		return fmt.Errorf("install nftables rules: %w", err)
-	}
-	return nil
 }
 
 // replaceSet changes one of the namespace's sets atomically. The calling thread is in it.
-func (n *Namespace) replaceSet(name string, members spans) error {
+func (n *Namespace) replaceSet(name string, members policy.Spans) error {
+	return n.change(func(b *batch) { b.replaceSet(name, members) })
+}
+
+// change commits what f adds to a batch. The calling thread is in the namespace.
+func (n *Namespace) change(f func(*batch)) error {
 	conn, err := nftables.New(nftables.AsLasting())
 	if err == nil {
 		b := newBatch(namespaceTable)
 		b.conn = conn
-		b.replaceSet(name, members)
+		f(b)
 		err = b.commit()
-		// The change is in force. Closing the socket waits until the kernel has freed the old
-		// members, which takes a hundred times as long.
+		// The change is in force. Closing the socket waits until the kernel has freed what it
+		// replaced, which takes a hundred times as long.
 		n.workers.Go(func() { _ = conn.CloseLasting() })
 	}
 	if err != nil {
-		return fmt.Errorf("replace the %s addresses: %w", name, err)
+		return fmt.Errorf("change the sandbox's nftables rules: %w", err)
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"sync"
 	"testing"
 
@@ -14,6 +15,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
 	"github.com/warren-vm/warren/testkit/ensure"
 	"github.com/warren-vm/warren/testkit/testnet"
 )
@@ -65,7 +67,7 @@ func TestTheHostsTableIsPutBackAfterAnyChange(t *testing.T) {
 		"flush table":   func(b *batch) { b.conn.FlushTable(b.table) },
 		"delete chain":  func(b *batch) { b.conn.FlushChain(chain(b, "input")); b.conn.DelChain(chain(b, "input")) },
 		"flush set":     func(b *batch) { b.conn.FlushSet(b.set(privateSet)) },
-		"add element":   func(b *batch) { b.fill(privateSet, spansOf(netip.MustParsePrefix(testnet.WebIP+"/32"))) },
+		"add element":   func(b *batch) { b.fill(privateSet, policy.SpansOf(netip.MustParsePrefix(testnet.WebIP+"/32"))) },
 		"delete rule": func(b *batch) {
 			ensure.NoError(t, b.conn.DelRule(ensure.Value(b.conn.GetRules(b.table, chain(b, "input")))[0]))
 		},
@@ -123,9 +125,13 @@ func TestNamespacesFollowTheHostsAddresses(t *testing.T) {
 	watch(t, h)
 	added := netip.MustParsePrefix("203.0.113.77/32")
 	isClosed := func(g *guest) bool {
-		var closed spans
-		ensure.NoError(t, g.sandbox.inside(func() (err error) { closed, err = readSet(privateSet); return err }))
-		return len(spansOf(added).minus(closed)) == 0
+		var members []nftables.SetElement
+		ensure.NoError(t, g.sandbox.inside(func() (err error) {
+			b := newBatch(namespaceTable)
+			members, err = b.conn.GetSetElements(b.set(privateSet))
+			return err
+		}))
+		return slices.ContainsFunc(members, func(m nftables.SetElement) bool { return !m.IntervalEnd && slices.Equal(m.Key, added.Addr().AsSlice()) })
 	}
 	wan, addr := ensure.Value(netlink.LinkByName("wan")), &netlink.Addr{IPNet: ipNet(added.Addr(), 32)}
 	ensure.NoError(t, netlink.AddrAdd(wan, addr))

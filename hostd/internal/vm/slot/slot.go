@@ -209,6 +209,9 @@ func (m *Maker) Destroy(s *Slot) {
 		errs = append(errs, kill(ctx, p))
 		stuck.Stop()
 	}
+	if s.Net != nil {
+		_ = s.Net.Remove() // only descriptors are closed
+	}
 	s.Abandon()
 	if s.Group != nil {
 		errs = append(errs, s.Group.Remove())

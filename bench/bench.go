@@ -42,6 +42,7 @@ func All() []Benchmark {
 		{coldName, "A first command on an empty cache, from a 2 GiB image in S3", 3, false, measureCold},
 		{DensityName, "The memory of 40 idle sandboxes of 1 GiB, before and after a resume", 10, false, measureDensity},
 		{"gateway", "The latency and throughput that the gateway and hostd add", 20, true, measureGateway},
+		{EgressName, "The latency and throughput that the egress proxy adds, with no VM", 15, false, measureEgress},
 		{"docker", "Create, start and a first exec through the Docker endpoint, against the same through Warren's API", 100, false, measureDocker},
 		{"scale", "Time and memory per unit at ten times the usual sizes", 3, false, measureScale},
 		{"disk", "Direct reads and writes in a guest, over 20 layers, against a raw file", 7, false, measureDisk},
@@ -103,7 +104,7 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 	}
 
 	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples, Small: cfg.Small}}
-	if b.Name == ControlName || b.Name == VMMName { // they start what they need
+	if b.Name == ControlName || b.Name == VMMName || b.Name == EgressName { // they start what they need
 		if err := b.measure(ctx, r); err != nil {
 			return nil, err
 		}

@@ -184,6 +184,8 @@ var targets = []Target{
 	{"chain", "ratio", 1.2, false},
 	{"cold", "fetched_mib", 100, false},
 	{"cold", "sequential_mib_per_second", 100, true},
+	{"egress", "overhead_ms", 1, false},
+	{"egress", "throughput_ratio", 1.5, false},
 	{"docker", "overhead_ms", 10, false},
 	{"disk", "ratio", 1.25, false},
 	{"density", "overcommit", 10, true},

@@ -38,7 +38,9 @@ func TestEveryBenchmarkRunsOnThisDriver(t *testing.T) {
 			must(t, json.Unmarshal(out, &suite))
 			must(t, results.Add(&suite))
 			must(t, json.Unmarshal(suite.Benchmarks[b.Name], &report))
-			wantEqual(t, "the VMM", report.Environment.VMM, harness.VMM())
+			if b.Name != bench.EgressName {
+				wantEqual(t, "the VMM", report.Environment.VMM, harness.VMM())
+			}
 			for name, s := range report.Series {
 				if s.Samples == 0 || s.Unit == "ms" && s.P50 <= 0 {
 					t.Errorf("the series %s has %d samples, with a median of %v", name, s.Samples, s.P50)

@@ -14,7 +14,7 @@ func TestEachEgressRuleAllowsAndDeniesAlsoAfterResumeAndFork(t *testing.T) {
 	testsize.OnlyFull(t, "it starts thirty guests")
 	d := harness.Shared(t)
 	fill := strings.NewReplacer("WEB", testnet.WebIP, "OTHER", testnet.OtherWebIP, "NAME", testnet.WebName, "ALL", "0.0.0.0/0")
-	named := reach{dns: true}
+	named, byAddress := reach{dns: true}, reach{http: true, echo: true}
 	for _, c := range []struct {
 		options  string
 		web, sub reach
@@ -24,11 +24,11 @@ func TestEachEgressRuleAllowsAndDeniesAlsoAfterResumeAndFork(t *testing.T) {
 		{`"network":{"denyOut":["WEB"]}`, named, everyWay},
 		{`"network":{"denyOut":["203.0.113.0/24"]}`, everyWay, named},
 		{`"network":{"denyOut":["198.51.100.0/24","OTHER"],"allowOut":["WEB"]}`, everyWay, named},
-		{`"network":{"denyOut":["ALL"],"allowOut":["WEB"]}`, reach{echo: true}, reach{}},
-		{`"network":{"denyOut":["ALL"],"allowOut":["203.0.113.0/24"]}`, reach{}, reach{echo: true}},
+		{`"network":{"denyOut":["ALL"],"allowOut":["WEB"]}`, byAddress, reach{}},
+		{`"network":{"denyOut":["ALL"],"allowOut":["203.0.113.0/24"]}`, reach{}, byAddress},
 		{`"network":{"denyOut":["ALL"],"allowOut":["169.254.77.1"]}`, named, named},
-		{`"network":{"denyOut":["ALL"],"allowOut":["NAME"]}`, everyWay, reach{}},
-		{`"network":{"denyOut":["ALL"],"allowOut":["*.NAME"]}`, reach{}, everyWay},
+		{`"network":{"denyOut":["ALL"],"allowOut":["NAME"]}`, httpOnly, reach{}},
+		{`"network":{"denyOut":["ALL"],"allowOut":["*.NAME"]}`, reach{}, httpOnly},
 	} {
 		t.Run(c.options, func(t *testing.T) {
 			var created e2bCreated

@@ -38,22 +38,23 @@ func createWithNetwork(t *testing.T, d *harness.Dev, network string) (sb *harnes
 	return created.attach(t, d), created.TrafficAccessToken
 }
 
-// reach says whether a site's name resolves, and whether its address answers over TCP and UDP.
-type reach struct{ dns, echo bool }
+// reach says whether a site's name resolves, whether it answers HTTP for that name, and whether its address answers over TCP and UDP.
+type reach struct{ dns, http, echo bool }
 
-var everyWay = reach{dns: true, echo: true}
+var everyWay, httpOnly = reach{dns: true, http: true, echo: true}, reach{dns: true, http: true}
 
-// wantEchoes is wantReach for rules on domains, under which a site is wholly open or closed.
-func wantEchoes(t *testing.T, sb *harness.Sandbox, when string, web, sub bool) {
+// wantSites is wantReach for rules on domains, under which a site is open by its name or closed.
+func wantSites(t *testing.T, sb *harness.Sandbox, when string, web, sub bool) {
 	t.Helper()
-	wantReach(t, sb, when, reach{web, web}, reach{sub, sub})
+	wantReach(t, sb, when, reach{dns: web, http: web}, reach{dns: sub, http: sub})
 }
 
-// wantReach tries two names and then their addresses, and compares what answers over DNS, TCP and UDP.
+// wantReach tries two names and then their addresses, and compares what answers over DNS, HTTP, TCP and UDP.
 func wantReach(t *testing.T, sb *harness.Sandbox, when string, web, sub reach) {
 	t.Helper()
 	script := `try() {
 		if getent ahostsv4 $1 >/dev/null; then echo dns $1; fi
+		if { exec 3<>/dev/tcp/$2/80 && printf 'GET / HTTP/1.0\r\nHost: %s\r\n\r\n' $1 | cat >&3 && read -u 3 -N 1; } 2>/dev/null; then echo http $1; fi
 		for transport in tcp udp; do
 			if { exec 3<>/dev/$transport/$2/7 && echo >&3 && read -u 3 -N 1; } 2>/dev/null; then echo $transport $2; fi
 		done
@@ -66,6 +67,9 @@ func wantReach(t *testing.T, sb *harness.Sandbox, when string, web, sub reach) {
 		script += fmt.Sprintf("\ntry %s %s", site.name, site.ip)
 		if site.dns {
 			want = append(want, "dns "+site.name)
+		}
+		if site.http {
+			want = append(want, "http "+site.name)
 		}
 		if site.echo {
 			want = append(want, "tcp "+site.ip, "udp "+site.ip)
@@ -80,26 +84,26 @@ func TestDomainRulesHoldThroughResumeForkAndARestartOfHostd(t *testing.T) {
 	d := harness.Shared(t)
 	only := func(entry string) string { return `{"denyOut":["0.0.0.0/0"],"allowOut":["` + entry + `"]}` }
 	sb, _ := createWithNetwork(t, d, only(testnet.WebName))
-	wantEchoes(t, sb, "after create", true, false)
+	wantSites(t, sb, "after create", true, false)
 	callE2B(t, d, http.MethodPut, "/sandboxes/"+sb.ID+"/network", only("*."+testnet.WebName), nil)
-	wantEchoes(t, sb, "after a change", false, true)
+	wantSites(t, sb, "after a change", false, true)
 
 	d.Kill(t, harness.Hostd)
-	wantEchoes(t, sb, "after a restart of hostd", false, true)
+	wantSites(t, sb, "after a restart of hostd", false, true)
 
 	callE2B(t, d, http.MethodPost, "/sandboxes/"+sb.ID+"/pause", "", nil)
 	callE2B(t, d, http.MethodPost, "/v2/sandboxes/"+sb.ID+"/connect", "", nil)
-	wantEchoes(t, sb, "after a resume", false, true)
+	wantSites(t, sb, "after a resume", false, true)
 	var forks []struct{ Sandbox e2bCreated }
 	callE2B(t, d, http.MethodPost, "/sandboxes/"+sb.ID+"/fork", "", &forks)
-	wantEchoes(t, forks[0].Sandbox.attach(t, d), "in a fork", false, true)
+	wantSites(t, forks[0].Sandbox.attach(t, d), "in a fork", false, true)
 
 	pool, err := d.Client.CreatePool(harness.Context(t), client.PoolSpec{
 		Name: "limited", TemplateID: servedTemplate(t, d).ID, DenyOut: []string{"0.0.0.0/0"}, AllowOut: []string{testnet.WebName},
 	})
 	must(t, err)
 	defer func() { must(t, d.Client.DeletePool(harness.Context(t), pool.ID)) }()
-	wantEchoes(t, sb, "within a pool's rules", false, false)
+	wantSites(t, sb, "within a pool's rules", false, false)
 	callE2B(t, d, http.MethodPut, "/sandboxes/"+sb.ID+"/network", `{"allowOut":["0.0.0.0/0"]}`, nil)
-	wantEchoes(t, sb, "with everything allowed, within a pool's rules", true, false)
+	wantSites(t, sb, "with everything allowed, within a pool's rules", true, false)
 }

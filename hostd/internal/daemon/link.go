@@ -131,7 +131,7 @@ func (l *link) RoundTrip(r *http.Request) (*http.Response, error) {
 			_ = res.Body.Close()
 		}
 	}
-	if err != nil || res.StatusCode >= http.StatusInternalServerError {
+	if err != nil && !errors.Is(err, context.Canceled) || err == nil && res.StatusCode >= http.StatusInternalServerError {
 		l.failed(r.URL.Host)
 	}
 	if err != nil {

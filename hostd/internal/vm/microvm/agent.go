@@ -72,6 +72,7 @@ func (v *VM) defaults(env map[string]string) agentapi.Defaults {
 	d.Env = map[string]string{}
 	maps.Copy(d.Env, v.Meta.Defaults.Env)
 	maps.Copy(d.Env, env)
+	v.addTrustVariables(d.Env)
 	return d
 }
 

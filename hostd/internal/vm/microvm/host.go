@@ -83,6 +83,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		return nil, err
 	}
 	trace.Mark(ctx, "slot")
+	s.Net.SetSandbox(spec.Guest.Sandbox)
 	err = s.Net.SetEgress(spec.Egress)
 	trace.Mark(ctx, "egress")
 	if err == nil && boot {
@@ -93,6 +94,7 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		return nil, err
 	}
 	v := h.track(s, spec.Meta)
+	v.authority = authorityOf(spec.Egress)
 	loadFailed := false
 	err = v.during(ctx, func(ctx context.Context) error {
 		if !boot {
@@ -108,6 +110,9 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 		v.linkRestored(spec.Guest)
 		if err = v.identify(ctx, spec.Guest); err == nil && boot {
 			err = v.mountDrives(ctx)
+		}
+		if err == nil {
+			err = v.installAuthority(ctx, spec.Guest.Env)
 		}
 		if err != nil {
 			return err

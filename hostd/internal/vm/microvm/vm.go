@@ -22,6 +22,7 @@ type VM struct {
 	process   *vmm.Process
 	transport *Transport
 	links     links
+	authority []byte // that the guest trusts for its header rules
 
 	// life ends, with an *EndedError or ErrDestroyed as its cause, when the VM does.
 	life    context.Context
@@ -60,12 +61,6 @@ func (v *VM) Life() context.Context { return v.life }
 // Answered says that a request has ended. The first call lets the pool replace the slot, which it puts off so as not to
 // slow the start.
 func (v *VM) Answered() { v.answered.Do(v.host.Slots.Refill) }
-
-// SetEgress replaces the guest's egress rules.
-func (v *VM) SetEgress(e hostrpc.Egress) error { return v.slot.Net.SetEgress(e) }
-
-// RecallEgress tells an adopted VM the rules that it was given last, or nil if they named no domain.
-func (v *VM) RecallEgress(e *hostrpc.Egress) error { return v.slot.Net.Recall(e) }
 
 // endGrace is how long a failed call waits to learn whether the VM's end was the cause.
 const endGrace = 250 * time.Millisecond

@@ -85,6 +85,8 @@ type Result struct {
 	hostrpc.SweepResult
 	// Silent says why each host that may hold something did not answer.
 	Silent map[string]error
+	// Asking is how long it took to ask the hosts and Raft, which is the leader's own share of the work.
+	Asking time.Duration
 	// AuditErr is the error of an audit that failed. The pass has gone on without it.
 	AuditErr error
 }
@@ -101,9 +103,6 @@ type Collector struct {
 	// pinned counts only the first of these.
 	answered, pinned map[string]uint64
 }
-
-// Sweeper returns the host that has the ledger open, or "".
-func (c *Collector) Sweeper() string { return c.sweeper }
 
 // Pass makes one pass.
 func (c *Collector) Pass(ctx context.Context, o Options) (Result, error) {
@@ -131,7 +130,7 @@ func (c *Collector) pass(ctx context.Context, o Options) (result Result, err err
 		}
 	}
 
-	pass := hostrpc.Collection{ID: rand.Text()}
+	pass, began := hostrpc.Collection{ID: rand.Text()}, time.Now()
 	result.Silent = map[string]error{}
 	begun := map[string]bool{}
 	for host := range ask(ctx, c, c.Cluster.Reachable(), hostrpc.BeginCollection, pass, result.Silent) {
@@ -150,6 +149,7 @@ func (c *Collector) pass(ctx context.Context, o Options) (result Result, err err
 	crashpoint.Reach("collect-marked")
 
 	pins := ask(ctx, c, slices.Collect(maps.Keys(begun)), hostrpc.Pins, pass, result.Silent)
+	result.Asking = time.Since(began)
 	crashpoint.Reach("collect-pinned")
 
 	if err := c.sendChanges(ctx, reading, pins); err != nil {

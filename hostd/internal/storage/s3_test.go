@@ -1,6 +1,8 @@
 package storage
 
 import (
+	"fmt"
+	"os"
 	"path"
 	"slices"
 	"strings"
@@ -73,6 +75,45 @@ func TestS3(t *testing.T) {
 		}
 		if fetched := h.stats().FetchedBytes; fetched < 4*mib || fetched > 4*mib+8192 {
 			t.Errorf("fetched %d bytes", fetched)
+		}
+	})
+
+	t.Run("a store that is busy gets a request for each pack, and one that is not for each read", func(t *testing.T) {
+		h, _ := start(t)
+		c := h.waitDurable(h.importDisk(noise(1, 12*mib)))
+		const reads = 48
+		answered := func(mode miniotest.Mode) (requests, bytes int64) {
+			h.restartCold()
+			f := h.restore(c).open("disk0", os.O_RDONLY)
+			defer f.Close()
+			s3.SetMode(mode)
+			defer s3.SetMode(miniotest.Up)
+			before, got := s3.Requests()-s3.Failed(), make([]byte, 4096)
+			for i := range reads {
+				off := i * 29 % reads * mib / 4
+				if ensure.Value(f.ReadAt(got, int64(off))); !slices.Equal(got, c.disk[off:][:len(got)]) {
+					t.Fatalf("the block at %d is wrong", off)
+				}
+			}
+			return s3.Requests() - s3.Failed() - before, h.stats().FetchedBytes
+		}
+		if requests, bytes := answered(miniotest.Up); requests < reads || bytes > 4*mib {
+			t.Errorf("a store that is not busy sent %d bytes for %d requests", bytes, requests)
+		}
+		if requests, _ := answered(miniotest.Busy); requests > reads/3 {
+			t.Errorf("a busy store answered %d requests", requests)
+		}
+	})
+
+	t.Run("deletes come in batches", func(t *testing.T) {
+		h, prefix := start(t)
+		const orphans = 40
+		for i := range orphans {
+			s3.Put(t, fmt.Sprint(prefix, "/captures/orphan", i), []byte("x"))
+		}
+		before := s3.Requests()
+		if result := h.collect(); result.Objects != orphans || s3.Requests()-before >= orphans || len(s3.Keys(t, prefix)) != 1 {
+			t.Errorf("Sweep gave %+v, with %d requests", result, s3.Requests()-before)
 		}
 	})
 

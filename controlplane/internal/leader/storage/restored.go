@@ -19,27 +19,26 @@ func (o *Owner) Confirm(ctx context.Context) error {
 	if !o.term.View().Unconfirmed() {
 		return rpc.Errorf(rpc.Conflict, "there is nothing to confirm: this cluster was not restored from a backup, or is confirmed already")
 	}
-	host, err := o.hostWithStore(ctx)
+	hosts, err := o.hostsWithStore(ctx)
 	if err != nil {
 		return err
 	}
+	host := hosts[0].ID
 	if _, err := fleet.Repeat(ctx, o.term.Fleet, host, hostrpc.SetCollector, o.term.View().StoreRecord().ClusterStore); err != nil {
 		return term.HostError("take over the store", host, err)
 	}
 	return o.term.Log.Apply(state.ConfirmRestore{})
 }
 
-// hostWithStore returns a ready host that is known to have the cluster's store.
-func (o *Owner) hostWithStore(ctx context.Context) (string, error) {
+// hostsWithStore returns some ready hosts that are known to have the cluster's store.
+func (o *Owner) hostsWithStore(ctx context.Context) ([]fleet.Status, error) {
 	hosts, err := o.term.Fleet.Candidates(ctx, fleet.Need{OrCordoned: true, CaptureFor: func(h fleet.Status) (string, bool) {
 		return "", h.Store.Location != "" || !h.Ready()
 	}})
 	if errors.Is(err, fleet.ErrNoMatch) {
-		return "", rpc.Errorf(rpc.Unavailable, "no ready host says which store it has; restart a storage server, so that it runs this release")
-	} else if err != nil {
-		return "", err
+		return nil, rpc.Errorf(rpc.Unavailable, "no ready host says which store it has; restart a storage server, so that it runs this release")
 	}
-	return hosts[0].ID, nil
+	return hosts, err
 }
 
 // StoreState is what the leader knows of the store beyond its record.

@@ -44,10 +44,13 @@ type Owner struct {
 type shared struct {
 	// collecting is a slot that one pass holds. It and adopting are never held together.
 	collecting chan struct{}
-	// collector, watch and backups belong to the pass that holds it. backups has the IDs of those that it last saw.
+	// These belong to the pass that holds it:
 	collector collection.Collector
 	watch     state.CaptureWatch
-	backups   []string
+	backups   []string // the IDs of those that the last pass saw
+	sweeper   string
+	failures  int // of the sweeper's last passes
+
 	// grace is how long regular passes keep what they have found unreferenced.
 	grace time.Duration
 	// keeping says that the last pass kept something, and a full store has not asked for another since.

@@ -111,6 +111,18 @@ func (s *Set) Read(ctx context.Context, src Source, p []byte, off int64) error {
 	return gaveUp
 }
 
+// ReadCached fills p with the chunks from first on, and reports whether all of them were cached. It fetches nothing.
+func (s *Set) ReadCached(src Source, p []byte, first int) bool {
+	for chunk := first; len(p) > 0; chunk++ {
+		n := min(len(p), ChunkBytes)
+		if !s.hit(src, chunk, p[:n], 0) {
+			return false
+		}
+		p = p[n:]
+	}
+	return true
+}
+
 // hit fills p from a cached chunk, and discards the chunk if it is damaged.
 func (s *Set) hit(src Source, chunk int, p []byte, within int) bool {
 	e := s.entries[chunk].Load()

@@ -69,6 +69,12 @@ func (x *index) packRange(pack int) (first, end int) {
 	return pack * packChunks, min((pack+1)*packChunks, len(x.chunks))
 }
 
+// packBytes is the length of a pack in the store.
+func (x *index) packBytes(pack int) int {
+	_, end := x.packRange(pack)
+	return int(x.chunks[end-1].offset + x.chunks[end-1].length)
+}
+
 // chunkBytes is a chunk's length before compression.
 func (x *index) chunkBytes(i int) int {
 	return min(cache.ChunkBlocks, int(x.dataBlocks)-i*cache.ChunkBlocks) * BlockBytes
@@ -157,8 +163,7 @@ func (x *index) decodeChunk(dst []byte, i int, stored []byte) error {
 // checkPack verifies every byte of a pack.
 func (x *index) checkPack(pack int, data []byte) error {
 	first, end := x.packRange(pack)
-	last := x.chunks[end-1]
-	if len(data) != int(last.offset+last.length) || !bytes.HasPrefix(data, x.appendPackHeader(nil, pack)) {
+	if len(data) != x.packBytes(pack) || !bytes.HasPrefix(data, x.appendPackHeader(nil, pack)) {
 		return rpc.Errorf(rpc.Damaged, "%s is damaged: its header or its length is wrong", x.id.packKey(pack))
 	}
 	buf := make([]byte, cache.ChunkBytes)
@@ -173,12 +178,14 @@ func (x *index) checkPack(pack int, data []byte) error {
 // packed is a layer in the store, as a source for the cache.
 type packed struct {
 	*index
-	store *store.Store
-	bytes int64 // of the chunks, after compression
+	lib        *Library
+	set        *cache.Set
+	bytes      int64 // of the chunks, after compression
+	throttling throttling
 }
 
-func newPacked(x *index, st *store.Store) *packed {
-	p := &packed{index: x, store: st}
+func newPacked(x *index, l *Layer) *packed {
+	p := &packed{index: x, lib: l.lib, set: l.set}
 	for _, c := range x.chunks {
 		p.bytes += int64(c.length)
 	}
@@ -194,7 +201,7 @@ func (p *packed) Fetch(ctx context.Context, first, n int) ([]byte, error) {
 	for i := first; i < first+n; {
 		end := min(first+n, (i/packChunks+1)*packChunks)
 		part := data[(i-first)*cache.ChunkBytes : min(len(data), (end-first)*cache.ChunkBytes)]
-		if err := p.fetchFromPack(ctx, part, i, end); err != nil {
+		if err := p.fetchChunks(ctx, part, i, end); err != nil {
 			return nil, err
 		}
 		i = end
@@ -213,7 +220,7 @@ func (p *packed) fetchFromPack(ctx context.Context, data []byte, first, end int)
 		defer storedBuffers.Put(buf)
 		stored = buf[:size]
 	}
-	if err := p.store.ReadAt(ctx, p.id.packKey(first/packChunks), stored, int64(from)); err != nil {
+	if err := p.lib.store.ReadAt(ctx, p.id.packKey(first/packChunks), stored, int64(from)); err != nil {
 		return err
 	}
 	for i := first; i < end; i++ {

@@ -42,15 +42,16 @@ type Config struct {
 
 // Library has one Layer for each ID in use, so that all chains share its index and its chunks.
 type Library struct {
-	dir     string
-	store   *store.Store
-	cache   *cache.Cache
-	bootID  string
-	pacer   *Pacer
-	log     *slog.Logger
-	packing chan struct{} // bounds the packs in memory
-	pending atomic.Int64
-	tasks   sync.WaitGroup
+	dir        string
+	store      *store.Store
+	cache      *cache.Cache
+	bootID     string
+	pacer      *Pacer
+	log        *slog.Logger
+	packing    chan struct{} // bounds the packs in memory
+	wholePacks chan struct{} // bounds those that are being fetched
+	pending    atomic.Int64
+	tasks      sync.WaitGroup
 
 	openRemote func(origin []byte) (Remote, error)
 	uploading  func(id ID, packs int)
@@ -64,8 +65,9 @@ type Library struct {
 func OpenLibrary(cfg Config, wanted map[ID]bool) (*Library, map[ID]*Layer, error) {
 	lib := &Library{
 		dir: cfg.Dir, store: cfg.Store, cache: cfg.Cache, bootID: cfg.BootID, pacer: cfg.Pacer, log: cfg.Logger,
-		packing: make(chan struct{}, max(min(runtime.GOMAXPROCS(0), 14), runtime.GOMAXPROCS(0)/2)+2),
-		layers:  map[ID]*Layer{}, openRemote: cfg.OpenRemote, uploading: cfg.Uploading,
+		packing:    make(chan struct{}, max(min(runtime.GOMAXPROCS(0), 14), runtime.GOMAXPROCS(0)/2)+2),
+		wholePacks: make(chan struct{}, parallelPacks),
+		layers:     map[ID]*Layer{}, openRemote: cfg.OpenRemote, uploading: cfg.Uploading,
 	}
 	if err := os.MkdirAll(lib.dir, 0o700); err != nil {
 		return nil, nil, err
@@ -173,7 +175,7 @@ func (lib *Library) Open(ctx context.Context, id ID) (*Layer, error) {
 	}
 	l = lib.newLayer(id, x.extents, x.dataBlocks)
 	l.remote = outside
-	l.packed.Store(newPacked(x, lib.store))
+	l.packed.Store(newPacked(x, l))
 	return lib.register(l), nil
 }
 

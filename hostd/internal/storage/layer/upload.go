@@ -147,7 +147,7 @@ func (l *Layer) gather(p []byte, pos uint32) error {
 
 func (l *Layer) becomeStored(x *index) {
 	l.files.Lock()
-	l.packed.Store(newPacked(x, l.lib.store))
+	l.packed.Store(newPacked(x, l))
 	l.files.Unlock()
 	l.draft, l.packsDone = nil, nil
 	l.lib.pending.Add(-int64(l.dataBlocks) * BlockBytes)
@@ -196,8 +196,7 @@ func (lib *Library) Objects(ctx context.Context, id ID) ([]store.Object, error) 
 	}
 	objects := []store.Object{{Key: id.indexKey(), Bytes: int64(len(data))}}
 	for pack := range x.packs() {
-		_, end := x.packRange(pack)
-		objects = append(objects, store.Object{Key: id.packKey(pack), Bytes: int64(x.chunks[end-1].offset + x.chunks[end-1].length)})
+		objects = append(objects, store.Object{Key: id.packKey(pack), Bytes: int64(x.packBytes(pack))})
 	}
 	return objects, nil
 }

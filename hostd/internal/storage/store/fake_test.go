@@ -3,6 +3,8 @@ package store
 import (
 	"bytes"
 	"cmp"
+	"crypto/md5"
+	"encoding/base64"
 	"encoding/xml"
 	"fmt"
 	"io"
@@ -36,6 +38,8 @@ type fake struct {
 	condition condition
 	// noTokens leaves the continuation token out of listings.
 	noTokens bool
+	// busyKey is left out of the first batch of deletes that has it.
+	busyKey string
 
 	mu       sync.Mutex
 	objects  map[string][]byte
@@ -62,6 +66,8 @@ func (f *fake) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	key = strings.TrimPrefix(key, "/")
 	data, exists := f.objects[key]
 	switch c := f.condition; {
+	case key == "" && r.Method == http.MethodPost:
+		f.deleteMany(w, r, body)
 	case key == "":
 		f.list(w, r)
 	case r.Method == http.MethodPut && exists && c.header != "" && r.Header.Get(c.header) == c.value:
@@ -107,6 +113,28 @@ func (f *fake) list(w io.Writer, r *http.Request) {
 		page.Contents = append(page.Contents, object{key, len(f.objects[key])})
 	}
 	_ = xml.NewEncoder(w).Encode(page)
+}
+
+// deleteMany demands Content-MD5, as Aliyun and older MinIO do.
+func (f *fake) deleteMany(w http.ResponseWriter, r *http.Request, body []byte) {
+	var request struct{ Object []struct{ Key string } }
+	sum := md5.Sum(body)
+	if r.Header.Get("Content-MD5") != base64.StdEncoding.EncodeToString(sum[:]) || hasHeader(r, "X-Amz-Checksum") || hasHeader(r, "X-Amz-Sdk-Checksum") ||
+		xml.Unmarshal(body, &request) != nil || len(request.Object) > 1000 {
+		refuse(w, http.StatusBadRequest, "InvalidRequest", "")
+		return
+	}
+	var reply strings.Builder
+	for _, o := range request.Object {
+		if o.Key == f.busyKey {
+			f.busyKey = ""
+			fmt.Fprintf(&reply, "<Error><Key>%s</Key><Code>InternalError</Code></Error>", o.Key)
+			continue
+		}
+		delete(f.objects, o.Key)
+		fmt.Fprintf(&reply, "<Deleted><Key>%s</Key></Deleted>", o.Key)
+	}
+	_, _ = fmt.Fprintf(w, "<DeleteResult>%s</DeleteResult>", &reply)
 }
 
 func (f *fake) keys() []string {
@@ -168,6 +196,8 @@ func google() *fake {
 		switch {
 		case strings.Contains(signature, "accept-encoding"), hasHeader(r, "X-Amz-Checksum"), hasHeader(r, "X-Amz-Trailer"):
 			return refuse(w, http.StatusForbidden, "SignatureDoesNotMatch", "")
+		case r.URL.Query().Has("delete"):
+			return refuse(w, http.StatusBadRequest, "NotImplemented", "")
 		case r.URL.Query().Has("x-id"):
 			return refuse(w, http.StatusBadRequest, "InvalidArgument", "x-id")
 		case hasHeader(r, "X-Goog-") && hasHeader(r, "X-Amz-"):

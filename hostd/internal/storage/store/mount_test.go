@@ -99,10 +99,16 @@ func briefly(ctx context.Context, operation func(context.Context) error) error {
 func TestAHungShareIsAnOutage(t *testing.T) {
 	fs, s, m := openShare(t)
 	ctx := t.Context()
+	onShare := ensure.Value(Open(ctx, m.dir.path("layers"), time.Millisecond))
+	if !ensure.Value(onShare.SharesFileSystem(ctx, m.location())) || ensure.Value(onShare.SharesFileSystem(ctx, "/")) {
+		t.Error("the store is not on its share alone")
+	}
+	t.Cleanup(func() { awaitIdle(t, onShare.backend.(*mount)) })
 	resume := hang(t, &fs.paths)
 	read := func(ctx context.Context) error { return s.ReadAt(ctx, "layers/a", make([]byte, 4), 0) }
 	for _, operation := range []func(context.Context) error{
 		read, s.Refresh,
+		func(ctx context.Context) error { return ensure.ErrorOf(onShare.SharesFileSystem(ctx, "/")) },
 		func(ctx context.Context) error { return s.Put(ctx, "layers/b", nil) },
 		func(ctx context.Context) error { return ensure.ErrorOf(s.Get(ctx, "layers/c", 1)) },
 		func(ctx context.Context) error { return s.wrap("delete", "", m.remove(ctx, "layers/d")) },

@@ -242,8 +242,19 @@ func (s *Store) wrap(action, key string, err error) error {
 	case errors.Is(err, rpc.Conflict):
 		return rpc.Errorf(rpc.Conflict, "the store %s is refused: %v", s.url, err)
 	}
-	return rpc.Errorf(rpc.Unavailable, "%s %s in the store %s: %v", action, key, s.url, err)
+	outage := rpc.Errorf(rpc.Unavailable, "%s %s in the store %s: %v", action, key, s.url, err)
+	if throttled(err) {
+		return throttledError{outage}
+	}
+	return outage
 }
+
+type throttledError struct{ error }
+
+func (e throttledError) Unwrap() error { return e.error }
+
+// IsThrottled reports whether the store has refused a request because it gets too many. Such an error is rpc.Unavailable too.
+func IsThrottled(err error) bool { return errors.As(err, new(throttledError)) }
 
 // fullFor is how long a store counts as full after it has refused a write for lack of room.
 const fullFor = time.Minute

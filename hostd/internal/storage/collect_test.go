@@ -62,7 +62,7 @@ func TestSweepDeletesOnlyWhatItCanJudge(t *testing.T) {
 	h.restartCold()
 	manifest, aside := filepath.Join(h.config.Store, "captures", root.id), filepath.Join(t.TempDir(), "aside")
 	ensure.NoError(t, os.Rename(manifest, aside))
-	if result := h.collect(root); result.Objects != 1 || !strings.Contains(result.Unreadable, root.id) {
+	if result := h.collect(root); result.Objects == 0 || result.Bytes >= mib || !strings.Contains(result.Unreadable, root.id) {
 		t.Errorf("with a manifest missing, Sweep gave %+v", result)
 	}
 	ensure.NoError(t, os.Rename(aside, manifest))

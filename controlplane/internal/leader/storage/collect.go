@@ -52,6 +52,7 @@ func (o *Owner) collectRegularly() {
 		o.term.Logger.Warn(errUnconfirmed.Error())
 		_ = o.term.Await(o.term.Ctx, func(view state.View) bool { return !view.Unconfirmed() }) // or the term is over
 	}
+	var warned time.Time
 	for delay, retry := collectDelay, collectDelay; ; {
 		if !await.Sleep(o.term.Ctx, delay) {
 			return
@@ -80,8 +81,9 @@ func (o *Owner) collectRegularly() {
 			continue
 		}
 		o.term.Logger.Debug("collected garbage", "objects", result.Objects, "bytes", result.Bytes)
-		if err := incomplete(result); err != nil {
+		if err := incomplete(result); err != nil && (result.AuditErr != nil || time.Since(warned) >= collectInterval) {
 			o.term.Logger.Warn(err.Error())
+			warned = time.Now()
 		}
 		interval := collectInterval
 		if result.Unanswered > 0 {

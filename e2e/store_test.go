@@ -41,6 +41,7 @@ func TestStoreOnS3(t *testing.T) {
 	onlyBase := s.dataKeys(t)
 	template := keeperTemplate(t, s.Dev)
 
+	t.Run("a cold host asks little of a busy store", s.testBusyStore)
 	t.Run("a sandbox resumes from S3 alone, through a small cache", s.testSmallCache)
 	t.Run("a full disk fails a capture, and the next is right", s.testFullDisk)
 	t.Run("outages and cut replies are waited out", s.testShortOutages)
@@ -130,6 +131,28 @@ func (s *onS3) testSmallCache(t *testing.T) {
 	k.resume(t)
 	k.check(t)
 	wantEqual(t, "the noise", k.Sudo(t, read), want)
+}
+
+// testBusyStore logs what one host asks of the store for its first sandbox of a template.
+func (s *onS3) testBusyStore(t *testing.T) {
+	defer func(small int) { s.cacheMiB = small }(s.cacheMiB)
+	s.cacheMiB = 512
+	answered := func(mode miniotest.Mode, what string) int64 {
+		s.loseLocalData(t)
+		s.minio.SetMode(mode)
+		defer s.minio.SetMode(miniotest.Up)
+		requests, refused, began := s.minio.Requests(), s.minio.Failed(), time.Now()
+		sb := s.Create(t, client.CreateSandboxRequest{})
+		defer sb.Delete(t)
+		sb.Sh(t, "python3 -c 'import json, ssl'")
+		requests, refused = s.minio.Requests()-requests, s.minio.Failed()-refused
+		t.Logf("%s: %d requests answered and %d refused in %v, %d MiB cached", what, requests-refused, refused, time.Since(began), s.cacheBytes()>>20)
+		return requests - refused
+	}
+	quiet := answered(miniotest.Up, "a quiet store")
+	if busy := answered(miniotest.Busy, "a busy store"); busy > quiet/2 {
+		t.Error("the busy store was spared too little")
+	}
 }
 
 func (s *onS3) testFullDisk(t *testing.T) {

@@ -92,6 +92,7 @@ const (
 	Down               // drops each connection
 	Cut                // drops the connection half way through each body that it sends
 	Silent             // takes each request and never answers
+	Busy               // answers SlowDown to three requests of four
 )
 
 type proxy struct {
@@ -131,9 +132,14 @@ func startProxy(t testing.TB, address string) *proxy {
 		},
 	}
 	p.server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		p.requests.Add(1)
-		mode := Mode(p.mode.Load())
-		if mode == Up || mode == Cut {
+		n, mode := p.requests.Add(1), Mode(p.mode.Load())
+		if mode == Busy && n%4 != 0 {
+			p.failed.Add(1)
+			_, _ = io.Copy(io.Discard, r.Body)
+			http.Error(w, "<Error><Code>SlowDown</Code></Error>", http.StatusServiceUnavailable)
+			return
+		}
+		if mode == Up || mode == Cut || mode == Busy {
 			forward.ServeHTTP(w, r)
 			return
 		}

@@ -44,8 +44,6 @@ export interface Sandbox extends Listed {
   dozing?: boolean
   auto_pause?: boolean
   deadline?: string
-  mounts?: { volume: string; path: string }[]
-  restored?: { reason: string; state_of: string }
 }
 
 export interface SandboxRecord extends Listed {

@@ -60,7 +60,9 @@ export async function readUpTo(reply, maxBytes) {
 export async function readJSON(reply, maxBytes) {
   const { blob, cut } = await readUpTo(reply, maxBytes)
   if (cut) throw new Error(`The reply is larger than ${maxBytes >> 20} MiB.`)
-  return /** @type {unknown} */ (JSON.parse(await blob.text()))
+  /** @type {unknown} */
+  const parsed = JSON.parse(await blob.text())
+  return parsed
 }
 
 /**

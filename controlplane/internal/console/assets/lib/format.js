@@ -4,6 +4,10 @@ export const MiB = 2 ** 20
 
 const whole = new Intl.NumberFormat('en-US', { maximumFractionDigits: 0 })
 const short = new Intl.NumberFormat('en-US', { maximumSignificantDigits: 3 })
+const fixed = new Intl.NumberFormat('en-US', { minimumFractionDigits: 2, maximumFractionDigits: 2 })
+
+/** Gives two decimals, so that a column lines up. @param {number} n */
+export const decimal = (n) => fixed.format(n)
 
 /** Gives three digits, or all those of a larger number. @param {number} n */
 export const number = (n) => (Math.abs(n) >= 1000 ? whole : short).format(n)

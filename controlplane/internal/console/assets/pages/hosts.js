@@ -5,7 +5,7 @@ import { h } from '../lib/dom.js'
 import { MiB, bytes, count, message, number } from '../lib/format.js'
 import { ask } from '../ui/dialog.js'
 import { live } from '../ui/live.js'
-import { empty, figure, heading, meter } from '../ui/parts.js'
+import { empty, figure, heading, meter, muted } from '../ui/parts.js'
 import { searchBox } from '../ui/search.js'
 import { hostStatus } from '../ui/states.js'
 import { table } from '../ui/table.js'
@@ -15,7 +15,7 @@ import { table } from '../ui/table.js'
  * @param {number} availableMB
  */
 const useMeter = (totalMB, availableMB) =>
-  totalMB > 0 && meter(totalMB - availableMB, totalMB, `${Math.round(100 - (100 * availableMB) / totalMB)}% of ${bytes(totalMB * MiB)}`)
+  totalMB === 0 ? muted('–') : meter(totalMB - availableMB, totalMB, `${Math.round(100 - (100 * availableMB) / totalMB)}% of ${bytes(totalMB * MiB)}`)
 
 /** @param {Host} host */
 export const memoryMeter = (host) => useMeter(host.memory_mb, host.memory_available_mb)

@@ -100,13 +100,16 @@ class Tree {
 
   /**
    * @param {LineageNode} node
+   * @param {LineageNode} [parent]
    * @returns {HTMLElement}
    */
-  #drawNode(node) {
+  #drawNode(node, parent) {
     const { id } = node
     const pages = node.has_children ? (this.#open.get(id) ?? 0) : 0
     const current = id === this.#line[0].id
     const name = node.kind === 'snapshot' && node.name ? node.name : code(id)
+    // Forks and snapshots copy their metadata, so only what is new is shown.
+    const metadata = Object.fromEntries(Object.entries(node.metadata ?? {}).filter(([key, value]) => parent?.metadata?.[key] !== value))
     const toggle = node.has_children
       ? h('button', { class: 'toggle', tabindex: -1, 'aria-label': pages ? 'Close' : 'Open', onclick: () => this.#show(id, pages ? 0 : 1) }, icon('chevron'))
       : h('span', { class: 'toggle' })
@@ -116,11 +119,10 @@ class Tree {
     },
     toggle, icon(node.kind === 'sandbox' ? 'sandboxes' : 'snapshots'),
     node.state === 'forgotten' ? name : h('a', { href: pageOf(node), tabindex: -1 }, name),
-    node.state !== 'stored' && sandboxStatus(node), node.kind === 'sandbox' && chips(node.metadata, (q) => address(['sandboxes'], { q, state: 'all' }), 2),
-    muted(time(node.created_at)))
+    chips(metadata, (q) => address(['sandboxes'], { q, state: 'all' }), 3), sandboxStatus(node), muted(time(node.created_at)))
     return h('li', { role: 'none', 'data-key': id }, row, pages > 0 && h('ul', { role: 'group' },
       this.#children.get(id)?.next_token && h('li', { role: 'none' }, h('button', { class: 'quiet', onclick: () => this.#show(id, pages + 1) }, 'Show older ones')),
-      this.#childrenOf(id).map((child) => this.#drawNode(child))))
+      this.#childrenOf(id).map((child) => this.#drawNode(child, node))))
   }
 
   /**

@@ -31,7 +31,7 @@ export function overviewPage(visit) {
   const wholeCluster = isClusterOperator() && query.scope !== 'team'
   const actions = [
     isClusterOperator() && choices(visit, 'Scope', 'scope', [['cluster', 'Cluster'], ['team', 'My team']]),
-    choices(visit, 'Window', 'window', [['15m', '15 min'], ['5m', '5 min'], ['1h', '1 hour']]),
+    choices(visit, 'Window', 'window', [['5m', '5 min'], ['15m', '15 min'], ['1h', '1 hour']], { usual: '15m' }),
   ]
   return [
     heading('Overview', { about: wholeCluster ? 'All teams' : `Team ${me.team}`, actions }),
@@ -55,6 +55,7 @@ function drawActivity(visit, { steps, step_seconds: stepSeconds, total, usage, c
   const values = (of) => times.map((_, i) => (i < absent ? undefined : of(steps[i - absent])))
   const operation = visit.query.operation ?? 'create'
   const [creates, failures] = [total.latencies?.create, total.failures ?? {}]
+  const since = `since ${clock(Math.max(Date.parse(countedSince), Date.parse(total.at)))}`
   const failed = Object.values(failures).reduce((sum, n) => sum + n, 0)
 
   const operations = choices(visit, 'Operation', 'operation',
@@ -68,24 +69,24 @@ function drawActivity(visit, { steps, step_seconds: stepSeconds, total, usage, c
     h('div', { class: 'figures' },
       figure('Running', number(usage.sandboxes), `${number(usage.cpu_count)} vCPU · ${bytes(usage.memory_mb * MiB)}`),
       figure('Paused', number(usage.paused_sandboxes)),
-      figure('Starts', number(total.starts), `since ${clock(Math.max(Date.parse(countedSince), Date.parse(total.at)))}`),
+      figure('Starts', number(total.starts), since),
       figure('Median create', creates ? duration(creates.p50_ms) : '–', creates && `99% within ${duration(creates.p99_ms)}`),
-      figure('Failures', number(failed))),
+      figure('Failures', number(failed), since)),
     h('div', { class: 'grid' },
       card('Starts a second', 'Creates, forks and resumes', chart({
-        label: 'Starts a second', kind: 'bars', times, format: number, none: 'No sandbox has started in this time.', least: 1 / stepSeconds,
+        label: 'Starts a second', kind: 'bars', times, format: number, none: `No sandbox has started ${since}.`, least: 1 / stepSeconds,
         series: [{ label: 'Starts a second', color: 'green', values: values((step) => step.starts / stepSeconds) }],
       })),
       card('Latency', operations, chart({
-        label: `Latency of ${operation}`, kind: 'lines', times, format: duration, none: `There was no ${operation} in this time.`,
+        label: `Latency of ${operation}`, kind: 'lines', times, format: duration, none: `There has been no ${operation} ${since}.`,
         series: [
           { label: 'Median', color: 'green', values: values((step) => step.latencies?.[operation]?.p50_ms) },
           { label: '99th percentile', color: 'blue', values: values((step) => step.latencies?.[operation]?.p99_ms) },
         ],
       }))),
-    card('Failures by cause', `in steps of ${stepSeconds} s`, h('div', { class: 'with-key' },
+    card('Failures by cause', `In steps of ${stepSeconds} s`, h('div', { class: 'with-key' },
       chart({
-        label: 'Failures by cause', kind: 'bars', times, format: number, least: 2, none: 'Nothing has failed in this time.',
+        label: 'Failures by cause', kind: 'bars', times, format: number, least: 2, none: `Nothing has failed ${since}.`,
         series: causes.map(({ cause, label, color }) => ({ label, color, values: values((step) => step.failures?.[cause]) })),
       }),
       h('ul', { class: 'key' }, failureCounts))),

@@ -16,8 +16,8 @@ const orDash = (value) => value || muted('–')
 
 /** @param {Visit} visit */
 export function poolsPage({ signal }) {
-  /** @type {() => Promise<[Page<Pool>, Page<Policy>, Page<Template>]>} */
-  const load = () => Promise.all([get(signal, ['pools']), get(signal, ['snapshot-policies']), get(signal, ['templates'])])
+  const load = () => /** @type {Promise<[Page<Pool>, Page<Policy>, Page<Template>]>} */ (
+    Promise.all(['pools', 'snapshot-policies', 'templates'].map((name) => get(signal, [name]))))
   return [
     heading('Pools', { about: 'Read-only here. Declare pools and their policies with Terraform.' }),
     live(signal, 5000, load, ([pools, policies, templates]) => {
@@ -27,14 +27,14 @@ export function poolsPage({ signal }) {
           ['Pool', ({ spec }) => spec.name],
           ['Template', ({ spec }) => link(['templates', spec.template_id], names.get(spec.template_id) ?? code(spec.template_id))],
           ['Policy', ({ spec }) => orDash(names.get(spec.snapshot_policy_id ?? ''))],
-          ['Hosts', ({ spec }) => code(Object.entries(spec.host_selector ?? {}).map((pair) => pair.join('=')).join(' ')) || muted('Any'), 'wide'],
+          ['Hosts', ({ spec }) => code(Object.entries(spec.host_selector ?? {}).map((pair) => pair.join('=')).join(' ')) || muted('Any')],
           ['In use', ({ spec, status }) => [number(status.in_use), spec.max_sandboxes ? muted(` of ${number(spec.max_sandboxes)}`) : ''], 'number'],
           ['Warm', warmMeter],
         ])),
         card('Snapshot policies', '', policies.items.length === 0
           ? empty('No policies', ['A ', code('warren_snapshot_policy'), ' says when a pool’s sandboxes are paused and captured.'])
           : table(policies.items, (policy) => policy.id, [
-            ['Policy', ({ spec }) => spec.name, 'wide'],
+            ['Policy', ({ spec }) => spec.name],
             ['Snapshot every', ({ spec }) => orDash(spec.interval)],
             ['Keep last', ({ spec }) => orDash(spec.keep_last)],
             ['Keep for', ({ spec }) => orDash(spec.max_age)],

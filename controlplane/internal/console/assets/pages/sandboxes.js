@@ -31,7 +31,7 @@ export function sandboxesPage(visit) {
       fromRecords && filterMenu(visit, 'Cause', 'cause', [
         ['', 'Any cause'], ['oom', 'Out of memory'], ['workload', 'Workload fault'], ['platform', 'Platform fault'], ['timeout', 'Timed out'], ['deleted', 'Deleted'],
       ]),
-      choices(visit, 'State', 'state', [['live', 'Live'], ['running', 'Running'], ['paused', 'Paused'], ['ended', 'Ended'], ['all', 'All']], { cause: undefined })),
+      choices(visit, 'State', 'state', [['live', 'Live'], ['running', 'Running'], ['paused', 'Paused'], ['ended', 'Ended'], ['all', 'All']], { cleared: { cause: undefined } })),
     live(signal, fromRecords ? 15_000 : 5000, load, (/** @type {Page<Sandbox & Partial<SandboxRecord>>} */ page) => [
       page.missing?.map((text) => notice('warn', text)),
       h('div', { class: 'card' }, page.items.length === 0 ? nothing(visit) : [

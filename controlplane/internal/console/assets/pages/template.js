@@ -50,7 +50,7 @@ function drawTemplate(visit, template, shown) {
         ['Init', effective.init], ['Start command', code(effective.start_command)], ['Ready command', code(effective.ready_command)],
         // Values can be secrets, and screens get shared.
         ['Variables', code(Object.keys(effective.env ?? {}).join(' '))],
-        [build.finished_at ? 'Built' : 'Began', build.status !== 'none' && [time(build.finished_at ?? build.started_at), took]],
+        [build.finished_at ? 'Finished' : 'Began', build.status !== 'none' && [time(build.finished_at ?? build.started_at), took]],
       ])),
       recipe && card('Steps', '', h('pre', { class: 'text short', tabindex: 0 }, recipe)),
       template.tags && card('Tags', '', table([template, ...template.tags], (t) => t.id, [

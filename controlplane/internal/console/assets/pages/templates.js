@@ -4,7 +4,7 @@ import { get } from '../lib/api.js'
 import { h } from '../lib/dom.js'
 import { count, size } from '../lib/format.js'
 import { live } from '../ui/live.js'
-import { empty, heading, link, muted, time } from '../ui/parts.js'
+import { code, empty, heading, link, muted, time } from '../ui/parts.js'
 import { searchBox } from '../ui/search.js'
 import { buildStatus } from '../ui/states.js'
 import { pager, table } from '../ui/table.js'
@@ -21,7 +21,7 @@ export function sourceOf({ spec }) {
 export function templatesPage(visit) {
   const { signal, query } = visit
   return [
-    heading('Templates', { about: 'Read-only here. Declare them with Terraform, or build one with warren build.' }),
+    heading('Templates', { about: ['Read-only here. Declare them with Terraform, or build one with ', code('warren build'), '.'] }),
     h('div', { class: 'toolbar' }, searchBox(visit, 'Search by name')),
     h('div', { class: 'card' }, live(signal, 5000, () => get(signal, ['templates']), (/** @type {Page<Template>} */ { items }) => {
       const found = items.filter(({ spec }) => spec.name.includes(query.q ?? ''))
@@ -30,7 +30,7 @@ export function templatesPage(visit) {
         table(found.slice(from, from + pageSize), (t) => t.id, [
           ['Template', (t) => link(['templates', t.spec.name], t.spec.name)],
           ['Latest build', (t) => buildStatus(t.build)],
-          ['From', sourceOf, 'wide'],
+          ['From', (t) => h('span', { class: 'clip', title: sourceOf(t) }, sourceOf(t))],
           ['Size', (t) => t.effective.cpu_count > 0 && muted(size(t.effective))],
           ['Updated', (t) => muted(time(t.updated_at)), 'number'],
         ]),

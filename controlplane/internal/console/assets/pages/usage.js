@@ -2,7 +2,7 @@
 /** @import { Visit } from '../lib/router.js' */
 import { get } from '../lib/api.js'
 import { h } from '../lib/dom.js'
-import { bytes, count, number } from '../lib/format.js'
+import { bytes, count, decimal } from '../lib/format.js'
 import { isClusterAdmin, me } from '../lib/roles.js'
 import { address, go, varied } from '../lib/router.js'
 import { searchFor } from '../lib/search.js'
@@ -14,9 +14,9 @@ const pageSize = 100
 
 /** @type {[string, (item: UsageItem) => number, (n: number) => string][]} */
 const measures = [
-  ['Sandbox-hours', (item) => item.sandbox_seconds / 3600, number],
-  ['CPU seconds', (item) => item.cpu_seconds, number],
-  ['Memory GiB-hours', (item) => item.memory_mb_seconds / 1024 / 3600, number],
+  ['Sandbox-hours', (item) => item.sandbox_seconds / 3600, decimal],
+  ['CPU seconds', (item) => item.cpu_seconds, decimal],
+  ['Memory GiB-hours', (item) => item.memory_mb_seconds / 1024 / 3600, decimal],
   ['Stored now', (item) => item.stored_bytes, bytes],
 ]
 
@@ -39,7 +39,7 @@ export function usagePage(visit) {
   return [
     heading('Usage', {
       about: isClusterAdmin() ? 'All teams' : `Team ${me.team}`,
-      actions: choices(visit, 'Period', 'since', [['24h', '24 hours'], ['1h', '1 hour'], ['7d', '7 days']]),
+      actions: choices(visit, 'Period', 'since', [['1h', '1 hour'], ['24h', '24 hours'], ['7d', '7 days']], { usual: '24h' }),
     }),
     h('div', { class: 'toolbar' },
       choices(visit, 'Group', 'by', [['template', 'By template'], ['metadata', 'By metadata'], ['team', 'By team']]),

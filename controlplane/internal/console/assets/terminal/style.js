@@ -49,9 +49,13 @@ export function restyled(style, parameters) {
   return style
 }
 
+/** Darkens text on the named colours, which but for the two blacks are all light. @param {Style} style */
+const readable = ({ color, background }) =>
+  background?.startsWith('var') && background !== indexed(0) && background !== indexed(8) ? `color-mix(in srgb, ${color ?? 'black'} 30%, black)` : color
+
 /** @param {Style} style */
 export function css(style) {
-  const color = style.inverse ? (style.background ?? 'var(--terminal)') : style.color
+  const color = style.inverse ? (style.background ?? 'var(--terminal)') : readable(style)
   const background = style.inverse ? (style.color ?? 'var(--terminal-text)') : style.background
   const lines = [style.underline && 'underline', style.struck && 'line-through'].filter(Boolean).join(' ')
   return [

@@ -43,7 +43,7 @@ export function chart({ label, kind, times, series, format, top: fixedTop, least
   const marks = series.map((s, n) =>
     svg('g', { style: `color: var(--${s.color})` }, kind === 'bars' ? bars(series.slice(0, n), s, y) : line(s, y, series.length === 1)))
   return h('figure', { class: 'chart', role: 'img', 'aria-label': `${label}. The highest value is ${format(highest)}.` },
-    h('div', { class: 'scale' }, h('span', {}, format(top)), h('span', {}, format(top / 2)), h('span', {}, '0')),
+    h('div', { class: 'scale' }, [top, top / 2].map((mark) => h('span', {}, (fixedTop || highest > 0) && format(mark))), h('span', {}, '0')),
     h('div', { class: 'plot' },
       svg('svg', { viewBox: `0 0 ${times.length} 100`, preserveAspectRatio: 'none' }, marks),
       h('div', { class: 'columns' }, times.map((at, i) => h('div', {}, tip(at, series, i, format, i > times.length / 2)))),

@@ -106,18 +106,19 @@ export function chips(pairs, to, most = Infinity) {
 }
 
 /**
- * Links that set one parameter of the address. The first choice is the default.
+ * Links that set one parameter of the address.
  * @param {Visit} visit
  * @param {string} label
  * @param {string} parameter
  * @param {[string, string][]} options Values and labels.
- * @param {Record<string, undefined>} cleared Parameters that a change makes meaningless.
+ * @param {{usual?: string, cleared?: Record<string, undefined>}} more The usual value is the one without the parameter, by default
+ * the first. A change removes the cleared parameters.
  */
-export function choices(visit, label, parameter, options, cleared = {}) {
-  const chosen = visit.query[parameter] ?? options[0][0]
-  return h('nav', { class: 'choices', 'aria-label': label }, options.map(([value, text], i) =>
+export function choices(visit, label, parameter, options, { usual = options[0][0], cleared } = {}) {
+  const chosen = visit.query[parameter] ?? usual
+  return h('nav', { class: 'choices', 'aria-label': label }, options.map(([value, text]) =>
     h('a', {
-      href: varied(visit, { ...cleared, page: undefined, [parameter]: i === 0 ? undefined : value }),
+      href: varied(visit, { ...cleared, page: undefined, [parameter]: value === usual ? undefined : value }),
       'aria-current': value === chosen && 'true', 'data-focus': `${parameter} ${value}`,
     }, text)))
 }

@@ -15,7 +15,6 @@ export function searchBox(visit, hint, addressFor = (q) => varied(visit, { q, pa
   const input = h('input', { type: 'search', value: visit.query.q, placeholder: hint, 'aria-label': hint, spellcheck: 'false', 'data-focus': 'search' })
   const form = h('form', { class: 'search', role: 'search' }, icon('search'), input, h('kbd', { 'aria-hidden': 'true' }, '/'))
   input.oninput = () => input.setCustomValidity('')
-  input.onfocus = () => input.setSelectionRange(input.value.length, input.value.length)
   form.onsubmit = (event) => {
     event.preventDefault()
     try {

@@ -27,7 +27,7 @@ export function runShell(sections, draw) {
   const links = h('nav', { 'aria-label': 'Sections' })
   const main = h('main', { tabindex: -1 })
   const account = h('footer', {},
-    h('p', {}, h('strong', {}, me.team), h('span', { class: 'muted' }, [me.name, me.role].filter((part, i, all) => part && all.indexOf(part) === i).join(' · '))),
+    h('p', {}, h('strong', {}, `Team ${me.team}`), h('span', { class: 'muted', title: me.name }, `Signed in as ${me.role}`)),
     themeMenu(),
     h('button', { class: 'quiet', onclick: () => showShortcuts(sections) }, 'Shortcuts', h('kbd', {}, '?')),
     h('button', { class: 'quiet', onclick: signOut }, 'Sign out'))
@@ -43,6 +43,7 @@ export function runShell(sections, draw) {
     main.replaceChildren(h('div', { class: 'stack' }, draw(visit)))
     const successor = focused ? main.querySelector(`[data-focus="${CSS.escape(focused)}"]`) : null
     ;(successor instanceof HTMLElement ? successor : main).focus({ preventScroll: true })
+    if (successor instanceof HTMLInputElement) successor.setSelectionRange(successor.value.length, successor.value.length)
     scrollTo(0, 0)
   })
 }

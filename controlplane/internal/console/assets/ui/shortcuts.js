@@ -10,7 +10,10 @@ export function listenForShortcuts(sections) {
   let previous = ''
   addEventListener('keydown', (event) => {
     const target = event.target instanceof HTMLElement ? event.target : document.body
-    if (event.key === 'Escape' && target.matches('main input')) target.blur()
+    if (event.key === 'Escape' && target.matches('main input')) {
+      event.preventDefault() // or a search box would lose its text
+      target.blur()
+    }
     if (event.ctrlKey || event.metaKey || event.altKey || target.closest('input, textarea, select, dialog, .terminal')) return
     const section = previous === 'g' ? sections.find(({ key }) => key === event.key) : undefined
     previous = event.key

@@ -83,8 +83,10 @@ function drawCharts(samples) {
 /** @param {SandboxRecord} record */
 const drawDetails = (record) => facts([
   ['Metadata', chips(record.metadata, (q) => address(['sandboxes'], { q, state: 'all' }))],
-  ['Template', record.template_name ? link(['templates', record.template_id], record.template_name) : code(record.template_id)],
-  ['Parent', record.parent_id && link(['sandboxes', record.id, 'lineage'], code(record.parent_id))],
+  record.parent_id === record.template_id
+    ? ['Snapshot', link(['snapshots', record.template_id], record.template_name || code(record.template_id))]
+    : ['Template', record.template_name || code(record.template_id)],
+  ['Parent', record.parent_id && record.parent_id !== record.template_id && link(['sandboxes', record.id, 'lineage'], code(record.parent_id))],
   ['Host', record.host && (isClusterOperator() ? h('a', { href: address(['hosts'], { q: record.host }) }, code(record.host)) : code(record.host))],
   ['Disk', bytes(record.disk_mb * MiB)],
   ['Created', dateTime(record.created_at)],

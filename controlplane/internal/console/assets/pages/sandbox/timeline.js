@@ -3,12 +3,14 @@
 /** @import { LogEntry } from '../../../wire.js' */
 import { call } from '../../lib/api.js'
 import { h } from '../../lib/dom.js'
-import { clock, dateTime, duration } from '../../lib/format.js'
+import { clock, dateTime, duration, message } from '../../lib/format.js'
 import { joinPath } from '../../lib/router.js'
 import { live } from '../../ui/live.js'
-import { empty, muted } from '../../ui/parts.js'
+import { empty } from '../../ui/parts.js'
 
 const maxEntries = 1000
+/** These say nothing that the rest of the page does not. */
+const hiddenFields = ['logger', 'cause', 'cpuSeconds', 'peakMemoryMB', 'oomKills']
 
 /** @typedef {{entry: LogEntry, end?: LogEntry}} Item */
 
@@ -48,11 +50,12 @@ function pairUp(entries) {
 function drawItem({ entry, end }) {
   const { level } = end ?? entry
   const isCommand = entry.message === 'Process started'
-  const details = Object.entries(entry.fields).filter(([name, value]) => name !== 'logger' && value)
+  const details = Object.entries(entry.fields).filter(([name, value]) => !hiddenFields.includes(name) && value)
   const outcome = end && `${end.fields.error || `exit status ${end.fields.exitCode}`}, after ${duration(Date.parse(end.timestamp) - Date.parse(entry.timestamp))}`
   return h('li', { class: level === 'error' ? 'bad' : level === 'warn' ? 'warn' : isCommand ? 'plain' : 'info', 'data-key': entry.timestamp },
     h('time', { datetime: entry.timestamp, title: dateTime(entry.timestamp) }, clock(entry.timestamp)),
     isCommand
       ? h('div', {}, h('code', {}, entry.fields.command), h('small', {}, outcome ?? `started as process ${entry.fields.pid}`))
-      : h('div', {}, entry.message, details.length > 0 && h('small', {}, details.map(([name, value], i) => [i > 0 && ' · ', muted(`${name} `), h('bdi', {}, value)]))))
+      : h('div', {}, entry.message, details.length > 0 && h('small', {}, details.map(([name, value], i) =>
+        [i > 0 && ' · ', name === 'reason' ? message(value) : [`${name}: `, h('bdi', {}, value)]]))))
 }

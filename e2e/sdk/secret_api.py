@@ -39,13 +39,20 @@ sandbox = Sandbox.create(
         "allow_out": lambda ctx: list(ctx.rules.keys()),
         "deny_out": lambda ctx: [ctx.all_traffic],
         "rules": {"api.test": [{"transform": {"headers": {**headers, "X-Random": Secret.fill(random)}}}]},
-        "egress_proxy": {"address": "proxy.test:1080", "username": "u", "password": "hush", "tls": {"server_name": "p.test"}},
+        "egress_proxy": {
+            "address": "proxy.test:1080",
+            "username": "u",
+            "password": "hush",
+            "tls": {"server_name": "p.test"},
+        },
     }
 )
 network = sandbox.get_info().network
 assert network is not None
 assert network["rules"] == {"api.test": [{"transform": {"headers": headers}}]}, network
-assert network["egress_proxy"] == {"address": "proxy.test:1080", "username": "u", "tls": {"server_name": "p.test"}}, network
+assert network["egress_proxy"] == {"address": "proxy.test:1080", "username": "u", "tls": {"server_name": "p.test"}}, (
+    network
+)
 sandbox.update_network({"rules": {"*.other.test": [{"transform": {"headers": headers}}]}})
 network = sandbox.get_info().network
 assert network is not None and list(network["rules"]) == ["*.other.test"] and "egress_proxy" not in network, network

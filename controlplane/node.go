@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/archive"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/gateway"
@@ -30,7 +31,9 @@ type node struct {
 	store  *state.Store
 	stream *consensus.Stream
 	raft   *consensus.Node
-	keys   *keyring.Ring
+	// archive has the records of sandboxes.
+	archive *archive.Archive
+	keys    *keyring.Ring
 
 	// identity is set before ready is closed, and the fields below it with it.
 	identity *pki.Identity
@@ -74,7 +77,11 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 	if identity != nil {
 		n.setIdentity(identity)
 	}
-	if n.raft, err = consensus.Open(raftDir(cfg.DataDir), n.store, n.stream, cfg.Logger); err != nil {
+	// The archive goes by the indexes of this log, so it lies beside it.
+	n.archive = archive.New(archive.Config{
+		Dir: filepath.Join(raftDir(cfg.DataDir), "records"), Keep: cfg.KeepRecords, MaxBytes: int64(cfg.MaxRecordsMB) << 20, Logger: cfg.Logger,
+	}, n.store.View())
+	if n.raft, err = consensus.Open(raftDir(cfg.DataDir), n.store, n.archive, n.stream, cfg.Logger); err != nil {
 		return nil, err
 	}
 	if err := n.checkOwnAddress(); err != nil {
@@ -129,6 +136,7 @@ func (n *node) lead(ctx context.Context, number uint64) error {
 		},
 		Images:       images.Limits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages, MemoryMiB: n.cfg.ImageMemoryMB},
 		CollectGrace: n.cfg.CollectGrace,
+		Archive:      n.archive,
 	})
 	if err != nil {
 		return err

@@ -18,7 +18,7 @@ type LogEntry struct {
 	Fields map[string]string `json:"fields"`
 }
 
-// SandboxLog returns the latest 1,000 entries, oldest first. It holds no command's output.
+// SandboxLog returns the latest 1,000 entries, oldest first. It holds no command's output, and outlives the sandbox.
 //
 // GET /v2/sandboxes/{id}/logs, 200. The route is one of E2B's.
 func (c *Client) SandboxLog(ctx context.Context, id string) ([]LogEntry, error) {

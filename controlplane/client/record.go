@@ -2,10 +2,7 @@ package client
 
 import (
 	"context"
-	"fmt"
 	"net/http"
-	"net/url"
-	"strings"
 	"time"
 )
 
@@ -74,18 +71,7 @@ type RecordPage struct {
 //
 // GET /warren/v1/records?state=&template=&metadata=&cause=&older_than=&team=&all_teams=&limit=&next_token=, 200.
 func (c *Client) Records(ctx context.Context, f RecordFilter) (RecordPage, error) {
-	states := make([]string, len(f.States))
-	for i, s := range f.States {
-		if states[i] = string(s); s == "" {
-			return RecordPage{}, fmt.Errorf("%w: one of the states is empty", ErrInvalid)
-		}
-	}
-	metadata := url.Values{}
-	for key, value := range f.Metadata {
-		metadata.Set(key, value)
-	}
-	r := at("records").with("state", strings.Join(states, ",")).with("template", f.Template).with("metadata", metadata.Encode())
-	return call[RecordPage](ctx, c, http.MethodGet, r.with("cause", f.Cause).paged(f.Limit, f.NextToken), nil)
+	return call[RecordPage](ctx, c, http.MethodGet, f.query(at("records")).with("cause", f.Cause), nil)
 }
 
 // LineageNode is a sandbox or a snapshot in the tree of forks. A snapshot's parent is the sandbox that

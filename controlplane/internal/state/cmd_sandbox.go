@@ -59,7 +59,7 @@ type SharedByForks struct {
 func AddForks(parent string, children []Sandbox) AddSandboxes {
 	c := AddSandboxes{ForkOf: parent, Shared: &SharedByForks{children[0].Origin, children[0].Settings}}
 	for _, sb := range children {
-		sb.Origin, sb.Settings = Origin{}, Settings{}
+		sb.Origin, sb.Settings, sb.ForkOf = Origin{}, Settings{}, parent
 		c.Sandboxes = append(c.Sandboxes, sb)
 	}
 	return c

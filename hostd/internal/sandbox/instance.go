@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/usage"
 	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
@@ -28,6 +29,8 @@ type instance struct {
 	// pauseWanted asks the control plane for a pause, whatever the state of the host's memory.
 	pauseWanted atomic.Bool
 
+	// usage is set before the instance runs.
+	usage  atomic.Pointer[usage.Run]
 	meter  meter
 	called atomic.Bool // since the meter last looked
 
@@ -59,6 +62,7 @@ func (in *instance) setRunning(vm *microvm.VM) {
 }
 
 func (in *instance) setEnded(end hostrpc.End) {
+	in.endUsage()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.vm, in.end = nil, &end
@@ -70,10 +74,11 @@ func (in *instance) running() *microvm.VM {
 	return in.vm
 }
 
-// interrupt kills the VM, which makes any operation on it return soon.
+// interrupt kills the VM, once its guest has told of its last commands. That makes any operation on it return soon.
 func (in *instance) interrupt() {
 	in.cancelStart(microvm.ErrDestroyed)
 	if vm := in.running(); vm != nil {
+		in.endUsageAsking(vm)
 		vm.Destroy()
 	}
 }
@@ -96,6 +101,7 @@ func (in *instance) status() (status hostrpc.VMStatus, started bool) {
 }
 
 func (in *instance) touch() {
+	in.noteCall()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.lastUsed = time.Now()
@@ -117,6 +123,7 @@ func (in *instance) holdTraffic() (release func()) {
 
 // enter counts a request in, and returns the VM to send it to, or nil. Call leave in both cases.
 func (in *instance) enter(ctx context.Context) *microvm.VM {
+	in.noteCall()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.requests++
@@ -138,6 +145,7 @@ func (in *instance) enter(ctx context.Context) *microvm.VM {
 }
 
 func (in *instance) leave() {
+	in.noteCall()
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.requests--

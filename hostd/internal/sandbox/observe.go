@@ -38,11 +38,13 @@ func (m *meter) measure(vm *microvm.VM) {
 	}
 }
 
-func (m *meter) sample(ctx context.Context, vm *microvm.VM) error {
+func (in *instance) sample(ctx context.Context, vm *microvm.VM) error {
 	g, err := vm.Metrics(ctx)
 	if err != nil {
 		return err
 	}
+	in.usage.Load().NoteMemory(g.MemoryUsedBytes)
+	m := &in.meter
 	if len(m.samples) == maxSamples {
 		m.samples = slices.Delete(m.samples, 0, 1)
 	}
@@ -70,7 +72,7 @@ func (in *instance) sampleWhileBusy(vm *microvm.VM) {
 		in.meter.mu.Lock()
 		in.meter.measure(vm)
 		if called := in.called.Swap(false); !first && (called || in.meter.share > busyShare) && in.meter.age() > sampleInterval/2 {
-			_ = in.meter.sample(vm.Life(), vm) // leaves a gap; a caller of Metrics is told the cause
+			_ = in.sample(vm.Life(), vm) // leaves a gap; a caller of Metrics is told the cause
 		}
 		in.meter.mu.Unlock()
 		select {
@@ -100,7 +102,7 @@ func (m *Manager) Metrics(ctx context.Context, id hostrpc.VM) ([]hostrpc.Sample,
 	defer in.meter.mu.Unlock()
 	if in.meter.age() >= sampleInterval {
 		in.meter.measure(vm)
-		if err := in.meter.sample(ctx, vm); err != nil {
+		if err := in.sample(ctx, vm); err != nil {
 			return nil, err
 		}
 	}

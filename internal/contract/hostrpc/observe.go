@@ -27,13 +27,18 @@ type Sample struct {
 	DiskUsedBytes    int64   `json:"disk_used_bytes"`
 }
 
-// Event is the start or the end of a command.
+// Event is the start or the end of a command, or a kill for lack of memory.
 type Event struct {
 	At  time.Time `json:"at"`
 	PID int       `json:"pid"`
 	// Command is the beginning of the command line. It is set for a start, and Exit for an end.
 	Command string `json:"command,omitempty"`
 	Exit    *Exit  `json:"exit,omitempty"`
+	// OutOfMemory marks an event of its own, about Kills processes that the guest's kernel has killed. PID and
+	// Command are those of the command that they belonged to, if that is known. Kills is 0 if an earlier event
+	// has counted them, and could not name the command.
+	OutOfMemory bool `json:"out_of_memory,omitempty"`
+	Kills       int  `json:"kills,omitempty"`
 	// Skipped marks the image's entrypoint if it was never started. Such an event has only Command.
 	Skipped bool `json:"skipped,omitempty"`
 }

@@ -16,10 +16,10 @@ import (
 )
 
 // NewCapture returns the record of a capture that the sandbox's host has just taken.
-func NewCapture(sb state.Sandbox, id string, diskOnly bool) state.Capture {
+func NewCapture(sb state.Sandbox, id string, diskOnly bool, size hostrpc.CaptureSize) state.Capture {
 	return state.Capture{
 		ID: id, Team: sb.Team, Class: sb.Class, Machine: sb.Machine,
-		Holder: sb.Host, DiskOnly: diskOnly, Parent: sb.Capture, KeepsFallback: true, CreatedAt: term.Now(),
+		Holder: sb.Host, DiskOnly: diskOnly, Size: size, Parent: sb.Capture, KeepsFallback: true, CreatedAt: term.Now(),
 	}
 }
 
@@ -28,11 +28,11 @@ func NewCapture(sb state.Sandbox, id string, diskOnly bool) state.Capture {
 func (o *Owner) Capture(sb state.Sandbox, req hostrpc.CaptureRequest) (state.Capture, error) {
 	for try := 1; ; try++ {
 		req.VM, req.Capture = sb.VM(), ids.NewCapture(sb.ID)
-		_, failure := term.CallOnce(o.term, sb.Host, hostrpc.Capture, req)
+		size, failure := term.CallOnce(o.term, sb.Host, hostrpc.Capture, req)
 		trace.Mark(o.term.Ctx, "host_call")
 		if failure == nil {
 			o.term.Fleet.Remember(sb.Host, req.Capture)
-			return NewCapture(sb, req.Capture, req.DiskOnly), nil
+			return NewCapture(sb, req.Capture, req.DiskOnly, size), nil
 		}
 		reply := term.HostError("capture the sandbox", sb.Host, failure)
 		if errors.Is(failure, fleet.ErrHostDown) {
@@ -46,7 +46,7 @@ func (o *Owner) Capture(sb state.Sandbox, req hostrpc.CaptureRequest) (state.Cap
 				return state.Capture{}, reply
 			}
 		case status.End.Cause == hostrpc.Paused && req.Pause:
-			return NewCapture(sb, status.End.Capture, status.End.DiskOnly), nil
+			return NewCapture(sb, status.End.Capture, status.End.DiskOnly, status.End.Size), nil
 		default:
 			if err := o.recordEnd(sb, *status.End); err != nil {
 				return state.Capture{}, err

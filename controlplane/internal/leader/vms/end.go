@@ -85,7 +85,7 @@ func (o *Owner) recordEnd(sb state.Sandbox, end hostrpc.End) error {
 		// Whoever asked for this pause was never told that it worked. A move may have recorded its capture.
 		c, recorded := view.Capture(end.Capture)
 		if !recorded {
-			c = NewCapture(sb, end.Capture, end.DiskOnly)
+			c = NewCapture(sb, end.Capture, end.DiskOnly, end.Size)
 		}
 		return o.recordPause(sb, state.PauseSandbox{Capture: c, Dozing: true, Displaced: end.Resume || view.Hosts().Draining(sb.Host)})
 	}

@@ -23,7 +23,9 @@ type reaper struct {
 type child struct {
 	pid    int
 	reaped chan struct{}
-	status syscall.WaitStatus // set before reaped is closed
+	// These are set before reaped is closed. peakBytes is the most memory that it, or a child that it waited for, had.
+	status    syscall.WaitStatus
+	peakBytes int64
 }
 
 func newReaper(orphans bool) *reaper {
@@ -83,14 +85,15 @@ func (r *reaper) collect() {
 
 func (r *reaper) reap(which int) bool {
 	var status syscall.WaitStatus
-	pid, err := syscall.Wait4(which, &status, syscall.WNOHANG, nil)
+	var usage syscall.Rusage
+	pid, err := syscall.Wait4(which, &status, syscall.WNOHANG, &usage)
 	if err != nil || pid <= 0 {
 		return false
 	}
 	// A child that asked to be traced also reports its stops.
 	if c := r.children[pid]; c != nil && !status.Stopped() {
 		delete(r.children, pid)
-		c.status = status
+		c.status, c.peakBytes = status, usage.Maxrss<<10
 		close(c.reaped)
 	}
 	return true

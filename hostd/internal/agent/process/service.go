@@ -75,6 +75,7 @@ func Open(config Config, accounts *account.Directory) (*Service, error) {
 	if config.UnderSystemd {
 		s.moved = newMovedProcesses(config.Cgroup)
 	}
+	s.Journal.memoryKills = func() int64 { return s.shortages().memoryKills }
 	return s, nil
 }
 
@@ -124,7 +125,7 @@ func (s *Service) adopt(c *command) {
 }
 
 func (s *Service) retire(c *command) {
-	s.Journal.ended(c.pid, c.exit)
+	s.noteEnd(c)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.running = slices.DeleteFunc(s.running, func(other *command) bool { return other == c })

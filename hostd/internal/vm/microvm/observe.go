@@ -39,22 +39,22 @@ func (v *VM) CPUTime() (time.Duration, error) {
 
 // Metrics asks the guest for its use of memory and disk.
 func (v *VM) Metrics(ctx context.Context) (agentapi.Metrics, error) {
-	return observe(ctx, v, agentapi.GetMetrics, maxAgentReply)
+	return ask(ctx, v, agentapi.GetMetrics, rpc.Empty{}, maxAgentReply)
 }
 
 // Journal asks the guest about its last commands.
 func (v *VM) Journal(ctx context.Context) ([]hostrpc.Event, error) {
-	events, err := observe(ctx, v, agentapi.GetJournal, maxJournalReply)
+	events, err := ask(ctx, v, agentapi.GetJournal, rpc.Empty{}, maxJournalReply)
 	return events[max(0, len(events)-agentapi.MaxEvents):], err
 }
 
-func observe[Resp any](ctx context.Context, v *VM, m rpc.Method[rpc.Empty, Resp], maxReply int64) (resp Resp, err error) {
+func ask[Req, Resp any](ctx context.Context, v *VM, m rpc.Method[Req, Resp], req Req, maxReply int64) (resp Resp, err error) {
 	ctx, cancel := context.WithTimeout(ctx, observeTimeout)
 	defer cancel()
 	defer context.AfterFunc(v.life, cancel)()
 	client := Control(v.transport)
 	client.MaxReplyBytes = maxReply
-	if resp, err = m.Call(ctx, client, rpc.Empty{}); err != nil {
+	if resp, err = m.Call(ctx, client, req); err != nil {
 		err = rpc.Errorf(rpc.Unavailable, "the guest's agent: %v", err)
 	}
 	return resp, err

@@ -37,6 +37,9 @@ func serverCommand(a *app) *cobra.Command {
 		if cfg.ImageMemoryMB < 128 || cfg.ImageMemoryMB > 1<<20 {
 			return errors.New("--image-memory-mb must be from 128 to 1048576")
 		}
+		if cfg.KeepRecords < time.Minute || cfg.MaxRecordsMB < 16 || cfg.MaxRecordsMB > 1<<24 {
+			return errors.New("--keep-records must be at least 1m, and --max-records-mb from 16 to 16777216")
+		}
 		if cfg.CollectGrace <= 0 {
 			return errors.New("--collect-grace must be positive")
 		}
@@ -72,6 +75,8 @@ func serverCommand(a *app) *cobra.Command {
 	flags.DurationVar(&cfg.KeepImages, "keep-images", 7*24*time.Hour, "how long an unused image, or an unused size of an image or a template, is kept")
 	flags.IntVar(&cfg.MaxImages, "max-images", 2_000_000, "the `number` of images past which the least recently used are evicted")
 	flags.IntVar(&cfg.ImageMemoryMB, "image-memory-mb", 4096, imageMemoryUsage)
+	flags.DurationVar(&cfg.KeepRecords, "keep-records", 7*24*time.Hour, "how long a sandbox's record outlives it")
+	flags.IntVar(&cfg.MaxRecordsMB, "max-records-mb", 16384, "the most `MiB` of this node's disk that the records take; the oldest go first")
 	flags.DurationVar(&cfg.CollectGrace, "collect-grace", time.Hour, "how long the store keeps data that nothing refers to any more")
 	flags.DurationVar(&cfg.HostLease, "host-lease", 15*time.Second, `how long a host that is cut off runs sandboxes with on_host_loss = "restore"`)
 	flags.DurationVar(&cfg.HostLostAfter, "host-lost-after", 5*time.Minute, "the silence after which a host's other sandboxes end")

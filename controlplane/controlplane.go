@@ -64,6 +64,10 @@ type Config struct {
 	HostLostAfter time.Duration
 	// CollectGrace is how long collection keeps what nothing refers to, by default an hour.
 	CollectGrace time.Duration
+	// KeepRecords is how long a sandbox's record outlives it, by default a week. The oldest records go sooner if they
+	// would take more than MaxRecordsMB on this node's disk, by default 16,384, or if that disk is short of room.
+	KeepRecords  time.Duration
+	MaxRecordsMB int
 	// MetricsListen, if set, is the address of /metrics, /livez and /readyz, which ask for no key.
 	MetricsListen string
 	// MaxRequests bounds the API's reads, deletes and other changes in progress, each by itself. One
@@ -162,7 +166,7 @@ func loadAPITLS(cfg Config) (*tls.Config, error) {
 
 func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.Config, clusterListener net.Listener, watcher *watched) error {
 	g, ctx := errgroup.WithContext(ctx)
-	apiConfig := api.Config{Cluster: n, Store: n.store, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	apiConfig := api.Config{Cluster: n, Store: n.store, Archive: n.archive, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	apiConfig.Metrics, apiConfig.MaxRequests = watcher.registry, max(0, n.cfg.MaxRequests)
 	gatewayConfig := gateway.Config{Directory: directory{n}, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	routes := n.track(api.New(apiConfig))
@@ -170,7 +174,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 
 	clusterTLS := n.identity.ClusterTLS()
 	clusterTLS.NextProtos = []string{consensus.Protocol, "http/1.1"}
-	clusterServer := n.newServer(n.clusterHandler(routes), clusterTLS)
+	clusterServer := n.newServer(n.withExport(n.clusterHandler(routes)), clusterTLS)
 	clusterServer.TLSNextProto = map[string]func(*http.Server, *tls.Conn, http.Handler){consensus.Protocol: n.stream.ServeConn}
 
 	endpoint := "http://" + apiListener.Addr().String()
@@ -181,6 +185,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 	g.Go(func() error { return serveOn(apiServer, apiListener) })
 	g.Go(func() error { return serveOn(clusterServer, clusterListener) })
 	g.Go(func() error { return n.keepPlace(ctx) })
+	g.Go(func() error { return n.keepRecords(ctx) })
 	g.Go(func() error {
 		n.keepCertificate(ctx)
 		return nil

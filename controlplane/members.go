@@ -219,6 +219,9 @@ func (n *node) RemoveNode(ctx context.Context, id string) error {
 		}
 		return errNoLeader
 	}
+	if err := n.checkRecordsCopied(ctx); err != nil {
+		return err
+	}
 	// In this order, a failure between the two never leaves a voter that cannot speak.
 	if err := n.raft.Remove(id); err != nil {
 		return err

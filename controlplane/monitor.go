@@ -64,6 +64,7 @@ func (n *node) sample(emit monitor.Emit) {
 	emit("warren_raft_has_leader", "Whether this node knows of a leader.", monitor.Bool(n.raft.Leader().ID != ""))
 	emit("warren_raft_term", "The Raft term, which each election raises.", float64(n.raft.Term()))
 	emit("warren_raft_applied_index", "The last command in this node's replica.", float64(n.raft.Applied()))
+	n.sampleRecords(emit)
 	if l == nil {
 		return
 	}

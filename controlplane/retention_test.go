@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/archive"
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
@@ -79,7 +80,8 @@ func TestANewLeaderEndsOnlyThePausedSandboxesWhoseRetentionIsOver(t *testing.T) 
 
 	// The API allows no less than an hour, so the shorter retentions go straight into the log.
 	c.stop()
-	node := must(consensus.Open(filepath.Join(c.dir, "raft"), state.NewStore(), consensus.NewStream("127.0.0.1:1"), slog.New(slog.DiscardHandler)))
+	records := archive.New(archive.Config{Dir: t.TempDir(), Logger: slog.New(slog.DiscardHandler)}, state.NewStore().View())
+	node := must(consensus.Open(filepath.Join(c.dir, "raft"), state.NewStore(), records, consensus.NewStream("127.0.0.1:1"), slog.New(slog.DiscardHandler)))
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	check(t, errors.Join(node.Lead(ctx, func(context.Context, uint64) error {

@@ -74,19 +74,21 @@ func (h *Host) update(req hostrpc.UpdateRequest) (none rpc.Empty, _ error) {
 	return none, err
 }
 
-func (h *Host) capture(req hostrpc.CaptureRequest) (none rpc.Empty, _ error) {
+func (h *Host) capture(req hostrpc.CaptureRequest) (none hostrpc.CaptureSize, _ error) {
 	v, err := h.running(req.VM)
 	if err != nil {
 		return none, err
 	}
 	h.hold(req.Capture, image{class: v.class, disk: v.Disk, memory: v.Memory, diskOnly: req.DiskOnly})
 	if req.Pause {
-		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume}
+		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume, Size: v.size()}
+		h.tellEnd(v)
 	}
-	return none, nil
+	return v.size(), nil
 }
 
 func (h *Host) stop(id hostrpc.VM) (none rpc.Empty, _ error) {
+	h.tellEnd(h.vms[id])
 	delete(h.vms, id)
 	h.stopped[id] = true
 	return none, nil

@@ -99,6 +99,7 @@ type Host struct {
 	calls            map[string]int
 	builds           []hostrpc.BuildRequest
 	pass             pass
+	outbox           outbox
 	// unserved is for the report about volumes.
 	unserved []string
 	told     hostrpc.ClusterStore
@@ -115,6 +116,9 @@ type vm struct {
 	evict  hostrpc.Eviction
 	// digest is that of the settings, or 0 if it has not been worked out since they changed.
 	digest uint64
+	// totals and toldEnd are for its items of activity.
+	totals  hostrpc.Totals
+	toldEnd bool
 }
 
 // Join enrols a host and brings it up.
@@ -221,6 +225,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.LatestSamples, h.latestSamples)
 	locked(h, mux, hostrpc.Metrics, h.metrics)
 	locked(h, mux, hostrpc.Journal, h.journal)
+	locked(h, mux, hostrpc.TakeActivity, h.takeActivity)
 	h.registerBuilds(mux)
 	locked(h, mux, hostrpc.Forget, h.forget)
 	locked(h, mux, hostrpc.Verify, h.verify)

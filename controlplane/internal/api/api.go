@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/controlplane/internal/archive"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -31,6 +32,7 @@ const unknownRoute = "unknown"
 // Config holds what the API works with.
 type Config struct {
 	Store   *state.Store
+	Archive *archive.Archive
 	Fleet   *fleet.Fleet
 	Cluster Cluster
 	// Leader returns the leader, after waiting briefly if there is none.
@@ -100,6 +102,7 @@ func (a *api) routes() []route {
 	declared, cluster, e2b := declaredAPI{a}, clusterAPI{a}, e2bAPI{a}
 	own := slices.Concat(
 		sandboxAPI{a}.sandboxRoutes(),
+		recordAPI{a}.recordRoutes(),
 		declared.declaredRoutes(), declared.buildRoutes(), declared.volumeRoutes(), declared.dockerRoutes(), declared.secretRoutes(),
 		cluster.accessRoutes(), cluster.clusterRoutes(), cluster.hostRoutes(),
 		cluster.activityRoutes(),

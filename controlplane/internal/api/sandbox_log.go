@@ -153,11 +153,12 @@ func egressEntries(items []archive.Item) (entries []sandboxLogEntry) {
 	places := map[lineOfRun]int{}
 	for _, item := range items {
 		for _, line := range item.Egress {
-			level := "info"
-			if line.Denied {
-				level = "warn"
+			e, id := logEntry(line.At, "info", "egress", "Egress "+line.String(), nil), lineOfRun{item.Epoch, line.Subject()}
+			if line.Protocol == "" && line.Reason != "" { // a notice about the log itself
+				e = logEntry(line.At, "warn", "egress", "The egress log is incomplete", map[string]string{"reason": line.Reason})
+			} else if line.Denied {
+				e.Level = "warn"
 			}
-			e, id := logEntry(line.At, level, "egress", "Egress "+line.String(), nil), lineOfRun{item.Epoch, line.Subject()}
 			if place, ok := places[id]; ok {
 				entries[place] = e
 			} else {

@@ -87,8 +87,8 @@ func openLog(dir string) (*raftboltdb.BoltStore, error) {
 // Open starts a node whose log is in dir and whose replica is store. A node with no log waits to be
 // added to a cluster if the stream has an identity, and otherwise becomes a cluster of one. The node
 // owns the stream.
-func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
-	n := &Node{fsm: &fsm{store: store, broken: make(chan struct{}), saved: make(chan struct{}, 1)}}
+func Open(dir string, store *state.Store, archive Archive, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
+	n := &Node{fsm: &fsm{store: store, archive: archive, broken: make(chan struct{}), saved: make(chan struct{}, 1)}}
 	if n.log, err = openLogStore(dir); err != nil {
 		return nil, err
 	}
@@ -107,6 +107,9 @@ func Open(dir string, store *state.Store, stream *Stream, logger *slog.Logger) (
 }
 
 func (n *Node) start(dir, joinedAs string, config *raft.Config) error {
+	if err := n.fsm.archive.Open(); err != nil {
+		return err
+	}
 	id, err := n.log.Get([]byte(nodeIDKey))
 	if errors.Is(err, raftboltdb.ErrKeyNotFound) {
 		id = []byte(cmp.Or(joinedAs, ids.New(ids.Node)))

@@ -25,7 +25,7 @@ import (
 // leadOnce opens a node, calls f once it leads, and closes it.
 func leadOnce(t *testing.T, dir string, port int, f func(n *Node, view state.View, term uint64)) error {
 	store, began := state.NewStore(), time.Now()
-	n := ensure.Value(Open(dir, store, NewStream(fmt.Sprint("127.0.0.1:", port)), slog.New(slog.DiscardHandler)))
+	n := ensure.Value(Open(dir, store, newArchive(t), NewStream(fmt.Sprint("127.0.0.1:", port)), slog.New(slog.DiscardHandler)))
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	err := n.Lead(ctx, func(_ context.Context, term uint64) error {
@@ -72,7 +72,7 @@ func TestANodeStopsAtAnEntryThatItCannotRead(t *testing.T) {
 }
 
 func TestALeaderWhoseFirstCommitFailsStillServes(t *testing.T) {
-	n := ensure.Value(Open(t.TempDir(), state.NewStore(), NewStream("127.0.0.1:1001"), slog.New(slog.DiscardHandler)))
+	n := ensure.Value(Open(t.TempDir(), state.NewStore(), newArchive(t), NewStream("127.0.0.1:1001"), slog.New(slog.DiscardHandler)))
 	defer n.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()

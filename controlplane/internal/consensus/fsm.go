@@ -16,6 +16,7 @@ import (
 // fsm adapts the store to Raft. After something that it cannot read, it applies nothing more.
 type fsm struct {
 	store     *state.Store
+	archive   Archive
 	snapshots raft.SnapshotStore
 	// applied is the index of the last command or snapshot in the store.
 	applied  atomic.Uint64
@@ -54,7 +55,8 @@ func (f *fsm) Apply(entry *raft.Log) any {
 		return f.fail(fmt.Errorf("apply entry %d of the Raft log: %w", entry.Index, err))
 	}
 	defer f.advance(entry.Index)
-	if err := f.store.Apply(c); err != nil {
+	err = f.store.Apply(c)
+	if f.archive.Append(entry.Index, entry.AppendedAt, f.store.View(), f.store.TakeChanges()); err != nil {
 		return err
 	}
 	if _, ok := c.(state.AddBackup); ok {
@@ -69,7 +71,7 @@ func (f *fsm) advance(index uint64) {
 }
 
 func (f *fsm) Snapshot() (raft.FSMSnapshot, error) {
-	return snapshot{view: f.store.View(), saved: f.saved}, f.failure()
+	return archivedSnapshot{snapshot{view: f.store.View(), saved: f.saved}, f.archive}, f.failure()
 }
 
 func (f *fsm) Restore(r io.ReadCloser) error {
@@ -79,6 +81,7 @@ func (f *fsm) Restore(r io.ReadCloser) error {
 	}
 	// Raft restores only its newest snapshot.
 	if saved, err := f.snapshots.List(); err == nil && len(saved) > 0 {
+		f.archive.Skip(saved[0].Index, f.store.View())
 		f.advance(saved[0].Index)
 	}
 	await.Nudge(f.saved)

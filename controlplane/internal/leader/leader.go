@@ -26,12 +26,14 @@ import (
 	"sync"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/archive"
 	"github.com/warren-vm/warren/controlplane/internal/leader/builds"
 	"github.com/warren-vm/warren/controlplane/internal/leader/hosts"
 	"github.com/warren-vm/warren/controlplane/internal/leader/hostwork"
 	"github.com/warren-vm/warren/controlplane/internal/leader/images"
 	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
 	"github.com/warren-vm/warren/controlplane/internal/leader/pools"
+	"github.com/warren-vm/warren/controlplane/internal/leader/records"
 	"github.com/warren-vm/warren/controlplane/internal/leader/sandboxes"
 	"github.com/warren-vm/warren/controlplane/internal/leader/secrets"
 	"github.com/warren-vm/warren/controlplane/internal/leader/sizes"
@@ -51,6 +53,7 @@ type Config struct {
 	Images images.Limits
 	// CollectGrace is how long collection keeps what it finds unreferenced. Zero is the default.
 	CollectGrace time.Duration
+	Archive      *archive.Archive
 }
 
 // Leader is safe for concurrent use. Its owners' errors carry an rpc.Code where one fits.
@@ -63,6 +66,7 @@ type Leader struct {
 	Storage   storage.Owner
 	Hosts     hosts.Owner
 	Teams     teams.Owner
+	Records   records.Owner
 	Secrets   secrets.Owner
 
 	term  term.Term
@@ -78,7 +82,7 @@ func New(ctx context.Context, number uint64, cfg Config) (*Leader, error) {
 		Sandboxes: sandboxes.New(), Pools: pools.New(), Builds: builds.New(), Images: images.New(cfg.Images),
 		Volumes: volumes.New(), Storage: storage.New(cfg.CollectGrace), Hosts: hosts.New(), Teams: teams.New(), Secrets: secrets.New(),
 		term: term.New(ctx, number, cfg.Config), vms: vms.New(cfg.Store.View()), work: hostwork.New(), loads: &launch.LoadFailures{},
-		sizes: sizes.New(cfg.Images.WithDefaults().Keep),
+		sizes: sizes.New(cfg.Images.WithDefaults().Keep), Records: records.New(cfg.Archive),
 	}
 	l.bind()
 	l.Hosts.Expect(l.term.View())
@@ -91,6 +95,7 @@ func (l *Leader) bind() {
 	l.vms.Bind(t)
 	l.work.Bind(t)
 	l.Teams.Bind(t)
+	l.Records.Bind(t)
 	l.Secrets.Bind(t)
 	l.Volumes.Bind(t)
 	l.sizes.Bind(t, l.loads, &l.work)
@@ -116,7 +121,7 @@ func (l *Leader) Run() {
 	var wg sync.WaitGroup
 	for _, duty := range slices.Concat(
 		l.Sandboxes.Duties(), l.Pools.Duties(), l.Builds.Duties(), l.Images.Duties(), l.sizes.Duties(),
-		l.Volumes.Duties(), l.Storage.Duties(), l.Hosts.Duties(), l.Teams.Duties(),
+		l.Volumes.Duties(), l.Storage.Duties(), l.Hosts.Duties(), l.Teams.Duties(), l.Records.Duties(),
 	) {
 		wg.Go(duty)
 	}

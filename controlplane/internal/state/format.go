@@ -93,6 +93,7 @@ var commandTypes = map[string]reflect.Type{
 	"run_sandbox":           reflect.TypeFor[RunSandbox](),
 	"end_sandbox":           reflect.TypeFor[EndSandbox](),
 	"delete_sandbox":        reflect.TypeFor[DeleteSandbox](),
+	"record_activity":       reflect.TypeFor[RecordActivity](),
 	"record_capture":        reflect.TypeFor[RecordCapture](),
 	"mark_durable":          reflect.TypeFor[MarkDurable](),
 	"lose_capture":          reflect.TypeFor[LoseCapture](),

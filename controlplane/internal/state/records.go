@@ -40,6 +40,8 @@ type Host struct {
 	Standing Standing  `json:"standing,omitempty"`
 	// Address is the one exception: gateways need it on nodes that get no reports.
 	Address string `json:"address,omitempty"`
+	// ActivitySeq is the Seq of the last item that RecordActivity has taken from the host.
+	ActivitySeq uint64 `json:"activity_seq,omitempty"`
 }
 
 // Capture exists for as long as a template, a snapshot or a sandbox refers to it. Once the record
@@ -62,6 +64,8 @@ type Capture struct {
 	Used   int64  `json:"used,omitempty"`
 	// Links decides which of the team's registry logins a host gets along with the capture.
 	Links Links `json:"links,omitempty"`
+	// Size is known for the captures of sandboxes, but not for those of version 1.
+	Size hostrpc.CaptureSize `json:"size,omitzero"`
 	// Parent is the capture that this one follows. Its record may be gone.
 	Parent string `json:"parent,omitempty"`
 	// KeepsFallback gives its sandbox a Fallback even without a lease. Captures of version 1 lack it.
@@ -255,6 +259,8 @@ type Sandbox struct {
 	Run
 	Origin
 	Settings
+	// ForkOf is the sandbox that this one is a fork of. Forks of version 1 lack it.
+	ForkOf string `json:"fork_of,omitempty"`
 	// Capture is the one that the sandbox last started from or made.
 	Capture string `json:"capture,omitempty"`
 	// Fallback is the sandbox's last durable capture, for as long as Capture is not durable.

@@ -67,6 +67,7 @@ var (
 		byDeadline:    func(s *Sandbox) []string { return keyIf(s.Awake(), timeKey(s.Deadline)) },
 		byEnd:         func(s *Sandbox) []string { return keyIf(s.Phase == Ended, timeKey(s.End.At)) },
 		byRetention:   retentionKeys,
+		byOrigin:      (*Sandbox).originKeys,
 		byIdempotency: func(s *Sandbox) []string { return keyIf(s.IdempotencyKey != "", s.Team, s.IdempotencyKey) },
 	}}
 
@@ -78,6 +79,7 @@ var (
 		byLineage:    (*Snapshot).lineageKeys,
 		byCheckpoint: func(s *Snapshot) []string { return keyIf(s.PolicyID != "", s.SandboxID, timeKey(s.CreatedAt)) },
 		byPending:    func(s *Snapshot) []string { return keyIf(s.Pending, s.ID) },
+		byOrigin:     (*Snapshot).originKeys,
 		byDeadline:   func(s *Snapshot) []string { return keyIf(!s.ExpiresAt.IsZero(), timeKey(s.ExpiresAt)) },
 	}}
 

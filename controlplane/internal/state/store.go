@@ -22,6 +22,8 @@ type Store struct {
 	// watching is held while a version is published, so that watch has exactly the changes up to db.
 	watching sync.Mutex
 	watch    *CaptureWatch
+	// last is what the last command left for the archive.
+	last Changes
 }
 
 // NewStore returns an empty store.
@@ -65,6 +67,7 @@ func (s *Store) Apply(c Command) error {
 	s.watch.note(before, tx)
 	s.db.Store(tx.txn.seal())
 	s.watching.Unlock()
+	s.last = tx.changes
 	if released {
 		await.Nudge(s.released)
 	}

@@ -22,7 +22,8 @@ type tx struct {
 	// dropped lists captures that have lost a reference, or have just been added.
 	dropped []string
 	// stored lists captures that the command has marked durable.
-	stored []string
+	stored  []string
+	changes Changes
 	// growth is what the command adds to each team's usage.
 	growth []teamUsage
 	// replaces is the state that a snapshot is being loaded in place of.
@@ -106,6 +107,7 @@ func (tx *tx) putSandbox(sb Sandbox) {
 		tx.use(old.Team, -1, old.Usage())
 		tx.dropped = append(tx.dropped, old.Capture)
 		tx.keepFallback(old, &sb)
+		tx.noteTransition(old, sb)
 	}
 	sb.Displaced = sb.Displaced && sb.Dozing
 	sb.Idle = sb.Idle && sb.Displaced
@@ -160,6 +162,7 @@ func (tx *tx) deleteSnapshot(id string) {
 	tx.dropped = append(tx.dropped, s.Capture)
 	tx.use(s.Team, -1, tx.view().snapshotUsage(s))
 	tx.changeSnapshot(s, snapshots.delete)
+	tx.noteDeleted(s)
 }
 
 func (tx *tx) putTemplate(t Template) {

@@ -51,6 +51,7 @@ func (s *Server) registerControl() {
 	agentapi.GetJournal.Handle(s.mux, func(context.Context, rpc.Empty) ([]hostrpc.Event, error) {
 		return s.processes.Events(), nil
 	})
+	agentapi.GetActivity.Handle(s.mux, s.activity)
 	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
 	s.mux.HandleFunc("GET "+envd.PathTunnel, s.dial)
 	s.registerBuild()

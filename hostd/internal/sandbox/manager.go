@@ -16,6 +16,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/warren-vm/warren/hostd/internal/sandbox/pressure"
+	"github.com/warren-vm/warren/hostd/internal/sandbox/usage"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/hostd/internal/vm/lease"
 	"github.com/warren-vm/warren/hostd/internal/vm/microvm"
@@ -53,6 +54,7 @@ type Manager struct {
 	records  records
 	watchers sync.WaitGroup
 	governor governor
+	usage    *usage.Outbox
 	disk     atomic.Pointer[storageapi.Disk] // nil until SetDisk
 
 	mu         sync.Mutex
@@ -92,6 +94,9 @@ func (m *Manager) Start(ctx context.Context, req hostrpc.StartRequest) error {
 	in.env = guestEnv(req.VM, req.Settings)
 	in.digest.Store(req.Digest())
 	m.run(in, vm)
+	if req.Entrypoint {
+		in.noteCall()
+	}
 	return nil
 }
 
@@ -166,6 +171,7 @@ func guestEnv(vm hostrpc.VM, s hostrpc.Settings) map[string]string {
 
 // run opens an instance to traffic, and records its end if the VM exits by itself.
 func (m *Manager) run(in *instance, vm *microvm.VM) {
+	m.track(in, vm)
 	in.setRunning(vm)
 	m.watchers.Go(func() { in.sampleWhileBusy(vm) })
 	m.watchers.Go(func() {
@@ -290,17 +296,18 @@ func (m *Manager) setEgress(in *instance, vm *microvm.VM, e hostrpc.Egress) erro
 }
 
 // Capture implements hostrpc.Capture.
-func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error {
+func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) (size hostrpc.CaptureSize, err error) {
 	ctx = context.WithoutCancel(ctx)
-	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
+	err = m.withRunning(req.VM, func(in *instance, vm *microvm.VM) error {
 		// Hold requests, so that none reaches a guest whose clock is behind, or that is about to be paused.
 		defer in.holdTraffic()()
 		in.awaitQuiet(req.Grace)
 		trace.Mark(ctx, "hold")
-		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly, Hurry: req.Hurry}
+		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly, Hurry: req.Hurry, Size: &size}
 		if req.Pause {
+			defer in.usage.Load().Settle()()
 			o.Final = func() error {
-				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume || in.pauseWanted.Load()}
+				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume || in.pauseWanted.Load(), Size: size}
 				if err := m.records.put(record{VM: req.VM, End: &end}); err != nil {
 					return err
 				}
@@ -320,6 +327,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) error
 		}
 		return nil
 	})
+	return size, err
 }
 
 // expectResume has a slot filled for a VM that was just paused. If the caller waits for the upload,

@@ -43,6 +43,9 @@ func Open(ctx context.Context, cfg Config, maker *slot.Maker, served []storageap
 		return nil, err
 	}
 
+	if err := m.openUsage(func(id hostrpc.VM) bool { return all[id].End == nil && slots[all[id].Slot] != nil }); err != nil {
+		return nil, err
+	}
 	for id, r := range all {
 		in := newInstance(id, func(error) {})
 		m.instances[id] = in
@@ -121,4 +124,5 @@ func (m *Manager) Close(stop bool) {
 		m.cfg.Logger.Error("cannot record a sandbox's end", "error", err)
 	}
 	m.watchers.Wait()
+	m.usage.Close()
 }

@@ -95,7 +95,7 @@ func (p *pauser) pause(ctx context.Context, in *instance) error {
 		return errFrozen
 	}
 	// This waits for a capture that the control plane has begun.
-	err := p.Capture(ctx, hostrpc.CaptureRequest{VM: in.id, Capture: hostrpc.NewCaptureID(in.id.Sandbox), Pause: true})
+	_, err := p.Capture(ctx, hostrpc.CaptureRequest{VM: in.id, Capture: hostrpc.NewCaptureID(in.id.Sandbox), Pause: true})
 	if errors.Is(err, rpc.NotFound) && in.running() == nil {
 		return nil
 	} else if err != nil {

@@ -153,6 +153,7 @@ func (s *slot) commit(ctx context.Context, st *storage, req storageapi.CommitReq
 		return err
 	}
 	trace.Mark(ctx, "save")
+	s.sizer.note(c)
 	if s.committed = req.Capture; d.memory != nil {
 		s.memory.Stack.Release()
 		s.memory.Stack, s.memoryFailed = c.Memory.Stack.Retain(), false

@@ -76,12 +76,16 @@ func (s *server) slotRoutes(mux *http.ServeMux) {
 	command(s, mux, storageapi.Seal, func(_ context.Context, _ *storage, req storageapi.Slot) error {
 		return s.withSlot(req.Name, (*slot).seal)
 	})
-	command(s, mux, storageapi.Commit, func(ctx context.Context, st *storage, req storageapi.CommitRequest) error {
-		err := s.withSlot(req.Name, func(slot *slot) error { return slot.commit(ctx, st, req) })
+	query(s, mux, storageapi.Commit, func(ctx context.Context, st *storage, req storageapi.CommitRequest) (size hostrpc.CaptureSize, err error) {
+		err = s.withSlot(req.Name, func(slot *slot) error {
+			err := slot.commit(ctx, st, req)
+			size = slot.sizer.size
+			return err
+		})
 		if req.Hurry {
 			st.Hurry(req.Capture)
 		}
-		return err
+		return size, err
 	})
 }
 

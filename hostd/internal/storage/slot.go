@@ -36,6 +36,7 @@ type slot struct {
 	draft        *draft
 	memoryFailed bool   // a capture of memory has begun since the last one was committed
 	committed    string // the capture that the last draft became
+	sizer        sizer
 }
 
 type drive struct {
@@ -116,6 +117,7 @@ func (s *slot) attach(ctx context.Context, st *storage, req storageapi.AttachReq
 		return rpc.Errorf(rpc.Invalid, "the disk of capture %s is %d bytes, and cannot shrink to %d", req.Capture, c.Drives[0].Bytes, req.DiskBytes)
 	}
 	s.pin = pin
+	s.sizer.note(c)
 	var working *capture.WorkingSet
 	var recordMemory, recordDisk func(off int64, bytes int)
 	if !boot && !req.Copying {

@@ -74,7 +74,7 @@ const (
 	Seal rpc.Method[Slot, rpc.Empty] = "/volumes/v1/seal"
 	// Commit records what was sealed as a capture that survives the crash of any process. The
 	// server then uploads it, and holds it until Forget.
-	Commit rpc.Method[CommitRequest, rpc.Empty] = "/volumes/v1/commit"
+	Commit rpc.Method[CommitRequest, hostrpc.CaptureSize] = "/volumes/v1/commit"
 	// Import commits a raw, sparse disk image as a disk-only capture.
 	Import rpc.Method[ImportRequest, rpc.Empty] = "/volumes/v1/import"
 )

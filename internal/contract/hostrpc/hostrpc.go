@@ -22,7 +22,7 @@ const (
 	// Capture returns once the capture is on the host's disk. The host uploads it in the
 	// background and holds it until Forget. After an *rpc.Error other than NotFound the VM still
 	// runs, unless Inspect says otherwise.
-	Capture rpc.Method[CaptureRequest, rpc.Empty] = "/host/v1/capture"
+	Capture rpc.Method[CaptureRequest, CaptureSize] = "/host/v1/capture"
 	// Stop kills a VM, or drops the record of an ended one, and refuses a late Start of it.
 	// Stopping an unknown VM succeeds.
 	Stop rpc.Method[VM, rpc.Empty] = "/host/v1/stop"

@@ -103,9 +103,10 @@ type End struct {
 	Cause Cause `json:"cause"`
 	// Reason is for people, and at most 4 KiB. It can hold text from the guest's console.
 	Reason string `json:"reason,omitempty"`
-	// Capture and DiskOnly describe the capture of a paused VM.
-	Capture  string `json:"capture,omitempty"`
-	DiskOnly bool   `json:"disk_only,omitempty"`
+	// Capture, DiskOnly and Size describe the capture of a paused VM.
+	Capture  string      `json:"capture,omitempty"`
+	DiskOnly bool        `json:"disk_only,omitempty"`
+	Size     CaptureSize `json:"size,omitzero"`
 	// Resume says that the host wanted the pause, so the sandbox must resume without a request.
 	Resume bool `json:"resume,omitempty"`
 }

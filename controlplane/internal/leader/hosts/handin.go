@@ -51,10 +51,10 @@ func (o *Owner) captureStranded(s state.Stranded) (state.Capture, error) {
 		return state.Capture{}, err
 	case status.End == nil:
 		req := hostrpc.CaptureRequest{VM: sb.VM(), Capture: ids.NewCapture(sb.ID), Pause: true}
-		_, err = term.CallOnce(o.term, s.Host, hostrpc.Capture, req)
-		return vms.NewCapture(sb, req.Capture, false), err
+		size, err := term.CallOnce(o.term, s.Host, hostrpc.Capture, req)
+		return vms.NewCapture(sb, req.Capture, false, size), err
 	case status.End.Cause == hostrpc.Paused:
-		return vms.NewCapture(sb, status.End.Capture, status.End.DiskOnly), nil
+		return vms.NewCapture(sb, status.End.Capture, status.End.DiskOnly, status.End.Size), nil
 	}
 	return s.Capture, nil
 }

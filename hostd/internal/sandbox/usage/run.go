@@ -41,10 +41,6 @@ const (
 type Guest interface {
 	CPUTime() (time.Duration, error)
 	Activity(ctx context.Context, from uint64, began time.Time) (agentapi.Activity, error)
-}
-
-// egressLogger is a Guest whose host logs its outbound traffic.
-type egressLogger interface {
 	EgressLog(ctx context.Context) ([]hostrpc.EgressLine, error)
 }
 
@@ -240,11 +236,7 @@ func (r *Run) noteEvent(e hostrpc.Event, earlier bool) {
 
 // readEgress notes the lines of the egress log that have changed.
 func (r *Run) readEgress(ctx context.Context) {
-	logger, ok := r.guest.(egressLogger)
-	if !ok {
-		return
-	}
-	lines, _ := logger.EgressLog(ctx) // the lines only grow, so the next read makes up for this one
+	lines, _ := r.guest.EgressLog(ctx) // the lines only grow, so the next read makes up for this one
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.egressAt = time.Now(); r.egress == nil && len(lines) > 0 {

@@ -9,6 +9,7 @@ import (
 	"github.com/warren-vm/warren/hostd/internal/storage/layer"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/hostd/internal/vm/vmm"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/crashpoint"
 	"github.com/warren-vm/warren/internal/trace"
 )
@@ -28,6 +29,8 @@ type CaptureOptions struct {
 	Shared bool
 	// Hurry starts the upload with the commit.
 	Hurry bool
+	// Size, if set, gets the capture's size, before Final is called.
+	Size *hostrpc.CaptureSize
 	// Final, if set, leaves the vCPUs stopped, and is called once the capture is committed. If it
 	// fails, so does the capture.
 	Final func() error
@@ -109,7 +112,10 @@ func (v *VM) capture(ctx context.Context, id string, o CaptureOptions) error {
 	if writer, ok := pages.(*layer.Writer); ok {
 		commit.BlockMap = writer.Finish()
 	}
-	_, err = storageapi.Commit.Call(ctx, v.host.Storage, commit)
+	size, err := storageapi.Commit.Call(ctx, v.host.Storage, commit)
+	if o.Size != nil {
+		*o.Size = size
+	}
 	trace.Mark(ctx, "volume_call")
 	if err == nil && stopped {
 		crashpoint.Reach("capture-committed")

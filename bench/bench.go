@@ -47,8 +47,12 @@ func All() []Benchmark {
 		{"scale", "Time and memory per unit at ten times the usual sizes", 3, false, measureScale},
 		{"disk", "Direct reads and writes in a guest, over 20 layers, against a raw file", 7, false, measureDisk},
 		{ControlName, "Creates and deletes on three nodes with simulated hosts, and a large catalog of images", 10, false, measureControl},
+		{FleetName, "Three nodes and 500 simulated hosts that hold a million sandboxes and 1.5 million different images", 5, false, measureFleet},
 	}
 }
+
+// HasVMs reports whether the benchmark runs VMs, and so takes a host's flags.
+func (b Benchmark) HasVMs() bool { return b.Name != ControlName && b.Name != FleetName }
 
 // Config describes one run.
 type Config struct {
@@ -59,6 +63,8 @@ type Config struct {
 	HostFlags map[string]string
 	// Control is for the benchmark of that name.
 	Control ControlSizes
+	// Fleet is for the benchmark of that name.
+	Fleet FleetOptions
 	// Density is for the benchmark of that name.
 	Density DensitySizes
 	// Progress receives a line for each round.
@@ -104,7 +110,7 @@ func (b Benchmark) Run(ctx context.Context, cfg Config) (_ *Report, err error) {
 	}
 
 	r := &run{Config: cfg, name: b.Name, dataDir: dir, report: Report{Benchmark: b.Name, Samples: cfg.Samples, Small: cfg.Small}}
-	if b.Name == ControlName || b.Name == VMMName || b.Name == EgressName { // they start what they need
+	if !b.HasVMs() || b.Name == VMMName || b.Name == EgressName { // they start what they need
 		if err := b.measure(ctx, r); err != nil {
 			return nil, err
 		}

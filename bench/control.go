@@ -8,12 +8,9 @@ import (
 	"io"
 	"math/rand/v2"
 	"path/filepath"
-	"runtime"
-	"sync/atomic"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane"
-	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
@@ -45,23 +42,22 @@ var DefaultControlSizes = ControlSizes{Hosts: 1000, Clients: 64, Images: 1_500_0
 
 // control is the state of that benchmark.
 type control struct {
-	*run
+	simulation
 	ControlSizes
-	key   string
 	floor *raftFloor
 	// backup is of a cluster that has the hosts, and as many records of ended sandboxes as it keeps.
 	backup bytes.Buffer
 }
 
 func measureControl(ctx context.Context, r *run) (err error) {
-	c := &control{run: r, ControlSizes: r.Control}
+	c := &control{ControlSizes: r.Control}
 	if r.Small {
 		c.ControlSizes = ControlSizes{Hosts: 5, Clients: 4, Images: 3000, Contents: 10, Calls: 16}
 	}
 	if min(c.Hosts, c.Clients, c.Images, c.Contents) < 1 || c.Calls < c.Clients {
 		return errors.New("the numbers of hosts, clients, images and contents must be positive, and that of calls at least that of clients")
 	}
-	r.report.Sizes = c.ControlSizes
+	r.report.Sizes, c.simulation = c.ControlSizes, simulation{run: r, hostCount: c.Hosts, clients: c.Clients}
 	if c.floor, err = startRaftFloor(filepath.Join(r.dataDir, "floor"), c.Clients); err != nil {
 		return fmt.Errorf("start the floor: %w", err)
 	}
@@ -107,7 +103,7 @@ func measureControl(ctx context.Context, r *run) (err error) {
 	} {
 		report.addMedian(figure[0], figure[1])
 	}
-	report.compare("peak_memory_mib", func(values, _ []float64) float64 { return quantile(values, 1) }, "peak_memory", "peak_memory")
+	report.addHighest("peak_memory_mib", "peak_memory")
 	return nil
 }
 
@@ -119,23 +115,10 @@ func (c *control) makeBackup(ctx context.Context, one, other *nodeSet) error {
 	if err := nodes.start(ctx); err != nil {
 		return err
 	}
-	c.say("joining %d simulated hosts", c.Hosts)
-	token, err := nodes.api.CreateJoinToken(ctx, client.JoinTokenRequest{Role: "host"})
-	if err != nil {
+	var err error
+	if one.hosts, err = nodes.addHosts(ctx); err != nil {
 		return err
 	}
-	if one.hosts, err = joinHosts(ctx, c.Hosts, filepath.Join(c.dataDir, "hosts"), nodes.all[0].at.Cluster, token.Token); err != nil {
-		return nodes.withLogs(err)
-	}
-	if err := nodes.awaitHosts(ctx); err != nil {
-		return err
-	}
-	hosts, err := nodes.api.Hosts(ctx)
-	if err != nil {
-		return err
-	}
-	c.report.Environment = describe(hosts[0], client.Template{})
-	c.report.Environment.Arch, c.report.Environment.CPUCount, c.report.Environment.MemoryMB = runtime.GOARCH, runtime.NumCPU(), procField("meminfo", "MemTotal")>>10
 	if _, err := c.createAndDelete(ctx, nodes.api, func() string { return "base" }, upTo(warmUpRounds*c.Calls)); err != nil {
 		return nodes.withLogs(err)
 	}
@@ -224,37 +207,18 @@ func (c *control) measureUpkeep(ctx context.Context, nodes *nodeSet) error {
 		{"collection", func() error { _, err := nodes.api.Collect(ctx); return err }},
 	} {
 		for range upkeepSamples {
-			var over atomic.Bool
-			var elapsed time.Duration
-			failed, first := make(chan error, 1), upTo(c.Clients)
-			go func() {
-				began := time.Now()
-				err := task.do()
-				elapsed = time.Since(began)
-				over.Store(true)
-				failed <- err
-			}()
-			took, err := c.createAndDelete(ctx, nodes.api, anyImage(c.Images), func() bool { return first() || !over.Load() })
-			if err := errors.Join(err, <-failed); err != nil {
-				return fmt.Errorf("during a %s: %w", task.name, err)
+			if err := c.createDuring(ctx, nodes.api, anyImage(c.Images), task.name, task.do); err != nil {
+				return err
 			}
-			c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", task.name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
-			c.report.addTime(task.name, elapsed)
-			c.report.addTime(task.name+"_create_p99", took.quantile(0, 0.99))
 		}
 	}
-	peaks := func() {
-		for _, n := range nodes.all {
-			c.report.add("peak_memory", unitMiB, float64(statusField(n.cmd.Process.Pid, "VmHWM"))/1024)
-		}
-	}
-	peaks()
+	nodes.notePeakMemory()
 	elapsed, err := nodes.restartLeader(ctx)
 	if err != nil {
 		return err
 	}
 	c.say("the leader was killed, and was a follower again after %.0f ms", milliseconds(elapsed))
 	c.report.addTime("restart", elapsed)
-	peaks()
+	nodes.notePeakMemory()
 	return nil
 }

@@ -28,10 +28,11 @@ const parallelJoins = 16
 
 // simulatedHosts have no VMs, but join, report and answer over mutual TLS as hostd does.
 type simulatedHosts struct {
-	dir    string
-	store  *simhost.Store
-	all    []*simhost.Host
-	server atomic.Pointer[string]
+	dir   string
+	store *simhost.Store
+	all   []*simhost.Host
+	// servers are the cluster addresses that the hosts are spread over.
+	servers atomic.Pointer[[]string]
 }
 
 // joinHosts brings up n hosts at a node's cluster address, and keeps their identities in dir.
@@ -42,11 +43,16 @@ func joinHosts(ctx context.Context, n int, dir, server, token string) (*simulate
 // clone brings up the same hosts again, with a copy of their store, for a second cluster that is
 // restored from a backup of theirs.
 func (hosts *simulatedHosts) clone(ctx context.Context) (*simulatedHosts, error) {
-	return (&simulatedHosts{dir: hosts.dir, store: hosts.store.Clone()}).up(ctx, len(hosts.all), *hosts.server.Load(), "")
+	return (&simulatedHosts{dir: hosts.dir, store: hosts.store.Clone()}).up(ctx, len(hosts.all), hosts.serverOf(0), "")
 }
 
-// reportTo points the hosts at a node's cluster address.
-func (hosts *simulatedHosts) reportTo(server string) { hosts.server.Store(&server) }
+// reportTo points the hosts at nodes' cluster addresses, an equal share at each.
+func (hosts *simulatedHosts) reportTo(servers ...string) { hosts.servers.Store(&servers) }
+
+func (hosts *simulatedHosts) serverOf(host int) string {
+	servers := *hosts.servers.Load()
+	return servers[host%len(servers)]
+}
 
 // mute stops the hosts' reports, or lets them go on.
 func (hosts *simulatedHosts) mute(muted bool) {
@@ -66,7 +72,7 @@ func (hosts *simulatedHosts) up(ctx context.Context, n int, server, token string
 		time.Sleep(time.Until(began.Add(hostrpc.ReportInterval * time.Duration(i) / time.Duration(n))))
 		g.Go(func() error {
 			h, err := simhost.Join(ctx, simhost.Config{
-				Dir: filepath.Join(hosts.dir, strconv.Itoa(i)), Server: func() string { return *hosts.server.Load() }, Token: token,
+				Dir: filepath.Join(hosts.dir, strconv.Itoa(i)), Server: func() string { return hosts.serverOf(i) }, Token: token,
 				Store: hosts.store, ReportInterval: hostrpc.ReportInterval,
 			})
 			if err == nil {

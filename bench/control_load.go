@@ -2,6 +2,8 @@ package bench
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"sync"
@@ -12,6 +14,14 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 )
+
+// simulation is what the benchmarks without VMs share: real nodes, simulated hosts, and clients.
+type simulation struct {
+	*run
+	hostCount, clients int
+	// key is the admin's, once the first node has made it.
+	key string
+}
 
 // latencies holds, for each step of a load, the nanoseconds of every call.
 type latencies [][]float64
@@ -33,11 +43,11 @@ func keepAlive(callers int) *http.Client {
 
 // load has every client repeat the steps, without pausing, while more returns true. The steps of one
 // pass share a string, in which a create leaves the sandbox's ID for the delete.
-func (c *control) load(ctx context.Context, more func() bool, steps ...func(context.Context, *string) error) (latencies, error) {
+func (c *simulation) load(ctx context.Context, more func() bool, steps ...func(context.Context, *string) error) (latencies, error) {
 	all := make(latencies, len(steps))
 	var mu sync.Mutex
 	g, ctx := errgroup.WithContext(ctx)
-	for range c.Clients {
+	for range c.clients {
 		g.Go(func() error {
 			own := make(latencies, len(steps))
 			for more() {
@@ -63,7 +73,7 @@ func (c *control) load(ctx context.Context, more func() bool, steps ...func(cont
 }
 
 // createAndDelete is a load of two steps: a create, and the delete of that sandbox.
-func (c *control) createAndDelete(ctx context.Context, api *client.Client, source func() string, more func() bool) (latencies, error) {
+func (c *simulation) createAndDelete(ctx context.Context, api *client.Client, source func() string, more func() bool) (latencies, error) {
 	return c.load(ctx, more,
 		func(ctx context.Context, id *string) error {
 			sb, err := api.CreateSandbox(ctx, client.CreateSandboxRequest{Template: source(), TimeoutSeconds: lifetimeSeconds})
@@ -71,4 +81,27 @@ func (c *control) createAndDelete(ctx context.Context, api *client.Client, sourc
 			return err
 		},
 		func(ctx context.Context, id *string) error { return api.DeleteSandbox(ctx, *id) })
+}
+
+// createDuring does a task while the clients create and delete. It adds the task's time to the series
+// of that name, and the creates' 99th percentile to another.
+func (c *simulation) createDuring(ctx context.Context, api *client.Client, source func() string, name string, task func() error) error {
+	var over atomic.Bool
+	var elapsed time.Duration
+	failed, first := make(chan error, 1), upTo(c.clients)
+	go func() {
+		began := time.Now()
+		err := task()
+		elapsed = time.Since(began)
+		over.Store(true)
+		failed <- err
+	}()
+	took, err := c.createAndDelete(ctx, api, source, func() bool { return first() || !over.Load() })
+	if err := errors.Join(err, <-failed); err != nil {
+		return fmt.Errorf("during a %s: %w", name, err)
+	}
+	c.say("a %s took %.0f ms, and %d creates during it had a p99 of %.1f ms", name, milliseconds(elapsed), len(took[0]), milliseconds(took.quantile(0, 0.99)))
+	c.report.addTime(name, elapsed)
+	c.report.addTime(name+"_create_p99", took.quantile(0, 0.99))
+	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -24,9 +25,9 @@ const (
 	logTail = 1500
 )
 
-// nodeSet is one control plane, whose nodes are `warren server` processes. The first leads.
+// nodeSet is one control plane, whose nodes are `warren server` processes. At first, the first leads.
 type nodeSet struct {
-	*control
+	*simulation
 	dir string
 	all []*nodeProcess
 	api *client.Client
@@ -41,14 +42,21 @@ type nodeProcess struct {
 	at     struct{ API, Cluster, Metrics string }
 }
 
-func (c *control) newNodeSet(name string) *nodeSet {
-	return &nodeSet{control: c, dir: filepath.Join(c.dataDir, name)}
+func (c *simulation) newNodeSet(name string) *nodeSet {
+	return &nodeSet{simulation: c, dir: filepath.Join(c.dataDir, name)}
 }
 
 func (s *nodeSet) dirOf(i int) string { return filepath.Join(s.dir, strconv.Itoa(i)) }
 
 // launch starts a node, and returns once it says that it is ready.
 func (s *nodeSet) launch(ctx context.Context, n *nodeProcess, flags ...string) error {
+	if err := n.spawn(ctx, flags...); err != nil {
+		return err
+	}
+	return s.awaitReady(ctx, n)
+}
+
+func (n *nodeProcess) spawn(ctx context.Context, flags ...string) error {
 	self, err := os.Executable()
 	if err = errors.Join(err, os.MkdirAll(n.dir, 0o700), os.RemoveAll(filepath.Join(n.dir, "addresses.json"))); err != nil {
 		return err
@@ -69,6 +77,10 @@ func (s *nodeSet) launch(ctx context.Context, n *nodeProcess, flags ...string) e
 	exited := make(chan struct{})
 	n.cmd, n.exited = cmd, exited
 	go func() { _ = cmd.Wait(); close(exited) }() // the log says why
+	return nil
+}
+
+func (s *nodeSet) awaitReady(ctx context.Context, n *nodeProcess) error {
 	return s.await(ctx, "a node is ready", func() bool {
 		if jsonfile.Read(filepath.Join(n.dir, "addresses.json"), &n.at) != nil {
 			return false
@@ -107,8 +119,45 @@ func (s *nodeSet) start(ctx context.Context) (err error) {
 			return err
 		}
 	}
-	s.api, err = client.New(client.Config{Endpoint: first.at.API, APIKey: s.key, HTTPClient: keepAlive(s.Clients), MaxRetries: -1})
+	s.api, err = s.clientOf(first)
 	return err
+}
+
+// clientOf returns a client that calls only that node, and repeats no call.
+func (s *nodeSet) clientOf(n *nodeProcess) (*client.Client, error) {
+	return client.New(client.Config{Endpoint: n.at.API, APIKey: s.key, HTTPClient: keepAlive(s.clients), MaxRetries: -1})
+}
+
+// addHosts joins the simulated hosts, waits until they are ready, and notes what the run is on.
+func (s *nodeSet) addHosts(ctx context.Context) (*simulatedHosts, error) {
+	s.say("joining %d simulated hosts", s.hostCount)
+	token, err := s.api.CreateJoinToken(ctx, client.JoinTokenRequest{Role: "host"})
+	if err != nil {
+		return nil, err
+	}
+	hosts, err := joinHosts(ctx, s.hostCount, filepath.Join(s.dataDir, "hosts"), s.all[0].at.Cluster, token.Token)
+	if err != nil {
+		return nil, s.withLogs(err)
+	}
+	var listed []client.Host
+	if err = s.awaitHosts(ctx); err == nil {
+		listed, err = s.api.Hosts(ctx)
+	}
+	if err != nil {
+		hosts.close()
+		return nil, err
+	}
+	env := describe(listed[0], client.Template{})
+	env.Arch, env.CPUCount, env.MemoryMB = runtime.GOARCH, runtime.NumCPU(), procField("meminfo", "MemTotal")>>10
+	s.report.Environment = env
+	return hosts, nil
+}
+
+// notePeakMemory adds each node's largest resident size so far to the series "peak_memory".
+func (s *nodeSet) notePeakMemory() {
+	for _, n := range s.all {
+		s.report.add("peak_memory", unitMiB, float64(statusField(n.cmd.Process.Pid, "VmHWM"))/1024)
+	}
 }
 
 // join adds an empty node, and returns the time until it has caught up and has a vote.
@@ -139,7 +188,7 @@ func (s *nodeSet) awaitHosts(ctx context.Context) error {
 	return s.await(ctx, "all hosts are ready", func() bool {
 		time.Sleep(10 * nodePoll) // the listing is long
 		hosts, _ := s.api.Hosts(ctx)
-		return len(hosts) == s.Hosts && !slices.ContainsFunc(hosts, func(h client.Host) bool { return !h.Ready }) && s.api.Health(ctx) == nil
+		return len(hosts) == s.hostCount && !slices.ContainsFunc(hosts, func(h client.Host) bool { return !h.Ready }) && s.api.Health(ctx) == nil
 	})
 }
 
@@ -165,7 +214,7 @@ func (s *nodeSet) await(ctx context.Context, what string, holds func() bool) err
 func (s *nodeSet) withLogs(err error) error {
 	for i := 0; err != nil && i < len(s.all); i++ {
 		log, _ := os.ReadFile(s.all[i].dir + ".log")
-		err = fmt.Errorf("%w\nThe end of node %d's log:\n%s", err, i, log[max(0, len(log)-logTail):])
+		err = fmt.Errorf("%w\nThe end of node %s's log:\n%s", err, filepath.Base(s.all[i].dir), log[max(0, len(log)-logTail):])
 	}
 	return err
 }

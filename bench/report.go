@@ -119,6 +119,11 @@ func (r *Report) addMedian(key, series string) {
 	r.compare(key, func(values, _ []float64) float64 { return median(values) }, series, series)
 }
 
+// addHighest adds the highest value of a series as a figure.
+func (r *Report) addHighest(key, series string) {
+	r.compare(key, func(values, _ []float64) float64 { return slices.Max(values) }, series, series)
+}
+
 // addFigure adds a figure that was measured once, so it has no interval around it.
 func (r *Report) addFigure(key string, value float64) {
 	r.Figures = append(r.Figures, Figure{Key: key, Value: round(value), Low: round(value), High: round(value)})

@@ -194,6 +194,14 @@ var targets = []Target{
 	{"scale", "large_guest_pause_ratio", 1.25, false},
 	{"control", "ratio", 5, false},
 	{"control", "catalog_ratio", 1.2, false},
+	{"fleet", "loaded_ratio", 2, false},
+	{"fleet", "leader_cpu_ms_per_create", 0.5, false},
+	{"fleet", "leader_idle_cores", 0.25, false},
+	{"fleet", "peak_memory_mib", 4096, false},
+	{"fleet", "failover_ms", 5000, false},
+	{"fleet", "mass_pause_ratio", 1.5, false},
+	{"fleet", "collection_requests_ratio", 1.2, false},
+	{"fleet", "elections", 0, false},
 }
 
 // TargetOf returns the target of a benchmark's figure, if it has one.

@@ -108,7 +108,7 @@ func (s *Suite) save(path string) error {
 // runInChild runs one benchmark as a child process. It returns the child's standard output, and the first line of its error.
 func (cfg SuiteConfig) runInChild(ctx context.Context, b Benchmark) ([]byte, error) {
 	args := []string{"bench", b.Name, "--output=json", fmt.Sprint("--samples=", cmp.Or(cfg.Samples, b.Samples)), fmt.Sprint("--small=", cfg.Small)}
-	if b.Name != ControlName {
+	if b.HasVMs() {
 		args = append(args, dev.FlagArgs(cfg.HostFlags)...)
 	}
 	var stdout bytes.Buffer

@@ -45,10 +45,15 @@ func benchCommand(a *app) *cobra.Command {
 			cmd.Flags().DurationVar(&cfg.Density.Idle, "idle", bench.DefaultDensitySizes.Idle, "how long the sandboxes idle before each measurement")
 		}
 		if b.Name == bench.ControlName {
-			given = hostFlags(cmd.Flags())
 			controlFlags(cmd.Flags(), &cfg.Control)
-		} else {
+		}
+		if b.Name == bench.FleetName {
+			fleetFlags(cmd.Flags(), &cfg.Fleet)
+		}
+		if b.HasVMs() {
 			given = hostFlags(cmd.Flags(), benchHostFlags...)
+		} else {
+			given = hostFlags(cmd.Flags())
 		}
 		commands = append(commands, cmd)
 	}
@@ -65,6 +70,13 @@ func controlFlags(flags *pflag.FlagSet, sizes *bench.ControlSizes) {
 	flags.IntVar(&sizes.Images, "images", full.Images, "number of image records in the large catalog")
 	flags.IntVar(&sizes.Contents, "contents", full.Contents, "number of different disks that the images have")
 	flags.IntVar(&sizes.Calls, "calls", full.Calls, "number of creates in one sample")
+}
+
+func fleetFlags(flags *pflag.FlagSet, options *bench.FleetOptions) {
+	full := bench.DefaultFleetOptions
+	flags.Float64Var(&options.Scale, "scale", full.Scale, "the `factor` for the numbers of hosts, sandboxes and images")
+	flags.DurationVar(&options.Idle, "idle", full.Idle, "how long the idle leader is watched")
+	flags.DurationVar(&options.PauseTime, "pause-time", full.PauseTime, "how long a host works on each pause of the mass pause")
 }
 
 func (a *app) printReport(r *bench.Report) error {

@@ -19,8 +19,8 @@ const (
 	garbageCount = "go_gc_duration_seconds_count"
 )
 
-// scrapeInterval spaces the scrapes of a wait, which cost the node some CPU.
-const scrapeInterval = 200 * time.Millisecond
+// scrapeInterval spaces the scrapes of a wait, whose CPU counts as the leader's.
+const scrapeInterval = 400 * time.Millisecond
 
 // metrics holds one scrape, by name and labels.
 type metrics map[string]float64

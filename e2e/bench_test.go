@@ -17,8 +17,8 @@ func TestEveryBenchmarkRunsOnThisDriver(t *testing.T) {
 	}
 	testnet.Require(t)
 	for _, b := range bench.All() {
-		if b.Name == bench.ControlName {
-			continue // it has no VMs
+		if !b.HasVMs() {
+			continue
 		}
 		t.Run(b.Name, func(t *testing.T) {
 			if b.Name == bench.VMMName && harness.VMM() != "firecracker" {

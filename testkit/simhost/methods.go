@@ -50,7 +50,7 @@ func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 		return none, err
 	case h.stopped[req.VM]:
 		return none, rpc.Errorf(rpc.Conflict, "the VM was stopped")
-	case len(h.guests()) >= h.cfg.MaxVMs, h.memoryShort && !req.Resume:
+	case len(h.vms) >= h.cfg.MaxVMs && len(h.guests()) >= h.cfg.MaxVMs, h.memoryShort && !req.Resume:
 		return none, rpc.Errorf(rpc.Busy, "the host is full")
 	case boot:
 		img.memory, img.class = "", h.class()

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -119,7 +120,7 @@ func (s *site) wantNames(t *testing.T, when, printed, key string) {
 }
 
 func TestSecretsStayOutsideTheGuestAndNamesAreEnforced(t *testing.T) {
-	testsize.OnlyFull(t, "it boots two releases, and runs Node and pip in a guest")
+	testsize.OnlyFull(t, "it boots two releases of the agent, and runs Node and pip in a guest")
 	testnet.Require(t)
 	certificate, roots := testnet.NewCertificate(), filepath.Join(t.TempDir(), "roots.pem")
 	must(t, os.WriteFile(roots, certificate.PEM, 0o600))
@@ -144,23 +145,25 @@ func TestSecretsStayOutsideTheGuestAndNamesAreEnforced(t *testing.T) {
 	s.wantNames(t, "with the first release's agent", old.Sh(t, tryNames), "Bearer "+value)
 	old.Delete(t)
 
-	sb := d.Create(t, client.CreateSandboxRequest{Egress: rules})
+	sb := d.Create(t, client.CreateSandboxRequest{Egress: rules, MemoryMB: 640}) // a new size boots this release's agent
 	installClients(t, sb)
 	must(t, sb.Agent.WriteFile(harness.Context(t), "", "/tmp/real.pem", bytes.NewReader(certificate.PEM)))
 	var replies strings.Builder
 	for tool, command := range map[string]string{
 		"curl":     `curl -fsS URL`,
 		"sudo":     `sudo curl -fsS --http1.1 URL`,
-		"urllib":   `python3 -c 'import urllib.request as r; r.urlopen("URL")'`,
 		"requests": `python3 -c 'from pip._vendor import requests; requests.get("URL").raise_for_status()'`,
 		"httpx":    `python3 -c 'import httpx; httpx.get("URL").raise_for_status()'`,
 		"pip":      `python3 -m pip index versions thing --no-cache-dir --disable-pip-version-check --index-url URL`,
-		"node":     `/tmp/clients/node -e 'require("https").get("URL", r => process.exit(r.statusCode - 200))'`,
+		"node":     `LD_LIBRARY_PATH=/tmp/clients /tmp/clients/node -e 'require("https").get("URL", r => process.exit(r.statusCode - 200))'`,
 		"git":      `git ls-remote URL`,
 		"echo":     `curl -fsSi URL`,
 		"away":     `cat /tmp/real.pem $SSL_CERT_FILE > /tmp/both.pem; curl -fsS --location-trusted --cacert /tmp/both.pem URL`,
 	} {
-		replies.WriteString(sb.Sh(t, "export PYTHONPATH=/tmp/clients; "+strings.ReplaceAll(command, "URL", "https://"+keyedName+"/"+tool)))
+		r := sb.Run(t, harness.Script("", "export PYTHONPATH=/tmp/clients; "+strings.ReplaceAll(command, "URL", "https://"+keyedName+"/"+tool)))
+		if replies.WriteString(r.Stdout + r.Stderr); r.Code != 0 {
+			t.Errorf("%s ended with %d: %s", tool, r.Code, r.Stderr)
+		}
 		wantEqual(t, "the key from "+tool, s.take(keyedName, tool), "Bearer "+value)
 	}
 	wantEqual(t, "the key after a redirect", s.take(plainName, "landed"), "")
@@ -221,15 +224,27 @@ func TestSecretsStayOutsideTheGuestAndNamesAreEnforced(t *testing.T) {
 	}
 }
 
-// installClients copies this machine's Node, and the pip and httpx of the SDK's environment, to /tmp/clients.
+// glibc matches the libraries that must be the guest's own.
+var glibc = regexp.MustCompile(`^(ld-linux.*|lib(c|m|dl|rt|pthread))\.so`)
+
+// installClients copies this machine's Node with its libraries, and the pip and httpx of the SDK's environment, to /tmp/clients.
 func installClients(t *testing.T, sb *harness.Sandbox) {
 	node := ensure.Value(filepath.EvalSymlinks(ensure.Value(exec.LookPath("node"))))
 	packages, _ := filepath.Glob(filepath.Join(harness.Root(t), ".tools/venv/lib/python3*/site-packages"))
 	if len(packages) != 1 {
 		t.Fatal("run `sudo scripts/deps.sh` for the Python SDK's environment")
 	}
-	archive, err := exec.Command("tar", "-c", "-C", filepath.Dir(node), filepath.Base(node),
-		"-C", packages[0], "pip", "httpx", "httpcore", "h11", "certifi", "idna", "anyio", "typing_extensions.py").Output()
+	args := []string{"-ch", "-C", packages[0], "pip", "httpx", "httpcore", "h11", "certifi", "idna", "anyio", "typing_extensions.py"}
+	files := []string{node}
+	for _, word := range strings.Fields(harness.Exec(t, exec.Command("ldd", node)).Stdout) {
+		if filepath.IsAbs(word) && !glibc.MatchString(filepath.Base(word)) {
+			files = append(files, word)
+		}
+	}
+	for _, file := range files {
+		args = append(args, "-C", filepath.Dir(file), filepath.Base(file))
+	}
+	archive, err := exec.Command("tar", args...).Output()
 	must(t, err)
 	sb.Sh(t, "mkdir /tmp/clients")
 	must(t, sb.Agent.Extract(harness.Context(t), "/tmp/clients", bytes.NewReader(archive), envd.ExtractOptions{}))

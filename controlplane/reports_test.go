@@ -125,8 +125,14 @@ func (c *laggingConn) Write(p []byte) (int, error) {
 
 func TestALaggingNodeDoesNotReachADeletedSandbox(t *testing.T) {
 	testsize.OnlyFull(t, "it waits until a host's last answer is out of date")
+	t.Run("fenced", func(t *testing.T) { deleteBehindALaggingNode(t, false, http.StatusBadGateway) })
+	t.Run("an unfenced host shows that the node lags", func(t *testing.T) { deleteBehindALaggingNode(t, true, http.StatusOK) })
+}
+
+func deleteBehindALaggingNode(t *testing.T, unfenced bool, want int) {
+	t.Parallel()
 	var lagging atomic.Value
-	n := startNodes(t, 3, func(cfg *controlplane.Config) {
+	n := newNodes(t, &simhost.Store{}, func(cfg *controlplane.Config) {
 		cfg.SetDial(func(ctx context.Context, network, address string) (net.Conn, error) {
 			conn, err := new(net.Dialer).DialContext(ctx, network, address)
 			if err != nil {
@@ -135,6 +141,11 @@ func TestALaggingNodeDoesNotReachADeletedSandbox(t *testing.T) {
 			return &laggingConn{Conn: conn, lags: func() bool { return lagging.Load() == address }, over: t.Context().Done()}, nil
 		})
 	})
+	n.found(n.newMember())
+	n.addNode()
+	n.addNode()
+	n.host = n.join(simhost.Config{Unfenced: unfenced})
+	n.awaitHealth()
 	node := n.followers()[0]
 	leader, follower := n.via(n.leader()), n.via(node)
 	kept, deleted := leader.create("base"), leader.create("base")
@@ -149,7 +160,7 @@ func TestALaggingNodeDoesNotReachADeletedSandbox(t *testing.T) {
 		if n.host.Mute(muted); !muted {
 			n.awaitReports()
 		}
-		if res := follower.sendGuest(deleted, http.MethodGet, ""); res.status != http.StatusBadGateway {
+		if res := follower.sendGuest(deleted, http.MethodGet, ""); res.status != want {
 			t.Errorf("with the host's reports muted: %v, the deleted sandbox answers %d %s", muted, res.status, res.body)
 		}
 		follower.write(kept, "work")

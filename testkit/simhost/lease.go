@@ -43,7 +43,7 @@ func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report) {
 
 // serveTraffic holds a request until the leader has confirmed its VM, as hostd does.
 func (h *Host) serveTraffic(w http.ResponseWriter, r *http.Request) {
-	if h.cfg.ListsAll || h.reporter.Load().Admit(w, r, func() {}) {
+	if h.cfg.ListsAll || h.cfg.Unfenced || h.reporter.Load().Admit(w, r, func() {}) {
 		h.serveGuestOrCommand(w, r)
 	}
 }

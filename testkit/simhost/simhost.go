@@ -57,7 +57,7 @@ type Config struct {
 	// ListsAll makes it report as the first release of hostd does: every VM each time, without digests.
 	ListsAll bool
 	// Unfenced breaks the contract, to show that a test would notice: the host gives traffic to
-	// VMs that are closed, or whose leases have lapsed.
+	// VMs that are closed, whose leases have lapsed, or that the leader has not confirmed.
 	Unfenced bool
 }
 

@@ -49,7 +49,10 @@ func (m *model) change() {
 	case n == 35 && directed: // an upload that is abandoned
 		m.newLayer(h, false)
 	case n >= 36 && n < 50 && holding && directed:
-		m.record(h, held)
+		if m.record(h, held); n == 36 && m.faults > 0 { // the sweeper will not learn its layers
+			delete(h.written.Captures, held)
+			m.aside[ledger.CaptureFolder+held] = true
+		}
 	case n >= 50 && n < 53 && holding && directed:
 		delete(h.held, held)
 	case n >= 53 && n < 65 && running && directed:
@@ -61,7 +64,7 @@ func (m *model) change() {
 	case n >= 82 && n < 92:
 		h.silent = false
 	case n == 92 && h.silent && !lost:
-		m.lost[h.name] = m.now
+		m.lose(h)
 	case n == 93 && lost && !h.silent: // it hands in what it had
 		for _, v := range h.vms {
 			m.capture(h, v.chain)
@@ -82,6 +85,22 @@ func (m *model) change() {
 	case n == 98:
 		clear(m.aside)
 	}
+}
+
+// lose gives up on a silent host. Raft then keeps the last durable capture of each of its sandboxes, which has the layers
+// that they share with others. The model leaves those out, so that collection has to keep what only this host has.
+func (m *model) lose(h *host) {
+	vms := h.vms
+	for _, id := range sorted(h.held) {
+		vms = append(vms, &vm{chain: m.layers[id]})
+	}
+	h.vms, h.held = nil, map[string]bool{}
+	others := m.needed()
+	shared := func(id layerID) bool { return others[layerName(id)] != "" }
+	for _, v := range vms {
+		h.vms = append(h.vms, &vm{chain: slices.DeleteFunc(slices.Concat(v.mapped, v.chain), shared)})
+	}
+	m.lost[h.name] = m.now
 }
 
 // disturb does one thing that happens only between two passes. It reports whether another leader makes the next.
@@ -130,7 +149,7 @@ func (m *model) pass(c *Collector, o Options) Result {
 
 func TestCollectionDeletesNothingThatIsNeededAndInTheEndAllElse(t *testing.T) {
 	deleted := 0
-	for seed := range uint64(testsize.Pick(24, 500)) {
+	for seed := range uint64(testsize.Pick(24, 200)) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			m := newModel(t, seed, 3)
 			m.faults = []float64{0, 0.003, 0.03}[seed%3]

@@ -58,10 +58,12 @@ func TestStoreOnS3(t *testing.T) {
 	})
 }
 
-// dataKeys lists the store, but for collection's ledger.
+// dataKeys lists the store, but for collection's ledger and the working sets.
 func (s *onS3) dataKeys(t *testing.T) map[string]int64 {
 	keys := s.minio.Keys(t, storePrefix)
-	maps.DeleteFunc(keys, func(key string, _ int64) bool { return strings.HasPrefix(key, "ledger/") })
+	maps.DeleteFunc(keys, func(key string, _ int64) bool {
+		return strings.HasPrefix(key, "ledger/") || strings.HasSuffix(key, ".touched")
+	})
 	return keys
 }
 

@@ -83,7 +83,7 @@ test('the terminal runs a shell, vim and top', async () => {
   await see(page, 'The shell has ended: exit status 7')
 })
 
-test('the changes since a snapshot are listed, and a rollback undoes them', async () => {
+test('the changes since a snapshot are listed, and a rollback undoes them', async (t) => {
   await open(page, base)
   await act(page, 'Snapshot', 'Take snapshot')
   await open(page, `${base}/terminal`)
@@ -91,12 +91,14 @@ test('the changes since a snapshot are listed, and a rollback undoes them', asyn
   await type('rm note site/*img*; echo later >added; exit')
   await see(page, 'The shell has ended')
   const { items } = await api<{ items: { id: string }[] }>('GET', `/snapshots?sandbox_id=${facts.sandbox}`)
-  await open(page, `${base}/changes?snapshot=${items[0].id}&path=/home`)
-  await page.getByRole('button', { name: 'Compare' }).click()
-  await page.getByRole('row', { name: 'Added /home/user/added' }).or(page.getByRole('alert')).waitFor()
-  assert.deepEqual(await page.getByRole('alert').allTextContents(), [])
-  await seeMarkupAsText(page, 'table')
-  await screenshot(page, 'changes')
+  await t.test('the comparison', async () => {
+    await open(page, `${base}/changes?snapshot=${items[0].id}&path=/home`)
+    await page.getByRole('button', { name: 'Compare' }).click()
+    await page.getByRole('row', { name: 'Added /home/user/added' }).or(page.getByRole('alert')).waitFor()
+    assert.deepEqual(await page.getByRole('alert').allTextContents(), [])
+    await seeMarkupAsText(page, 'table')
+    await screenshot(page, 'changes')
+  })
 
   await act(page, 'Roll back')
   await open(page, `${base}/files?path=/home/user/note`)

@@ -32,7 +32,8 @@ export function sandboxesPage(visit) {
         ['', 'Any cause'], ['oom', 'Out of memory'], ['workload', 'Workload fault'], ['platform', 'Platform fault'], ['timeout', 'Timed out'], ['deleted', 'Deleted'],
       ]),
       choices(visit, 'State', 'state', [['live', 'Live'], ['running', 'Running'], ['paused', 'Paused'], ['ended', 'Ended'], ['all', 'All']], { cleared: { cause: undefined } })),
-    live(signal, fromRecords ? 15_000 : 5000, load, (/** @type {Page<Sandbox & Partial<SandboxRecord>>} */ page) => [
+    // A search can pass over many sandboxes, so it is repeated less often.
+    live(signal, fromRecords || query.q || query.template || query.state ? 60_000 : 5000, load, (/** @type {Page<Sandbox & Partial<SandboxRecord>>} */ page) => [
       page.missing?.map((text) => notice('warn', text)),
       h('div', { class: 'card' }, page.items.length === 0 ? nothing(visit) : [
         drawTable(visit, page.items, fromRecords),

@@ -21,7 +21,7 @@ export function signIn() {
     const input = h('input', { type: 'password', required: true, autocomplete: 'off', placeholder: 'e2b_…', spellcheck: 'false' })
     const form = h('form', { class: 'card stack' },
       brand(), h('h1', {}, 'Sign in'), field('API key', input), problem, h('button', { class: 'primary' }, 'Sign in'),
-      h('p', { class: 'muted' }, 'The console can do what the key can. On the machine of ', code('warren dev'), ', ', code('warren env'), ' prints one.'))
+      h('p', { class: 'muted' }, 'The console can do what the key can. If you run ', code('warren dev'), ', get its key from ', code('warren env'), '.'))
     let state = /** @type {'idle' | 'checking' | 'done'} */ ('idle')
 
     function showForm() {

@@ -18,7 +18,7 @@ export function snapshotsPage(visit) {
   return [
     heading('Snapshots', { about: query.sandbox && ['Of the sandbox ', link(['sandboxes', query.sandbox], code(query.sandbox))] }),
     h('div', { class: 'toolbar' }, metadataSearchBox(visit, 'Search by metadata, such as job=7, or give a name')),
-    h('div', { class: 'card' }, live(signal, 10_000, load, (/** @type {Page<Snapshot>} */ { items, next_token: nextToken }) =>
+    h('div', { class: 'card' }, live(signal, query.q || query.sandbox ? 60_000 : 10_000, load, (/** @type {Page<Snapshot>} */ { items, next_token: nextToken }) =>
       items.length === 0 ? empty(query.q ? 'No snapshot matches' : 'No snapshots', 'A snapshot keeps a sandbox’s memory and disk, and has its metadata.') : [
         table(items, (s) => s.id, [
           ['Snapshot', (s) => link(['snapshots', s.id], s.name || code(s.id))],

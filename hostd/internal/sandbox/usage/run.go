@@ -12,10 +12,11 @@ import (
 )
 
 const (
-	// A VM's CPU time is sampled at these intervals. It is busy while it uses more than busyShare of one CPU.
+	// A VM's CPU time is sampled at these intervals. It is busy in one in which it uses busyShare of a CPU, and busyMillis.
 	busyInterval = time.Second
 	idleInterval = 5 * time.Second
 	busyShare    = 0.05
+	busyMillis   = 50
 	// A guest is asked for its events readDelay after a request began or ended, and every readInterval while it is
 	// busy. An idle guest is left asleep.
 	readDelay    = time.Second
@@ -61,11 +62,10 @@ type Run struct {
 	toldTotals hostrpc.Totals
 	// settled is set between Settle and its release, if the guest has nothing more to tell.
 	ended, settled bool
-	// stale says that a request has begun or ended since the guest was last asked.
-	stale bool
-	// readAt, cpuAtRead and commandsAtRead are from when it was.
+	// stale says that a request has begun or ended since the guest was last asked, and worked that the VM was busy.
+	stale, worked bool
+	// readAt and commandsAtRead are from when it was.
 	readAt         time.Time
-	cpuAtRead      time.Duration
 	commandsAtRead int
 	allowance      float64
 	egressAt       time.Time
@@ -87,7 +87,7 @@ func (o *Outbox) Track(vm hostrpc.VM, guest Guest) *Run {
 		r.checkpoint = checkpoint{VM: vm, Began: now, CPU: cpu, SampledAt: now}
 		o.add(line{Run: new(r.checkpoint)})
 	}
-	r.cpuAtRead, r.toldTotals = r.CPU, r.Totals
+	r.toldTotals = r.Totals
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.runs[vm] = r
@@ -131,7 +131,7 @@ func (r *Run) Watch(life context.Context) {
 			interval = busyInterval
 		}
 		r.mu.Lock()
-		read, egress := r.stale || r.worked() && time.Since(r.readAt) >= readInterval, r.readAt.After(r.egressAt) && time.Since(r.egressAt) >= egressInterval
+		read, egress := r.stale || r.worked && time.Since(r.readAt) >= readInterval, r.readAt.After(r.egressAt) && time.Since(r.egressAt) >= egressInterval
 		r.mu.Unlock()
 		if read && r.lock(life) {
 			r.read(life)
@@ -157,20 +157,16 @@ func (r *Run) sample() (busy bool) {
 	if r.CPU, r.SampledAt = cpu, time.UnixMilli(span.To); span.Millis > 0 {
 		r.next.CPU, r.Totals.CPUMillis = appendSpan(r.next.CPU, span), r.Totals.CPUMillis+span.Millis
 	}
-	return float64(span.Millis) > busyShare*float64(span.To-span.From)
-}
-
-// worked reports whether the guest has been busy since it was last asked. The caller holds mu.
-func (r *Run) worked() bool {
-	used := r.CPU - r.cpuAtRead
-	return used > 100*time.Millisecond && float64(used) > busyShare*float64(min(time.Since(r.readAt), time.Minute))
+	busy = span.Millis >= busyMillis && float64(span.Millis) >= busyShare*float64(span.To-span.From)
+	r.worked = r.worked || busy
+	return busy
 }
 
 // mayHaveEvents reports whether asking the guest can bring anything.
 func (r *Run) mayHaveEvents() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return !r.ended && (r.stale || r.commandsAtRead > 0 || r.worked())
+	return !r.ended && (r.stale || r.commandsAtRead > 0 || r.worked)
 }
 
 func (r *Run) lock(ctx context.Context) bool {
@@ -198,7 +194,7 @@ func (r *Run) read(ctx context.Context) bool {
 		return false
 	}
 	r.allowance = min(burstEvents, r.allowance+eventsPerSecond*time.Since(r.readAt).Seconds())
-	r.Next, r.readAt, r.cpuAtRead, r.commandsAtRead = reply.Next, time.Now(), r.CPU, reply.Running
+	r.Next, r.readAt, r.worked, r.commandsAtRead = reply.Next, time.Now(), false, reply.Running
 	r.next.Omitted += min(max(reply.Omitted, 0), maxCount)
 	r.noteMemory(reply.PeakMemoryBytes)
 	for i, e := range reply.Events {

@@ -86,9 +86,11 @@ func TestItemsLastUntilRaftHasThemAlsoAcrossACrash(t *testing.T) {
 
 func TestSpansSayWhenTheCPUWasUsedAndAnIdleGuestSleeps(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		// The guest is idle for a minute, and then keeps a CPU busy for 30 s.
+		// The guest is idle for a minute, then keeps a CPU busy for 30 s, and from the tenth minute on ticks over.
 		began := time.Now()
-		g := &guest{cpu: func() time.Duration { return min(max(time.Since(began)-time.Minute, 0), 30*time.Second) }}
+		g := &guest{cpu: func() time.Duration {
+			return min(max(time.Since(began)-time.Minute, 0), 30*time.Second) + max(time.Since(began)-10*time.Minute, 0)/100
+		}}
 		o := open(t, filepath.Join(t.TempDir(), "activity"))
 		go o.Track(vm, g).Watch(t.Context())
 		time.Sleep(time.Minute - time.Millisecond)
@@ -108,6 +110,11 @@ func TestSpansSayWhenTheCPUWasUsedAndAnIdleGuestSleeps(t *testing.T) {
 			if math.Abs(got-want) > 100 {
 				t.Errorf("from %v on, the spans have %v ms, want %v", since, got, want)
 			}
+		}
+		asked := g.asked
+		time.Sleep(time.Hour)
+		if synctest.Wait(); asked == 0 || g.asked > asked {
+			t.Errorf("the guest was asked %d times for its work, and %d times after it", asked, g.asked-asked)
 		}
 	})
 }

@@ -35,6 +35,8 @@ type TemplateSpec struct {
 	Entrypoint bool `json:"entrypoint,omitempty"`
 	// Drives are added to the parent's, and replace one at the same path. The limit is four in all.
 	Drives []Drive `json:"drives,omitempty"`
+	// RateLimits bind each sandbox, and all that descends from it. They do not bind the build.
+	RateLimits
 
 	// Dockerfile is the text of one, which takes the parent's place. Env and Run apply after it.
 	Dockerfile string `json:"dockerfile,omitempty"`
@@ -55,6 +57,7 @@ type TemplateSettings struct {
 	StartCommand string            `json:"start_command,omitempty"`
 	ReadyCommand string            `json:"ready_command,omitempty"`
 	Entrypoint   bool              `json:"entrypoint,omitempty"`
+	RateLimits
 	// Drives leaves out any that come from a snapshot among the ancestors.
 	Drives []Drive `json:"drives,omitempty"`
 }

@@ -24,6 +24,7 @@ func (a sandboxAPI) sandboxRoutes() []route {
 		{http.MethodPost, "/sandboxes/{id}/fork", user, withBody(a.fork)},
 		{http.MethodPost, "/sandboxes/{id}/rollback", user, withBody(a.rollback)},
 		{http.MethodPost, "/sandboxes/{id}/snapshots", user, withBody(a.createSnapshot)},
+		{http.MethodPost, "/sandboxes/{id}/diff", user, withBody(a.diff)},
 		{http.MethodGet, "/live-use", user, a.liveUse},
 
 		{http.MethodGet, "/snapshots", user, a.listSnapshots},

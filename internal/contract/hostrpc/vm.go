@@ -22,6 +22,8 @@ type Settings struct {
 	TemplateID string            `json:"template_id"`
 	Env        map[string]string `json:"env,omitempty"`
 	Egress     Egress            `json:"egress,omitzero"`
+	// RateLimits are ignored by a host that lacks their labels; see RateLimits.AddLabels.
+	RateLimits RateLimits `json:"rate_limits,omitzero"`
 	// Mounts are set by Start. Update leaves them as they are.
 	Mounts []Mount `json:"mounts,omitempty"`
 	// Entrypoint starts the image's ENTRYPOINT and CMD, unless the guest has done so since it booted. If they cannot

@@ -47,8 +47,11 @@ type Spec struct {
 	RunInit bool
 	// Shared is hostrpc.StartRequest's field of that name.
 	Shared bool
-	Guest  Guest
-	Egress hostrpc.Egress
+	// Ungreeted tells a restored guest nothing, so that it keeps the clock, the identity and the connections of its capture.
+	Ungreeted  bool
+	Guest      Guest
+	Egress     hostrpc.Egress
+	RateLimits hostrpc.RateLimits
 }
 
 // Guest is what the agent is told about its sandbox.
@@ -66,7 +69,7 @@ type Guest struct {
 func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 	boot := spec.Boot || !spec.HasMemory
 	if boot {
-		spec.Meta.Class, spec.Meta.Mounts = h.Class, nil
+		spec.Meta.Class, spec.Meta.Mounts, spec.Meta.RateLimited = h.Class, nil, false
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, startTimeout, fmt.Errorf("the guest did not start within %s", startTimeout))
 	defer cancel()
@@ -104,7 +107,10 @@ func (h *Host) Start(ctx context.Context, spec Spec) (*VM, error) {
 			err = s.VM.Process().Console.WaitFor(ctx, agentapi.ReadyLine)
 		}
 		trace.Mark(ctx, "load")
-		if err != nil || h.NoAgents {
+		if err == nil {
+			err = v.SetRateLimits(ctx, spec.RateLimits)
+		}
+		if err != nil || h.NoAgents || spec.Ungreeted {
 			return err
 		}
 		v.linkRestored(spec.Guest)

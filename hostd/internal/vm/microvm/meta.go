@@ -11,7 +11,7 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// metaVersion is the version of Meta's stored form. Version 2 added Init.
+// metaVersion is the version of Meta's stored form. Version 2 added Init and RateLimited.
 const metaVersion = 2
 
 // Meta is hostd's part of a capture's manifest.
@@ -29,6 +29,8 @@ type Meta struct {
 	Mounts []Mounted `json:"mounts,omitempty"`
 	// Init is hostrpc.InitSystemd if a sandbox's boot from this disk must run systemd, and otherwise empty.
 	Init string `json:"init,omitempty"`
+	// RateLimited says that the VMM may have rate limiters. Firecracker keeps those in the device state.
+	RateLimited bool `json:"rate_limited,omitempty"`
 	// FreshFrom names the kernel and agent that the guest was booted with, if it has run nothing
 	// since. Restoring it is then the same as booting them again.
 	FreshFrom string `json:"fresh_from,omitempty"`
@@ -36,7 +38,7 @@ type Meta struct {
 
 // Encode returns the stored form.
 func (m Meta) Encode() json.RawMessage {
-	if m.Version = metaVersion; m.Init == "" {
+	if m.Version = metaVersion; m.Init == "" && !m.RateLimited {
 		m.Version = 1 // which earlier releases can start
 	}
 	raw, _ := json.Marshal(m) // no field can fail

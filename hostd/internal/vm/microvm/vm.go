@@ -23,6 +23,8 @@ type VM struct {
 	transport *Transport
 	links     links
 	authority []byte // that the guest trusts for its header rules
+	// rateLimits are those that the VMM has. It is nil if that is not known, as after a restore.
+	rateLimits *hostrpc.RateLimits
 
 	// life ends, with an *EndedError or ErrDestroyed as its cause, when the VM does.
 	life    context.Context

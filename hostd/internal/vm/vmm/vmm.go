@@ -49,6 +49,8 @@ type Traits struct {
 	OverheadMiB int
 	// LenientMemory is storageapi.AttachRequest's field of that name.
 	LenientMemory bool
+	// Enforces has a 1 for each limit that VM.SetRateLimits takes.
+	Enforces hostrpc.RateLimits
 	// SlowCaptures, unless it is nil, says why captures on this host cannot take the fastest way.
 	SlowCaptures error
 }
@@ -72,6 +74,8 @@ type VM interface {
 	Prepare(ctx context.Context, m hostrpc.Machine) error
 	// Restore loads the capture and returns once the vCPUs run.
 	Restore(ctx context.Context) error
+	// SetRateLimits replaces all limits of a started VM, also any that its capture has brought.
+	SetRateLimits(ctx context.Context, l hostrpc.RateLimits) error
 	// Pause stops the vCPUs and drains I/O.
 	Pause(ctx context.Context) error
 	// Resume starts the vCPUs if they are stopped.

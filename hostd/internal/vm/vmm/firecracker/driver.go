@@ -96,7 +96,7 @@ func (d *Driver) Class() hostrpc.Class { return d.class }
 
 // Traits implements vmm.Driver.
 func (d *Driver) Traits() vmm.Traits {
-	return vmm.Traits{OverheadMiB: 128, SlowCaptures: d.slowCaptures}
+	return vmm.Traits{OverheadMiB: 128, SlowCaptures: d.slowCaptures, Enforces: hostrpc.RateLimits{NetworkMbps: 1, DiskMiBps: 1, DiskIOPS: 1}}
 }
 
 // Open implements vmm.Driver. It leaves a jailed Firecracker waiting on its socket.

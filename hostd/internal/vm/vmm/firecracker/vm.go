@@ -24,6 +24,9 @@ const (
 	initramfsPath = "/initramfs"
 )
 
+// iface is the ID of the network device.
+const iface = "eth0"
+
 type vm struct {
 	root       string // the jail, as the host sees it
 	jail       vmm.Jail
@@ -86,7 +89,6 @@ func (v *vm) configure(ctx context.Context, m hostrpc.Machine, source *models.Bo
 		}
 	}
 	if v.jail.Tap != "" {
-		const iface = "eth0"
 		_, err = v.api.PutGuestNetworkInterfaceByID(operations.NewPutGuestNetworkInterfaceByIDParamsWithContext(ctx).WithIfaceID(iface).
 			WithBody(&models.NetworkInterface{IfaceID: new(iface), HostDevName: &v.jail.Tap, GuestMac: agentapi.GuestMAC}))
 		if err != nil {

@@ -76,7 +76,9 @@ func New(ctx context.Context) (*Driver, error) {
 func (d *Driver) Class() hostrpc.Class { return d.class }
 
 // Traits implements vmm.Driver.
-func (d *Driver) Traits() vmm.Traits { return vmm.Traits{OverheadMiB: 256, LenientMemory: true} }
+func (d *Driver) Traits() vmm.Traits {
+	return vmm.Traits{OverheadMiB: 256, LenientMemory: true, Enforces: hostrpc.RateLimits{DiskMiBps: 1, DiskIOPS: 1}}
+}
 
 // Open implements vmm.Driver. QEMU needs its machine at launch, so nothing starts yet.
 func (d *Driver) Open(_ context.Context, jail vmm.Jail) (vmm.VM, error) {

@@ -96,32 +96,6 @@ Otherwise, or with --detach, it prints the sandbox's ID. TEMPLATE defaults to ba
 	return cmd
 }
 
-func lsCommand(a *app) *cobra.Command {
-	var sel *selector
-	var all, quiet bool
-	cmd := a.remote("ls", "List sandboxes", func(ctx context.Context, _ []string) error {
-		if all && len(sel.states) == 0 {
-			sel.states = []string{string(client.SandboxRunning), string(client.SandboxPaused), string(client.SandboxEnded)}
-		}
-		sandboxes, err := a.selectedSandboxes(ctx, sel)
-		switch {
-		case err != nil:
-			return err
-		case quiet:
-			ids := sandboxIDs(sandboxes)
-			return a.result(ids, ids...)
-		}
-		return printTable(a, sandboxes, withTeamColumn(sel, sandboxColumns, func(s client.Sandbox) any { return s.Team }))
-	})
-	cmd.Aliases = []string{"list"}
-	flags := cmd.Flags()
-	sel = newSelector(flags, "sandboxes").withTeams(flags)
-	flags.StringSliceVar(&sel.states, "state", nil, "only these `states`: running, paused, ended (default running,paused)")
-	flags.BoolVarP(&all, "all", "a", false, "include sandboxes that have ended, with the reason, unless --state is given")
-	flags.BoolVarP(&quiet, "quiet", "q", false, "print only IDs")
-	return cmd
-}
-
 func (a *app) selectedSandboxes(ctx context.Context, sel *selector) ([]client.Sandbox, error) {
 	return allPages(func(token string) (client.Page[client.Sandbox], error) {
 		return a.api.Sandboxes(ctx, sel.sandboxFilter(token))

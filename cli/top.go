@@ -137,7 +137,7 @@ func (t top) draw(a *app, uses []client.LiveUse, more bool) error {
 	const clearScreen, cutLines, wrapLines = "\x1b[H\x1b[2J", "\x1b[?7l", "\x1b[?7h"
 	_, err := fmt.Fprintf(a.stdout, "%s%s: %d   CPUs in use: %.2f   Memory in use: %s   %s\n\n",
 		clearScreen+cutLines, which, len(uses), cpus, humanize.IBytes(uint64(memory)), time.Now().Format(time.TimeOnly))
-	defer fmt.Fprint(a.stdout, wrapLines) //nolint:errcheck // the next write reports it
+	defer func() { _, _ = fmt.Fprint(a.stdout, wrapLines) }() // the next write reports a failure
 	rows := max(int(sizeOf(terminal(a.stdout)).Rows)-4, 1)
 	return errors.Join(err, t.print(a, uses[:min(len(uses), rows)]))
 }

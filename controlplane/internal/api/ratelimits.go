@@ -21,7 +21,7 @@ func readRateLimits(r request, l client.RateLimits, templateID string) (hostrpc.
 	); err != nil {
 		return hostrpc.RateLimits{}, err
 	}
-	limits := hostrpc.RateLimits{NetworkMbps: int32(l.MaxNetworkMbps), DiskMiBps: int32(l.MaxDiskMBPerSecond), DiskIOPS: int32(l.MaxDiskIOPS)} //nolint:gosec // checked above
+	limits := hostrpc.RateLimits{NetworkMbps: int32(l.MaxNetworkMbps), DiskMiBps: int32(l.MaxDiskMBPerSecond), DiskIOPS: int32(l.MaxDiskIOPS)}
 	return limits, r.leader.Sandboxes.CheckRateLimits(r.team, templateID, limits)
 }
 

@@ -19,7 +19,7 @@ import (
 )
 
 // CaptureFunc captures a running sandbox, as hostrpc.Capture does.
-type CaptureFunc func(context.Context, hostrpc.CaptureRequest) error
+type CaptureFunc func(context.Context, hostrpc.CaptureRequest) (hostrpc.CaptureSize, error)
 
 // Differ implements hostrpc.Diff.
 type Differ struct {
@@ -45,7 +45,7 @@ func (d *Differ) Diff(ctx context.Context, req hostrpc.DiffRequest) (result host
 	defer j.forgetScratch(ctx)
 	if req.Capture == "" {
 		req.Capture = j.newScratch()
-		if err := d.capture(ctx, hostrpc.CaptureRequest{VM: req.VM, Capture: req.Capture, DiskOnly: true}); err != nil {
+		if _, err := d.capture(ctx, hostrpc.CaptureRequest{VM: req.VM, Capture: req.Capture, DiskOnly: true}); err != nil {
 			return result, err
 		}
 	}

@@ -78,6 +78,7 @@ func buildCommand(a *app) *cobra.Command {
 	flags.StringVar(&req.Spec.StartCommand, "start-command", "", "a shell `command` that is left running in every sandbox")
 	flags.StringVar(&req.Spec.ReadyCommand, "ready-command", "", "a shell `command` that succeeds once the template is ready")
 	flags.BoolVar(&req.Spec.Entrypoint, "entrypoint", false, "run the ENTRYPOINT and CMD in every sandbox, with its variables")
+	addRateLimitFlags(flags, &req.Spec.RateLimits)
 	flags.BoolVarP(&quiet, "quiet", "q", false, "do not show the build's log")
 	return cmd
 }

@@ -97,7 +97,7 @@ func rootCommand(a *app) *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), topCommand(a), usageCommand(a),
+	section("Sandboxes", startCommand(a), execCommand(a), connectCommand(a), cpCommand(a), logsCommand(a), lsCommand(a), topCommand(a), diffCommand(a), usageCommand(a),
 		timeoutCommand(a), egressCommand(a),
 		pauseCommand(a), resumeCommand(a), snapshotCommand(a), forkCommand(a), rollbackCommand(a), deleteCommand(a), volumeCommand(a), dockerCommand(a))
 	section("Images and builds", buildCommand(a), pullCommand(a), imageCommand(a), registryCommand(a))

@@ -63,6 +63,7 @@ func pullCommand(a *app) *cobra.Command {
 	flags.IntVar(&spec.CPUCount, "cpu-count", 0, "the `number` of virtual CPUs (default 2)")
 	flags.IntVar(&spec.MemoryMB, "memory-mb", 0, "the memory, in `MiB` (default 512)")
 	flags.IntVar(&spec.DiskMB, "disk-mb", 0, "the disk, in `MiB` (default: 8192, or more if the image needs it)")
+	addRateLimitFlags(flags, &spec.RateLimits)
 	return cmd
 }
 
@@ -79,6 +80,7 @@ func (a *app) pullTemplate(ctx context.Context, spec client.TemplateSpec) error 
 		was := t.Spec
 		was.Image, was.RegistryCredentials = spec.Image, spec.RegistryCredentials
 		was.CPUCount, was.MemoryMB, was.DiskMB = cmp.Or(spec.CPUCount, was.CPUCount), cmp.Or(spec.MemoryMB, was.MemoryMB), cmp.Or(spec.DiskMB, was.DiskMB)
+		was.RateLimits = withRateLimits(was.RateLimits, spec.RateLimits)
 		t, err = a.api.RebuildTemplate(ctx, t.ID, was)
 	}
 	if err != nil {

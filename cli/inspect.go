@@ -53,6 +53,7 @@ func poolCommand(a *app) *cobra.Command {
 		{"In-use", func(p T) any { return p.Status.InUse }},
 		{"Max", func(p T) any { return limitCell(p.Spec.MaxSandboxes) }},
 		{"Policy", func(p T) any { return p.Spec.SnapshotPolicyID }},
+		{"Rate-limits", func(p T) any { return rateLimitsCell(p.Spec.RateLimits) }},
 		{"Hosts", func(p T) any { return pairs(p.Spec.HostSelector) }},
 	}
 	return group("pool", "Inspect pools",

@@ -29,6 +29,7 @@ func templateCommand(a *app) *cobra.Command {
 		{"Init", func(t T) any { return t.Effective.Init }},
 		{"Start command", func(t T) any { return t.Effective.StartCommand }},
 		{"Ready command", func(t T) any { return t.Effective.ReadyCommand }},
+		{"Rate limits", func(t T) any { return rateLimitsCell(t.Effective.RateLimits) }},
 		{"Failure", func(t T) any { return t.Build.Failure }},
 	})
 	logs := a.remote("logs TEMPLATE", "Print the output of a template's latest build", func(ctx context.Context, args []string) error {

@@ -101,6 +101,7 @@ var routeCases = []routeCase{
 	{`POST /warren/v1/sandboxes {"template":"<template>"}`, user, object},
 	{"GET /warren/v1/sandboxes", user, own},
 	{"GET /warren/v1/live-use", user, own},
+	{`POST /warren/v1/sandboxes/<sandbox>/diff {"snapshot":"<snapshot>"}`, user, object},
 	{"GET /warren/v1/sandboxes/<sandbox>", user, object},
 	{"DELETE /warren/v1/sandboxes/<sandbox>", user, object},
 	{`POST /warren/v1/sandboxes/<sandbox>/timeout {"timeout_seconds":600}`, user, object},

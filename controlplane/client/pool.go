@@ -18,6 +18,8 @@ type PoolSpec struct {
 	SnapshotPolicyID string `json:"snapshot_policy_id,omitempty"`
 	// HostSelector holds the labels that a host must have to start the pool's sandboxes.
 	HostSelector map[string]string `json:"host_selector,omitempty"`
+	// RateLimits bind the pool's sandboxes, also those that run already.
+	RateLimits
 	// DenyOut closes IPv4 addresses and ranges to the pool's sandboxes, whatever their own rules say.
 	DenyOut []string `json:"deny_out,omitempty"`
 	// AllowOut makes exceptions to DenyOut. If that holds "0.0.0.0/0", they can also be domains, as

@@ -222,6 +222,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Capture, h.capture)
 	locked(h, mux, hostrpc.Stop, h.stop)
 	locked(h, mux, hostrpc.Inspect, h.inspect)
+	locked(h, mux, hostrpc.Diff, h.diff)
 	locked(h, mux, hostrpc.LatestSamples, h.latestSamples)
 	locked(h, mux, hostrpc.Metrics, h.metrics)
 	locked(h, mux, hostrpc.Journal, h.journal)

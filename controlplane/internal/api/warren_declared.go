@@ -72,10 +72,12 @@ func wireTemplate(t state.Template) client.Template {
 			Name: t.Name, FromTemplate: r.From, Image: r.Image, CPUCount: r.Machine.CPUs, MemoryMB: r.Machine.MemoryMiB, DiskMB: r.Machine.DiskMiB,
 			Env: r.Env, Run: r.Run, StartCommand: r.StartCommand, ReadyCommand: r.ReadyCommand, Init: r.Init,
 			Dockerfile: r.Dockerfile, Context: r.Context, Target: r.Target, BuildArgs: r.BuildArgs, Drives: mapped(r.Drives, wireDrive), Entrypoint: r.Entrypoint,
+			RateLimits: wireRateLimits(r.RateLimits),
 		},
 		Effective: client.TemplateSettings{
 			CPUCount: traits.Machine.CPUs, MemoryMB: traits.Machine.MemoryMiB, DiskMB: traits.Machine.DiskMiB,
 			Env: traits.Env, StartCommand: traits.StartCommand, ReadyCommand: traits.ReadyCommand, Init: traits.Init, Drives: mapped(traits.Drives, wireDrive), Entrypoint: traits.Entrypoint,
+			RateLimits: wireRateLimits(traits.RateLimits),
 		},
 		Build: wireBuild(t, t.Latest()), ActiveBuildID: t.Active.ID, CreatedAt: t.CreatedAt, UpdatedAt: t.UpdatedAt,
 	}
@@ -103,9 +105,10 @@ func recipeOf(r request, s client.TemplateSpec) (state.Recipe, error) {
 		Env: s.Env, Run: s.Run, StartCommand: s.StartCommand, ReadyCommand: s.ReadyCommand, Init: s.Init,
 		Dockerfile: s.Dockerfile, Context: s.Context, Target: s.Target, BuildArgs: s.BuildArgs, Entrypoint: s.Entrypoint,
 	}
-	var err error
+	var err, badLimits error
 	recipe.Drives, err = readDrives(s.Drives)
-	err = cmp.Or(checkTemplate(s), addImage(r, s, &recipe), err)
+	recipe.RateLimits, badLimits = readRateLimits(r, s.RateLimits, "")
+	err = cmp.Or(checkTemplate(s), addImage(r, s, &recipe), err, badLimits)
 	return recipe, err
 }
 
@@ -170,7 +173,7 @@ func (a declaredAPI) wirePool(p state.Pool) client.Pool {
 		ID: p.ID,
 		Spec: client.PoolSpec{
 			Name: p.Name, TemplateID: p.TemplateID, Warm: p.Warm, MaxSandboxes: p.MaxSandboxes, SnapshotPolicyID: p.PolicyID,
-			AllowOut: p.Egress.Allow, DenyOut: p.Egress.Deny, HostSelector: p.HostSelector,
+			AllowOut: p.Egress.Allow, DenyOut: p.Egress.Deny, HostSelector: p.HostSelector, RateLimits: wireRateLimits(p.RateLimits),
 		},
 		Status: client.PoolStatus{InUse: view.Count(p, state.Running)}, CreatedAt: p.CreatedAt, UpdatedAt: p.UpdatedAt,
 	}
@@ -191,9 +194,13 @@ func (a declaredAPI) putPool(r request, s client.PoolSpec) (reply, error) {
 	if err := r.leader.Secrets.Admit(r.team, nil, forward); err != nil {
 		return reply{}, err
 	}
+	limits, err := readRateLimits(r, s.RateLimits, s.TemplateID)
+	if err != nil {
+		return reply{}, err
+	}
 	p, err := r.leader.Pools.Put(r.param("ref"), state.Pool{
 		Team: r.team, Name: s.Name, TemplateID: s.TemplateID, Warm: s.Warm, MaxSandboxes: s.MaxSandboxes, PolicyID: s.SnapshotPolicyID,
-		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut, Forward: forward}, HostSelector: s.HostSelector,
+		Egress: state.Egress{Allow: s.AllowOut, Deny: s.DenyOut, Forward: forward}, HostSelector: s.HostSelector, RateLimits: limits,
 	})
 	r.made(p.ID)
 	return reply{putStatus(r, http.StatusCreated), a.wirePool(p)}, err

@@ -24,7 +24,7 @@ func (a clusterAPI) hostRoutes() []route {
 func wireHost(l *leader.Leader, h state.Host) client.Host {
 	s := l.Hosts.State(h)
 	w := client.Host{
-		ID: h.ID, Hostname: cmp.Or(s.Hostname, h.Hostname), Address: s.Address, Class: client.HostClass(s.Class), Labels: s.Labels,
+		ID: h.ID, Hostname: cmp.Or(s.Hostname, h.Hostname), Address: s.Address, Class: client.HostClass(s.Class), Labels: s.Labels.Given(),
 		Ready: s.Ready(), Fault: s.Fault, Cordoned: h.Standing != state.InService, Lost: s.Lost,
 		CPUCount: s.CPUs, MemoryMB: s.MemoryMiB, MemoryAvailableMB: s.MemoryAvailableMiB, DiskMB: s.DiskMiB, DiskAvailableMB: s.DiskAvailableMiB,
 		Sandboxes: s.LiveVMs(), MaxSandboxes: s.MaxVMs, LastSeenAt: s.SeenAt.UTC(),

@@ -23,6 +23,8 @@ type Ancestor struct {
 	Of       string `json:"of,omitempty"`
 	// Since is an epoch from when the sandbox was created. A pool that was deleted earlier does not bind it.
 	Since uint64 `json:"since,omitempty"`
+	// RateLimits are those that the template had then.
+	RateLimits hostrpc.RateLimits `json:"rate_limits,omitzero"`
 }
 
 // With returns the lineage of something that has the state of both.
@@ -31,6 +33,11 @@ func (l Lineage) With(other Lineage) (Lineage, error) {
 	slices.SortFunc(all, func(a, b Ancestor) int {
 		return cmp.Or(cmp.Compare(a.Template, b.Template), cmp.Compare(a.Since, b.Since))
 	})
+	for i := len(all) - 1; i > 0; i-- { // the first of each template is kept
+		if all[i-1].Template == all[i].Template {
+			all[i-1].RateLimits = all[i-1].RateLimits.Tightest(all[i].RateLimits)
+		}
+	}
 	all = slices.CompactFunc(all, func(a, b Ancestor) bool { return a.Template == b.Template })
 	if len(all) > MaxLineage {
 		return nil, rpc.Errorf(rpc.Conflict, "it would descend from the sandboxes of %d templates, and the limit is %d", len(all), MaxLineage)
@@ -61,13 +68,16 @@ type Rules struct {
 	// HostSelector holds the labels that a host must have to start the sandboxes.
 	HostSelector hostrpc.Labels `json:"host_selector,omitempty"`
 	// Egress binds the sandboxes, beside their own rules.
-	Egress Egress `json:"egress,omitzero"`
+	Egress     Egress             `json:"egress,omitzero"`
+	RateLimits hostrpc.RateLimits `json:"rate_limits,omitzero"`
 }
 
-func (r Rules) none() bool { return len(r.HostSelector) == 0 && r.Egress.IsZero() }
+func (r Rules) none() bool {
+	return len(r.HostSelector) == 0 && r.Egress.IsZero() && r.RateLimits.IsZero()
+}
 
 // Rules returns the pool's rules.
-func (p Pool) Rules() Rules { return Rules{p.HostSelector, p.Egress} }
+func (p Pool) Rules() Rules { return Rules{p.HostSelector, p.Egress, p.RateLimits} }
 
 // FormerPool holds the last rules of a pool that was deleted, or given another template. They bind
 // what they bound then, until the template has a pool again.

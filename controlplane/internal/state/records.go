@@ -132,6 +132,8 @@ type Recipe struct {
 	Drives       []Drive           `json:"drives,omitempty"`
 	Entrypoint   bool              `json:"entrypoint,omitempty"`
 
+	RateLimits hostrpc.RateLimits `json:"rate_limits,omitzero"`
+
 	// Dockerfile names its own base. Context is the name of the upload that it copies from.
 	Dockerfile string            `json:"dockerfile,omitempty"`
 	Context    string            `json:"context,omitempty"`
@@ -161,6 +163,8 @@ type Traits struct {
 	Drives []Drive `json:"drives,omitempty"`
 	// Entrypoint sets Settings.Entrypoint for each of the template's sandboxes.
 	Entrypoint bool `json:"entrypoint,omitempty"`
+	// RateLimits go into the lineage of each of the template's sandboxes.
+	RateLimits hostrpc.RateLimits `json:"rate_limits,omitzero"`
 	// BuildEnv holds the variables that only steps and the start and ready commands see.
 	BuildEnv map[string]string `json:"build_env,omitempty"`
 	// Shell and OnBuild are what those instructions have set, for Dockerfiles that are built on the template.
@@ -208,6 +212,8 @@ type Pool struct {
 	PolicyID     string `json:"policy_id,omitempty"`
 	// HostSelector holds the labels that a host must have to start the pool's sandboxes.
 	HostSelector hostrpc.Labels `json:"host_selector,omitempty"`
+	// RateLimits bind the pool's sandboxes, beside their template's.
+	RateLimits hostrpc.RateLimits `json:"rate_limits,omitzero"`
 	// Egress binds the pool's sandboxes, beside their own rules.
 	Egress    Egress    `json:"egress,omitzero"`
 	CreatedAt time.Time `json:"created_at"`

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/warren-vm/warren/hostd/internal/agent/treediff"
 	"github.com/warren-vm/warren/hostd/internal/agentapi"
 	"github.com/warren-vm/warren/internal/contract/envd"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
@@ -52,6 +53,7 @@ func (s *Server) registerControl() {
 		return s.processes.Events(), nil
 	})
 	agentapi.GetActivity.Handle(s.mux, s.activity)
+	agentapi.CompareDrives.Handle(s.mux, treediff.CompareDrives)
 	s.mux.HandleFunc("GET "+agentapi.DialPath, s.dial)
 	s.mux.HandleFunc("GET "+envd.PathTunnel, s.dial)
 	s.registerBuild()

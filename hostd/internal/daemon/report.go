@@ -59,7 +59,7 @@ func (d *daemon) serveTraffic(w http.ResponseWriter, r *http.Request) {
 
 func (d *daemon) snapshot() hostrpc.Report {
 	r := hostrpc.Report{
-		Address: d.address, Class: d.host.Class, Labels: d.cfg.Labels, Site: d.volumes.DirID,
+		Address: d.address, Class: d.host.Class, Labels: d.maker.Driver.Traits().Enforces.AddLabels(d.cfg.Labels), Site: d.volumes.DirID,
 		CPUs: runtime.NumCPU(), MaxVMs: d.cfg.MaxSandboxes, EgressProxy: true,
 		VMs: d.sandboxes.Statuses(), Waiting: d.slots.Waiting(), OtherClasses: slices.Collect(maps.Keys(d.maker.OtherDrivers)),
 	}

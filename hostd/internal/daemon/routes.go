@@ -3,7 +3,9 @@ package daemon
 import (
 	"context"
 	"net/http"
+	"runtime"
 
+	"github.com/warren-vm/warren/hostd/internal/diff"
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -31,6 +33,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	hostrpc.TakeActivity.Handle(mux, d.sandboxes.TakeActivity)
 	d.builder.Register(mux)
+	hostrpc.Diff.Handle(mux, diff.New(d.host, d.sandboxes.Capture, hostrpc.ParallelBuilds(runtime.NumCPU())).Diff)
 	d.volumes.Register(mux)
 	hostrpc.SetClusterStore.Handle(mux, forward(d, hostrpc.SetClusterStore))
 	hostrpc.FindMissing.Handle(mux, forward(d, hostrpc.FindMissing))

@@ -145,7 +145,7 @@ func (m *Manager) launch(ctx context.Context, in *instance, req hostrpc.StartReq
 	}
 	source.Meta.FreshFrom = ""
 	vm, err := m.cfg.Host.Start(ctx, microvm.Spec{
-		Source: source, Boot: req.Boot, RunInit: true, Shared: req.Shared, Egress: req.Egress,
+		Source: source, Boot: req.Boot, RunInit: true, Shared: req.Shared, Egress: req.Egress, RateLimits: req.RateLimits,
 		Guest: microvm.Guest{VM: req.VM, Env: guestEnv(req.VM, req.Settings), Mounts: req.Mounts, Entrypoint: req.Entrypoint},
 	})
 	started(vm)
@@ -248,6 +248,9 @@ func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
 			return err
 		}
 		if err := m.setEgress(in, vm, req.Egress); err != nil {
+			return err
+		}
+		if err := m.setRateLimits(ctx, in, vm, req.RateLimits); err != nil {
 			return err
 		}
 		in.touch()

@@ -24,6 +24,7 @@ func (s *server) routes() http.Handler {
 	command(s, mux, storageapi.Import, importImage)
 	command(s, mux, storageapi.Compose, compose)
 	command(s, mux, storageapi.Link, link)
+	query(s, mux, storageapi.Pair, pair)
 	storageapi.AwaitLoginWanted.Handle(mux, s.registries.AwaitWanted)
 	storageapi.GiveLogin.Handle(mux, s.registries.Give)
 	command(s, mux, storageapi.FreeMemory, func(context.Context, *storage, rpc.Empty) error {

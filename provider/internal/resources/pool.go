@@ -24,6 +24,7 @@ import (
 
 type poolModel struct {
 	Common
+	RateLimitsModel
 	TemplateID       types.String `tfsdk:"template_id"`
 	Warm             types.Int64  `tfsdk:"warm"`
 	MaxSandboxes     types.Int64  `tfsdk:"max_sandboxes"`
@@ -51,7 +52,7 @@ func NewPool() resource.Resource {
 		description: "Keeps sandboxes of one template restored and waiting. Every sandbox that is created from the template " +
 			"belongs to the pool, so calling code names only the template. When no warm sandbox is left, one is restored on demand.\n\n" +
 			"The pool fills in the background, after the apply. Destroying it leaves the sandboxes in use running, without its outbound rules.",
-		attributes: map[string]schema.Attribute{
+		attributes: withRateLimits("A lower limit of the template's holds too, and a change reaches the sandboxes that run.", map[string]schema.Attribute{
 			"template_id": schema.StringAttribute{
 				MarkdownDescription: "The template's ID. A template has at most one pool.",
 				Required:            true,
@@ -89,7 +90,7 @@ func NewPool() resource.Resource {
 				"domains such as `example.com` and `*.example.com`.", stringvalidator.Any(addresses{}, domain)),
 			"headers": headersAttribute,
 			"proxy":   proxyAttribute,
-		},
+		}),
 		writeOnly: func(plan *poolModel, config poolModel) { plan.Proxy = config.Proxy },
 		create: func(ctx context.Context, c *client.Client, m poolModel) (client.Pool, error) {
 			return c.CreatePool(ctx, m.spec())
@@ -138,6 +139,7 @@ func (m poolModel) spec() client.PoolSpec {
 		Warm:             int(m.Warm.ValueInt64()),
 		MaxSandboxes:     int(m.MaxSandboxes.ValueInt64()),
 		SnapshotPolicyID: m.SnapshotPolicyID.ValueString(),
+		RateLimits:       m.rateLimits(),
 		HostSelector:     mapOf(m.HostSelector),
 		AllowOut:         stringsOf(m.AllowOut),
 		DenyOut:          stringsOf(m.DenyOut),
@@ -153,6 +155,7 @@ func (m poolModel) from(p client.Pool) poolModel {
 	m.Warm = types.Int64Value(int64(p.Spec.Warm))
 	m.MaxSandboxes = optionalInt(m.MaxSandboxes, p.Spec.MaxSandboxes)
 	m.SnapshotPolicyID = optionalString(m.SnapshotPolicyID, p.Spec.SnapshotPolicyID)
+	m.RateLimitsModel = m.RateLimitsModel.from(p.Spec.RateLimits)
 	m.HostSelector = optionalMap(m.HostSelector, p.Spec.HostSelector)
 	m.AllowOut = optionalSet(m.AllowOut, p.Spec.AllowOut)
 	m.DenyOut = optionalSet(m.DenyOut, p.Spec.DenyOut)

@@ -30,6 +30,7 @@ const (
 type templateModel struct {
 	Common
 	DockerfileModel
+	RateLimitsModel
 	FromTemplate types.String `tfsdk:"from_template"`
 	Image        types.String `tfsdk:"image"`
 	CPUCount     types.Int64  `tfsdk:"cpu_count"`
@@ -61,7 +62,7 @@ func NewTemplate() resource.Resource {
 			"A change to anything but `name` builds the template again under the same ID. Sandboxes start from the old build until " +
 			"the new one is ready. If a step fails, the apply fails with the step's output: a new template is removed, and an " +
 			"existing one keeps its old build.",
-		attributes:   withDockerfile(templateAttributes()),
+		attributes:   withRateLimits("Defaults to the parent's, or no limit.", withDockerfile(templateAttributes())),
 		writeTimeout: buildTimeout,
 		create:       createTemplate,
 		update:       updateTemplate,
@@ -211,6 +212,7 @@ func (m templateModel) spec() client.TemplateSpec {
 		StartCommand: m.StartCommand.ValueString(),
 		ReadyCommand: m.ReadyCommand.ValueString(),
 		Entrypoint:   m.Entrypoint.ValueBool(),
+		RateLimits:   m.rateLimits(),
 		Drives:       drivesSpec(m.Drives),
 	}
 }
@@ -229,6 +231,7 @@ func (m templateModel) from(t client.Template) templateModel {
 		m.BuildID = types.StringNull()
 	}
 	m.DockerfileModel = m.DockerfileModel.from(t.Spec)
+	m.RateLimitsModel = m.RateLimitsModel.from(t.Spec.RateLimits)
 	m.FromTemplate = optionalString(m.FromTemplate, t.Spec.FromTemplate)
 	m.Image = optionalString(m.Image, t.Spec.Image)
 	m.CPUCount = optionalInt(m.CPUCount, t.Spec.CPUCount)

@@ -55,6 +55,7 @@ func inherit(parent state.Traits, r state.Recipe) (state.Traits, error) {
 		ReadyCommand: cmp.Or(r.ReadyCommand, parent.ReadyCommand),
 		Entrypoint:   r.Entrypoint || parent.Entrypoint,
 		Init:         cmp.Or(r.Init, parent.Init),
+		RateLimits:   r.RateLimits.Or(parent.RateLimits),
 	}
 	if r.Builder { // E2B's own templates run systemd
 		t.Init = cmp.Or(t.Init, hostrpc.InitAuto)
@@ -132,7 +133,7 @@ func sameRecipe(a, b state.Recipe) bool {
 	return a.From == b.From && a.Image == b.Image && a.Machine == b.Machine && maps.Equal(a.Env, b.Env) && slices.Equal(a.Run, b.Run) &&
 		a.StartCommand == b.StartCommand && a.ReadyCommand == b.ReadyCommand && a.Builder == b.Builder && slices.Equal(a.Drives, b.Drives) &&
 		a.Dockerfile == b.Dockerfile && a.Context == b.Context && a.Target == b.Target && maps.Equal(a.BuildArgs, b.BuildArgs) &&
-		a.Entrypoint == b.Entrypoint && a.Init == b.Init && a.FreeDiskMiB == b.FreeDiskMiB && a.MaxSize == b.MaxSize && slices.EqualFunc(a.Steps, b.Steps, sameStep)
+		a.Entrypoint == b.Entrypoint && a.Init == b.Init && a.RateLimits == b.RateLimits && a.FreeDiskMiB == b.FreeDiskMiB && a.MaxSize == b.MaxSize && slices.EqualFunc(a.Steps, b.Steps, sameStep)
 }
 
 func sameStep(a, b state.Step) bool {

@@ -47,8 +47,8 @@ func askForProxy(selector hostrpc.Labels, e state.Egress) {
 // SelectorFor joins the selectors of the pools that bind a lineage. Where two of them disagree, the
 // label gets a value that names both, and that no host can have.
 func SelectorFor(view state.View, team string, lineage state.Lineage) hostrpc.Labels {
-	all := hostrpc.Labels{}
-	for _, rules := range view.Pools().RulesOf(team, lineage) {
+	all, pools := hostrpc.Labels{}, view.Pools().RulesOf(team, lineage)
+	for _, rules := range pools {
 		askForProxy(all, rules.Egress)
 		for name, value := range rules.HostSelector {
 			if other := all[name]; other != "" && other != value {
@@ -57,7 +57,7 @@ func SelectorFor(view state.View, team string, lineage state.Lineage) hostrpc.La
 			all[name] = value
 		}
 	}
-	return all
+	return tightest(lineage, pools).AddLabels(all)
 }
 
 // EgressOf returns the rules that a sandbox's VM should have.

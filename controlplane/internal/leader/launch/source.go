@@ -45,7 +45,7 @@ func FindSource(view state.View, team, ref string) (src Source, err error) {
 // OriginAt returns the origin of a sandbox that is created from the source at an epoch.
 func (src Source) OriginAt(epoch uint64) state.Origin {
 	if t := src.Template; t.ID != "" {
-		src.Lineage = append(state.Lineage{{Template: t.ID, Of: t.Of, Since: epoch}}, src.Lineage...)
+		src.Lineage = append(state.Lineage{{Template: t.ID, Of: t.Of, Since: epoch, RateLimits: t.Active.Traits.RateLimits}}, src.Lineage...)
 	}
 	return src.Origin
 }

@@ -61,5 +61,5 @@ func (la Spec) Need(loads *LoadFailures, awaitUpload bool) fleet.Need {
 
 // KeepsWarm reports whether the pool's warm sandboxes are of use on the host.
 func KeepsWarm(h fleet.Status, pool state.Pool) bool {
-	return !h.Gone() && !h.Cordoned && (h.SeenAt.IsZero() || h.Labels.Match(pool.HostSelector))
+	return !h.Gone() && !h.Cordoned && (h.SeenAt.IsZero() || h.Labels.Match(pool.RateLimits.AddLabels(pool.HostSelector)))
 }

@@ -90,8 +90,8 @@ func (o *Owner) Put(ref string, p state.Pool) (state.Pool, error) {
 	if err := o.term.Log.Apply(state.PutPool{Pool: p, Replace: ref != "", Epoch: o.term.NewEpoch()}); err != nil {
 		return p, err
 	}
-	sameRules := old.TemplateID == p.TemplateID && reflect.DeepEqual(old.Egress, p.Egress)
-	if !sameRules && (!p.Egress.IsZero() || view.Pools().HasRules(p.Team)) {
+	sameRules := old.TemplateID == p.TemplateID && reflect.DeepEqual(old.Egress, p.Egress) && old.RateLimits == p.RateLimits
+	if !sameRules && (!p.Egress.IsZero() || !p.RateLimits.IsZero() || view.Pools().HasRules(p.Team)) {
 		o.vms.ApplyPoolRules(p.Team, view)
 	}
 	return p, nil

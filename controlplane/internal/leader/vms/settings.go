@@ -23,6 +23,7 @@ const maxRuleUpdates = 16
 // send this, so it is the one place to pass on a new setting.
 func SettingsOf(view state.View, sb state.Sandbox) hostrpc.Settings {
 	s := hostrpc.Settings{TemplateID: sb.TemplateID, Env: sb.Env, Egress: launch.EgressOf(view, sb), Lease: sb.Lease, Entrypoint: sb.Entrypoint}
+	s.RateLimits = launch.RateLimitsOf(view, sb)
 	for _, m := range sb.Mounts {
 		s.Mounts = append(s.Mounts, hostrpc.Mount{Volume: m.Volume, Path: m.Path})
 	}
@@ -111,6 +112,11 @@ func (o *Owner) resync(sb state.Sandbox) (err error) {
 			return err
 		}
 		o.NoteGrant(sb)
+		// The pool may have got its limits while the VM started, or while its host was away.
+		if err := launch.CheckEnforces(o.term.Fleet.Status(sb.Host), launch.RateLimitsOf(o.term.View(), sb)); err != nil {
+			o.SetUnsynced(sb.ID, true)
+			return err
+		}
 	}
 	o.SetUnsynced(sb.ID, !enforced)
 	return nil
@@ -149,7 +155,7 @@ func (o *Owner) ApplyPoolRules(team string, before state.View) {
 	view := o.term.View()
 	for _, phase := range []state.Phase{state.Warm, state.Running} {
 		for sb := range view.TeamSandboxesIn(team, phase) {
-			if !reflect.DeepEqual(launch.EgressOf(before, sb), launch.EgressOf(view, sb)) {
+			if !reflect.DeepEqual(launch.EgressOf(before, sb), launch.EgressOf(view, sb)) || launch.RateLimitsOf(before, sb) != launch.RateLimitsOf(view, sb) {
 				o.SetUnsynced(sb.ID, true)
 				affected = append(affected, sb)
 			}

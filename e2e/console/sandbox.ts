@@ -35,7 +35,7 @@ test('files are shown as text, and downloaded as they are', async () => {
   await open(page, `${base}/files?path=/home/user/site/reader.html`)
   await see(page, '<title>not run</title>')
   await screenshot(page, 'file')
-  await open(page, `${base}/files?path=/usr/local/bin/vim`)
+  await open(page, `${base}/files?path=/opt/vim/vim.tiny`)
   await see(page, 'This is not a text file')
   await open(page, `${base}/files?path=/nowhere`)
   await see(page, 'Not found')

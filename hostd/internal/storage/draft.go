@@ -153,7 +153,9 @@ func (s *slot) commit(ctx context.Context, st *storage, req storageapi.CommitReq
 		return err
 	}
 	trace.Mark(ctx, "save")
-	s.sizer.note(c)
+	if !storageapi.IsScratch(req.Capture) { // nothing records a scratch capture, so its bytes count for the next
+		s.sizer.note(c)
+	}
 	if s.committed = req.Capture; d.memory != nil {
 		s.memory.Stack.Release()
 		s.memory.Stack, s.memoryFailed = c.Memory.Stack.Retain(), false

@@ -125,7 +125,12 @@ func (d *Dev) Usage(t testing.TB) Usage {
 func (u Usage) Within(baseline Usage) error {
 	var errs []error
 	for kind, count := range u {
-		if count > baseline[kind] {
+		// The leader asks for activity every few seconds. If that falls into another call, it leaves one more idle connection.
+		spare := 0
+		if kind == string(Server)+" descriptors" || kind == string(Hostd)+" descriptors" {
+			spare = 1
+		}
+		if count > baseline[kind]+spare {
 			errs = append(errs, fmt.Errorf("%d %s, against a baseline of %d", count, kind, baseline[kind]))
 		}
 	}

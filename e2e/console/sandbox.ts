@@ -71,15 +71,17 @@ test('the terminal runs a shell, vim and top', async () => {
   await page.keyboard.press('Control+c')
   await line(/\$ +$/)
   await page.setViewportSize({ width: 1360, height: 300 + 17 * 20 })
-  await type('until [ "$(tput lines)" = 20 ]; do sleep 0.2; done; echo resized; echo $$ >shell.pid')
+  await type('until [ "$(tput lines)" = 20 ]; do sleep 0.2; done; echo resized')
   await line(/^resized$/)
   await page.setViewportSize({ width: 1360, height: 980 })
 
-  // Leaving the page ends the shell.
+  // Leaving the page ends its shell, also one that is still starting.
+  await open(page, base)
+  await Promise.all([page.waitForRequest('**/process.Process/Start'), open(page, `${base}/terminal`)])
   await open(page, base)
   await open(page, `${base}/terminal`)
   await line(/\$ +$/)
-  await type('while kill -0 $(cat shell.pid) 2>/dev/null; do sleep 0.2; done; exit 7')
+  await type('while pgrep -x bash | grep -vqx $$; do sleep 0.2; done; exit 7')
   await see(page, 'The shell has ended: exit status 7')
 })
 

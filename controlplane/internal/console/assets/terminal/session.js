@@ -6,6 +6,7 @@ import { callAgent, startCommand } from '../lib/agent.js'
 
 const SIGHUP = 1
 const maxUnsentCharacters = 1 << 20
+const longestStartMS = 30_000
 /** Output that never ends must leave the browser time to draw and to take keys. */
 const longestTurnMS = 20
 
@@ -22,7 +23,7 @@ const fromBase64 = (text) => Uint8Array.from(atob(text), (c) => c.charCodeAt(0))
  * @param {AbortSignal} signal
  */
 export async function runShell(sandbox, terminal, signal) {
-  // The shell goes by a tag, so that it can be hung up before its PID is known, and so that no PID can be another's after a rollback.
+  // The shell goes by a tag, because after a rollback its PID can be another's.
   const process = { tag: 'console-' + crypto.getRandomValues(new Uint32Array(2)).join('-') }
   /**
    * @param {string} method
@@ -58,13 +59,20 @@ export async function runShell(sandbox, terminal, signal) {
   const hangUp = () => void tell('SendSignal', { signal: SIGHUP }, { keepalive: true }).catch(() => {})
   addEventListener('pagehide', hangUp, { signal: over })
 
+  // A shell that is still starting cannot be hung up, so its stream stays open until it has started.
+  const dropped = new AbortController()
+  let started = false
+  over.addEventListener('abort', () => setTimeout(() => dropped.abort(), started ? 0 : longestStartMS))
+
   const shell = { cmd: '/bin/bash', args: ['-i', '-l'], envs: { TERM: 'xterm-256color' } }
   const decoder = new TextDecoder()
   let turnBegan = performance.now()
   try {
-    for await (const event of startCommand(sandbox, { process: shell, pty: { size: terminal.size }, ...process }, over)) {
+    for await (const event of startCommand(sandbox, { process: shell, pty: { size: terminal.size }, ...process }, dropped.signal)) {
       if (event.end) return event.end.status
       if (event.start) {
+        started = true
+        over.throwIfAborted()
         terminal.onResize = resize
         void flush()
       }
@@ -81,5 +89,6 @@ export async function runShell(sandbox, terminal, signal) {
   } finally {
     terminal.onInput = terminal.onResize = () => {}
     broken.abort()
+    dropped.abort()
   }
 }

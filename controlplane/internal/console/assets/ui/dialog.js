@@ -67,6 +67,6 @@ export const toasts = h('div', { class: 'toasts', role: 'status' })
 /** @param {string} text */
 export function toast(text) {
   const element = h('p', {}, text)
-  toasts.append(element)
+  toasts.replaceChildren(element)
   setTimeout(() => element.remove(), 6000)
 }

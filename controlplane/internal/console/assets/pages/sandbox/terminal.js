@@ -47,8 +47,10 @@ export function terminalTab({ signal }, id) {
     open = false
   }
 
-  // After a resume or a rollback there is a guest again.
-  addEventListener('warren:refresh', () => void connect(), { signal })
+  // After a resume there is a guest again. The output of a shell that has ended stays until its user asks for a new one.
+  addEventListener('warren:refresh', () => {
+    if (!element.querySelector('.terminal')) void connect()
+  }, { signal })
   void connect()
   void keepAlive(element, id, signal)
   return element

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"net/http"
 	"strings"
 	"testing"
 	"time"
@@ -13,6 +14,8 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/testkit/harness"
+	"github.com/warren-vm/warren/testkit/testnet"
+	"github.com/warren-vm/warren/testkit/testsize"
 )
 
 // cpuClock reads a process's CPU clock, which is not where hostd gets its figures from.
@@ -147,5 +150,34 @@ func TestRecordsAndUsageOfRealSandboxes(t *testing.T) {
 	sleeper.Delete(t)
 	if log := c.Warren(t, "logs", sleeper.ID).OK(t); strings.Count(log, "sleep 3") != 1 || !strings.Contains(log, "exitCode=0") || strings.Contains(log, "incomplete") {
 		t.Errorf("the log of a sandbox that was paused and then deleted is:\n%s", log)
+	}
+}
+
+func TestASandboxOfTheFirstReleaseGetsARecord(t *testing.T) {
+	testsize.OnlyFull(t, "it builds the first release, and boots its guest")
+	d := harness.Start(t, harness.Options{Bin: harness.ReleaseBin(t, harness.FirstRelease)})
+	sb := d.Create(t, client.CreateSandboxRequest{TimeoutSeconds: 3600})
+	_, err := d.Client.Pause(harness.Context(t), sb.ID, client.PauseRequest{})
+	must(t, err)
+	d.Stop(t)
+	d.Options.Bin = ""
+	d.Resume(t)
+	_, err = d.Client.Resume(harness.Context(t), sb.ID, client.ResumeRequest{})
+	must(t, err)
+
+	// Its agent is still the first release's.
+	port := serveOnTheInternet(t, testnet.WebIP, func(http.ResponseWriter, *http.Request) {})
+	sb.Sh(t, fmt.Sprintf("bash -c 'exec 3<>/dev/tcp/%s/%d'", testnet.WebIP, port))
+	_, err = sb.Agent.Run(harness.Context(t), harness.Script("", "exec tail /dev/zero"), io.Discard, io.Discard)
+	must(t, err)
+	sb.Delete(t)
+	log := d.Warren(t, "logs", sb.ID).OK(t)
+	for _, want := range []string{"Sandbox resumed", "exitCode=0", "Process killed for lack of memory", fmt.Sprintf("Egress allowed tcp %s:%d", testnet.WebIP, port)} {
+		if !strings.Contains(log, want) {
+			t.Errorf("the log lacks %q:\n%s", want, log)
+		}
+	}
+	if listing := d.Warren(t, "ls", "--all").OK(t); !strings.Contains(listing, "tail /dev/zero") {
+		t.Errorf("the listing does not name the command that was killed:\n%s", listing)
 	}
 }

@@ -29,9 +29,11 @@ type maskingWriter struct {
 	inBody bool
 	toCome int64
 	// window begins with the last bytes of the body so far, of which the last held are not yet written.
-	window []byte
-	held   int
-	timer  *time.Timer
+	// sent has the same bytes as the server sent them.
+	window, sent []byte
+	held         int
+	// timer runs only while the proxy waits for the server, or a guest could have it end by not reading.
+	timer *time.Timer
 }
 
 // hide sets the values to mask, and reports whether there are any.
@@ -53,14 +55,15 @@ func (w *maskingWriter) expect(res *http.Response) {
 	w.toCome = res.ContentLength
 }
 
-func (w *maskingWriter) mask(text []byte) []byte {
+// mask puts asterisks in text wherever its original has a value. Values can overlap, so text itself is not searched.
+func (w *maskingWriter) mask(text, original []byte) []byte {
 	for _, v := range w.values {
-		for rest := text; ; {
-			i := bytes.Index(rest, v)
+		for from := 0; ; {
+			i := bytes.Index(original[from:], v)
 			if i < 0 {
 				break
 			}
-			rest = rest[i+copy(rest[i:], strings.Repeat("*", len(v))):]
+			from += i + copy(text[from+i:], strings.Repeat("*", len(v)))
 		}
 	}
 	return text
@@ -72,7 +75,7 @@ func (w *maskingWriter) maskHeader(h http.Header) {
 	}
 	for _, values := range h {
 		for i, v := range values {
-			values[i] = string(w.mask([]byte(v)))
+			values[i] = string(w.mask([]byte(v), []byte(v)))
 		}
 	}
 }
@@ -91,8 +94,10 @@ func (w *maskingWriter) Write(p []byte) (int, error) {
 	if !w.inBody {
 		return w.ResponseWriter.Write(p)
 	}
+	defer w.pauseTimer()()
 	unwritten := w.held + len(p)
-	w.window = w.mask(append(w.window, p...))
+	w.sent = append(w.sent, p...)
+	w.window = w.mask(append(w.window, p...), w.sent)
 	text := w.window[len(w.window)-unwritten:]
 	w.held = 0
 	if w.toCome -= int64(len(p)); w.toCome != 0 {
@@ -101,15 +106,25 @@ func (w *maskingWriter) Write(p []byte) (int, error) {
 		w.held = len(end) - 1 - bytes.LastIndexByte(end, '\n')
 	}
 	_, err := w.ResponseWriter.Write(text[:len(text)-w.held])
-	w.window = append(w.window[:0], w.window[max(0, len(w.window)-w.longest+1):]...)
-	switch {
-	case w.held == 0 || w.toCome > 0:
-	case w.timer == nil:
-		w.timer = time.AfterFunc(holdTime, w.release)
-	default:
-		w.timer.Reset(holdTime)
-	}
+	done := max(0, len(w.window)-w.longest+1)
+	w.window, w.sent = append(w.window[:0], w.window[done:]...), append(w.sent[:0], w.sent[done:]...)
 	return len(p), err
+}
+
+// pauseTimer stops the timer. restart starts it anew, if the end of a stream is held back. The caller holds mu for both.
+func (w *maskingWriter) pauseTimer() (restart func()) {
+	if w.timer != nil {
+		w.timer.Stop()
+	}
+	return func() {
+		switch {
+		case w.held == 0 || w.toCome > 0:
+		case w.timer == nil:
+			w.timer = time.AfterFunc(holdTime, w.release)
+		default:
+			w.timer.Reset(holdTime)
+		}
+	}
 }
 
 // release writes what is held back.
@@ -142,6 +157,7 @@ func (w *maskingWriter) stop() {
 func (w *maskingWriter) FlushError() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	defer w.pauseTimer()()
 	return http.NewResponseController(w.ResponseWriter).Flush()
 }
 

@@ -37,6 +37,10 @@ func TestOnlyHTTPSToTheRulesNameGetsTheHeader(t *testing.T) {
 			wantPrefix(t, fetch(c, "https://"+allowed, host(other)), "421")
 			wantPrefix(t, fetch(c, "https://"+allowed, func(r *http.Request) { r.Method = http.MethodTrace }), "405")
 			wantPrefix(t, fetch(c, "https://"+allowed, func(r *http.Request) { r.Header.Set("X-HTTP-Method-Override", "trace") }), "405")
+			wantPrefix(t, fetch(c, "https://"+allowed, host(allowed+":."+other)), "421")
+			overriding := w.withKey(e)
+			overriding.Forwarding.Rules[0][allowed]["X-Http-Method-Override"] = "TRACE"
+			wantPrefix(t, fetch(w.start(overriding).client(sharedIP, http2), "https://"+allowed), "405")
 			w.want(&w.seen)
 
 			for name, opened := range map[string]bool{allowed: true, other: false} {

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/vm/egress/policy"
@@ -70,12 +71,13 @@ func identify(conn net.Conn, first []byte, waitForHTTP bool) (protocol, name str
 	return protocol, name, append(first, more.Bytes()...)
 }
 
-// hostOf returns the name that a request is for, or "" if its Host is not a domain.
+// hostOf returns the name that a request is for, or "" if its Host is not a domain and perhaps a port. A server could
+// take other text after the colon for a part of the name.
 func hostOf(r *http.Request) string {
-	if host, _, err := net.SplitHostPort(r.Host); err == nil {
+	if host, port, _ := strings.Cut(r.Host, ":"); strings.Trim(port, "0123456789") == "" {
 		return policy.Name(host)
 	}
-	return policy.Name(r.Host)
+	return ""
 }
 
 // muted is a connection that reads from another source, and discards what is written.

@@ -110,6 +110,8 @@ func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 			values, err := f.setHeaders(out.Context(), out.Header)
 			if err != nil {
 				return nil, err
+			} else if hasRefusedMethod(out) { // by a header that a rule has set
+				return nil, errMethod
 			}
 			if reply.hide(values) {
 				out.Header.Set("Accept-Encoding", "identity")

@@ -224,7 +224,7 @@ func TestAPruneLeavesAContainerThatHasStartedMeanwhile(t *testing.T) {
 
 func TestAGuestThatDoesNotAnswerHoldsUpNoRenewal(t *testing.T) {
 	f := newFakeCluster(t, client.SandboxRunning, `"AutoRemove": true`)
-	f.sandbox.Deadline = time.Now().Add(time.Hour)
+	f.sandbox.Deadline, f.sandbox.Metadata[keyOwner] = time.Now().Add(time.Hour), f.server.containers.owner
 	asked, renewed := make(chan struct{}), make(chan struct{})
 	ask, renew := sync.OnceFunc(func() { close(asked) }), sync.OnceFunc(func() { close(renewed) })
 	f.HandleFunc(envd.PathEntrypointStatus, func(http.ResponseWriter, *http.Request) {

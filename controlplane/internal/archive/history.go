@@ -137,7 +137,8 @@ func (r *Reader) Lacks(s Subject, u Use) []string {
 }
 
 // History returns a sandbox's steps and its hosts' items, each oldest first. Items are read from the given
-// end, until they hold more than most events that wanted accepts.
+// end, until they hold more than most events that wanted accepts. Each line of a run's egress log is in only one
+// of them, with its latest figures.
 func (r *Reader) History(s Subject, backward bool, most int, wanted func(hostrpc.Event) bool) (steps []Step, items []Item) {
 	var hits []hit
 	for segment := range r.since(s) {
@@ -150,13 +151,29 @@ func (r *Reader) History(s Subject, backward bool, most int, wanted func(hostrpc
 	if backward {
 		slices.Reverse(hits)
 	}
+	type lineOfRun struct {
+		epoch uint64
+		line  hostrpc.EgressLine
+	}
+	lines := map[lineOfRun]*hostrpc.EgressLine{}
 	for _, h := range hits {
 		e := r.load(h)
 		if e.Activity == nil || e.Activity.Sandbox != s.ID {
 			continue
 		}
 		item := Item{e.Activity.Activity, time.UnixMilli(e.At)}
-		item.Events = slices.DeleteFunc(item.Events, func(e hostrpc.Event) bool { return most < 0 || !wanted(e) })
+		// The copies let go of the room of what is left out, which for a week of one sandbox can be gigabytes.
+		item.Events = slices.Clone(slices.DeleteFunc(item.Events, func(e hostrpc.Event) bool { return most < 0 || !wanted(e) }))
+		item.Egress = slices.Clone(slices.DeleteFunc(item.Egress, func(l hostrpc.EgressLine) bool {
+			kept := lines[lineOfRun{item.Epoch, l.Subject()}]
+			if kept != nil && !backward {
+				*kept = l
+			}
+			return kept != nil
+		}))
+		for i, l := range item.Egress {
+			lines[lineOfRun{item.Epoch, l.Subject()}] = &item.Egress[i]
+		}
 		// A line of the egress log has its latest figures in a later item, so going forward reads on for those.
 		if items, most = append(items, item), most-len(item.Events); most < 0 && backward {
 			break

@@ -63,6 +63,16 @@ func (s *seconds) Set(text string) error {
 
 func (s *seconds) duration() time.Duration { return time.Duration(*s) * time.Second }
 
+// age is a duration that needs its unit, since a delete that read 7 days as 7 seconds would take nearly everything.
+type age struct{ *seconds }
+
+func (a age) Set(text string) error {
+	if _, err := strconv.Atoi(text); err == nil {
+		return errors.New("want a duration with its unit, such as 90s, 2h or 7d")
+	}
+	return a.seconds.Set(text)
+}
+
 // defaultTimeout is the time until a sandbox's deadline.
 const defaultTimeout seconds = 300
 

@@ -27,7 +27,7 @@ type selector struct {
 func newSelector(flags *pflag.FlagSet, plural string) *selector {
 	s := &selector{metadata: wantedPairs{pairs{}}}
 	flags.Var(s.metadata, "metadata", "only "+plural+" with this label (repeatable)")
-	flags.Var(&s.olderThan, "older-than", "only "+plural+" that were created at least this long ago, such as 2h or 7d")
+	flags.Var(age{&s.olderThan}, "older-than", "only "+plural+" that were created at least this long ago, such as 2h or 7d")
 	if plural == "snapshots" {
 		flags.StringVar(&s.sandbox, "sandbox", "", "only snapshots of the sandbox with this `ID`")
 	} else {

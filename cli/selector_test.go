@@ -37,6 +37,7 @@ func TestAMistakenSelectorMakesNoCall(t *testing.T) {
 			"--metadata --yes":                    "KEY=VALUE",
 			"--yes --metadata a=1 --metadata a=2": "both values",
 			"--yes --older-than=":                 "a second or more",
+			"--yes --older-than 7":                "with its unit",
 			"--yes --older-than d":                "a second or more",
 			"--yes --older-than 0d":               "a second or more",
 			"--yes --older-than -1h":              "a second or more",

@@ -274,9 +274,16 @@ func TestRulesThatNeedTheProxyStayOffAHostWithoutIt(t *testing.T) {
 	must(c.UpdatePool(c.ctx, pool.ID, pool.Spec))
 	must(c.SetEgress(c.ctx, old.ID, client.Egress{DenyOut: []string{"192.0.2.1"}}))
 	c.wantEgress("one that runs already", old, hostrpc.Egress{Deny: []string{"192.0.2.1"}, Within: &hostrpc.Egress{Allow: pool.Spec.AllowOut, Deny: pool.Spec.DenyOut}})
+	c.host.Mute(true) // or an update that a report has started could follow the call below
 	pool.Spec.Proxy = needy[1].Proxy
 	must(c.UpdatePool(c.ctx, pool.ID, pool.Spec))
 	c.wantEgress("once its pool demands a proxy", old, hostrpc.Egress{Deny: []string{"0.0.0.0/0"}})
+	must(c.SetEgress(c.ctx, old.ID, client.Egress{}))
+	c.host.GainEgressProxy()
+	c.host.Mute(false)
+	eventually(t, "it gets its pool's rules once its host has the proxy", func() bool {
+		return slices.ContainsFunc(c.host.Guests(), func(g simhost.Guest) bool { return g.Sandbox == old.ID && g.Egress.Forwarding != nil })
+	})
 }
 
 func TestBadSecretsAndRulesAreRefusedWithoutRepeatingValues(t *testing.T) {

@@ -118,3 +118,10 @@ func (h *Host) UpgradeAndKeep(cpu string) {
 	defer h.mu.Unlock()
 	h.otherClasses, h.cfg.CPU = append(h.otherClasses, h.class()), cpu
 }
+
+// GainEgressProxy upgrades a host that had NoEgressProxy. Its VMs run on.
+func (h *Host) GainEgressProxy() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.cfg.NoEgressProxy = false
+}

@@ -57,7 +57,12 @@ func (o *Owner) SetTimeout(ctx context.Context, team, id string, timeout time.Du
 func (o *Owner) SetEgress(ctx context.Context, team, id string, egress state.Egress) (state.Sandbox, error) {
 	return o.operate(ctx, team, id, func(sb state.Sandbox) (err error) {
 		if sb.Egress = egress; sb.HasVM() {
-			defer func() { o.vms.SetUnsynced(id, err != nil) }()
+			// Success leaves an unsynced VM so, since its host may still be unable to enforce its pool's rules or limits.
+			defer func() {
+				if err != nil {
+					o.vms.SetUnsynced(id, true)
+				}
+			}()
 			if err := o.vms.Update(sb); err != nil {
 				return term.HostError("change the sandbox's network", sb.Host, err)
 			}

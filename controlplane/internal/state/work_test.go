@@ -48,7 +48,7 @@ func TestAForksEntryHoldsItsSettingsOnce(t *testing.T) {
 	var children []Sandbox
 	for i := range 100 {
 		child := sandbox(fmt.Sprint(i), Running)
-		child.Env, child.AccessToken, child.Lineage = env, child.ID, Lineage{{Template: "t"}}
+		child.Env, child.AccessToken, child.Lineage, child.ForkOf = env, child.ID, Lineage{{Template: "t"}}, "parent"
 		children = append(children, child)
 	}
 	entry := ensure.Value(Encode(AddForks("parent", children)))

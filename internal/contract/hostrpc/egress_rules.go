@@ -123,7 +123,7 @@ func (f *Forwarding) SecretNames() (names []string) {
 	return names
 }
 
-// ProxySelector, as a key of a selector, asks for a host that has the egress proxy. No label can have this name.
+// ProxySelector is the key of a selector that asks for a host that has the egress proxy. No label can have this name.
 const ProxySelector = "an egress proxy"
 
 // Suits reports whether the host has all that the selector asks for.

@@ -44,9 +44,9 @@ func TestANameLeadsOnlyToItsOwnPublicAddress(t *testing.T) {
 	wantPrefix(t, fetch(g.client(elsewhereIP, false), "https://"+allowed), "200")
 	g.want(&g.dialed, sharedIP+":443")
 
-	g.address = privateIP
+	g.moveNamesTo(privateIP)
 	wantPrefix(t, fetch(g.client(sharedIP, false), "https://"+allowed), "failed")
-	g.address = sharedIP
+	g.moveNamesTo(sharedIP)
 	e := only(allowed)
 	e.Within = &hostrpc.Egress{Deny: []string{sharedIP}}
 	g.SetRules(rulesOf(e))

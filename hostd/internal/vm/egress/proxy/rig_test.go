@@ -84,6 +84,12 @@ func (w *world) listen(port uint16) net.Listener {
 	return l
 }
 
+func (w *world) moveNamesTo(address string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.address = address
+}
+
 func (w *world) setSecret(name, value string, domains ...string) {
 	w.keys.SetSecret(hostrpc.Secret{
 		SecretRef: hostrpc.SecretRef{Team: "team", Name: name}, Revision: value, Value: value,

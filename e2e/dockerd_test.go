@@ -47,7 +47,10 @@ func pauseThenResume(t *testing.T, d *harness.Dev, sb *harness.Sandbox, diskOnly
 	t.Helper()
 	_, err := d.Client.Pause(harness.Context(t), sb.ID, client.PauseRequest{Quick: true, DiskOnly: diskOnly})
 	must(t, err)
-	_, err = d.Client.Resume(harness.Context(t), sb.ID, client.ResumeRequest{TimeoutSeconds: 3600})
+	// After a pause of the disk alone, the resume boots systemd and dockerd, which takes an emulator minutes.
+	ctx, cancel := context.WithTimeout(t.Context(), harness.Scale(10*time.Minute))
+	defer cancel()
+	_, err = d.Client.Resume(ctx, sb.ID, client.ResumeRequest{TimeoutSeconds: 3600})
 	must(t, err)
 }
 

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"reflect"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -233,69 +232,6 @@ func (m *Manager) withRunning(id hostrpc.VM, f func(*instance, *microvm.VM) erro
 	}
 	defer m.thawForOperation(in, vm)()
 	return f(in, vm)
-}
-
-// Update implements hostrpc.Update.
-func (m *Manager) Update(ctx context.Context, req hostrpc.UpdateRequest) error {
-	return m.withRunning(req.VM, func(in *instance, vm *microvm.VM) (err error) {
-		in.digest.Store(0)
-		defer func() {
-			if err == nil && !req.Closed {
-				in.digest.Store(req.Digest())
-			}
-		}()
-		if err := m.setLeaseAndClosed(in, vm, req); err != nil || req.Closed {
-			return err
-		}
-		if err := m.setEgress(in, vm, req.Egress); err != nil {
-			return err
-		}
-		if err := m.setRateLimits(ctx, in, vm, req.RateLimits); err != nil {
-			return err
-		}
-		in.touch()
-		env := guestEnv(req.VM, req.Settings)
-		if changed, err := vm.Trust(context.WithoutCancel(ctx), req.Egress, env); err != nil {
-			return err
-		} else if changed {
-			in.env = nil
-		}
-		if !maps.Equal(env, in.env) {
-			in.env = nil // unknown if the call fails
-			if err := vm.Configure(context.WithoutCancel(ctx), env); err != nil {
-				return err
-			}
-			in.env = env
-		}
-		if req.Entrypoint {
-			return vm.RunEntrypoint(context.WithoutCancel(ctx))
-		}
-		return nil
-	})
-}
-
-// setEgress applies and records egress rules. Rules that need the proxy are recorded before they are applied, and others
-// after, so that after a crash the next hostd never answers lookups that the proxy should judge.
-func (m *Manager) setEgress(in *instance, vm *microvm.VM, e hostrpc.Egress) error {
-	next := in.record
-	next.Egress = recordedEgress(e)
-	save := func() (err error) {
-		if !reflect.DeepEqual(next.Egress, in.record.Egress) {
-			if err = m.records.put(next); err == nil {
-				in.record = next
-			}
-		}
-		return err
-	}
-	if next.Egress != nil {
-		if err := save(); err != nil {
-			return err
-		}
-	}
-	if err := vm.SetEgress(e); err != nil {
-		return err
-	}
-	return save()
 }
 
 // Capture implements hostrpc.Capture.

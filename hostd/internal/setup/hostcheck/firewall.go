@@ -7,17 +7,25 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
+
+	"github.com/warren-vm/warren/hostd/internal/vm/network"
 )
 
-func checkNftables() Result {
-	_, err := new(nftables.Conn).ListTables()
+func checkNftables() Result { return judgeNftables(network.TryRules()) }
+
+func judgeNftables(err error) Result {
 	switch {
+	case err == nil:
+		return Result{"nftables", OK, "the kernel takes Warren's rules", ""}
 	case errors.Is(err, os.ErrPermission):
-		return Result{"nftables", Warn, "not allowed to read the firewall", "use sudo; in a container, add the capability NET_ADMIN"}
-	case err != nil:
-		return Result{"nftables", Fail, err.Error(), "sudo modprobe nf_tables"}
+		return Result{"nftables", Warn, "not allowed to try the rules", "use sudo; in a container, add the capabilities NET_ADMIN and SYS_ADMIN"}
 	}
-	return Result{"nftables", OK, "the kernel answers", ""}
+	// The kernel answers once for each rule that depends on the one that it refused.
+	detail, _, _ := strings.Cut(err.Error(), "\n")
+	if errors.Is(err, network.ErrNoRedirect) {
+		return Result{"nftables", Warn, detail + "; sandboxes with rules on domains, header rules or a SOCKS5 proxy cannot start", "sudo modprobe " + network.ProxyModule}
+	}
+	return Result{"nftables", Fail, detail, "sudo modprobe -a " + network.Modules}
 }
 
 // checkForwarding finds other programs' chains that drop forwarded packets by default, as Docker's

@@ -1,4 +1,5 @@
-// Package hostcheck says what a host can run, and how to mend what it cannot. Apart from TryStore, it only reads.
+// Package hostcheck says what a host can run, and how to mend what it cannot. Apart from TryStore, it leaves nothing behind
+// but the modules that the kernel has loaded for it.
 package hostcheck
 
 import (

@@ -1,6 +1,7 @@
 package hostcheck
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -9,6 +10,8 @@ import (
 
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
+
+	"github.com/warren-vm/warren/hostd/internal/vm/network"
 )
 
 func write(t *testing.T, path, content string) {
@@ -175,7 +178,20 @@ func TestAnotherFirewallsDropPolicyIsReported(t *testing.T) {
 		return judgeForwarding(chains, false)
 	}
 	expect(t, checkNftables(), OK, "")
+	if tables, err := conn.ListTables(); err != nil || len(tables) > 0 {
+		t.Errorf("the check left the tables %v (%v)", tables, err)
+	}
 	expect(t, drop(nftables.TableFamilyIPv4, nftables.ChainHookInput, "INPUT"), OK, "")
 	expect(t, drop(nftables.TableFamilyIPv4, nftables.ChainHookForward, "FORWARD"), Warn, "chain FORWARD of table filter")
 	expect(t, judgeForwarding(nil, true), Warn, "legacy")
+}
+
+func TestAKernelThatRefusesARuleIsReportedWithItsModules(t *testing.T) {
+	noRedirect, noRules := judgeNftables(fmt.Errorf("%w: %w", network.ErrNoRedirect, unix.ENOENT)), judgeNftables(unix.ENOENT)
+	expect(t, noRedirect, Warn, "rules on domains")
+	expect(t, noRules, Fail, "")
+	expect(t, judgeNftables(unix.EPERM), Warn, "not allowed")
+	if noRedirect.Fix != "sudo modprobe nft_redir" || !strings.Contains(noRules.Fix, "nft_connlimit") {
+		t.Errorf("the fixes are %q and %q", noRedirect.Fix, noRules.Fix)
+	}
 }

@@ -88,11 +88,13 @@ func (n *Namespace) enforce(denied policy.Spans, r route) (err error) {
 	case n.route == nil || *n.route != r:
 		err = n.inside(func() error {
 			return n.change(func(b *batch) {
-				b.conn.FlushTable(b.table) // its rules, and no set
 				b.replaceSet(deniedSet, denied)
-				n.host.addNamespaceChains(b, r)
+				n.host.replaceNamespaceChains(b, r)
 			})
 		})
+		if r.proxied && errors.Is(err, os.ErrNotExist) { // the kernel's word for an expression that it does not know
+			err = fmt.Errorf("%w; `warren doctor` says whether the host's kernel lacks %s", err, ProxyModule)
+		}
 	case !n.deniedKnown || !slices.Equal(denied, n.denied):
 		err = n.inside(func() error { return n.replaceSet(deniedSet, denied) })
 	}

@@ -102,6 +102,12 @@ func (h *Host) installNamespaceRules() error {
 	return nil
 }
 
+// replaceNamespaceChains changes a namespace's rules, and leaves its sets as they are.
+func (h *Host) replaceNamespaceChains(b *batch, r route) {
+	b.conn.FlushTable(b.table)
+	h.addNamespaceChains(b, r)
+}
+
 // addNamespaceChains fills a namespace's table, which has no rules yet.
 func (h *Host) addNamespaceChains(b *batch, r route) {
 	const tcp, udp, https = unix.IPPROTO_TCP, unix.IPPROTO_UDP, 443

@@ -29,14 +29,16 @@ import (
 	"github.com/warren-vm/warren/testkit/testsize"
 )
 
-// The three names share an address. Requests to keyedName get the secret, plainName is only allowed, and closedName is not.
+// The names share an address. Requests to keyedName get the secret, checkedName has an empty rule, plainName is only allowed,
+// and closedName is not.
 const (
-	keyedName  = "api." + testnet.WebName
-	plainName  = "cdn." + testnet.WebName
-	closedName = "answers." + testnet.WebName
+	keyedName   = "api." + testnet.WebName
+	checkedName = "mirror." + testnet.WebName
+	plainName   = "cdn." + testnet.WebName
+	closedName  = "answers." + testnet.WebName
 )
 
-// site is the server of all three names, over HTTP and HTTPS.
+// site is the server of all the names, over HTTP and HTTPS.
 type site struct {
 	// A request for /wait says that it waits, and returns once it is told to. The body of one for /report goes to reports.
 	waiting, proceed chan struct{}
@@ -105,16 +107,17 @@ func receive[T any](t *testing.T, what string, c <-chan T) (v T) {
 	return v
 }
 
-// tryNames prints the status of six requests, with 000 for one that got no reply. curl looks up no name, like a program
+// tryNames prints the status of eight requests, with 000 for one that got no reply. curl looks up no name, like a program
 // that has kept an address.
-var tryNames = strings.NewReplacer("KEYED", keyedName, "PLAIN", plainName, "CLOSED", closedName, "ADDRESS", testnet.OtherWebIP).Replace(
+var tryNames = strings.NewReplacer("KEYED", keyedName, "CHECKED", checkedName, "PLAIN", plainName, "CLOSED", closedName, "ADDRESS", testnet.OtherWebIP).Replace(
 	`try() { curl -s -o /dev/null -w '%{http_code} ' --connect-to ::ADDRESS: "$@" || true; }
 	try https://KEYED/names https://CLOSED/names -o /dev/null http://PLAIN:8080/names -o /dev/null http://CLOSED:8080/names -o /dev/null
-	try -H 'Host: CLOSED' https://KEYED/names http://PLAIN:8080/names -o /dev/null`)
+	try -H 'Host: CLOSED' https://KEYED/names http://PLAIN:8080/names -o /dev/null https://CHECKED/names -o /dev/null
+	try https://CHECKED/names`)
 
 func (s *site) wantNames(t *testing.T, when, printed, key string) {
 	t.Helper()
-	wantEqual(t, when, strings.TrimSpace(printed), "200 000 200 000 421 000")
+	wantEqual(t, when, strings.TrimSpace(printed), "200 000 200 000 421 000 421 200")
 	wantEqual(t, when+", the key", s.take(keyedName, "names"), key)
 	wantEqual(t, when+", the other name", s.take(closedName, "names"), "no request")
 }
@@ -127,8 +130,8 @@ func TestSecretsStayOutsideTheGuestAndNamesAreEnforced(t *testing.T) {
 	s := startSite(t, certificate)
 	value, nextValue := "sk-"+rand.Text(), "sk-"+rand.Text()
 	rules := client.Egress{
-		NoInternet: true, AllowOut: []string{keyedName, plainName},
-		Headers: map[string]map[string]string{keyedName: {"Authorization": "Bearer ${e2b.secrets.key}"}},
+		NoInternet: true, AllowOut: []string{keyedName, checkedName, plainName},
+		Headers: map[string]map[string]string{keyedName: {"Authorization": "Bearer ${e2b.secrets.key}"}, checkedName: {}},
 	}
 
 	d := harness.Start(t, harness.Options{Bin: harness.ReleaseBin(t, harness.FirstRelease), Env: []string{"SSL_CERT_FILE=" + roots}})

@@ -197,6 +197,26 @@ func TestADomainOpensNoPrivateAddressAndNoOtherProtocol(t *testing.T) {
 		"denied udp "+webEcho, "denied tcp "+testnet.PrivateIPs[0], "allowed udp "+otherEcho+", 32 bytes sent, 32 received")
 }
 
+func TestQUICReachesNoNameThatTheProxyMustJudge(t *testing.T) {
+	g := startGuest(t, startHostd(t, t.TempDir()).Host)
+	quic := at(testnet.WebIP, 443)
+	var server net.PacketConn
+	ensure.NoError(t, testnet.Internet().Do(func() (err error) { server, err = net.ListenPacket("udp4", quic); return err }))
+	defer server.Close()
+	go func() {
+		buf := make([]byte, 512)
+		for n, peer, err := server.ReadFrom(buf); err == nil; n, peer, err = server.ReadFrom(buf) {
+			_, _ = server.WriteTo(buf[:n], peer)
+		}
+	}()
+	g.wantOpen(t, "udp", quic)
+	ensure.NoError(t, g.sandbox.SetEgress(only(testnet.WebName)))
+	g.wantRefused(t, "udp", quic)
+	ensure.NoError(t, g.sandbox.SetEgress(hostrpc.Egress{Forwarding: &hostrpc.Forwarding{Rules: []hostrpc.HeaderRules{{testnet.WebName: {}}}}}))
+	g.wantRefused(t, "udp", quic)
+	g.wantOpen(t, "udp", webEcho)
+}
+
 func TestUnderASOCKSProxyTheKernelForwardsOnlyLookups(t *testing.T) {
 	g := startGuest(t, startHostd(t, t.TempDir()).Host)
 	before, err := g.dial(t.Context(), "tcp", webEcho)

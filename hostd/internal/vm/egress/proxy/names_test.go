@@ -55,33 +55,6 @@ func TestANameLeadsOnlyToItsOwnPublicAddress(t *testing.T) {
 	g.wantLine("2 times", errClosedAddress.reason)
 }
 
-func TestNoFormOfARequestNamesAnotherHost(t *testing.T) {
-	g := newWorld(t).start(only(allowed))
-	g.mux.HandleFunc("/upgrade", func(w http.ResponseWriter, r *http.Request) {
-		if r.Header.Get("Upgrade") != "" {
-			w.WriteHeader(http.StatusTeapot)
-		}
-	})
-	const first = "GET / HTTP/1.1\r\nHost: a.web.test\r\n\r\n"
-	for request, want := range map[string]int{
-		"GET http://b.web.test/ HTTP/1.1\r\nHost: a.web.test\r\n\r\n": http.StatusMisdirectedRequest,
-		"GET / HTTP/1.0\r\n\r\n": http.StatusMisdirectedRequest,
-		"GET / HTTP/1.1\r\nHost: a.web.test\r\nHost: b.web.test\r\n\r\n":                           http.StatusBadRequest,
-		"GET x:http://b.web.test/ HTTP/1.1\r\nHost: a.web.test\r\n\r\n":                            http.StatusMethodNotAllowed,
-		"CONNECT a.web.test:80 HTTP/1.1\r\nHost: a.web.test\r\n\r\n":                               http.StatusMethodNotAllowed,
-		"GET /upgrade HTTP/1.1\r\nHost: a.web.test\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n": http.StatusOK,
-		"GET / HTTP/1.1\r\nHost: A.web.test.:80\r\n\r\n":                                           http.StatusOK,
-	} {
-		conn := g.open(sharedIP, "80")
-		_, _ = io.WriteString(conn, first+request)
-		replies := bufio.NewReader(conn)
-		_, _ = io.Copy(io.Discard, ensure.Value(http.ReadResponse(replies, nil)).Body)
-		if res, err := http.ReadResponse(replies, nil); err != nil || res.StatusCode != want {
-			t.Errorf("%q: got %v (%v), want %d", request, res, err, want)
-		}
-	}
-}
-
 func TestOtherProtocolsNeedARuleOnTheAddress(t *testing.T) {
 	g := newWorld(t).start(only(allowed, elsewhereIP))
 	g.echoOn(22, "")

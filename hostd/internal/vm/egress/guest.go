@@ -78,7 +78,7 @@ func (g *guest) apply(spec Spec, home *os.File, keys *proxy.Keyring) error {
 	}
 	g.resolvers = resolvers
 	err = netns.Visit(g.ns, home, func() error {
-		lc := net.ListenConfig{KeepAlive: -1} // probes would wake an idle guest, and give up on a frozen one
+		lc := net.ListenConfig{Control: withoutPacing, KeepAlive: -1} // probes would wake an idle guest, and give up on a frozen one
 		lc.SetMultipathTCP(false)
 		l, err := lc.Listen(context.Background(), "tcp4", net.JoinHostPort(agentapi.GatewayIP, strconv.Itoa(Port)))
 		if err != nil {
@@ -108,6 +108,12 @@ func (g *guest) stop() {
 func (g *guest) close() {
 	g.stop()
 	_ = g.ns.Close()
+}
+
+// withoutPacing gives a listener's connections the congestion control that every kernel has. The host's may be BBR, which
+// spaces packets with a timer, and the link to a guest has no queue that this would spare.
+func withoutPacing(_, _ string, raw syscall.RawConn) error {
+	return raw.Control(func(fd uintptr) { _ = unix.SetsockoptString(int(fd), unix.IPPROTO_TCP, unix.TCP_CONGESTION, "reno") })
 }
 
 // destination returns the address that a connection had before the kernel redirected it.

@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/filelock"
@@ -20,6 +22,10 @@ import (
 
 // inheritedVariables choose the roots that servers' certificates must lead to. The process gets no other variable.
 var inheritedVariables = []string{"SSL_CERT_FILE", "SSL_CERT_DIR"}
+
+// timerSlack is how late the kernel may end the process's sleeps. With the default, the Go runtime's monitor wakes every 70 µs
+// during a transfer, and takes the core from it.
+const timerSlack = time.Millisecond
 
 // launch starts the process in a session of its own, and returns once it listens.
 func (c *Client) launch() error {
@@ -43,6 +49,7 @@ func (c *Client) launch() error {
 		}
 	}
 	err = nsexec.Do(func() error {
+		_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(timerSlack.Nanoseconds()), 0, 0, 0) // the process inherits it from this thread
 		if c.cfg.Enter != nil {
 			done, err := c.cfg.Enter(cmd.SysProcAttr)
 			if err != nil {

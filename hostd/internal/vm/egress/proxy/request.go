@@ -17,8 +17,8 @@ import (
 // connection that it then makes is judged like any other.
 type forwarder struct {
 	*session
-	transport *http.Transport
-	scheme    string
+	upstream *upstream
+	scheme   string
 }
 
 // refusedMethods would open a tunnel to another name, or have the server repeat the request's headers.
@@ -94,7 +94,7 @@ func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
 		r.Header.Del("Upgrade") // after h2c, say, the guest could name any host
 	}
-	reply := &maskingWriter{ResponseWriter: w}
+	reply, buffers := &maskingWriter{ResponseWriter: w}, &bodyBuffers{}
 	defer reply.stop()
 	(&httputil.ReverseProxy{
 		Rewrite: func(p *httputil.ProxyRequest) {
@@ -119,7 +119,7 @@ func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 			if err := body.Attach(out); err != nil {
 				return nil, err
 			}
-			return f.transport.RoundTrip(out)
+			return f.upstream.roundTrip(out)
 		}),
 		ModifyResponse: func(res *http.Response) error {
 			if res.StatusCode != http.StatusSwitchingProtocols {
@@ -132,6 +132,7 @@ func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 				res.Header.Del("Content-Length") // HTTP/1 has trailers only after chunks
 			}
 			reply.expect(res)
+			buffers.length = res.ContentLength
 			return nil
 		},
 		ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) {
@@ -142,7 +143,7 @@ func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 			f.refuse(w, err)
 		},
 		FlushInterval: -1,
-		BufferPool:    relay.Buffers{},
+		BufferPool:    buffers,
 		ErrorLog:      silent,
 	}).ServeHTTP(reply, r)
 	reply.finish()

@@ -7,17 +7,8 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"time"
 
 	"github.com/warren-vm/warren/hostd/internal/vm/egress/connlog"
-)
-
-const (
-	// spareLifetime is how long the connection that proved the server reachable waits for a first request.
-	spareLifetime = 5 * time.Second
-	// windowBytes bounds what the proxy holds of one HTTP/2 reply that the guest does not read.
-	windowBytes = 1 << 20
-	idleTimeout = 90 * time.Second
 )
 
 // silent is the log of net/http, whose messages quote what peers sent.
@@ -33,7 +24,8 @@ func (s *session) openTLS(hello []byte, server net.Conn) error {
 	if err != nil {
 		return err
 	}
-	conn := tls.Server(s.counted(hello), &tls.Config{
+	plain := s.counted(hello)
+	conn := tls.Server(plain, &tls.Config{
 		Certificates: []tls.Certificate{certificate}, NextProtos: []string{"h2", "http/1.1"}, SessionTicketsDisabled: true,
 		DynamicRecordSizingDisabled: true, // the link to the guest loses nothing
 	})
@@ -43,65 +35,23 @@ func (s *session) openTLS(hello []byte, server net.Conn) error {
 		s.noteFailure(errHandshake)
 		return nil
 	}
-	s.serveHTTP(conn, server, "https")
+	s.serveHTTP(withManyRecords(conn, plain), server, "https")
 	return nil
 }
 
 // serveHTTP passes the requests of conn on, over server and further connections like it.
 func (s *session) serveHTTP(conn, server net.Conn, scheme string) {
-	spare := make(chan net.Conn, 1)
-	spare <- server
-	defer time.AfterFunc(spareLifetime, func() {
-		select {
-		case unused := <-spare: // the server may soon give up on it
-			_ = unused.Close()
-		default:
-		}
-	}).Stop()
-	transport := &http.Transport{
-		DialContext: func(context.Context, string, string) (net.Conn, error) {
-			select {
-			case conn := <-spare:
-				return conn, nil
-			default:
-			}
-			conn, err := s.dial(s.ctx)
-			if err != nil {
-				return nil, err
-			}
-			return boundConn{conn, context.AfterFunc(s.ctx, func() { _ = conn.Close() })}, nil
-		},
-		TLSClientConfig:        &tls.Config{ServerName: s.name, RootCAs: s.guest.cfg.Roots},
-		TLSHandshakeTimeout:    dialTimeout,
-		ForceAttemptHTTP2:      true,
-		HTTP2:                  &http.HTTP2Config{MaxReceiveBufferPerStream: windowBytes},
-		DisableCompression:     true,
-		IdleConnTimeout:        idleTimeout,
-		MaxConnsPerHost:        maxRequests,
-		MaxResponseHeaderBytes: 4 * maxHeadBytes,
-		ExpectContinueTimeout:  time.Second,
-	}
-	defer transport.CloseIdleConnections()
+	up := newUpstream(s, server)
+	defer up.close()
 	only := &oneConn{ctx: s.ctx, conn: conn, addr: conn.LocalAddr()}
 	_ = (&http.Server{
-		Handler:                      &forwarder{session: s, transport: transport, scheme: scheme},
+		Handler:                      &forwarder{session: s, upstream: up, scheme: scheme},
 		BaseContext:                  func(net.Listener) context.Context { return s.ctx },
 		MaxHeaderBytes:               maxHeadBytes,
 		HTTP2:                        &http.HTTP2Config{MaxReadFrameSize: maxHeadBytes},
 		DisableGeneralOptionsHandler: true,
 		ErrorLog:                     silent,
 	}).Serve(only)
-}
-
-// boundConn is a connection to the server that ends with its session at the latest.
-type boundConn struct {
-	net.Conn
-	unbind func() bool
-}
-
-func (c boundConn) Close() error {
-	c.unbind()
-	return c.Conn.Close()
 }
 
 // oneConn is a listener that gives one connection, and closes when ctx ends.
@@ -131,8 +81,8 @@ type countedConn struct {
 	line    *connlog.Line
 }
 
-func (s *session) counted(unread []byte) net.Conn {
-	return &countedConn{Conn: s.conn, session: s, unread: unread, line: s.note()}
+func (s *session) counted(unread []byte) *socket {
+	return &socket{Conn: &countedConn{Conn: s.conn, session: s, unread: unread, line: s.note()}, wakeups: newWakeups(s.conn)}
 }
 
 func (c *countedConn) Read(p []byte) (n int, err error) {

@@ -19,7 +19,7 @@ func (s *session) tunnel(server net.Conn, fromGuest, fromServer []byte) {
 			err = pump(dst, src, count)
 		}
 		if err == nil {
-			err = dst.(interface{ CloseWrite() error }).CloseWrite()
+			err = closeWrite(dst)
 		}
 		if err != nil {
 			abort(server)
@@ -35,23 +35,23 @@ func (s *session) tunnel(server net.Conn, fromGuest, fromServer []byte) {
 	<-done
 }
 
+// closeWrite is for the connections of this package, which all have the method.
+func closeWrite(conn net.Conn) error { return conn.(interface{ CloseWrite() error }).CloseWrite() }
+
 // pump copies until src ends. Between plain sockets it moves only what has arrived, so that the kernel does the
 // copying, an idle connection holds no pipe, and the count is never behind.
 func pump(dst, src net.Conn, count *atomic.Int64) error {
-	from, plainSource := src.(*net.TCPConn)
-	if _, plain := dst.(*net.TCPConn); !plain || !plainSource {
+	from := newWakeups(src)
+	if _, plain := dst.(*net.TCPConn); !plain || from == nil {
 		_, err := io.Copy(countingWriter{dst, count}, src)
 		return err
 	}
-	raw, err := from.SyscallConn()
-	if err != nil {
-		return err
-	}
 	for {
-		size, err := awaitBytes(raw)
+		size, err := awaitBytes(from.raw)
 		if err != nil || size == 0 {
 			return err
 		}
+		from.count(size)
 		moved, err := io.CopyN(dst, src, int64(size))
 		if count.Add(moved); err != nil {
 			return err

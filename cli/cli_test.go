@@ -82,6 +82,11 @@ func TestCommandsMakeTheirCalls(t *testing.T) {
 			sandbox, "s1\n",
 		},
 		{
+			"start --check-host a.test --check-host b.test --header b.test=K:v",
+			`POST sandboxes {"template":"base","timeout_seconds":300,"egress":{"headers":{"a.test":{},"b.test":{"K":"v"}}}}`,
+			sandbox, "s1\n",
+		},
+		{
 			"start --deny-out 192.0.2.0/24 --deny-out= --private-traffic -o json",
 			`POST sandboxes {"template":"base","timeout_seconds":300,"egress":{"deny_out":["192.0.2.0/24",""]},"private_traffic":true}`,
 			`{"traffic_token":"t1"}`, `"traffic_token": "t1"`,

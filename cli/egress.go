@@ -17,7 +17,7 @@ import (
 // egressFlags are a sandbox's outbound rules on a command line.
 type egressFlags struct {
 	rules                client.Egress
-	headers              []string
+	headers, checked     []string
 	proxy                client.EgressProxy
 	passwordFile, caFile string
 }
@@ -29,6 +29,7 @@ func (e *egressFlags) add(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&e.rules.DNSServers, "dns-server", nil, "let a sandbox with allowed domains reach the DNS server at this IPv4 `address` (repeatable)")
 	flags.BoolVar(&e.rules.NoInternet, "no-internet", false, "block everything that --allow-out does not name")
 	flags.StringArrayVar(&e.headers, "header", nil, "set a header on HTTPS requests to a domain, as `DOMAIN=NAME:VALUE`, where ${e2b.secrets.SECRET} stands for a secret (repeatable)")
+	flags.StringArrayVar(&e.checked, "check-host", nil, "open the TLS of a `domain` and refuse its requests for other hosts, as --header does too (repeatable)")
 	flags.StringVar(&e.proxy.Address, "proxy", "", "send all outbound TCP through the SOCKS5 proxy at `HOST:PORT`")
 	flags.StringVar(&e.proxy.Username, "proxy-username", "", "the `name` to log in to the proxy with")
 	flags.StringVar(&e.passwordFile, "proxy-password-file", "", "the `file` that holds the proxy's password, or - for standard input")
@@ -39,14 +40,17 @@ func (e *egressFlags) add(flags *pflag.FlagSet) {
 
 func (e *egressFlags) read(a *app) (_ client.Egress, err error) {
 	rules, proxy := e.rules, e.proxy
+	if len(e.checked)+len(e.headers) > 0 {
+		rules.Headers = map[string]map[string]string{}
+	}
+	for _, domain := range e.checked {
+		rules.Headers[domain] = map[string]string{}
+	}
 	for i, flag := range e.headers {
 		domain, header, _ := strings.Cut(flag, "=")
 		name, value, ok := strings.Cut(header, ":")
 		if _, twice := rules.Headers[domain][name]; !ok || twice { // the flag is not quoted, since it may hold a credential
 			return rules, fmt.Errorf("--header number %d: write it as DOMAIN=NAME:VALUE, once for each domain and name", i+1)
-		}
-		if rules.Headers == nil {
-			rules.Headers = map[string]map[string]string{}
 		}
 		if rules.Headers[domain] == nil {
 			rules.Headers[domain] = map[string]string{}

@@ -18,19 +18,22 @@ import (
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// CaptureFunc captures a running sandbox, as hostrpc.Capture does.
-type CaptureFunc func(context.Context, hostrpc.CaptureRequest) (hostrpc.CaptureSize, error)
+// Sandboxes is the part of sandbox.Manager that a diff needs.
+type Sandboxes interface {
+	Capture(context.Context, hostrpc.CaptureRequest) (hostrpc.CaptureSize, error)
+	StartHelper(context.Context, microvm.Spec) (*microvm.VM, error)
+}
 
 // Differ implements hostrpc.Diff.
 type Differ struct {
-	host    *microvm.Host
-	capture CaptureFunc
-	turns   chan struct{}
+	host      *microvm.Host
+	sandboxes Sandboxes
+	turns     chan struct{}
 }
 
 // New returns a differ that works on up to parallel diffs at once. The others wait.
-func New(host *microvm.Host, capture CaptureFunc, parallel int) *Differ {
-	return &Differ{host: host, capture: capture, turns: make(chan struct{}, parallel)}
+func New(host *microvm.Host, sandboxes Sandboxes, parallel int) *Differ {
+	return &Differ{host: host, sandboxes: sandboxes, turns: make(chan struct{}, parallel)}
 }
 
 // Diff implements hostrpc.Diff.
@@ -41,11 +44,11 @@ func (d *Differ) Diff(ctx context.Context, req hostrpc.DiffRequest) (result host
 	case <-ctx.Done():
 		return result, context.Cause(ctx)
 	}
-	j := &job{host: d.host}
+	j := &job{host: d.host, sandboxes: d.sandboxes}
 	defer j.forgetScratch(ctx)
 	if req.Capture == "" {
 		req.Capture = j.newScratch()
-		if _, err := d.capture(ctx, hostrpc.CaptureRequest{VM: req.VM, Capture: req.Capture, DiskOnly: true}); err != nil {
+		if _, err := d.sandboxes.Capture(ctx, hostrpc.CaptureRequest{VM: req.VM, Capture: req.Capture, DiskOnly: true}); err != nil {
 			return result, err
 		}
 	}

@@ -28,8 +28,9 @@ var (
 
 // job runs the guests of one diff, and owns the captures that it makes on the way.
 type job struct {
-	host    *microvm.Host
-	scratch []string
+	host      *microvm.Host
+	sandboxes Sandboxes
+	scratch   []string
 }
 
 func (j *job) newScratch() string {
@@ -53,7 +54,7 @@ func (j *job) flushed(ctx context.Context, capture string) (microvm.Source, erro
 	// A greeting would move the clock and change the identity, which the copy's programs may answer by writing
 	// files. But only a greeted guest lets go of its volumes, on which the flush could wait.
 	spec := microvm.Spec{Source: source, Egress: noNetwork, Guest: diffGuest, Ungreeted: len(source.Meta.Mounts) == 0}
-	vm, err := j.host.Start(ctx, spec)
+	vm, err := j.sandboxes.StartHelper(ctx, spec)
 	if err != nil {
 		return source, fmt.Errorf("restore a copy of capture %s: %w", capture, err)
 	}
@@ -79,7 +80,7 @@ func (j *job) compare(ctx context.Context, drives storageapi.PairRequest, rootMi
 	} else if err != nil || len(paired.MayDiffer) == 0 && path == "/" {
 		return none, err
 	}
-	vm, err := j.host.Start(ctx, microvm.Spec{Source: source, Boot: true, Egress: noNetwork, Guest: diffGuest})
+	vm, err := j.sandboxes.StartHelper(ctx, microvm.Spec{Source: source, Boot: true, Egress: noNetwork, Guest: diffGuest})
 	if err != nil {
 		return none, fmt.Errorf("boot a guest to compare in: %w", err)
 	}

@@ -36,11 +36,16 @@ func usageCommand(a *app) *cobra.Command {
 		if err != nil {
 			return err
 		}
+		// Each form has these sentences itself, but programs read JSON and CSV.
+		var notes string
 		for _, line := range report.Missing {
-			a.say("%s", line)
+			if a.output == formatCSV || a.output == formatJSON {
+				a.say("%s", line)
+			}
+			notes += "\nIncomplete: " + escape(line)
 		}
 		if a.output == formatCSV {
-			_, err := io.WriteString(a.stdout, usageCSV(report.Items))
+			_, err := io.WriteString(a.stdout, usageCSV(report))
 			return err
 		}
 		rows := [][]any{{strings.ToUpper(strings.TrimPrefix(report.By, "metadata.")), "SANDBOX-HOURS", "CPU-SECONDS", "MEMORY-GIB-HOURS", "STORED"}}
@@ -50,7 +55,7 @@ func usageCommand(a *app) *cobra.Command {
 				strings.ReplaceAll(humanize.IBytes(uint64(u.StoredBytes)), " ", ""),
 			})
 		}
-		return a.result(report, align(rows))
+		return a.result(report, align(rows)+notes)
 	})
 	cmd.Long = cmd.Short + ".\n\nRunning, paused and ended sandboxes count, each for the part that lies inside the window. Memory is what they\n" +
 		"were configured with. Stored bytes are what their pauses and snapshots hold now."
@@ -65,12 +70,19 @@ func usageCommand(a *app) *cobra.Command {
 	return cmd
 }
 
-func usageCSV(items []client.UsageItem) string {
+// usageCSV has what the figures lack in every row, so that no sorting or filtering parts it from them.
+func usageCSV(report client.UsageReport) string {
+	items, missing := report.Items, ""
+	if len(report.Missing) > 0 {
+		if missing = csvText(strings.Join(report.Missing, " ")); len(items) == 0 {
+			items = []client.UsageItem{{}}
+		}
+	}
 	var out strings.Builder
-	out.WriteString("key,sandbox_seconds,cpu_seconds,memory_mb_seconds,stored_bytes\n")
+	out.WriteString("key,sandbox_seconds,cpu_seconds,memory_mb_seconds,stored_bytes,missing\n")
 	number := func(x float64) string { return strconv.FormatFloat(x, 'f', -1, 64) }
 	for _, u := range items {
-		fmt.Fprintf(&out, "%s,%s,%s,%s,%d\n", csvText(u.Key), number(u.SandboxSeconds), number(u.CPUSeconds), number(u.MemoryMBSeconds), u.StoredBytes)
+		fmt.Fprintf(&out, "%s,%s,%s,%s,%d,%s\n", csvText(u.Key), number(u.SandboxSeconds), number(u.CPUSeconds), number(u.MemoryMBSeconds), u.StoredBytes, missing)
 	}
 	return out.String()
 }

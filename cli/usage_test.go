@@ -15,7 +15,7 @@ func TestUsageKeepsUsersTextAsText(t *testing.T) {
 		{"key":" \n@a"},{"key":"a;-b,\"c\""},{"key":"\u001b[2J"},{"key":"'quoted"},{"key":""}]}`)
 	result := warren(t, "", "usage", "--by", "metadata.job", "--output", "csv")
 	rows, err := csv.NewReader(strings.NewReader(result.stdout)).ReadAll()
-	if err != nil || len(rows) != 7 || !slices.Equal(rows[1], []string{"'=SUM(A1)", "7200", "1.5", "3686400000", "2048"}) || !strings.Contains(result.stderr, "did not answer") {
+	if err != nil || len(rows) != 7 || !slices.Equal(rows[1], []string{"'=SUM(A1)", "7200", "1.5", "3686400000", "2048", "A host did not answer."}) || !strings.Contains(result.stderr, "did not answer") {
 		t.Fatalf("got %v from:\n%s%s", err, result.stdout, result.stderr)
 	}
 	for i, want := range []string{"' \n@a", `a;-b,"c"`, `\x1b[2J`, "''quoted", ""} {
@@ -24,13 +24,19 @@ func TestUsageKeepsUsersTextAsText(t *testing.T) {
 		}
 	}
 	table := warren(t, "", "usage").stdout
-	if first := strings.Fields(strings.Split(table, "\n")[1]); !slices.Equal(first, []string{"=SUM(A1)", "2.000", "1.5", "1000.000", "2.0KiB"}) || strings.Contains(table, "\x1b") {
+	if first := strings.Fields(strings.Split(table, "\n")[1]); !slices.Equal(first, []string{"=SUM(A1)", "2.000", "1.5", "1000.000", "2.0KiB"}) || strings.Contains(table, "\x1b") ||
+		!strings.HasSuffix(table, "\nIncomplete: A host did not answer.\n") {
 		t.Errorf("got:\n%s", table)
 	}
 	if got := warren(t, "", "-o", "json", "usage").stdout; !strings.Contains(got, `"memory_mb_seconds": 3686400000`) {
 		t.Errorf("got:\n%s", got)
 	}
 	warren(t, "", "usage", "-o", "xml").wantFailure(t, 2, "table, json or csv")
+
+	answer(t, 200, `{"items":[],"missing":["A gap.","Another."]}`)
+	if got := warren(t, "", "usage", "-o", "csv").stdout; !strings.HasSuffix(got, `,0,0,0,0,"A gap. Another."`+"\n") {
+		t.Errorf("without items, got:\n%s", got)
+	}
 }
 
 func TestLogsSearchesPastEmptyPagesAndSaysWhatItLeftOut(t *testing.T) {

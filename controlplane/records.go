@@ -12,7 +12,7 @@ import (
 )
 
 // exportRecords is served by every node, whether it leads or not, to one that lacks a part of the archive.
-const exportRecords rpc.Method[archive.Range, archive.Piece] = "/node/v1/export-records"
+const exportRecords rpc.Method[archive.Request, archive.Piece] = "/node/v1/export-records"
 
 const (
 	exportTimeout = time.Minute
@@ -44,7 +44,7 @@ func (n *node) keepRecords(ctx context.Context) error {
 func (n *node) archivePeers() (peers []archive.Peer) {
 	for _, m := range n.raft.Members() {
 		if m.ID != n.raft.ID {
-			peers = append(peers, func(ctx context.Context, want archive.Range) (archive.Piece, error) {
+			peers = append(peers, func(ctx context.Context, want archive.Request) (archive.Piece, error) {
 				ctx, cancel := context.WithTimeout(ctx, exportTimeout)
 				defer cancel()
 				return exportRecords.Call(ctx, rpc.Client{HTTP: &http.Client{Transport: n.peers}, Base: "https://" + m.Address}, want)

@@ -53,7 +53,14 @@ func (h *Host) takeActivity(req hostrpc.ActivityRequest) (hostrpc.ActivityReply,
 	}
 	o := &h.outbox
 	o.items = slices.DeleteFunc(o.items, func(item hostrpc.Activity) bool { return item.Seq <= req.Recorded })
-	return hostrpc.ActivityReply{Items: slices.Clone(o.items[:min(len(o.items), mostItems)]), More: len(o.items) > mostItems, Now: time.Now()}, nil
+	reply := hostrpc.ActivityReply{Items: slices.Clone(o.items[:min(len(o.items), mostItems)]), More: len(o.items) > mostItems, Now: time.Now()}
+	reply.Idle = !reply.More
+	for _, v := range h.vms {
+		if reply.Idle = reply.Idle && v.toldEnd; !reply.Idle {
+			break
+		}
+	}
+	return reply, nil
 }
 
 // size is that of a capture of the VM. Each has a page of device state, and shares nothing with the last.

@@ -124,6 +124,9 @@ func (a recordAPI) listRecords(r request) (reply, error) {
 	}
 	if page.NextToken = token; hint.Ended || hint.Cause != "" {
 		page.Missing = append(page.Missing, reader.Missing(time.Time{})...)
+		if query.Has("older_than") {
+			page.Missing = append(page.Missing, reader.Expired(selected.after.CreatedAt)...)
+		}
 	}
 	gathered := r.leader.Records.Gather(r.Context(), found...)
 	reader = a.Archive.Read()

@@ -54,6 +54,8 @@ type Archive struct {
 	// closed holds the segments that take no more entries, in order. The slice is replaced, never edited.
 	closed []*segment
 	active *segment
+	// totals holds what is left of dropped segments, in order. The slice is replaced, never edited.
+	totals []totalsFile
 	// through is the active segment's Through, and view is the state as of the last command.
 	through uint64
 	view    state.View
@@ -82,7 +84,7 @@ func (a *Archive) Open() error {
 	if err := a.load(); err != nil {
 		return fmt.Errorf("open the records in %s: %w", a.cfg.Dir, err)
 	}
-	a.copying = len(a.Read().gaps()) > 0
+	a.copying = len(a.Read().gapsInUsage()) > 0
 	return nil
 }
 
@@ -94,29 +96,37 @@ func (a *Archive) load() error {
 	if err != nil {
 		return err
 	}
+	if err := a.loadTotals(files); err != nil {
+		return err
+	}
 	for _, f := range files {
 		path := filepath.Join(a.cfg.Dir, f.Name())
 		switch suffix := filepath.Ext(path); suffix {
-		case indexSuffix, summarySuffix:
+		case indexSuffix, summarySuffix, totalsSuffix:
 		case logSuffix:
 			path = strings.TrimSuffix(path, suffix)
 			s, err := loadSegment(path)
 			if errors.Is(err, errDamaged) || err == nil && s.After < a.through {
 				a.cfg.Logger.Warn("dropping a damaged file of records", "file", path+suffix)
 				err = (&segment{path: path}).remove()
+			} else if err == nil && slices.ContainsFunc(a.totals, func(f totalsFile) bool { return f.After <= s.After && s.After < f.Through }) {
+				err = s.remove() // a crash has come between writing its totals and dropping it
 			} else if err == nil {
 				a.closed, a.through = append(a.closed, s), s.Through
 			}
 			if err != nil {
 				return err
 			}
-		default: // an index or a summary that a crash left unfinished
+		default: // an index, a summary or totals that a crash left unfinished
 			if err := os.Remove(path); err != nil {
 				return err
 			}
 		}
 	}
 	switch last := len(a.closed) - 1; {
+	case len(a.totals) > 0 && a.totals[len(a.totals)-1].Through > a.through:
+		newest := a.totals[len(a.totals)-1]
+		a.through, a.active = newest.Through, newSegment(a.cfg.Dir, newest.Through, newest.Last)
 	case last < 0:
 		a.active = newSegment(a.cfg.Dir, 0, 0)
 	case a.closed[last].sealed == nil:
@@ -185,6 +195,9 @@ func (a *Archive) Sync(index uint64) {
 		a.cfg.Logger.Error("cannot sync the records of sandboxes", "error", err)
 	}
 }
+
+// LogBytes returns how much of Raft's log the commands that only feed the archive should take, before it is trimmed.
+func (a *Archive) LogBytes() int64 { return min(max(a.cfg.MaxBytes/64, 8<<20), 256<<20) }
 
 var errNoRoom = errors.New("the records have used the room that they may take on the disk")
 

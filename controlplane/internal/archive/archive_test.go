@@ -214,7 +214,7 @@ func TestANodeCopiesWhatASnapshotHasSkipped(t *testing.T) {
 	ensure.Error(t, late.Read().NotFound("sandbox", lives[5].ID), rpc.Unavailable, "still being copied")
 
 	<-late.gapOpened
-	down := func(context.Context, Range) (Piece, error) { return Piece{}, rpc.Unavailable }
+	down := func(context.Context, Request) (Piece, error) { return Piece{}, rpc.Unavailable }
 	ensure.Error(t, late.copyGaps(t.Context(), []Peer{down}), rpc.Unavailable, "")
 	ensure.Error(t, late.Read().NotFound("sandbox", lives[5].ID), rpc.NotFound, "no records of what happened between")
 
@@ -252,7 +252,9 @@ func TestTheArchiveKeepsWithinItsBoundsAndSaysWhatItDropped(t *testing.T) {
 	if _, hasNewest := n.Read().FindSandbox(lives[len(lives)-1].ID); hasOldest || !hasNewest || n.bytesOnDisk() > most || n.bytesOnDisk() < most/2 {
 		t.Errorf("it takes %d bytes; it has the oldest: %v, and the newest: %v", n.bytesOnDisk(), hasOldest, hasNewest)
 	}
-	n.wantMissing("before")
+	if missing := n.Read().Missing(time.Time{}); len(missing) != 1 || !strings.Contains(missing[0], "before") {
+		t.Errorf("a search misses %q", missing)
+	}
 
 	// The bound holds even if nothing tidies.
 	for _, l := range lives {

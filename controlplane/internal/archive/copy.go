@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -23,34 +24,63 @@ type Range struct {
 	Through uint64 `json:"through"`
 }
 
+func (r Range) has(index uint64) bool { return r.After < index && index <= r.Through }
+
+// Request asks for the records of a range, or with Totals only for its usage.
+type Request struct {
+	Range
+	Totals bool `json:"totals,omitempty"`
+}
+
 // Piece is all that the commands of a range have left. Its range is empty if the node has nothing of what was asked.
 type Piece struct {
-	Range
-	Began int64 `json:"began,omitempty"`
-	Last  int64 `json:"last,omitempty"`
-	// Lines are the entries, compressed.
-	Lines []byte `json:"lines,omitempty"`
+	coverage
+	// Data is compressed. It holds the lines of the entries, or the totals.
+	Data []byte `json:"data,omitempty"`
+	// Summary comes with the entries of a whole segment. A node could not make it without the segments before.
+	Summary []byte `json:"summary,omitempty"`
 }
 
 // Peer calls Export on another node.
-type Peer func(context.Context, Range) (Piece, error)
+type Peer func(context.Context, Request) (Piece, error)
 
 // Export returns the newest part of the range that this node has, up to one segment.
-func (a *Archive) Export(_ context.Context, want Range) (Piece, error) {
-	for _, s := range slices.Backward(a.Read().segments) {
-		p := Piece{Range: Range{max(s.After, want.After), min(s.Through, want.Through)}, Began: s.Began, Last: s.Last}
+func (a *Archive) Export(_ context.Context, want Request) (Piece, error) {
+	r := a.Read()
+	for _, s := range slices.Backward(r.segments) {
+		p := Piece{coverage: coverage{Range{max(s.After, want.After), min(s.Through, want.Through)}, s.Began, s.Last}}
 		if p.After >= p.Through {
 			continue
 		}
+		s.After, s.Through, s.hasSummary = p.After, p.Through, s.hasSummary && p.coverage == s.coverage()
+		if want.Totals {
+			sum, err := r.summaryOf(s)
+			if err == nil {
+				var t totals
+				t.add(sum)
+				p.Data, err = t.encode()
+			}
+			return p, err
+		}
+		if sum := readSummary(s); !sum.None {
+			p.Summary = sum.encode()
+		}
 		var lines []byte
 		err := s.each(func(e entry, line []byte) error {
-			if e.Index > p.After && e.Index <= p.Through {
+			if p.has(e.Index) {
 				lines = append(lines, line...)
 			}
 			return nil
 		})
-		p.Lines = compressor.EncodeAll(lines, nil)
+		p.Data = compressor.EncodeAll(lines, nil)
 		return p, err
+	}
+	// Totals cannot be divided.
+	for _, f := range slices.Backward(r.totals) {
+		if want.Totals && want.After <= f.After && f.Through <= want.Through {
+			data, err := os.ReadFile(a.pathOf(f))
+			return Piece{coverage: f.coverage, Data: data}, err
+		}
 	}
 	return Piece{}, nil
 }
@@ -76,16 +106,25 @@ func (a *Archive) copyRegularly(ctx context.Context, peers func() []Peer) {
 func (a *Archive) copyGaps(ctx context.Context, peers []Peer) (failure error) {
 	for copied := true; copied && ctx.Err() == nil; {
 		r := a.Read()
-		used, limit, _ := a.budget(r.segments) // tidy reports a failure
+		used, limit, _ := r.budget() // tidy reports a failure
 		copied, failure = false, nil
-		for _, g := range slices.Backward(r.gaps()) {
+		for _, g := range slices.Backward(r.gapsInUsage()) {
 			// trim would drop the oldest piece again at once. For any other, it makes room.
 			headroom := min(4*a.segmentBytes(), limit/4)
-			if g.After == 0 && used+headroom+2*a.segmentBytes() > limit || used+a.segmentBytes() > limit || time.Since(g.to) > a.cfg.Keep {
+			tooOld := g.Through <= r.segments[0].After && used+headroom+2*a.segmentBytes() > limit || time.Since(g.to) > a.cfg.Keep
+			if !tooOld && used+a.segmentBytes() > limit || g.to.Before(a.totalsHorizon()) {
 				continue
 			}
 			var err error
-			if copied, err = a.copyPiece(ctx, peers, g.Range); copied {
+			if !tooOld {
+				copied, err = copyPiece(ctx, peers, Request{Range: g.Range}, a.insert)
+			}
+			// Totals would close the gap for good, so they wait until every peer has said that it has no records of it.
+			if !copied && err == nil {
+				room := a.totalsRoom(limit) - bytesOfTotals(r.totals)
+				copied, err = copyPiece(ctx, peers, Request{g.Range, true}, func(p Piece) error { return a.insertTotals(p, room) })
+			}
+			if copied {
 				break
 			}
 			failure = errors.Join(failure, err)
@@ -98,24 +137,44 @@ func (a *Archive) copyGaps(ctx context.Context, peers []Peer) (failure error) {
 	return failure
 }
 
-func (a *Archive) copyPiece(ctx context.Context, peers []Peer, want Range) (copied bool, failure error) {
+func copyPiece(ctx context.Context, peers []Peer, want Request, insert func(Piece) error) (copied bool, failure error) {
 	for _, peer := range peers {
 		p, err := peer(ctx, want)
 		if err == nil && p.After < p.Through {
-			if err = a.insert(p, want); err == nil {
+			if p.After < want.After || p.Through > want.Through {
+				err = errDamaged
+			} else if err = insert(p); err == nil {
 				return true, nil
 			}
+			err = fmt.Errorf("the records of commands %d to %d: %w", p.After, p.Through, err)
 		}
 		failure = errors.Join(failure, err)
 	}
 	return false, failure
 }
 
+// insertTotals keeps the totals of a piece of a gap, if they fit.
+func (a *Archive) insertTotals(p Piece, room int64) error {
+	if int64(len(p.Data)) > room {
+		return errNoRoom
+	}
+	if _, err := decodeTotals(p.Data); err != nil {
+		return err
+	}
+	f, err := a.writeTotals(p.coverage, p.Data)
+	if err == nil {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.totals = withTotals(a.totals, f)
+	}
+	return err
+}
+
 // insert makes a sealed segment of a piece of a gap.
-func (a *Archive) insert(p Piece, gap Range) error {
-	lines, err := decompressor.DecodeAll(p.Lines, nil)
-	if err != nil || p.After < gap.After || p.Through > gap.Through {
-		return fmt.Errorf("the records of commands %d to %d: %w", p.After, p.Through, errDamaged)
+func (a *Archive) insert(p Piece) error {
+	lines, err := decompressor.DecodeAll(p.Data, nil)
+	if err != nil {
+		return errDamaged
 	}
 	s := newSegment(a.cfg.Dir, p.After, p.Began)
 	previous := entry{Index: p.After, At: p.Began}
@@ -133,6 +192,9 @@ func (a *Archive) insert(p Piece, gap Range) error {
 	}
 	if err == nil {
 		err = s.seal()
+	}
+	if err == nil && len(p.Summary) > 0 {
+		err = s.saveSummary(p.Summary)
 	}
 	if err != nil {
 		return errors.Join(err, s.remove())

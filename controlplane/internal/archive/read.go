@@ -2,6 +2,7 @@ package archive
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -29,6 +30,7 @@ type Reader struct {
 
 	archive  *Archive
 	segments []status
+	totals   []totalsFile
 	through  uint64
 	copying  bool
 	blocks   map[blockID][]byte
@@ -44,7 +46,7 @@ type blockID struct {
 func (a *Archive) Read() *Reader {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	return &Reader{View: a.view, archive: a, segments: a.segments(), through: a.through, copying: a.copying, blocks: map[blockID][]byte{}}
+	return &Reader{View: a.view, archive: a, segments: a.segments(), totals: a.totals, through: a.through, copying: a.copying, blocks: map[blockID][]byte{}}
 }
 
 // Err returns the first error.
@@ -75,9 +77,23 @@ type gap struct {
 	from, to time.Time
 }
 
-func (r *Reader) gaps() (gaps []gap) {
-	var g gap
+// gaps returns those in the records.
+func (r *Reader) gaps() []gap { return r.gapsBeside(nil) }
+
+// gapsInUsage returns the parts of the gaps that have no totals either.
+func (r *Reader) gapsInUsage() []gap { return r.gapsBeside(r.totals) }
+
+func (r *Reader) gapsBeside(totals []totalsFile) (gaps []gap) {
+	covered := make([]coverage, 0, len(totals)+len(r.segments))
+	for _, f := range totals {
+		covered = append(covered, f.coverage)
+	}
 	for _, s := range r.segments {
+		covered = append(covered, s.coverage())
+	}
+	slices.SortStableFunc(covered, func(a, b coverage) int { return cmp.Compare(a.After, b.After) })
+	var g gap
+	for _, s := range covered {
 		if g.Through, g.to = s.After, time.UnixMilli(s.Began); s.Began == 0 {
 			g.to = time.Now()
 		}
@@ -93,10 +109,24 @@ func (r *Reader) gaps() (gaps []gap) {
 func (r *Reader) Horizon() time.Time { return time.Now().Add(-r.archive.cfg.Keep) }
 
 // Missing describes, for people, the stretches after since that the archive should have and lacks.
-func (r *Reader) Missing(since time.Time) (missing []string) {
+func (r *Reader) Missing(since time.Time) []string {
+	if horizon := r.Horizon(); since.Before(horizon) {
+		since = horizon
+	}
+	return r.describe(r.gaps(), since)
+}
+
+// Expired says, for people, that a search for what was created before that time reaches further back than records are kept, if it does.
+func (r *Reader) Expired(before time.Time) []string {
+	if cluster, _ := r.View.Cluster(); before.After(r.Horizon()) || cluster.CreatedAt.After(r.Horizon()) {
+		return nil
+	}
+	return []string{"Records are kept for " + r.archive.cfg.Keep.String() + ", so this lacks the sandboxes that ended before " + Stamp(r.Horizon()) + "."}
+}
+
+func (r *Reader) describe(gaps []gap, since time.Time) (missing []string) {
 	const mostNamed = 3
-	gaps := slices.DeleteFunc(r.gaps(), func(g gap) bool { return g.to.Before(since) || g.to.Before(r.Horizon()) })
-	if len(gaps) > mostNamed {
+	if gaps = slices.DeleteFunc(gaps, func(g gap) bool { return g.to.Before(since) }); len(gaps) > mostNamed {
 		gaps = []gap{{from: gaps[0].from, to: gaps[len(gaps)-1].to}}
 		missing = append(missing, "The records have many gaps, and the next sentence gives their bounds.")
 	}

@@ -78,39 +78,70 @@ func (a *Archive) tidy() error {
 	return err
 }
 
-// budget returns what the archive takes on disk, and what it may take.
-func (a *Archive) budget(segments []status) (used, limit int64, _ error) {
-	for _, s := range segments {
+// bytes returns what the archive takes on disk.
+func (r *Reader) bytes() int64 {
+	used := bytesOfTotals(r.totals)
+	for _, s := range r.segments {
 		used += s.bytes
 	}
-	free, err := a.cfg.free()
+	return used
+}
+
+// budget returns what the archive takes on disk, and what it may take.
+func (r *Reader) budget() (used, limit int64, _ error) {
+	cfg, used := r.archive.cfg, r.bytes()
+	free, err := cfg.free()
 	if err != nil {
-		return used, a.cfg.MaxBytes, err
+		return used, cfg.MaxBytes, err
 	}
-	return used, max(0, min(a.cfg.MaxBytes, (used+free-reservedBytes)/2)), nil
+	return used, max(0, min(cfg.MaxBytes, (used+free-reservedBytes)/2)), nil
 }
 
 // trim drops the oldest segments while they have expired, or leave too little room for those that are to come.
 func (a *Archive) trim() error {
-	r := a.Read()
-	used, limit, err := a.budget(r.segments)
+	_, limit, err := a.Read().budget()
 	headroom := min(4*a.segmentBytes(), limit/4)
-	var dropped []*segment
-	for _, s := range r.segments[:len(r.segments)-1] {
-		if used <= limit-headroom && time.Since(time.UnixMilli(s.Last)) <= a.cfg.Keep {
-			break
+	for {
+		err = errors.Join(err, a.trimTotals(a.totalsRoom(limit)))
+		r := a.Read()
+		used, active := r.bytes(), r.segments[len(r.segments)-1]
+		done := len(r.segments) == 1 || used <= limit-headroom && time.Since(time.UnixMilli(r.segments[0].Last)) <= a.cfg.Keep
+		if !done {
+			used = min(used, limit-headroom) // as it will be, so that new records are not lost meanwhile
 		}
-		dropped, used = append(dropped, s.segment), used-s.bytes
+		a.mu.Lock()
+		// A quarter of the headroom is left for the block that passes the mark, and for summaries.
+		a.room = limit - headroom/4 - (used - active.bytes)
+		a.mu.Unlock()
+		if done {
+			return err
+		}
+		err = errors.Join(err, a.dropOldest(r, a.totalsRoom(limit) > 0))
+	}
+}
+
+// dropOldest drops the reader's first segment, whatever fails. If its totals cannot be written, usage has a gap.
+func (a *Archive) dropOldest(r *Reader, keepTotals bool) (err error) {
+	oldest, next := r.segments[0], r.segments[1]
+	var written totalsFile
+	var replaced []totalsFile
+	if keepTotals {
+		written, replaced, err = r.addToTotals(oldest)
+		keepTotals = err == nil
+	}
+	// The next one's summary needs the records of the sandboxes that ended just before it.
+	if keepTotals && next.isSealed && !next.hasSummary {
+		err = r.writeSummary(next)
 	}
 	a.mu.Lock()
-	a.closed = slices.DeleteFunc(slices.Clone(a.closed), func(s *segment) bool { return slices.Contains(dropped, s) })
-	// A quarter of the headroom is left for the block that passes the mark, and for summaries.
-	a.room = limit - headroom/4 - (used - r.segments[len(r.segments)-1].bytes)
-	a.mu.Unlock()
-	for _, s := range dropped {
-		err = errors.Join(err, s.remove())
+	if a.closed = slices.DeleteFunc(slices.Clone(a.closed), func(s *segment) bool { return s == oldest.segment }); keepTotals {
+		a.totals = withTotals(a.totals, written)
 	}
-	return err
+	a.mu.Unlock()
+	if keepTotals {
+		err = errors.Join(err, a.removeTotals(replaced))
+	}
+	return errors.Join(err, oldest.remove())
 }
 
 // Stats describes an archive for its node's metrics.
@@ -123,9 +154,7 @@ type Stats struct {
 // Stats returns the present figures.
 func (a *Archive) Stats() Stats {
 	r, stats := a.Read(), Stats{CompleteFor: a.cfg.Keep}
-	for _, s := range r.segments {
-		stats.Bytes += s.bytes
-	}
+	stats.Bytes = r.bytes()
 	for _, g := range r.gaps() {
 		stats.CompleteFor = min(stats.CompleteFor, time.Since(g.to))
 	}

@@ -3,7 +3,9 @@ package archive
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"time"
 
@@ -11,6 +13,7 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -44,11 +47,17 @@ type tally struct {
 	groups       map[string]*Usage
 	// names holds the templates' names that sandboxes have, by ID.
 	names map[string]string
+	// untold covers what the selected teams' CPU time lacks. unkeyed covers the use that has lost the key of metadata.
+	untold, unkeyed hostrpc.Period
+	// cutsHour says that an edge of the window cuts an hour of which only totals are left, and cutsMinute a summary's minute.
+	cutsHour, cutsMinute bool
 }
+
+func (t *tally) selects(team string) bool { return t.Team == "" || team == t.Team }
 
 // of returns the labels' group. It is a stray one if the query does not select them.
 func (t *tally) of(l *Labels) *Usage {
-	if t.Team != "" && l.Team != t.Team {
+	if !t.selects(l.Team) {
 		return new(Usage)
 	}
 	name := l.Team
@@ -90,40 +99,113 @@ func (a *Archive) Usage(ctx context.Context, q UsageQuery) (groups map[string]*U
 		return nil, nil, rpc.Errorf(rpc.Busy, "other queries of usage are under way")
 	}
 	r := a.Read()
-	if horizon := r.Horizon(); q.Since.Before(horizon.Add(-skew)) {
+	if horizon := a.totalsHorizon(); q.Since.Before(horizon) {
 		if cluster, _ := r.View.Cluster(); cluster.CreatedAt.Before(horizon) {
-			missing = append(missing, "Records are kept for "+a.cfg.Keep.String()+", so the figures begin at "+Stamp(horizon)+".")
+			missing = append(missing, "Usage is kept no further back than "+Stamp(horizon)+", so the figures begin there.")
 		}
 		q.Since = horizon
 	}
 	t := &tally{UsageQuery: q, since: seconds(q.Since), until: seconds(q.Until), groups: map[string]*Usage{}, names: map[string]string{}}
+	// trim replaces the newest totals and drops the oldest segments, so those are read first.
+	all, newest := r.totals, max(0, len(r.totals)-1)
+	if err := cmp.Or(t.addTotals(ctx, r, all[newest:]), t.addSegments(ctx, r), t.addTotals(ctx, r, all[:newest])); err != nil {
+		return nil, nil, err
+	}
+	if unsized := t.addLive(r.View); unsized > 0 {
+		missing = append(missing, fmt.Sprintf("The stored bytes leave out %d pauses and snapshots whose size an earlier release did not record.", unsized))
+	}
+	return t.groups, slices.Concat(r.describe(r.gapsInUsage(), q.Since), t.missing(), missing), cmp.Or(r.Err(), t.check(ctx))
+}
+
+func (t *tally) addSegments(ctx context.Context, r *Reader) error {
 	exact := int64(exactBytes)
-	for _, s := range r.segments {
-		if s.First == 0 || s.Last < q.Since.Add(-skew).UnixMilli() {
+	for i, s := range r.segments {
+		if s.First == 0 || s.Last < t.Since.Add(-skew).UnixMilli() {
 			continue
 		}
 		if err := t.check(ctx); err != nil {
-			return nil, nil, err
+			return err
 		}
+		// The oldest segment has the last CPU time of sandboxes whose records were dropped, and only its summary knows whose that is.
+		ownersGone := i == 0 && s.After > 0 && t.Since.UnixMilli() < s.Began && s.First-s.Began < skew.Milliseconds()
 		sum := readSummary(s)
+		cut := t.cuts(sum)
 		switch {
-		case sum.None || slices.Contains(sum.Omitted, q.ByMetadata) && q.ByMetadata != "":
-			r.note(s.segment, r.eachSpan(s, t.addSpan))
-		case s.bytes <= exact && (sum.cutBy(t.since) || sum.cutBy(t.until)):
+		case sum.None || t.ByMetadata != "" && slices.Contains(sum.Omitted, t.ByMetadata):
+		case !ownersGone && s.bytes <= exact && cut:
 			exact -= s.bytes
-			r.note(s.segment, r.eachSpan(s, t.addSpan))
 		default:
 			for _, g := range sum.Groups {
 				for _, b := range g.Bundles {
 					t.add(&g.Labels, b.Rates, b.From, b.To)
 				}
 			}
+			t.addUntold(sum.Untold...)
+			t.cutsMinute = t.cutsMinute || cut
+			continue
+		}
+		unknown, err := r.eachSpan(s, t.addSpan)
+		r.note(s.segment, err)
+		t.addUntold(unknown...)
+	}
+	return nil
+}
+
+func (t *tally) addTotals(ctx context.Context, r *Reader, files []totalsFile) error {
+	for _, f := range files {
+		if f.Last < t.Since.Add(-skew).UnixMilli() {
+			continue
+		}
+		totals, err := r.archive.readTotals(f)
+		if errors.Is(err, fs.ErrNotExist) { // trim has just dropped it, so it is a gap
+			r.totals = slices.DeleteFunc(slices.Clone(r.totals), func(other totalsFile) bool { return other == f })
+		} else if err = cmp.Or(err, t.check(ctx)); err != nil {
+			return err
+		}
+		t.addUntold(totals.Untold...)
+		omitted := t.ByMetadata != "" && slices.Contains(totals.Omitted, t.ByMetadata)
+		for _, g := range totals.Groups {
+			for _, s := range g.Stretches {
+				if !t.selects(g.Team) || s.To <= t.since || s.From >= t.until {
+					continue
+				}
+				length := s.To - s.From
+				t.addSpan(&g.Labels, span{s.From, s.To, amounts{s.Used[0] / length, s.Used[1] / length, s.Used[2] / length}})
+				if t.cutsHour = t.cutsHour || s.cutBy(t.since) || s.cutBy(t.until); omitted && g.Metadata[t.ByMetadata] == "" {
+					t.unkeyed = t.unkeyed.Cover(hostrpc.Period{From: int64(s.From * 1e3), To: int64(s.To * 1e3)})
+				}
+			}
 		}
 	}
-	if unsized := t.addLive(r.View); unsized > 0 {
-		missing = append(missing, fmt.Sprintf("The stored bytes leave out %d pauses and snapshots whose size an earlier release did not record.", unsized))
+	return nil
+}
+
+func (t *tally) addUntold(all ...untold) {
+	for _, u := range all {
+		if (u.Team == "" || t.selects(u.Team)) && u.To > t.Since.UnixMilli() && u.From < t.Until.UnixMilli() {
+			t.untold = t.untold.Cover(u.Period)
+		}
 	}
-	return t.groups, append(r.Missing(q.Since), missing...), cmp.Or(r.Err(), t.check(ctx))
+}
+
+// missing says, for people, where the figures are not exact.
+func (t *tally) missing() (all []string) {
+	between := func(p hostrpc.Period) string {
+		return "between " + Stamp(time.UnixMilli(p.From)) + " and " + Stamp(time.UnixMilli(p.To).Add(time.Second-1))
+	}
+	if t.untold != (hostrpc.Period{}) {
+		all = append(all, "Some of the CPU time that was used "+between(t.untold)+" may be lost, so the CPU seconds can be too low.")
+	}
+	if t.unkeyed != (hostrpc.Period{}) {
+		all = append(all, "Only totals are left of the use "+between(t.unkeyed)+". The key of metadata had too many values for those, so they count under the empty one.")
+	}
+	if t.cutsMinute {
+		all = append(all, "An edge of the window lies in a minute with too many records to read, so that minute's share is an estimate. Whole minutes give exact figures.")
+	}
+	if t.cutsHour {
+		all = append(all, "An edge of the window lies in an hour of which only totals are left, so that hour's share is an estimate. Whole hours in UTC give exact figures.")
+	}
+	return all
 }
 
 func (t *tally) check(ctx context.Context) error {
@@ -136,9 +218,10 @@ func (t *tally) check(ctx context.Context) error {
 	return nil
 }
 
-func (sum summary) cutBy(edge float64) bool {
+// cuts reports whether the summary can only estimate the selected use inside the window.
+func (t *tally) cuts(sum summary) bool {
 	return slices.ContainsFunc(sum.Groups, func(g group) bool {
-		return slices.ContainsFunc(g.Bundles, func(b *bundle) bool { return b.cutBy(edge) })
+		return t.selects(g.Team) && slices.ContainsFunc(g.Bundles, func(b *bundle) bool { return b.cutBy(t.since) || b.cutBy(t.until) })
 	})
 }
 

@@ -1,6 +1,7 @@
 package hostrpc
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -28,6 +29,8 @@ type ActivityReply struct {
 	Items []Activity `json:"items,omitempty"`
 	// More says that further items are waiting.
 	More bool `json:"more,omitempty"`
+	// Idle says that the host has no VM and no further item, so it will tell of nothing until it starts another VM.
+	Idle bool `json:"idle,omitempty"`
 	// UntoldCPUMillis is the CPU time that Flush has left out.
 	UntoldCPUMillis int64 `json:"untold_cpu_ms,omitempty"`
 	// Now is the time on the host's clock, which the items' spans go by.
@@ -50,6 +53,22 @@ type Activity struct {
 	// Final marks the VM's last item. Unread says that its guest could not be asked for its last events.
 	Final  bool `json:"final,omitempty"`
 	Unread bool `json:"unread,omitempty"`
+	// Untold is a period of which some CPU time will never be told. In an item without a VM, that of any of the host's.
+	Untold Period `json:"untold,omitzero"`
+}
+
+// Period lies between two times, in milliseconds since 1970. The zero value is none.
+type Period struct {
+	From int64 `json:"from"`
+	To   int64 `json:"to"`
+}
+
+// Cover returns the shortest period that holds both.
+func (p Period) Cover(other Period) Period {
+	if p == (Period{}) || other == (Period{}) {
+		return cmp.Or(p, other)
+	}
+	return Period{min(p.From, other.From), max(p.To, other.To)}
 }
 
 // Totals cover a VM from its start.

@@ -5,6 +5,7 @@ package records
 import (
 	"context"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -36,10 +37,12 @@ const (
 type Owner struct {
 	term    *term.Term
 	archive *archive.Archive
+	// toldUntil holds each host's state.Host.ToldUntil as of its last reply, which is not committed if it has no items.
+	toldUntil *sync.Map
 }
 
 // New returns an owner that needs Bind.
-func New(a *archive.Archive) Owner { return Owner{archive: a} }
+func New(a *archive.Archive) Owner { return Owner{archive: a, toldUntil: new(sync.Map)} }
 
 // Bind sets the term that this copy of the owner works in.
 func (o *Owner) Bind(t *term.Term) { o.term = t }
@@ -74,7 +77,7 @@ func (o *Owner) hosts() (all []string) {
 
 // Gathered says how far a request has brought the archive up to date.
 type Gathered struct {
-	// Silent holds the hosts that could not be asked.
+	// Silent holds the hosts that could not be asked, and may have something to tell.
 	Silent map[string]bool
 	// UntoldCPU is the CPU time that the others have yet to tell of.
 	UntoldCPU time.Duration
@@ -115,9 +118,10 @@ func (o *Owner) gather(ctx context.Context, hosts []string, request func(host st
 	for _, host := range hosts {
 		g.Go(func() error {
 			untold, err := o.take(ctx, host, request(host))
+			h, _ := o.term.View().Hosts().Get(host)
 			mu.Lock()
 			defer mu.Unlock()
-			if result.UntoldCPU += untold; err != nil {
+			if result.UntoldCPU += untold; err != nil && !h.ToldAll {
 				result.Silent[host] = true
 			}
 			return nil
@@ -125,6 +129,23 @@ func (o *Owner) gather(ctx context.Context, hosts []string, request func(host st
 	}
 	_ = g.Wait() // no goroutine returns an error
 	return result
+}
+
+// TakeLast comes before the removal of a host. It commits all that the host has yet to tell of or, if the host
+// does not answer, the period of which usage will lack its CPU time.
+func (o *Owner) TakeLast(ctx context.Context, host string) error {
+	_, err := o.take(ctx, host, hostrpc.ActivityRequest{Flush: math.MaxInt32})
+	h, _ := o.term.View().Hosts().Get(host)
+	if err == nil || h.ToldAll || ctx.Err() != nil {
+		return ctx.Err()
+	}
+	from := max(h.JoinedAt.UnixMilli(), h.ToldUntil.UnixMilli())
+	if told, ok := o.toldUntil.Load(host); ok {
+		from = max(from, told.(time.Time).UnixMilli())
+	}
+	// Its sandboxes were given up when it had been silent for LostAfter.
+	to := time.Now().Add(min(0, o.term.HostTimes.LostAfter-o.term.Fleet.Status(host).Silence)).UnixMilli()
+	return o.term.Log.Apply(state.RecordActivity{Host: host, Untold: hostrpc.Period{From: from, To: max(from+1, to)}})
 }
 
 // take commits what the host has. Calls may overlap, since the command passes over what Raft already has.
@@ -139,8 +160,17 @@ func (o *Owner) take(ctx context.Context, host string, req hostrpc.ActivityReque
 		req.Recorded = h.ActivitySeq
 		asked := time.Now()
 		reply, err := fleet.Repeat(ctx, o.term.Fleet, host, hostrpc.TakeActivity, req)
-		if err == nil && len(reply.Items) > 0 {
-			err = o.term.Log.Apply(o.command(host, reply, skewOf(asked, reply.Now, time.Now())))
+		var toldUntil time.Time
+		if !reply.More {
+			toldUntil = asked.Add(-hostrpc.CPUInterval).UTC()
+		}
+		if err == nil && (len(reply.Items) > 0 || h.ToldAll != (reply.Idle && h.Standing != state.InService)) {
+			c := o.command(host, reply, skewOf(asked, reply.Now, time.Now()))
+			c.ToldUntil, c.Idle = toldUntil, reply.Idle
+			err = o.term.Log.Apply(c)
+		}
+		if err == nil && !reply.More {
+			o.toldUntil.Store(host, toldUntil)
 		}
 		if untold += time.Duration(reply.UntoldCPUMillis) * time.Millisecond; err != nil || !reply.More {
 			return untold, err
@@ -165,6 +195,10 @@ func (o *Owner) command(host string, reply hostrpc.ActivityReply, skew time.Dura
 		for j := range item.CPU {
 			item.CPU[j].From += skew.Milliseconds()
 			item.CPU[j].To += skew.Milliseconds()
+		}
+		if item.Untold != (hostrpc.Period{}) {
+			item.Untold.From += skew.Milliseconds()
+			item.Untold.To += skew.Milliseconds()
 		}
 		if c.Items[i].Activity = item; item.Totals.OOMKills > 0 {
 			if s, ok := records().FindSandbox(item.Sandbox); ok {

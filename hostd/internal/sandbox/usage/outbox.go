@@ -21,9 +21,8 @@ import (
 )
 
 const (
-	// Past detailBytes of waiting items, new ones lose their events and egress lines. Past maxBytes the oldest are dropped.
-	detailBytes = 32 << 20
-	maxBytes    = 64 << 20
+	// Past half of maxBytes of waiting items, new ones lose their events and egress lines. Past all of it, each VM's are merged.
+	maxBytes = 64 << 20
 	// replyBytes bounds a reply, and so a command in Raft's log, beyond its first item.
 	replyBytes = 512 << 10
 	// slackBytes is how much the file may hold of what is needed no more.
@@ -44,10 +43,11 @@ type checkpoint struct {
 	Next uint64 `json:"next,omitempty"`
 }
 
-// line is one line of the file. It has an item, a checkpoint, or both.
+// line is one line of the file. It has an item, a checkpoint, both, or a new value of Outbox.offered.
 type line struct {
-	Item *hostrpc.Activity `json:"item,omitempty"`
-	Run  *checkpoint       `json:"run,omitempty"`
+	Item    *hostrpc.Activity `json:"item,omitempty"`
+	Run     *checkpoint       `json:"run,omitempty"`
+	Offered uint64            `json:"offered,omitempty"`
 }
 
 type waitingItem struct {
@@ -58,8 +58,9 @@ type waitingItem struct {
 // Outbox holds the items that the control plane has not taken yet. Its file is not synced: it has to outlive
 // hostd, and a machine that crashes loses the last seconds. It is safe for concurrent use.
 type Outbox struct {
-	path   string
-	logger *slog.Logger
+	path     string
+	logger   *slog.Logger
+	maxBytes int
 
 	mu sync.Mutex
 	// file is nil after a failed write, until the next rewrite, and after Close.
@@ -68,7 +69,8 @@ type Outbox struct {
 	closed       bool
 	waiting      []waitingItem
 	waitingBytes int
-	seq          uint64
+	// seq is the Seq of the last item, and offered that of the last one that was in a reply.
+	seq, offered uint64
 	runs         map[hostrpc.VM]*Run
 	checkpoints  map[hostrpc.VM]checkpoint
 }
@@ -80,16 +82,33 @@ func Open(path string, stillRuns func(hostrpc.VM) bool, logger *slog.Logger) (*O
 		return nil, err
 	}
 	// Numbers that begin with the time are new even if the file was lost.
-	o := &Outbox{path: path, logger: logger, seq: uint64(time.Now().UnixMicro()), runs: map[hostrpc.VM]*Run{}, checkpoints: map[hostrpc.VM]checkpoint{}}
+	o := &Outbox{path: path, logger: logger, maxBytes: maxBytes, seq: uint64(time.Now().UnixMicro()), runs: map[hostrpc.VM]*Run{}, checkpoints: map[hostrpc.VM]checkpoint{}}
 	for text := range bytes.Lines(data) {
 		var l line
 		if json.Unmarshal(text, &l) == nil { // a crash can tear the last
 			o.remember(l, len(text))
 		}
 	}
-	maps.DeleteFunc(o.checkpoints, func(vm hostrpc.VM, _ checkpoint) bool { return !stillRuns(vm) })
+	o.forgetEnded(stillRuns)
 	o.rewrite()
 	return o, nil
+}
+
+// forgetEnded gives an item to each VM that has ended unseen, as in a crash of the machine. It says that the VM's last
+// CPU time is unknown.
+func (o *Outbox) forgetEnded(stillRuns func(hostrpc.VM) bool) {
+	var toldUntil time.Time
+	if info, err := os.Stat(o.path); err == nil {
+		toldUntil = info.ModTime().Add(-hostrpc.CPUInterval)
+	}
+	for vm, c := range o.checkpoints {
+		if !stillRuns(vm) {
+			from := max(c.SampledAt.UnixMilli(), toldUntil.UnixMilli())
+			item := sized(hostrpc.Activity{Seq: o.seq + 1, VM: vm, Totals: c.Totals, Untold: hostrpc.Period{From: from, To: max(from+1, time.Now().UnixMilli())}})
+			o.remember(line{Item: &item.Activity}, item.bytes)
+			delete(o.checkpoints, vm)
+		}
+	}
 }
 
 // Close follows the end of every Watch.
@@ -112,7 +131,7 @@ func (o *Outbox) closeFile() {
 
 // remember takes a line of that size into memory.
 func (o *Outbox) remember(l line, size int) {
-	if l.Run != nil {
+	if o.offered = max(o.offered, l.Offered); l.Run != nil {
 		o.checkpoints[l.Run.VM] = *l.Run
 	}
 	if l.Item == nil {
@@ -123,9 +142,6 @@ func (o *Outbox) remember(l line, size int) {
 		delete(o.runs, l.Item.VM)
 	}
 	o.seq, o.waiting, o.waitingBytes = max(o.seq, l.Item.Seq), append(o.waiting, waitingItem{*l.Item, size}), o.waitingBytes+size
-	for o.waitingBytes > maxBytes {
-		o.dropFirst()
-	}
 }
 
 func (o *Outbox) dropFirst() {
@@ -144,10 +160,17 @@ func (o *Outbox) add(l line) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if item := l.Item; item != nil {
-		if item.Seq = o.seq + 1; o.waitingBytes > detailBytes {
-			item.Omitted, item.Events, item.Egress = item.Omitted+len(item.Events)+len(item.Egress), nil, nil
+		if item.Seq = o.seq + 1; o.waitingBytes > o.maxBytes/2 {
+			dropDetail(item)
 		}
 	}
+	if o.keep(l); l.Item != nil && o.waitingBytes > o.maxBytes {
+		o.shrink()
+	}
+}
+
+// keep takes a line into memory and into the file.
+func (o *Outbox) keep(l line) {
 	text := l.encode()
 	if o.remember(l, len(text)); o.file == nil {
 		return
@@ -155,7 +178,7 @@ func (o *Outbox) add(l line) {
 	if _, err := o.file.Write(text); err != nil {
 		o.logger.Warn("cannot save what sandboxes have done; a restart of hostd would lose it", "error", err)
 		o.closeFile()
-	} else if o.fileBytes += len(text); o.fileBytes > 2*maxBytes {
+	} else if o.fileBytes += len(text); o.fileBytes > 2*o.maxBytes {
 		o.rewrite()
 	}
 }
@@ -165,7 +188,7 @@ func (o *Outbox) rewrite() {
 	if o.closed {
 		return
 	}
-	var text []byte
+	text := line{Offered: o.offered}.encode()
 	for _, w := range o.waiting {
 		text = append(text, line{Item: &w.Activity}.encode()...)
 	}
@@ -214,7 +237,10 @@ func (o *Outbox) Take(ctx context.Context, req hostrpc.ActivityRequest) (reply h
 		}
 		reply.Items, size = append(reply.Items, w.Activity), size+w.bytes
 	}
-	reply.Now = time.Now()
+	if n := len(reply.Items); n > 0 && reply.Items[n-1].Seq > o.offered {
+		o.keep(line{Offered: reply.Items[n-1].Seq})
+	}
+	reply.Idle, reply.Now = !reply.More && len(o.checkpoints) == 0, time.Now()
 	return reply, nil
 }
 

@@ -1,6 +1,7 @@
 package usage
 
 import (
+	"cmp"
 	"context"
 	"strings"
 	"sync"
@@ -23,6 +24,8 @@ const (
 	readInterval = 5 * time.Second
 	// lastReadTimeout is how long a guest that does not answer can delay its end, its pause or a request for its record.
 	lastReadTimeout = 2 * time.Second
+	// hungReadTimeout takes its place for the pause of a guest that has left a question unanswered for that long already.
+	hungReadTimeout = 250 * time.Millisecond
 	egressInterval  = time.Minute
 	// A VM that has used less than minCPU tells of that only after quietInterval.
 	minCPU        = time.Second
@@ -64,7 +67,9 @@ type Run struct {
 	ended, settled bool
 	// stale says that a request has begun or ended since the guest was last asked, and worked that the VM was busy.
 	stale, worked bool
-	// readAt and commandsAtRead are from when it was.
+	// silentSince is when the guest was first asked, if it has kept hostd waiting ever since.
+	silentSince time.Time
+	// readAt and commandsAtRead are from when it last answered.
 	readAt         time.Time
 	commandsAtRead int
 	allowance      float64
@@ -155,7 +160,7 @@ func (r *Run) sample() (busy bool) {
 	}
 	span := hostrpc.CPUSpan{From: r.SampledAt.UnixMilli(), To: max(now.UnixMilli(), r.SampledAt.UnixMilli()+1), Millis: (cpu - r.CPU).Milliseconds()}
 	if r.CPU, r.SampledAt = cpu, time.UnixMilli(span.To); span.Millis > 0 {
-		r.next.CPU, r.Totals.CPUMillis = appendSpan(r.next.CPU, span), r.Totals.CPUMillis+span.Millis
+		r.next.CPU, r.Totals.CPUMillis = appendSpan(r.next.CPU, span, maxSpans), r.Totals.CPUMillis+span.Millis
 	}
 	busy = span.Millis >= busyMillis && float64(span.Millis) >= busyShare*float64(span.To-span.From)
 	r.worked = r.worked || busy
@@ -183,12 +188,16 @@ func (r *Run) unlock() { <-r.reading }
 // read asks the guest for its events, and reports whether it answered. The caller holds reading.
 func (r *Run) read(ctx context.Context) bool {
 	r.mu.Lock()
-	from, began := r.Next, r.Began
-	r.stale = false
+	from, began, asked := r.Next, r.Began, time.Now()
+	r.stale, r.silentSince = false, cmp.Or(r.silentSince, asked)
 	r.mu.Unlock()
 	reply, err := r.guest.Activity(ctx, from, began)
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	// A quick failure, as of a connection that a capture has cut, is no sign of a hung guest.
+	if err == nil || time.Since(asked) < lastReadTimeout/2 {
+		r.silentSince = time.Time{}
+	}
 	if err != nil {
 		r.stale = true
 		return false
@@ -259,8 +268,18 @@ func (r *Run) refresh(ctx context.Context) {
 
 // Settle asks the guest for its last events, before the VM is paused or killed. The guest is asked nothing
 // more until release, so that no capture holds an answer that hostd never got.
-func (r *Run) Settle() (release func()) {
-	ctx, cancel := context.WithTimeout(context.Background(), lastReadTimeout)
+func (r *Run) Settle() (release func()) { return r.settle(lastReadTimeout) }
+
+// SettleForPause is Settle, but counts the time for which the guest has been silent already.
+func (r *Run) SettleForPause() (release func()) {
+	r.mu.Lock()
+	silence := time.Since(cmp.Or(r.silentSince, time.Now()))
+	r.mu.Unlock()
+	return r.settle(max(hungReadTimeout, lastReadTimeout-silence))
+}
+
+func (r *Run) settle(timeout time.Duration) (release func()) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	if !r.lock(ctx) {
 		r.Called()

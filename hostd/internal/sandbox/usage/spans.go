@@ -15,8 +15,8 @@ const (
 )
 
 // appendSpan adds a later span. It then joins neighbours, first those whose joining moves the least CPU time, so
-// that the spans keep the moments at which the load changed.
-func appendSpan(spans []hostrpc.CPUSpan, s hostrpc.CPUSpan) []hostrpc.CPUSpan {
+// that up to most spans keep the moments at which the load changed.
+func appendSpan(spans []hostrpc.CPUSpan, s hostrpc.CPUSpan, most int) []hostrpc.CPUSpan {
 	spans = append(spans, s)
 	best, least := 0, math.Inf(1)
 	for i := range len(spans) - 1 {
@@ -24,7 +24,7 @@ func appendSpan(spans []hostrpc.CPUSpan, s hostrpc.CPUSpan) []hostrpc.CPUSpan {
 			best, least = i, moved
 		}
 	}
-	if least > freeMillis && len(spans) <= maxSpans {
+	if least > freeMillis && len(spans) <= most {
 		return spans
 	}
 	spans[best].To, spans[best].Millis = spans[best+1].To, spans[best].Millis+spans[best+1].Millis

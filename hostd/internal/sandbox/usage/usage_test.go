@@ -140,3 +140,45 @@ func TestAGuestCanNeitherFloodTheRecordsNorHoldUpItsEnd(t *testing.T) {
 		}
 	})
 }
+
+func TestAVMThatEndedUnseenLeavesThePeriodThatIsUnknown(t *testing.T) {
+	path, began := filepath.Join(t.TempDir(), "activity"), time.Now().UnixMilli()
+	o := open(t, path)
+	if o.Track(vm, &guest{}); ensure.Value(o.Take(t.Context(), hostrpc.ActivityRequest{})).Idle {
+		t.Error("a host with a VM is idle")
+	}
+	// The machine crashes, and hostd starts twice.
+	for range 2 {
+		o = ensure.Value(Open(path, func(hostrpc.VM) bool { return false }, slog.New(slog.DiscardHandler)))
+		t.Cleanup(o.Close)
+	}
+	reply := ensure.Value(o.Take(t.Context(), hostrpc.ActivityRequest{}))
+	if items := reply.Items; len(items) != 1 || items[0].VM != vm || items[0].Final || items[0].Untold.From < began || items[0].Untold.To <= items[0].Untold.From || !reply.Idle {
+		t.Errorf("the reply is %+v", reply)
+	}
+}
+
+func TestAGuestThatIsKnownToHangDoesNotHoldUpItsPause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := &guest{hung: true}
+		r := open(t, filepath.Join(t.TempDir(), "activity")).Track(vm, g)
+		wantDelay := func(of string, want time.Duration) {
+			began := time.Now()
+			if r.SettleForPause()(); time.Since(began) != want {
+				t.Errorf("the pause of %s waits for %v, want %v", of, time.Since(began), want)
+			}
+		}
+		r.Called()
+		r.Settle()()
+		g.hung = false
+		r.Settle()()
+		g.hung = true
+		r.Called()
+		wantDelay("a guest that answered the last question", lastReadTimeout)
+		wantDelay("one that did not", hungReadTimeout)
+
+		go r.Watch(t.Context())
+		time.Sleep(time.Minute)
+		wantDelay("one that is being asked", hungReadTimeout)
+	})
+}

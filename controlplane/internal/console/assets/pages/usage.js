@@ -39,7 +39,7 @@ export function usagePage(visit) {
   return [
     heading('Usage', {
       about: isClusterAdmin() ? 'All teams' : `Team ${me.team}`,
-      actions: choices(visit, 'Period', 'since', [['1h', '1 hour'], ['24h', '24 hours'], ['7d', '7 days']], { usual: '24h' }),
+      actions: choices(visit, 'Period', 'since', [['1h', '1 hour'], ['24h', '24 hours'], ['7d', '7 days'], ['30d', '30 days']], { usual: '24h' }),
     }),
     h('div', { class: 'toolbar' },
       choices(visit, 'Group', 'by', [['template', 'By template'], ['metadata', 'By metadata'], ['team', 'By team']]),

@@ -76,6 +76,9 @@ func TestGuestsThatWantTwiceTheHostsMemoryAllFinish(t *testing.T) {
 	if status, body := callAPI(t, d, http.MethodPost, "/sandboxes", `{"templateID": "base"}`); status != http.StatusTooManyRequests || !strings.Contains(body, "--overcommit") {
 		t.Fatalf("a create beyond the overcommit limit gave %d %s", status, body)
 	}
+	if status, body := callAPI(t, d, http.MethodPost, "/warren/v1/sandboxes/"+all[0].ID+"/diff", `{"path": "/tmp"}`); status != http.StatusTooManyRequests || !strings.Contains(body, "--overcommit") {
+		t.Fatalf("a diff beyond the overcommit limit gave %d %s", status, body)
+	}
 	rest := testsize.Pick(1, 0.1) // seconds; the lab's one processor has little to spare
 	for i, sb := range all {
 		sb.Sh(t, fmt.Sprintf(hog, i, wantMiB, rest, []string{"True", "False"}[i%2], testsize.Pick(1, 8)))

@@ -16,6 +16,7 @@ type Archive interface {
 	Append(index uint64, at time.Time, view state.View, changes state.Changes)
 	Skip(index uint64, view state.View)
 	Sync(index uint64)
+	LogBytes() int64
 }
 
 // archivedSnapshot syncs the archive first, since the snapshot lets Raft drop the commands that it was made from.

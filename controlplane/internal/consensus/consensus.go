@@ -89,6 +89,7 @@ func openLog(dir string) (*raftboltdb.BoltStore, error) {
 // owns the stream.
 func Open(dir string, store *state.Store, archive Archive, stream *Stream, logger *slog.Logger) (_ *Node, err error) {
 	n := &Node{fsm: &fsm{store: store, archive: archive, broken: make(chan struct{}), saved: make(chan struct{}, 1)}}
+	n.fsm.large.due = make(chan struct{}, 1)
 	if n.log, err = openLogStore(dir); err != nil {
 		return nil, err
 	}
@@ -225,6 +226,7 @@ func (n *Node) Barrier() error {
 // lead's context ends with the leadership. Lead returns when ctx ends, when lead fails, or when
 // the log holds something that this release cannot read.
 func (n *Node) Lead(ctx context.Context, lead func(ctx context.Context, term uint64) error) error {
+	defer n.keepTrimming(ctx)()
 	failed := make(chan error, 1)
 	stepDown := func() {}
 	defer func() { stepDown() }()

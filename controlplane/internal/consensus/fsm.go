@@ -23,6 +23,7 @@ type fsm struct {
 	advanced await.Signal
 	// saved receives when there is a new snapshot.
 	saved chan struct{}
+	large largeEntries
 
 	once   sync.Once
 	broken chan struct{}
@@ -54,6 +55,7 @@ func (f *fsm) Apply(entry *raft.Log) any {
 	if err != nil {
 		return f.fail(fmt.Errorf("apply entry %d of the Raft log: %w", entry.Index, err))
 	}
+	defer f.large.note(len(entry.Data))
 	defer f.advance(entry.Index)
 	err = f.store.Apply(c)
 	if f.archive.Append(entry.Index, entry.AppendedAt, f.store.View(), f.store.TakeChanges()); err != nil {

@@ -50,6 +50,11 @@ type Activity struct {
 type RecordActivity struct {
 	Host  string     `json:"host"`
 	Items []Activity `json:"items"`
+	// ToldUntil, unless it is zero, is the Host's from now on. Idle is as in the host's reply.
+	ToldUntil time.Time `json:"told_until,omitzero"`
+	Idle      bool      `json:"idle,omitempty"`
+	// Untold is set for a host that is being removed, and cannot be asked for its last items.
+	Untold hostrpc.Period `json:"untold,omitzero"`
 }
 
 func (c RecordActivity) apply(tx *tx) error {
@@ -62,6 +67,12 @@ func (c RecordActivity) apply(tx *tx) error {
 			h.ActivitySeq, item.Seq = item.Seq, 0
 			tx.changes.Activity = append(tx.changes.Activity, item)
 		}
+	}
+	if c.Untold != (hostrpc.Period{}) {
+		tx.changes.Activity = append(tx.changes.Activity, Activity{Activity: hostrpc.Activity{Untold: c.Untold}})
+	}
+	if h.ToldAll = c.Idle && h.Standing != InService; c.ToldUntil.After(h.ToldUntil) {
+		h.ToldUntil = c.ToldUntil
 	}
 	hosts.put(tx.txn, h)
 	return nil

@@ -66,7 +66,7 @@ func (c SetStanding) apply(tx *tx) error {
 	if err := tx.view().Volumes().CheckNoneOn(h.ID); err != nil && c.Standing == Removed {
 		return err
 	}
-	h.Standing = c.Standing
+	h.Standing, h.ToldAll = c.Standing, h.ToldAll && c.Standing != InService
 	if hosts.put(tx.txn, h); h.Standing == Removed {
 		return RemoveMember{h.ID, c.At}.apply(tx)
 	}

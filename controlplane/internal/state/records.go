@@ -42,6 +42,9 @@ type Host struct {
 	Address string `json:"address,omitempty"`
 	// ActivitySeq is the Seq of the last item that RecordActivity has taken from the host.
 	ActivitySeq uint64 `json:"activity_seq,omitempty"`
+	// ToldUntil is a time up to which the host has told of its VMs' CPU time. ToldAll says that it has told of all, and gets no more VMs.
+	ToldUntil time.Time `json:"told_until,omitzero"`
+	ToldAll   bool      `json:"told_all,omitempty"`
 }
 
 // Capture exists for as long as a template, a snapshot or a sandbox refers to it. Once the record

@@ -33,7 +33,7 @@ func (d *daemon) routes() http.Handler {
 	hostrpc.Journal.Handle(mux, d.sandboxes.Journal)
 	hostrpc.TakeActivity.Handle(mux, d.sandboxes.TakeActivity)
 	d.builder.Register(mux)
-	hostrpc.Diff.Handle(mux, diff.New(d.host, d.sandboxes.Capture, hostrpc.ParallelBuilds(runtime.NumCPU())).Diff)
+	hostrpc.Diff.Handle(mux, diff.New(d.host, d.sandboxes, hostrpc.ParallelBuilds(runtime.NumCPU())).Diff)
 	d.volumes.Register(mux)
 	hostrpc.SetClusterStore.Handle(mux, forward(d, hostrpc.SetClusterStore))
 	hostrpc.FindMissing.Handle(mux, forward(d, hostrpc.FindMissing))

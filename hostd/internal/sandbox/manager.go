@@ -244,7 +244,7 @@ func (m *Manager) Capture(ctx context.Context, req hostrpc.CaptureRequest) (size
 		trace.Mark(ctx, "hold")
 		o := microvm.CaptureOptions{DiskOnly: req.DiskOnly, Hurry: req.Hurry, Size: &size}
 		if req.Pause {
-			defer in.usage.Load().Settle()()
+			defer in.usage.Load().SettleForPause()()
 			o.Final = func() error {
 				end := hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume || in.pauseWanted.Load(), Size: size}
 				if err := m.records.put(record{VM: req.VM, End: &end}); err != nil {

@@ -3,6 +3,7 @@
 package hosts
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -34,12 +35,18 @@ type Sandboxes interface {
 	Move(id, from string) error
 }
 
+// Records takes what a host has yet to tell of its VMs.
+type Records interface {
+	TakeLast(ctx context.Context, host string) error
+}
+
 // Owner is safe for concurrent use.
 type Owner struct {
 	term      *term.Term
 	vms       VMs
 	work      Work
 	sandboxes Sandboxes
+	records   Records
 	*shared
 }
 
@@ -54,8 +61,8 @@ type shared struct {
 func New() Owner { return Owner{shared: &shared{}} }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.
-func (o *Owner) Bind(t *term.Term, vms VMs, work Work, sandboxes Sandboxes) {
-	o.term, o.vms, o.work, o.sandboxes = t, vms, work, sandboxes
+func (o *Owner) Bind(t *term.Term, vms VMs, work Work, sandboxes Sandboxes, records Records) {
+	o.term, o.vms, o.work, o.sandboxes, o.records = t, vms, work, sandboxes, records
 }
 
 // Duties returns what runs for as long as the term lasts.
@@ -95,12 +102,19 @@ func (o *Owner) SetStanding(ctx context.Context, ref string, standing state.Stan
 // Remove takes a host out of the cluster for good, and returns once what it had was restored or
 // has ended. It refuses one that reports and still has something to lose.
 func (o *Owner) Remove(ctx context.Context, ref string) error {
-	h, err := o.changeHost(ctx, ref, state.Removed, func(h state.Host) error {
+	removable := func(h state.Host) error {
 		if left := o.State(h); left.Expected() && (left.Running+left.Uploading > 0 || left.Building) {
 			return rpc.Errorf(rpc.Conflict, "host %s reports and is in use, with %d running sandboxes and %d captures to upload; drain it first",
 				h.ID, left.Running, left.Uploading)
 		}
-		return nil
+		return o.term.View().Volumes().CheckNoneOn(h.ID)
+	}
+	h, err := o.changeHost(ctx, ref, state.Removed, func(h state.Host) error {
+		if err := removable(h); err != nil {
+			return err
+		}
+		// The host can have got a sandbox while it was being asked.
+		return cmp.Or(o.records.TakeLast(ctx, h.ID), removable(h))
 	})
 	if err != nil {
 		return err

@@ -23,7 +23,7 @@ func All() []func() datasource.DataSource {
 func template() datasource.DataSource {
 	type T = client.Template
 	return lookup("template", "Reads a template that is managed elsewhere, such as `base` or one from `warren build`. "+
-		"Its values are those after inheritance.", (*client.Client).Template, []field[T]{
+		"Its values are those after inheritance.", (*client.Client).Template, append([]field[T]{
 		{"id", "", func(t T) attr.Value { return text(t.ID) }},
 		{"name", "", func(t T) attr.Value { return text(t.Spec.Name) }},
 		{"image", "The OCI image that it starts with, if it names one.", func(t T) attr.Value { return text(t.Spec.Image) }},
@@ -34,7 +34,7 @@ func template() datasource.DataSource {
 		{"start_command", "The command that is left running in every sandbox, if any.", func(t T) attr.Value { return text(t.Effective.StartCommand) }},
 		{"build_id", "The build that sandboxes start from. Null until one has succeeded.", func(t T) attr.Value { return text(t.ActiveBuildID) }},
 		{"build_status", "The state of the latest build: `building`, `ready`, `failed` or `none`.", func(t T) attr.Value { return text(string(t.Build.Status)) }},
-	})
+	}, rateLimits(func(t T) client.RateLimits { return t.Effective.RateLimits })...))
 }
 
 func snapshot() datasource.DataSource {
@@ -53,7 +53,7 @@ func snapshot() datasource.DataSource {
 
 func pool() datasource.DataSource {
 	type T = client.Pool
-	return lookup("pool", "Reads a pool, and how full it is at that moment.", (*client.Client).Pool, []field[T]{
+	return lookup("pool", "Reads a pool, and how full it is at that moment.", (*client.Client).Pool, append([]field[T]{
 		{"id", "", func(p T) attr.Value { return text(p.ID) }},
 		{"name", "", func(p T) attr.Value { return text(p.Spec.Name) }},
 		{"template_id", "The template's ID.", func(p T) attr.Value { return text(p.Spec.TemplateID) }},
@@ -63,7 +63,16 @@ func pool() datasource.DataSource {
 		{"host_selector", "The labels that its hosts must have.", func(p T) attr.Value { return dictionary(p.Spec.HostSelector) }},
 		{"ready", "How many warm sandboxes can be claimed now.", func(p T) attr.Value { return number(p.Status.Ready) }},
 		{"in_use", "How many running sandboxes callers hold.", func(p T) attr.Value { return number(p.Status.InUse) }},
-	})
+	}, rateLimits(func(p T) client.RateLimits { return p.Spec.RateLimits })...))
+}
+
+// rateLimits returns the fields that templates and pools share.
+func rateLimits[T any](of func(T) client.RateLimits) []field[T] {
+	return []field[T]{
+		{"max_network_mbps", "The most megabits a second that each sandbox sends, and that it receives, or 0 for no limit.", func(t T) attr.Value { return number(of(t).MaxNetworkMbps) }},
+		{"max_disk_mb_per_second", "The most MiB a second that a sandbox reads and writes on each drive, or 0 for no limit.", func(t T) attr.Value { return number(of(t).MaxDiskMBPerSecond) }},
+		{"max_disk_iops", "The most operations a second that a sandbox makes on each drive, or 0 for no limit.", func(t T) attr.Value { return number(of(t).MaxDiskIOPS) }},
+	}
 }
 
 func hosts() datasource.DataSource {

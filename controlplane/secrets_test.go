@@ -164,6 +164,14 @@ func TestHostsGetTheSecretsOfTheirSandboxesAndEachChange(t *testing.T) {
 		t.Errorf("the host got %+v", got)
 	}
 
+	// A sandbox that is still starting holds up no secret that an older one needs, and only such a one helps.
+	starting, elsewhere := want("starting", "default", "key"), want("starting", "default", "unused")
+	starting.Oldest, starting.Revision, elsewhere.Oldest = sb.ID, "earlier", sb.ID
+	got = must(hostrpc.WatchSecrets.Call(c.ctx, h.to(), hostrpc.WantedSecrets{Wanted: []hostrpc.WantedSecret{elsewhere, starting}})).Secrets
+	if len(got) != 1 || got[0].Value != "first-value" {
+		t.Errorf("beside a sandbox that is starting, the host got %+v", got)
+	}
+
 	// A host that watches gets each change.
 	must(h.fresh(sb.ID, "key"))
 	seen := make(chan hostrpc.Secret, 2)

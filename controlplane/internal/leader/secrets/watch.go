@@ -135,8 +135,8 @@ func (o *Owner) news(host string, wanted []hostrpc.WantedSecret) (news []hostrpc
 		if told.Revision == w.Revision {
 			continue
 		}
-		sb, _ := view.SandboxByID(w.Sandbox)
-		if !sb.HasVM() || sb.Host != host || sb.Team != w.Team || !slices.Contains(launch.EgressOf(view, sb).Forwarding.SecretNames(), w.Name) {
+		sb, needed := findUser(view, host, w)
+		if !needed {
 			withheld = true
 			continue
 		}
@@ -159,6 +159,17 @@ func (o *Owner) news(host string, wanted []hostrpc.WantedSecret) (news []hostrpc
 		news = append(news, told)
 	}
 	return news, withheld, nil
+}
+
+// findUser returns the one of the sandboxes that the host has named which, by the state, runs there and needs the secret.
+func findUser(view state.View, host string, w hostrpc.WantedSecret) (state.Sandbox, bool) {
+	for _, id := range []string{w.Sandbox, w.Oldest} {
+		sb, _ := view.SandboxByID(id)
+		if sb.HasVM() && sb.Host == host && sb.Team == w.Team && slices.Contains(launch.EgressOf(view, sb).Forwarding.SecretNames(), w.Name) {
+			return sb, true
+		}
+	}
+	return state.Sandbox{}, false
 }
 
 // SignProxy implements hostrpc.SignProxy for the calling host.

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/leader/launch"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
@@ -53,13 +54,14 @@ func (o *Owner) Update(sb state.Sandbox) error {
 			return launch.ErrNoProxy
 		}
 	}
-	_, err := o.send(sb, false)
+	_, err := o.send(sb, hostrpc.UpdateRequest{})
 	return err
 }
 
-// send updates a VM. If its pool has come to need a proxy that its host lacks, the VM loses its network until the
-// host has one, and enforced is false. Rules on domains alone are sent, since such a host enforces them by address.
-func (o *Owner) send(sb state.Sandbox, closed bool) (enforced bool, err error) {
+// send updates a VM, with the options in req. If its pool has come to need a proxy that its host lacks, the VM loses
+// its network until the host has one, and enforced is false. Rules on domains alone are sent, since such a host
+// enforces them by address.
+func (o *Owner) send(sb state.Sandbox, req hostrpc.UpdateRequest) (enforced bool, err error) {
 	s := SettingsOf(o.term.View(), sb)
 	if enforced = s.Egress.Forwarding == nil; !enforced {
 		if enforced, err = o.hasProxy(sb.Host); err != nil {
@@ -68,7 +70,8 @@ func (o *Owner) send(sb state.Sandbox, closed bool) (enforced bool, err error) {
 			s.Egress = launch.NoEgress()
 		}
 	}
-	_, err = term.Call(o.term, sb.Host, hostrpc.Update, hostrpc.UpdateRequest{VM: sb.VM(), Settings: s, Closed: closed})
+	req.VM, req.Settings = sb.VM(), s
+	_, err = term.Call(o.term, sb.Host, hostrpc.Update, req)
 	return enforced, err
 }
 
@@ -84,48 +87,90 @@ func (o *Owner) hasProxy(host string) (bool, error) {
 	return status.EgressProxy, nil
 }
 
+// mismatch says why a VM may have other settings than its record.
+type mismatch int
+
+const (
+	noMismatch mismatch = iota
+	// unsent settings may not have reached the host.
+	unsent
+	// unenforced settings are beyond the host, so sending them again is of no use until that changes.
+	unenforced
+)
+
 // SetUnsynced says whether the sandbox's VM may have other settings than its record. The next report
 // of its host has such a VM updated.
 func (o *Owner) SetUnsynced(id string, unsynced bool) {
 	if unsynced {
+		o.setMismatch(id, unsent)
+	} else {
+		o.setMismatch(id, noMismatch)
+	}
+}
+
+func (o *Owner) setMismatch(id string, m mismatch) {
+	if m != noMismatch {
 		defer o.compareAgain(id)
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if unsynced {
-		o.unsynced[id] = true
+	if m != noMismatch {
+		o.unsynced[id] = m
 	} else {
 		delete(o.unsynced, id)
 	}
 }
 
-func (o *Owner) isUnsynced(id string) bool {
+func (o *Owner) mismatchOf(id string) mismatch {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	return o.unsynced[id]
 }
 
-func (o *Owner) resync(sb state.Sandbox) (err error) {
-	enforced := true
+func (o *Owner) isUnsynced(id string) bool { return o.mismatchOf(id) != noMismatch }
+
+// needsResync reports whether an update would bring the VM closer to its record.
+func (o *Owner) needsResync(view state.View, sb state.Sandbox) bool {
+	m := o.mismatchOf(sb.ID)
+	return m == unsent || m == unenforced && checkEnforces(o.term.Fleet.Status(sb.Host), view, sb) == nil
+}
+
+// checkEnforces says which of the sandbox's settings the host cannot enforce. Its pool may have got them while the
+// VM started, or while the host was away.
+func checkEnforces(host fleet.Status, view state.View, sb state.Sandbox) error {
+	if !host.EgressProxy && launch.EgressOf(view, sb).Forwarding != nil {
+		return launch.ErrNoProxy
+	}
+	return launch.CheckEnforces(host, launch.RateLimitsOf(view, sb))
+}
+
+// resync gives a locked sandbox's VM the settings in sb, which is no use of the sandbox.
+func (o *Owner) resync(sb state.Sandbox) error {
+	left := noMismatch
 	if sb.HasVM() {
-		if enforced, err = o.send(sb, false); err != nil {
+		// Read before the call, since a host that is upgraded during it may have ignored something.
+		host := o.term.Fleet.Status(sb.Host)
+		enforced, err := o.send(sb, hostrpc.UpdateRequest{KeepIdle: true})
+		if err != nil {
 			return err
 		}
 		o.NoteGrant(sb)
-		// The pool may have got its limits while the VM started, or while its host was away.
-		if err := launch.CheckEnforces(o.term.Fleet.Status(sb.Host), launch.RateLimitsOf(o.term.View(), sb)); err != nil {
-			o.SetUnsynced(sb.ID, true)
-			return err
+		if host.SeenAt.IsZero() {
+			host = o.term.Fleet.Status(sb.Host)
+		}
+		if err := checkEnforces(host, o.term.View(), sb); err != nil || !enforced {
+			o.term.Logger.Warn("a sandbox's host cannot enforce all of its settings", "sandbox", sb.ID, "host", sb.Host, "error", err)
+			left = unenforced
 		}
 	}
-	o.SetUnsynced(sb.ID, !enforced)
+	o.setMismatch(sb.ID, left)
 	return nil
 }
 
 // Close shuts traffic out of a VM that is about to be replaced. Stopping it afterwards would not
 // do: the call can be lost, and a gateway that is cut off from the leader goes on naming its epoch.
 func (o *Owner) Close(sb state.Sandbox) error {
-	_, err := o.send(sb, true)
+	_, err := o.send(sb, hostrpc.UpdateRequest{Closed: true})
 	if err != nil && !errors.Is(err, rpc.NotFound) {
 		return term.HostError("close the sandbox's present VM", sb.Host, err)
 	}

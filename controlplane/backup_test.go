@@ -49,6 +49,7 @@ func TestABackupRestoresOntoAnEmptyCluster(t *testing.T) {
 	}
 	n.via(second).wantGuest(sb, "backed up", "backed up")
 	stale := must(pki.Load(filepath.Join(old.all[0].cfg.DataDir, "raft")))
+	check(t, stale.Require(nil, t.TempDir())) // or it would not speak to a node that has another key
 	to := as(stale, first)
 	to.HTTP.Transport = withHeader{to.HTTP.Transport, "Warren-Caller", "node"}
 	wantError(t, errOf(rpc.Method[rpc.Empty, uint64]("/node/v1/applied").Call(n.ctx, to, rpc.Empty{})), rpc.Denied, "removed")

@@ -26,6 +26,8 @@ func (n *node) bootstrap(ctx context.Context) error {
 			return fmt.Errorf("make the cluster: %w", err)
 		}
 	}
+	// A leader can do all else without the key, so it does not insist. keyKeeper.keep tries again, and says why it fails.
+	_, _ = n.keys.adopt(ctx, existed), n.keys.fetch(ctx)
 	authority, err := n.authority()
 	if err != nil {
 		return err
@@ -47,8 +49,13 @@ func (n *node) bootstrap(ctx context.Context) error {
 	if err := n.limitEndlessTokens(); err != nil {
 		return err
 	}
-	// A leader can do all else without the key, so it does not insist. keepKey tries again, and says why it fails.
-	_, _ = n.adoptKey(ctx, existed), n.fetchKey(ctx)
+	// A new or restored cluster has its rule for certificates before it serves.
+	if n.raft.Alone() {
+		_ = n.keys.establishTrust(ctx)
+	}
+	if err := n.keys.requireTrust(); err != nil {
+		return err
+	}
 	if n.hasSecrets || len(n.cfg.Join) > 0 {
 		return nil
 	}

@@ -78,6 +78,9 @@ func (n *node) authority() (*pki.Authority, error) {
 		return nil, err
 	}
 	a.Lifetime = n.cfg.CertLifetime
+	if key, err := n.keys.ring.Current(); err == nil {
+		a.Endorser = key.Endorser()
+	}
 	return a, nil
 }
 
@@ -86,9 +89,9 @@ func (n *node) keepCertificate(ctx context.Context) {
 	for {
 		// Not longer than a minute, since the clock can jump.
 		wait := time.Second
-		if err := n.renewCertificate(); err == nil {
+		if err := n.renewCertificate(); err == nil && n.identity.Endorsed() {
 			wait = min(max(time.Until(n.identity.RenewalDue()), joinRest), time.Minute)
-		} else if !errors.Is(err, fs.ErrNotExist) {
+		} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			n.cfg.Logger.Error("cannot renew this node's certificate", "expiry", n.identity.Expiry(), "error", err)
 			wait = time.Minute
 		}
@@ -115,7 +118,8 @@ func (n *node) renewCertificate() error {
 	}
 	// A shorter lifetime takes effect at once.
 	tooLong := time.Until(n.identity.Expiry()) > cmp.Or(a.Lifetime, pki.DefaultLifetime)+time.Hour
-	if !tooLong && time.Now().Before(n.identity.RenewalDue()) {
+	unendorsed := a.Endorser != nil && !n.identity.Endorsed()
+	if !tooLong && !unendorsed && time.Now().Before(n.identity.RenewalDue()) {
 		return nil
 	}
 	return n.identity.RenewFrom(a, dir)
@@ -138,6 +142,14 @@ func (n *node) join(_ context.Context, req pki.JoinRequest) (pki.JoinReply, erro
 	name, reply, err := a.Admit(req)
 	if view.Members().Removed(name) {
 		return pki.JoinReply{}, rpc.Errorf(rpc.Denied, "%s was removed from the cluster", name)
+	}
+	trust := view.Secrets().Trust()
+	if _, recorded := view.Hosts().Get(name); trust != nil && a.Endorser == nil && !recorded {
+		return pki.JoinReply{}, rpc.Errorf(rpc.Unavailable, "the leader lacks secrets.key, which it needs to admit a new member; put a copy in its data directory, and restart it")
+	}
+	// Hosts are told with the list of nodes.
+	if req.Role == pki.Node {
+		reply.Trust = trust
 	}
 	return reply, err
 }

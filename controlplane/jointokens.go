@@ -39,6 +39,10 @@ func (n *node) NewJoinToken(role pki.Role, life time.Duration) (client.JoinToken
 	if err != nil {
 		return client.JoinToken{}, err
 	}
+	// A token that names no endorser still works after a restore without the key.
+	if role == pki.Host && !n.store.View().Secrets().Any() {
+		a.Endorser = nil
+	}
 	now, secret := time.Now().UTC(), a.NewToken()
 	record := state.JoinToken{Hash: ids.Hash(secret), Team: state.SystemTeam, Role: string(role), CreatedAt: now, ExpiresAt: now.Add(life)}
 	t := client.JoinToken{ID: record.ID(), Token: secret, Role: record.Role, CreatedAt: now, ExpiresAt: record.ExpiresAt}

@@ -115,7 +115,7 @@ func (n *node) enlistAt(ctx context.Context, address string) error {
 	}
 	// A voter has the key, unless every node has lost it. Otherwise replacing nodes could lose it.
 	if err == nil {
-		if err = n.fetchKey(ctx); errors.Is(err, errKeyLost) {
+		if err = n.keys.fetch(ctx); errors.Is(err, errKeyLost) {
 			err = nil
 		}
 	}
@@ -270,7 +270,9 @@ func (n *node) listNodes(context.Context, rpc.Empty) (list hostrpc.NodeList, _ e
 			list.Addresses = append(list.Addresses, m.Address)
 		}
 	}
-	for r := range n.store.View().Members().Removals() {
+	view := n.store.View()
+	list.Trust, list.HasSecrets = view.Secrets().Trust(), view.Secrets().Any()
+	for r := range view.Members().Removals() {
 		if r.Node {
 			list.Removed = append(list.Removed, r.ID)
 		}

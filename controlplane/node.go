@@ -33,7 +33,7 @@ type node struct {
 	raft   *consensus.Node
 	// archive has the records of sandboxes.
 	archive *archive.Archive
-	keys    *keyring.Ring
+	keys    *keyKeeper
 
 	// identity is set before ready is closed, and the fields below it with it.
 	identity *pki.Identity
@@ -71,8 +71,14 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	if n.keys, err = keyring.Open(keyPath(cfg.DataDir), n.store); err != nil {
+	ring, err := keyring.Open(keyPath(cfg.DataDir), n.store)
+	if err != nil {
 		return nil, err
+	}
+	n.keys = &keyKeeper{cfg: cfg, ring: ring, store: n.store, membership: &n.membership}
+	n.keys.leads = func() bool {
+		l, _ := n.leading()
+		return l != nil
 	}
 	if identity != nil {
 		n.setIdentity(identity)
@@ -84,6 +90,7 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 	if n.raft, err = consensus.Open(raftDir(cfg.DataDir), n.store, n.archive, n.stream, cfg.Logger); err != nil {
 		return nil, err
 	}
+	n.keys.raft = n.raft
 	if err := n.checkOwnAddress(); err != nil {
 		return nil, errors.Join(err, n.close())
 	}
@@ -96,6 +103,7 @@ func openNode(ctx context.Context, cfg Config, address string) (*node, error) {
 func (n *node) setIdentity(id *pki.Identity) {
 	id.Removed = func(name string) bool { return n.store.View().Members().Removed(name) }
 	n.identity, n.fleet, n.peers = id, fleet.New(id.HostTLS), gateway.NewTransport(id.ClientTLS())
+	id.AdmitUnendorsedHost, n.keys.identity, n.keys.peers = n.keys.admitUnendorsedHost, id, n.peers
 	n.hosts = newHostLinks(n.store, id)
 	if n.cfg.dial != nil {
 		n.peers.DialContext, n.stream.DialContext = n.cfg.dial, n.cfg.dial
@@ -131,7 +139,7 @@ func (n *node) lead(ctx context.Context, number uint64) error {
 	}
 	l, err := leader.New(ctx, number, leader.Config{
 		Config: term.Config{
-			Store: n.store, Log: n.raft, Fleet: n.fleet, Keys: n.keys, Logger: n.cfg.Logger,
+			Store: n.store, Log: n.raft, Fleet: n.fleet, Keys: n.keys.ring, Logger: n.cfg.Logger,
 			HostTimes: term.HostTimes{Lease: n.cfg.HostLease, LostAfter: n.cfg.HostLostAfter},
 		},
 		Images:       images.Limits{TrustTags: n.cfg.TrustTags, Keep: n.cfg.KeepImages, Max: n.cfg.MaxImages, MemoryMiB: n.cfg.ImageMemoryMB},

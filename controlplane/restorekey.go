@@ -54,6 +54,12 @@ func restoreKey(dataDir string, store *state.Store, opts RestoreOptions) error {
 	if i >= 0 {
 		return ring.Add(given[i])
 	}
+	// The backup is older than the key. Hosts may obey only nodes that have it.
+	if len(given) > 0 {
+		if err := ring.Add(given[0]); err != nil {
+			return err
+		}
+	}
 	if err := store.Apply(state.ForgetSecretsKey{}); err != nil {
 		return err
 	}

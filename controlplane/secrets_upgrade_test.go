@@ -2,6 +2,7 @@ package controlplane_test
 
 import (
 	"encoding/json"
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -10,6 +11,8 @@ import (
 	"testing"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/pki"
 	"github.com/warren-vm/warren/testkit/harness"
 	"github.com/warren-vm/warren/testkit/simhost"
 	"github.com/warren-vm/warren/testkit/testsize"
@@ -56,6 +59,7 @@ func TestARollingUpgradeEncryptsLoginsAndErasesTheirPlainText(t *testing.T) {
 		n.awaitVoter(m)
 	}
 	n.useAll()
+	n.host = n.join(simhost.Config{ListsAll: true})
 	must(n.PutRegistry(n.ctx, "private.example", longLogin))
 	must(n.PutRegistry(n.ctx, "deleted.example", client.RegistryCredentials{Username: "u", Password: passwords[2]}))
 	check(t, n.DeleteRegistry(n.ctx, "deleted.example"))
@@ -87,8 +91,19 @@ func TestARollingUpgradeEncryptsLoginsAndErasesTheirPlainText(t *testing.T) {
 		}
 	}
 	settled(followers...)
+	secret := client.SecretSpec{Name: "key", Value: "hush"}
+	wantError(t, errOf(n.via(n.leader()).CreateSecret(n.ctx, secret)), client.ErrUnavailable, "every node runs this release")
 	n.startNode(leader)
 	settled(leader)
+
+	// The members of the first release stay, and the authority's key makes no others.
+	eventually(t, "the cluster takes a secret", func() bool { return errOf(n.CreateSecret(n.ctx, secret)) == nil })
+	authority := authorityIn(n.backup())
+	for _, m := range n.all {
+		eventually(t, "a node refuses a namesake of the founder", func() bool {
+			return errors.Is(errOf(readKey.Call(n.ctx, as(must(authority.Issue(pki.Node, founder.id)), m), "")), rpc.Denied)
+		})
+	}
 
 	// Each node comes back from its rewritten files, and any of them can read the login.
 	for _, m := range n.all {
@@ -97,7 +112,6 @@ func TestARollingUpgradeEncryptsLoginsAndErasesTheirPlainText(t *testing.T) {
 	n.startNode(leader)
 	n.startNode(followers[0])
 	n.leader()
-	n.host = n.join(simhost.Config{})
 	n.awaitHealth()
 	n.store.Publish("private.example/a:1", longLoginImage())
 	n.create("private.example/a:1")

@@ -32,6 +32,8 @@ func longLoginImage() simhost.Published {
 	return img
 }
 
+const readKey rpc.Method[string, string] = "/node/v1/secrets-key/read"
+
 func keyFileOf(dir string) string { return filepath.Join(dir, "secrets.key") }
 
 // filesWith names the files below dir that hold the text, as it is or in base64.
@@ -145,9 +147,8 @@ func TestTheKeyReachesEveryNodeAndNobodyElse(t *testing.T) {
 
 	host := as(must(pki.Enroll(n.ctx, pki.Host, t.TempDir(), n.anyAddress(), n.secret("join.token"))), founder)
 	outsider := as(must(pki.Enroll(n.ctx, pki.Node, t.TempDir(), n.anyAddress(), n.nodeToken())), founder)
-	const read rpc.Method[string, string] = "/node/v1/secrets-key/read"
-	wantError(t, errOf(read.Call(n.ctx, host, "")), rpc.Denied, "node's certificate")
-	wantError(t, errOf(read.Call(n.ctx, outsider, "")), rpc.Denied, "not a member")
+	wantError(t, errOf(readKey.Call(n.ctx, host, "")), rpc.Denied, "node's certificate")
+	wantError(t, errOf(readKey.Call(n.ctx, outsider, "")), rpc.Denied, "not a member")
 
 	// Whichever of the two is elected, one has lost its file.
 	forgetful := n.all[1]

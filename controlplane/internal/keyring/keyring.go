@@ -71,6 +71,8 @@ func Read(path string) (keys []Key, _ error) {
 type Ring struct {
 	path  string
 	store *state.Store
+	// standIn is for Sign.
+	standIn Key
 
 	mu   sync.RWMutex
 	keys []Key
@@ -82,7 +84,9 @@ func Open(path string, store *state.Store) (*Ring, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	return &Ring{path: path, store: store, keys: keys}, nil
+	r := &Ring{path: path, store: store, keys: keys}
+	_, _ = rand.Read(r.standIn[:]) // never fails
+	return r, nil
 }
 
 // Find returns the key with that ID.

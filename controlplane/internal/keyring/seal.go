@@ -3,6 +3,7 @@ package keyring
 import (
 	"bytes"
 	"crypto/cipher"
+	"crypto/ed25519"
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/json"
@@ -34,6 +35,21 @@ func mac(key []byte, parts ...[]byte) []byte {
 func (k Key) cipher() cipher.AEAD {
 	aead, _ := chacha20poly1305.NewX(mac(k[:], []byte("cipher"))) // the size is right
 	return aead
+}
+
+// Endorser returns the key that endorses the certificates of nodes and hosts.
+func (k Key) Endorser() ed25519.PrivateKey {
+	return ed25519.NewKeyFromSeed(mac(k[:], []byte("endorser")))
+}
+
+// Sign returns a signature of the text that every node can repeat, and that a backup's holder cannot. A node that
+// lacks the cluster's key signs with one that lasts until it restarts.
+func (r *Ring) Sign(text string) []byte {
+	k, err := r.Current()
+	if err != nil {
+		k = r.standIn
+	}
+	return mac(mac(k[:], []byte("signature")), []byte(text))
 }
 
 // Seal encrypts a value for one place in the state, and it opens for no other. The nonce follows from both, so

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/pki"
 )
 
 // SecretsKey describes the key that encrypts secrets. The key itself is never in the state.
@@ -16,12 +17,25 @@ type SecretsKey struct {
 	ProxyKey       []byte `json:"proxy_key"`
 	// Late says that the cluster ran without a key at first, so its nodes' files may hold logins in plain text.
 	Late bool `json:"late,omitempty"`
+	// Trust says which certificates count. Its endorser follows from the key.
+	Trust *pki.Trust `json:"trust,omitempty"`
 }
 
 var secretsKeys = table[SecretsKey]{name: "secrets_key", id: func(k *SecretsKey) string { return k.Team }}
 
 // Key returns the record of the cluster's key, if it has one yet.
 func (v SecretView) Key() (SecretsKey, bool) { return secretsKeys.first(v.txn, byID, SystemTeam) }
+
+// Trust returns the rule for certificates, or nil if the authority's signature is still enough.
+func (v SecretView) Trust() *pki.Trust {
+	k, _ := v.Key()
+	return k.Trust
+}
+
+// Any reports whether any team has a secret or a registry login.
+func (v SecretView) Any() bool {
+	return secrets.has(v.txn, byID+"_prefix", "") || registryLogins.has(v.txn, byID+"_prefix", "")
+}
 
 // PlainLogins yields the registry logins that were stored before the cluster had a key.
 func (v SecretView) PlainLogins() iter.Seq[RegistryLogin] {
@@ -86,6 +100,23 @@ func (c SetSecretsKey) apply(tx *tx) error {
 		if _, ok := tx.view().Images().Login(l.Team, l.Registry); ok {
 			registryLogins.put(tx.txn, l)
 		}
+	}
+	return nil
+}
+
+// SetTrust records which certificates count, for as long as the cluster has its present key.
+type SetTrust struct {
+	Trust pki.Trust `json:"trust"`
+}
+
+func (c SetTrust) apply(tx *tx) error {
+	k, ok := tx.view().Secrets().Key()
+	if !ok {
+		return rpc.Errorf(rpc.Conflict, "the cluster has no key for its secrets yet")
+	}
+	if k.Trust == nil {
+		k.Trust = &c.Trust
+		secretsKeys.put(tx.txn, k)
 	}
 	return nil
 }

@@ -133,6 +133,9 @@ func (o *Owner) put(by Caller, s state.Secret, c Change) (state.Secret, error) {
 		if err != nil {
 			return s, err
 		}
+		if o.term.View().Secrets().Trust() == nil {
+			return s, rpc.Errorf(rpc.Unavailable, "the cluster stores secrets once every node runs this release; start or remove those that `warren cluster nodes` shows as unreachable")
+		}
 		s.Sealed, s.Version = key.Seal(keyring.SecretPlace(s), []byte(c.Value)), s.Version+1
 	}
 	was := s.Revision

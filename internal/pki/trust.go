@@ -65,17 +65,22 @@ func endorse(endorser ed25519.PrivateKey, claim []byte) *url.URL {
 
 func publicOf(endorser ed25519.PrivateKey) []byte { return endorser[ed25519.SeedSize:] }
 
-// endorserOf returns the key that has endorsed the certificate, or nil.
-func endorserOf(cert *x509.Certificate) ed25519.PublicKey {
+// endorsementIn returns the two parts of a certificate's endorsement unchecked, or nil.
+func endorsementIn(cert *x509.Certificate) (endorser ed25519.PublicKey, signature []byte) {
 	if len(cert.URIs) != 1 || cert.URIs[0].Scheme != endorsementScheme {
-		return nil
+		return nil, nil
 	}
 	raw, err := hex.DecodeString(cert.URIs[0].Opaque)
 	if err != nil || len(raw) != ed25519.PublicKeySize+ed25519.SignatureSize {
-		return nil
+		return nil, nil
 	}
-	if key := raw[:ed25519.PublicKeySize]; ed25519.Verify(key, claimIn(cert), raw[len(key):]) {
-		return key
+	return raw[:ed25519.PublicKeySize], raw[ed25519.PublicKeySize:]
+}
+
+// endorserOf returns the key that has endorsed the certificate, or nil.
+func endorserOf(cert *x509.Certificate) ed25519.PublicKey {
+	if endorser, signature := endorsementIn(cert); endorser != nil && ed25519.Verify(endorser, claimIn(cert), signature) {
+		return endorser
 	}
 	return nil
 }
@@ -136,7 +141,8 @@ func (id *Identity) checkTrust(cert *x509.Certificate) error {
 	if role == Node && slices.Contains(t.NodeKeys, digest(key)) {
 		return nil
 	}
-	if endorser := endorserOf(cert); endorser != nil && endorser.Equal(t.Endorser) {
+	// After a restore without the key, every host has another endorser, whose signature is not worth checking.
+	if named, _ := endorsementIn(cert); named.Equal(t.Endorser) && endorserOf(cert) != nil {
 		t.endorsed.Store(claim, true)
 		return nil
 	}

@@ -166,7 +166,7 @@ func loadAPITLS(cfg Config) (*tls.Config, error) {
 
 func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.Config, clusterListener net.Listener, watcher *watched) error {
 	g, ctx := errgroup.WithContext(ctx)
-	apiConfig := api.Config{Cluster: n, Store: n.store, Archive: n.archive, Fleet: n.fleet, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
+	apiConfig := api.Config{Cluster: n, Store: n.store, Archive: n.archive, Fleet: n.fleet, Keys: n.keys.ring, Leader: n.leader, Stopping: ctx, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	apiConfig.Metrics, apiConfig.MaxRequests = watcher.registry, max(0, n.cfg.MaxRequests)
 	gatewayConfig := gateway.Config{Directory: directory{n}, Domain: n.cfg.Domain, Logger: n.cfg.Logger}
 	routes := n.track(api.New(apiConfig))
@@ -191,7 +191,7 @@ func (n *node) serve(ctx context.Context, apiListener net.Listener, apiTLS *tls.
 		return nil
 	})
 	g.Go(func() error {
-		n.keepKey(ctx)
+		n.keys.keep(ctx)
 		return nil
 	})
 	g.Go(func() error {

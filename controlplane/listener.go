@@ -78,7 +78,7 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 			return err
 		}
 		if strings.HasPrefix(r.URL.Path, keyMethods) {
-			return n.serveKeys(w, r)
+			return n.keys.serve(w, r)
 		}
 		if r.URL.Path == string(pki.Join) {
 			r.Body = http.MaxBytesReader(w, r.Body, maxJoinBytes)

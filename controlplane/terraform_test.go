@@ -20,6 +20,7 @@ import (
 	"github.com/hashicorp/terraform-plugin-testing/terraform"
 
 	"github.com/warren-vm/warren/controlplane/client"
+	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/provider" //nolint:depguard // only tests in this tree can have simulated hosts
 	"github.com/warren-vm/warren/testkit/simhost"
 	"github.com/warren-vm/warren/testkit/testsize"
@@ -249,7 +250,10 @@ func TestTerraformReadsWhatItDoesNotManage(t *testing.T) {
 	onBothCLIs(t, func(c *cluster, _ string) resource.TestCase {
 		pool, sb := c.pool(client.PoolSpec{Warm: 1}), c.create("base")
 		template, snapshot := must(c.Template(c.ctx, "web")), c.snapshot(sb.ID, "good")
-		other := c.join(simhost.Config{Labels: map[string]string{"zone": "b"}})
+		other := c.join(simhost.Config{Labels: hostrpc.RateLimits{NetworkMbps: 1, DiskMiBps: 1, DiskIOPS: 1}.AddLabels(hostrpc.Labels{"zone": "b"})})
+		c.build(client.TemplateSpec{Name: "parent", RateLimits: client.RateLimits{MaxNetworkMbps: 100}})
+		limited := c.build(client.TemplateSpec{Name: "limited", FromTemplate: "parent", RateLimits: client.RateLimits{MaxDiskIOPS: 900}})
+		must(c.CreatePool(c.ctx, client.PoolSpec{Name: "limited", TemplateID: limited.ID, RateLimits: client.RateLimits{MaxDiskMBPerSecond: 7}}))
 		has := resource.TestCheckResourceAttr
 		return resource.TestCase{Steps: []resource.TestStep{
 			{Config: `data "warren_pool" "it" {}`, ExpectError: regexp.MustCompile(`one \(and only one\)`)},
@@ -258,6 +262,8 @@ func TestTerraformReadsWhatItDoesNotManage(t *testing.T) {
 				Config: `
 data "warren_pool" "it" { name = "web" }
 data "warren_template" "it" { id = data.warren_pool.it.template_id }
+data "warren_pool" "limited" { name = "limited" }
+data "warren_template" "limited" { name = "limited" }
 data "warren_snapshot" "it" { name = "good" }
 data "warren_hosts" "all" {}
 data "warren_hosts" "b" { labels = { zone = "b" } }
@@ -266,6 +272,8 @@ data "warren_hosts" "none" { labels = { rack = "" } }`,
 					has("data.warren_pool.it", "id", pool.ID), has("data.warren_pool.it", "ready", "1"),
 					has("data.warren_template.it", "name", "web"), has("data.warren_template.it", "build_id", template.ActiveBuildID),
 					has("data.warren_template.it", "memory_mb", fmt.Sprint(template.Effective.MemoryMB)),
+					has("data.warren_template.limited", "max_network_mbps", "100"), has("data.warren_template.limited", "max_disk_iops", "900"),
+					has("data.warren_pool.limited", "max_disk_mb_per_second", "7"), has("data.warren_pool.limited", "max_disk_iops", "0"),
 					has("data.warren_snapshot.it", "id", snapshot.ID), has("data.warren_snapshot.it", "sandbox_id", sb.ID),
 					has("data.warren_hosts.all", "hosts.#", "2"), has("data.warren_hosts.none", "hosts.#", "0"),
 					has("data.warren_hosts.b", "hosts.#", "1"), has("data.warren_hosts.b", "hosts.0.id", other.ID()),

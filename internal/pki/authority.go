@@ -3,12 +3,14 @@
 // A cluster has one certificate authority. Each certificate names a role and a member, and carries
 // no network address, so members can move. A member joins with a token that both proves its right
 // to join and pins the authority, so the token is never sent to a stranger. It keeps its key and
-// its name for life, and has its certificate renewed.
+// its name for life, and has its certificate renewed. A Trust says which of the authority's
+// certificates count.
 package pki
 
 import (
 	"cmp"
 	"crypto/ecdsa"
+	"crypto/ed25519"
 	"crypto/elliptic"
 	"crypto/rand"
 	"crypto/sha256"
@@ -17,6 +19,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"net/url"
 	"time"
 )
 
@@ -50,6 +53,8 @@ func serverName(role Role, name string) string {
 type Authority struct {
 	// Lifetime is that of the certificates that it signs. Zero means DefaultLifetime.
 	Lifetime time.Duration
+	// Endorser, if set, endorses those certificates, and new tokens name it.
+	Endorser ed25519.PrivateKey
 
 	cert *x509.Certificate
 	key  *ecdsa.PrivateKey
@@ -112,17 +117,26 @@ func (a *Authority) Issue(role Role, name string) (*Identity, error) {
 	if err != nil {
 		return nil, err
 	}
-	der, err := a.sign(role, name, &key.PublicKey)
+	der, err := a.sign(role, name, &key.PublicKey, nil)
 	if err != nil {
 		return nil, err
 	}
 	return newIdentity(a.cert.Raw, der, key)
 }
 
-func (a *Authority) sign(role Role, name string, key *ecdsa.PublicKey) ([]byte, error) {
+// sign keeps the endorsement that the member has, if any, unless it can make one.
+func (a *Authority) sign(role Role, name string, key *ecdsa.PublicKey, endorsement []*url.URL) ([]byte, error) {
+	if a.Endorser != nil {
+		info, err := x509.MarshalPKIXPublicKey(key)
+		if err != nil {
+			return nil, fmt.Errorf("encode the key of %s %s: %w", role, name, err)
+		}
+		endorsement = []*url.URL{endorse(a.Endorser, claimOf(role, name, info))}
+	}
 	der, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
 		Subject:     pkix.Name{CommonName: name, OrganizationalUnit: []string{string(role)}},
 		DNSNames:    []string{serverName(role, ""), serverName(role, name)},
+		URIs:        endorsement,
 		NotBefore:   time.Now().Add(-clockSkew),
 		NotAfter:    time.Now().Add(cmp.Or(a.Lifetime, DefaultLifetime)),
 		KeyUsage:    x509.KeyUsageDigitalSignature,

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -26,11 +27,16 @@ type Identity struct {
 	ClusterID string
 	// Removed, if set, names the members whose certificates no longer count. Set it before use.
 	Removed func(name string) bool
+	// AdmitUnendorsedHost, if set, judges a host that has no endorsement, but the key that its name was made from.
+	// Set it before use.
+	AdmitUnendorsedHost func(name string) error
 
 	authority *x509.Certificate
 	roots     *x509.CertPool
 	key       *ecdsa.PrivateKey
 	cert      atomic.Pointer[tls.Certificate]
+	trust     atomic.Pointer[requiredTrust]
+	requiring sync.Mutex
 }
 
 type storedIdentity struct {
@@ -87,6 +93,9 @@ func Load(dir string) (*Identity, error) {
 	id, err := newIdentity(stored.Authority, stored.Certificate, key)
 	if err != nil {
 		return nil, fmt.Errorf("read %s: %w", path, err)
+	}
+	if err := id.loadTrust(dir); err != nil {
+		return nil, err
 	}
 	return id, nil
 }
@@ -154,8 +163,9 @@ func (id *Identity) clientOf(role Role, name string) *tls.Config {
 	return c
 }
 
-// Admit returns the name of the connection's other end, if it has proved that it has the role and
-// has not been removed. The error is rpc.Denied. Connections outlast removals, so ask for each request.
+// Admit returns the name of the connection's other end, if it has proved that it has the role, has not been
+// removed, and meets what Require was given. The error is rpc.Denied, or AdmitUnendorsedHost's. Connections outlast
+// removals, so ask for each request.
 func (id *Identity) Admit(cs *tls.ConnectionState, role Role) (string, error) {
 	if cs == nil || len(cs.VerifiedChains) == 0 || roleOf(cs.VerifiedChains[0][0]) != role {
 		return "", rpc.Errorf(rpc.Denied, "this call needs a %s's certificate", role)
@@ -163,6 +173,9 @@ func (id *Identity) Admit(cs *tls.ConnectionState, role Role) (string, error) {
 	name := cs.VerifiedChains[0][0].Subject.CommonName
 	if id.Removed != nil && id.Removed(name) {
 		return "", rpc.Errorf(rpc.Denied, "%s %s was removed from the cluster", role, name)
+	}
+	if err := id.checkTrust(cs.VerifiedChains[0][0]); err != nil {
+		return "", err
 	}
 	return name, nil
 }

@@ -37,28 +37,42 @@ type JoinRequest struct {
 type JoinReply struct {
 	Authority   []byte `json:"authority"`
 	Certificate []byte `json:"certificate"`
+	// Trust, if set, is what a new member requires from its start.
+	Trust *Trust `json:"trust,omitempty"`
 }
 
 const (
 	tokenPrefix = "warren1"
 	dialTimeout = 3 * time.Second
 	joinTimeout = 30 * time.Second
+
+	tokenSecretBytes = 24
 )
 
-// NewToken makes a join token: a version, the digest of the authority's certificate, and a secret.
+// NewToken makes a join token: a version, the digest of the authority's certificate, and a secret. If there is an
+// Endorser, the secret ends with its digest.
 func (a *Authority) NewToken() string {
-	var secret [24]byte
+	var secret [tokenSecretBytes]byte
 	_, _ = rand.Read(secret[:]) // never fails
-	return tokenPrefix + "-" + digest(a.cert.Raw) + "-" + hex.EncodeToString(secret[:])
+	token := tokenPrefix + "-" + digest(a.cert.Raw) + "-" + hex.EncodeToString(secret[:])
+	if a.Endorser != nil {
+		token += digest(publicOf(a.Endorser))
+	}
+	return token
 }
 
-// pinOf returns the digest of the authority that the token is for.
-func pinOf(token string) (string, error) {
+// pin has the digests of the authority that a token is for, and of the endorser if it names one.
+type pin struct{ authority, endorser string }
+
+func pinOf(token string) (p pin, _ error) {
 	parts := strings.Split(token, "-")
 	if len(parts) != 3 || parts[0] != tokenPrefix || len(parts[1]) != 2*sha256.Size {
-		return "", rpc.Errorf(rpc.Denied, "the join token is malformed; `warren cluster token` makes one")
+		return p, rpc.Errorf(rpc.Denied, "the join token is malformed; `warren cluster token` makes one")
 	}
-	return parts[1], nil
+	if p.authority = parts[1]; len(parts[2]) == 2*(tokenSecretBytes+sha256.Size) {
+		p.endorser = parts[2][2*tokenSecretBytes:]
+	}
+	return p, nil
 }
 
 // Admit signs a joining member's request and returns the name that it gave the member. The caller
@@ -72,12 +86,14 @@ func (a *Authority) Admit(req JoinRequest) (name string, reply JoinReply, err er
 	if err != nil {
 		return "", reply, rpc.Errorf(rpc.Invalid, "bad certificate request: %v", err)
 	}
-	// A name that follows from the key cannot be claimed by another member.
 	role := cmp.Or(req.Role, Host)
-	name = string(role[:1]) + digest(info)[:19]
-	cert, err := a.sign(role, name, key)
+	name = nameOf(role, info)
+	cert, err := a.sign(role, name, key, nil)
 	return name, JoinReply{Authority: a.cert.Raw, Certificate: cert}, err
 }
+
+// nameOf names a member after its key, in PKIX form, so that no other can claim the name.
+func nameOf(role Role, key []byte) string { return string(role[:1]) + digest(key)[:19] }
 
 func keyOf(request []byte) (*ecdsa.PublicKey, error) {
 	csr, err := x509.ParseCertificateRequest(request)
@@ -122,7 +138,7 @@ func Enroll(ctx context.Context, role Role, dir, server, token string) (*Identit
 	id, err := Load(dir)
 	switch {
 	case err == nil:
-		if pin, err := pinOf(token); err == nil && pin != digest(id.authority.Raw) {
+		if pin, err := pinOf(token); err == nil && pin.authority != digest(id.authority.Raw) {
 			return nil, rpc.Errorf(rpc.Denied, "%s belongs to cluster %s, and the join token is for another", dir, id.ClusterID)
 		}
 		return id, nil
@@ -142,7 +158,10 @@ func Enroll(ctx context.Context, role Role, dir, server, token string) (*Identit
 	if id, err = newIdentity(reply.Authority, reply.Certificate, key); err != nil {
 		return nil, err
 	}
-	if err := id.Save(dir); err != nil {
+	if err = id.Require(reply.Trust, dir); err == nil {
+		err = id.Save(dir)
+	}
+	if err != nil {
 		return nil, fmt.Errorf("save the %s's identity: %w", role, err)
 	}
 	return id, nil
@@ -167,15 +186,23 @@ func join(ctx context.Context, role Role, key *ecdsa.PrivateKey, server, token s
 	return Join.Call(ctx, client, JoinRequest{Token: token, Role: role, Request: csr})
 }
 
-func verifyPinned(chain []*x509.Certificate, pin string) error {
+func verifyPinned(chain []*x509.Certificate, p pin) error {
 	authority := chain[len(chain)-1]
-	if digest(authority.Raw) != pin {
+	if digest(authority.Raw) != p.authority {
 		return rpc.Errorf(rpc.Denied, "the join token is for another cluster")
 	}
 	roots := x509.NewCertPool()
 	roots.AddCert(authority)
-	_, err := chain[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: serverName(Node, "")})
-	return err
+	if _, err := chain[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: serverName(Node, "")}); err != nil || p.endorser == "" {
+		return err
+	}
+	switch endorser := endorserOf(chain[0]); {
+	case endorser == nil:
+		return errors.New("the node has no endorsement") // one that was just upgraded is about to get it
+	case digest(endorser) != p.endorser:
+		return rpc.Errorf(rpc.Denied, "the join token was made under another secrets.key than the node's; `warren cluster token` makes a new one")
+	}
+	return nil
 }
 
 // TokenIDLength is the number of hex digits of a join token's SHA-256 that make its ID.

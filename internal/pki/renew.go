@@ -23,7 +23,7 @@ func (a *Authority) Renew(role Role, name string, req RenewRequest) (JoinReply, 
 	if err != nil {
 		return JoinReply{}, err
 	}
-	cert, err := a.sign(role, name, key)
+	cert, err := a.sign(role, name, key, nil)
 	return JoinReply{Authority: a.cert.Raw, Certificate: cert}, err
 }
 
@@ -39,7 +39,7 @@ func (id *Identity) RenewalDue() time.Time {
 
 // RenewFrom gives a node a new certificate from the authority that it holds, and saves it in dir.
 func (id *Identity) RenewFrom(a *Authority, dir string) error {
-	der, err := a.sign(roleOf(id.leaf()), id.Name, &id.key.PublicKey)
+	der, err := a.sign(roleOf(id.leaf()), id.Name, &id.key.PublicKey, id.leaf().URIs)
 	if err != nil {
 		return err
 	}
@@ -59,16 +59,19 @@ func (id *Identity) RenewAt(ctx context.Context, server rpc.Client, dir string) 
 	return id.replace(reply.Certificate, dir)
 }
 
-// Rejoin is RenewAt for a host whose certificate has expired. It needs a join token, and the host
-// keeps its name.
+// Rejoin is RenewAt for a host whose certificate has expired, or lacks an endorsement. It needs a join
+// token, and the host keeps its name.
 func (id *Identity) Rejoin(ctx context.Context, server, token, dir string) error {
-	expired := id.Expiry().Format(time.RFC3339)
+	fault := "lacks an endorsement"
+	if time.Now().After(id.Expiry()) {
+		fault = "expired at " + id.Expiry().Format(time.RFC3339)
+	}
 	if token == "" {
-		return rpc.Errorf(rpc.Denied, "the certificate expired at %s, and no join token was given to get another", expired)
+		return rpc.Errorf(rpc.Denied, "the certificate %s, and no join token was given to get another", fault)
 	}
 	reply, err := join(ctx, roleOf(id.leaf()), id.key, server, token)
 	if err != nil {
-		return fmt.Errorf("replace the certificate that expired at %s: %w", expired, err)
+		return fmt.Errorf("replace the certificate that %s: %w", fault, err)
 	}
 	return id.replace(reply.Certificate, dir)
 }

@@ -70,6 +70,9 @@ func (h *Host) update(req hostrpc.UpdateRequest) (none rpc.Empty, _ error) {
 			v.expiry = time.Now().Add(req.Lease)
 		}
 		v.Settings, v.closed, v.digest = req.Settings, req.Closed, 0
+		if !req.Closed && (!req.KeepIdle || h.cfg.ListsAll) { // the first release knows no KeepIdle
+			v.lastUsed = time.Now()
+		}
 	}
 	return none, err
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/controlplane/internal/archive"
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/controlplane/internal/keyring"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -34,6 +35,7 @@ type Config struct {
 	Store   *state.Store
 	Archive *archive.Archive
 	Fleet   *fleet.Fleet
+	Keys    *keyring.Ring
 	Cluster Cluster
 	// Leader returns the leader, after waiting briefly if there is none.
 	Leader func(context.Context) (*leader.Leader, error)

@@ -3,7 +3,6 @@ package api
 import (
 	"context"
 	"crypto/hmac"
-	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
 	"io"
@@ -96,10 +95,7 @@ func (b *uploadBody) end() (err error) {
 
 // uploadSignature is keyed by the cluster's own secret, so that any node can check it.
 func (a *api) uploadSignature(keyID, name, expires string) string {
-	cluster, _ := a.Store.View().Cluster()
-	mac := hmac.New(sha256.New, cluster.AuthorityKey)
-	fmt.Fprintf(mac, "upload %q %q %q", keyID, name, expires)
-	return hex.EncodeToString(mac.Sum(nil))
+	return hex.EncodeToString(a.Keys.Sign(fmt.Sprintf("upload %q %q %q", keyID, name, expires)))
 }
 
 // uploadURL is at the address that the caller used.

@@ -67,6 +67,7 @@ var commandTypes = map[string]reflect.Type{
 	"delete_registry_login": reflect.TypeFor[DeleteRegistryLogin](),
 	"set_secrets_key":       reflect.TypeFor[SetSecretsKey](),
 	"forget_secrets_key":    reflect.TypeFor[ForgetSecretsKey](),
+	"set_trust":             reflect.TypeFor[SetTrust](),
 	"put_secret":            reflect.TypeFor[PutSecret](),
 	"delete_secret":         reflect.TypeFor[DeleteSecret](),
 	"hold_for_build":        reflect.TypeFor[HoldForBuild](),

@@ -40,6 +40,7 @@ type link struct {
 	cfg      Config
 	dir      string
 	identity *pki.Identity
+	trust    *nodeTrust
 	// client tries one node for each call. After a failure, the next call goes to the next node.
 	client    rpc.Client
 	transport *http.Transport
@@ -64,7 +65,7 @@ func openLink(ctx context.Context, cfg Config) (*link, error) {
 	}); err != nil {
 		return nil, fmt.Errorf("join the cluster at %s: %w", cfg.Server, err)
 	}
-	l.identity.Removed = l.removed
+	l.identity.Removed, l.trust = l.removed, newNodeTrust(l.identity, l.dir)
 	l.transport = &http.Transport{TLSClientConfig: l.identity.ClientTLS(), DialContext: (&net.Dialer{Timeout: callTimeout}).DialContext, TLSHandshakeTimeout: callTimeout}
 	l.transport.MaxIdleConnsPerHost = 64 // guests' mounts make many calls at once
 	l.client = rpc.Client{HTTP: &http.Client{Transport: l, Timeout: callTimeout}, Base: "https://control-plane"}
@@ -123,6 +124,11 @@ func (l *link) failed(server string) {
 }
 
 func (l *link) RoundTrip(r *http.Request) (*http.Response, error) {
+	if r.URL.Path == string(hostrpc.WatchSecrets) {
+		if err := l.trust.beforeSecrets(); err != nil {
+			return nil, err
+		}
+	}
 	r = r.Clone(r.Context())
 	r.URL.Host = l.server()
 	res, err := l.transport.RoundTrip(r)
@@ -157,15 +163,25 @@ func (l *link) run(ctx context.Context) {
 func (l *link) renew(ctx context.Context) error {
 	switch now := time.Now(); {
 	case now.After(l.identity.Expiry()):
-		return l.withToken(func(server, token string) error { return l.identity.Rejoin(ctx, server, token, l.dir) })
+		return l.rejoin(ctx)
 	case now.After(l.identity.RenewalDue()):
 		return l.identity.RenewAt(ctx, l.client, l.dir)
 	}
 	return nil
 }
 
+func (l *link) rejoin(ctx context.Context) error {
+	defer l.transport.CloseIdleConnections() // they were made with the old certificate
+	return l.withToken(func(server, token string) error { return l.identity.Rejoin(ctx, server, token, l.dir) })
+}
+
 func (l *link) refresh(ctx context.Context) error {
 	nodes, err := hostrpc.ListNodes.Call(ctx, l.client, rpc.Empty{})
+	if errors.Is(err, rpc.Conflict) { // the cluster has neither endorsed this host nor a record of it
+		return errors.Join(err, l.rejoin(ctx))
+	} else if err == nil {
+		err = l.trust.update(nodes)
+	}
 	if err != nil {
 		return err
 	}
@@ -178,7 +194,7 @@ func (l *link) refresh(ctx context.Context) error {
 	if slices.Equal(nodes.Addresses, old.Addresses) && slices.Equal(nodes.Removed, old.Removed) {
 		return nil
 	}
-	return jsonfile.Write(filepath.Join(l.dir, nodesFile), storedNodes{nodesVersion, nodes}, 0o600)
+	return jsonfile.Write(filepath.Join(l.dir, nodesFile), storedNodes{nodesVersion, hostrpc.NodeList{Addresses: nodes.Addresses, Removed: nodes.Removed}}, 0o600)
 }
 
 // onlyNodes refuses a node that has been removed since it connected.

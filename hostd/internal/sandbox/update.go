@@ -32,7 +32,9 @@ func (m *Manager) applySettings(ctx context.Context, in *instance, vm *microvm.V
 	if err := m.setRateLimits(ctx, in, vm, req.RateLimits); err != nil {
 		return err
 	}
-	in.touch()
+	if !req.KeepIdle {
+		in.touch()
+	}
 	if err := in.configureGuest(ctx, vm, req.Settings); err != nil || !req.Entrypoint {
 		return err
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
+	"github.com/warren-vm/warren/internal/pki"
 )
 
 // ReportInterval is the longest time between a healthy host's reports.
@@ -148,6 +149,10 @@ type NodeList struct {
 	Addresses []string `json:"addresses"`
 	// Removed names the nodes whose certificates no longer count.
 	Removed []string `json:"removed,omitempty"`
+	// Trust says which nodes' certificates count, once the cluster has such a rule. A host goes by it
+	// while the cluster HasSecrets, which includes registry logins, or while its own proxy wants any.
+	Trust      *pki.Trust `json:"trust,omitempty"`
+	HasSecrets bool       `json:"has_secrets,omitempty"`
 }
 
 // ReportReply says what the leader has made of a report, and renews leases.

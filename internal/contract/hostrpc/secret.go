@@ -17,7 +17,7 @@ const (
 	// none, it waits for one, for up to WatchSecretsFor. A host calls it again and again while it wants
 	// any. When it comes to want another, it abandons the call and makes a new one.
 	//
-	// A secret is given only once Raft shows that the sandbox runs on the host and needs it. That is a
+	// A secret is given only once Raft shows that one of its sandboxes runs on the host and needs it. That is a
 	// moment after Start or Update, so a guest's request waits for the secret, and those calls must not.
 	WatchSecrets rpc.Method[WantedSecrets, SecretList] = "/control/v1/watch-secrets"
 	// SignProxy certifies a key that the host has made as an intermediate authority below
@@ -45,6 +45,9 @@ type WantedSecret struct {
 	SecretRef
 	// Sandbox is the ID of the sandbox that was the last to be given settings that name it.
 	Sandbox string `json:"sandbox"`
+	// Oldest is the ID of the one that was given such settings longest ago. Raft may not show Sandbox yet,
+	// and the others must not wait for that.
+	Oldest string `json:"oldest,omitempty"`
 	// Revision is that of the Secret that the host has, or empty.
 	Revision string `json:"revision,omitempty"`
 }

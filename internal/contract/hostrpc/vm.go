@@ -53,6 +53,8 @@ type UpdateRequest struct {
 	Settings
 	// Closed refuses the VM's traffic, as if it had ended, until an Update without it.
 	Closed bool `json:"closed,omitempty"`
+	// KeepIdle says that no user asked for the update, so the VM's idle time goes on.
+	KeepIdle bool `json:"keep_idle,omitempty"`
 }
 
 // CaptureRequest is the argument of Capture.

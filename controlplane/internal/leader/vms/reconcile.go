@@ -103,13 +103,16 @@ func (o *Owner) compare(view state.View, h *hostVMs, sb state.Sandbox) (settled 
 	switch h.setIdleLimit(vm, idleLimit); {
 	case vm.Evict != "":
 		o.InBackground("evict", sb.ID, o.evict)
+		return false
 	case o.leaseOutdated(view, sb):
 		o.InBackground("change the lease of", sb.ID, o.updateLease)
-	case vm.Lease != sb.Lease || o.isUnsynced(sb.ID):
+	case vm.Lease != sb.Lease || o.needsResync(view, sb):
 		o.InBackground("update", sb.ID, o.resync)
 	case idleLimit == 0 || vm.IdleFor < idleLimit:
-		return true
-	case isIdle(view, sb, vm.VMStatus):
+		return !o.isUnsynced(sb.ID)
+	}
+	// Also while updates keep failing.
+	if isIdle(view, sb, vm.VMStatus) {
 		o.CaptureInBackground("pause idle", sb, o.pauseIfIdle)
 	}
 	return false

@@ -33,14 +33,14 @@ type shared struct {
 
 	mu sync.Mutex
 	// unsynced holds the sandboxes whose VMs may have other settings than their records.
-	unsynced map[string]bool
+	unsynced map[string]mismatch
 	// rulesEpoch is above that of every VM that started before a pool's rules last changed.
 	rulesEpoch uint64
 }
 
 // New returns an owner that needs Bind.
 func New(view state.View) Owner {
-	s := &shared{captures: term.Permits{Limit: BackgroundCaptures}, unsynced: map[string]bool{}}
+	s := &shared{captures: term.Permits{Limit: BackgroundCaptures}, unsynced: map[string]mismatch{}}
 	s.leases.began, s.leases.granted, s.leases.revoked = time.Now(), map[string]time.Time{}, map[hostrpc.VM]bool{}
 	s.reports.seen, s.reports.hosts, s.reports.comparing = view, map[string]*hostVMs{}, make(chan struct{}, 1)
 	return Owner{shared: s}

@@ -227,11 +227,14 @@ func (s *server) needsAfter(known uint64) (n needs, changed bool) {
 		return n, false
 	}
 	n.Version = s.version
-	latest := map[hostrpc.SecretRef]*guest{}
+	latest, oldest := map[hostrpc.SecretRef]*guest{}, map[hostrpc.SecretRef]*guest{}
 	for _, g := range s.guests {
 		for _, ref := range g.secrets {
 			if other := latest[ref]; other == nil || other.setAt < g.setAt {
 				latest[ref] = g
+			}
+			if other := oldest[ref]; other == nil || other.setAt > g.setAt {
+				oldest[ref] = g
 			}
 		}
 		if n.Key == nil && len(g.authority) > 0 && s.keys.NeedsCertificate(g.authority) {
@@ -239,7 +242,7 @@ func (s *server) needsAfter(known uint64) (n needs, changed bool) {
 		}
 	}
 	for ref, g := range latest {
-		n.Secrets = append(n.Secrets, hostrpc.WantedSecret{SecretRef: ref, Sandbox: g.sandbox, Revision: s.keys.Revision(ref)})
+		n.Secrets = append(n.Secrets, hostrpc.WantedSecret{SecretRef: ref, Sandbox: g.sandbox, Oldest: oldest[ref].sandbox, Revision: s.keys.Revision(ref)})
 	}
 	return n, true
 }

@@ -36,7 +36,7 @@ func (m *model) change() {
 		m.capture(h, []layerID{m.newLayer(h, true)})
 	case n < 18 && directed && rooted && !m.aside[ledger.CaptureFolder+root]:
 		h.vms = append(h.vms, &vm{mapped: m.layers[root], chain: slices.Clone(m.layers[root])})
-	case n >= 18 && n < 32 && running && !lost: // a capture, which leaves out some layers, and may add another's drive
+	case n >= 18 && n < 32 && running: // a capture, which leaves out some layers, and may add another's drive
 		v.chain = append(slices.DeleteFunc(v.chain, func(layerID) bool { return m.rand.IntN(3) == 0 }), m.newLayer(h, true))
 		if rooted && directed && n < 21 {
 			v.chain = append(v.chain, m.layers[root]...)
@@ -44,7 +44,7 @@ func (m *model) change() {
 		if id := m.capture(h, v.chain); n%2 == 0 {
 			m.upload(h, id)
 		}
-	case n >= 32 && n < 35 && running && !lost: // data moves to the store without a capture
+	case n >= 32 && n < 35 && running: // data moves to the store without a capture
 		v.chain = append(v.chain, m.newLayer(h, true))
 	case n == 35 && directed: // an upload that is abandoned
 		m.newLayer(h, false)
@@ -107,6 +107,10 @@ func (m *model) lose(h *host) {
 func (m *model) disturb() (elected bool) {
 	m.now = m.now.Add(time.Duration(1+m.rand.IntN(40)) * time.Minute)
 	switch n := m.rand.IntN(40); {
+	case n >= 32 && len(m.frozen) > 0:
+		thaw := m.frozen[0]
+		m.frozen = m.frozen[1:]
+		thaw()
 	case n == 0 && m.faults > 0:
 		if key, ok := pick(m, slices.DeleteFunc(sorted(m.objects), func(key string) bool { return !strings.HasPrefix(key, ledger.Folder) })); ok {
 			m.objects[key] = []byte("damaged")
@@ -122,12 +126,17 @@ func (m *model) disturb() (elected bool) {
 	return m.rand.IntN(12) == 0
 }
 
+// stored lists what is in the store, but for the ledger.
+func (m *model) stored() []string {
+	return slices.DeleteFunc(sorted(m.objects), func(key string) bool { return strings.HasPrefix(key, ledger.Folder) })
+}
+
 // garbage lists what is in the store and is not needed.
 func (m *model) garbage() []string {
 	needed := m.needed()
-	return slices.DeleteFunc(sorted(m.objects), func(key string) bool {
+	return slices.DeleteFunc(m.stored(), func(key string) bool {
 		name, _, _ := strings.Cut(key, ".")
-		return needed[name] != "" || strings.HasPrefix(key, ledger.Folder)
+		return needed[name] != ""
 	})
 }
 
@@ -264,8 +273,10 @@ func TestALayerThatPassesFromOneSilentHostToAnotherIsKept(t *testing.T) {
 		a.written, m.aside[ledger.CaptureFolder+second] = hostrpc.Written{}, manifestLost
 		b.vms, b.silent = []*vm{{mapped: m.layers[second]}}, true
 		m.release(second)
-		if result := m.pass(c, Options{}); result.Objects > 1 { // only the first manifest may go
-			t.Errorf("the pass gave %+v", result)
+		// Only the first manifest goes. Even that waits if it is unknown what the silent host may have opened.
+		want := slices.DeleteFunc(m.stored(), func(key string) bool { return key == ledger.CaptureFolder+first && !manifestLost })
+		if m.pass(c, Options{}); !slices.Equal(m.stored(), want) {
+			t.Errorf("the pass left %v, want %v", m.stored(), want)
 		}
 	}
 }

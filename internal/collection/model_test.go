@@ -38,6 +38,8 @@ type model struct {
 	// faults is the chance that a call or a request fails. meddle, unless it is nil, runs before each.
 	faults float64
 	meddle func()
+	// frozen holds the calls that sweepers have got, and will serve long after the leader has given them up.
+	frozen []func()
 
 	objects  map[string][]byte
 	requests int
@@ -253,6 +255,7 @@ type link struct {
 func (l link) RoundTrip(r *http.Request) (*http.Response, error) {
 	leave := l.enter()
 	lostCall, lostReply, sweeper := l.h.silent || l.fails(), l.fails(), l.h.sweeper
+	freezes := r.URL.Path == string(hostrpc.Sweep) && l.faults > 0 && l.rand.IntN(8) == 0
 	leave()
 	if lostCall {
 		return nil, errors.New("the call was lost")
@@ -272,6 +275,11 @@ func (l link) RoundTrip(r *http.Request) (*http.Response, error) {
 	hostrpc.Sweep.Handle(mux, func(ctx context.Context, req hostrpc.SweepRequest) (hostrpc.SweepResult, error) {
 		return sweeper.Sweep(ctx, req, func(ledger.Needed) {})
 	})
+	if freezes {
+		defer l.enter()()
+		l.h.silent, l.frozen = true, append(l.frozen, func() { mux.ServeHTTP(reply, r.WithContext(context.Background())) })
+		return nil, errors.New("the host is frozen")
+	}
 	if mux.ServeHTTP(reply, r); lostReply {
 		return nil, errors.New("the reply was lost")
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/warren-vm/warren/hostd/internal/storageapi"
 	"github.com/warren-vm/warren/internal/collection"
+	"github.com/warren-vm/warren/internal/collection/ledger"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/testkit/ensure"
@@ -62,14 +63,19 @@ func TestSweepDeletesOnlyWhatItCanJudge(t *testing.T) {
 	h.restartCold()
 	manifest, aside := filepath.Join(h.config.Store, "captures", root.id), filepath.Join(t.TempDir(), "aside")
 	ensure.NoError(t, os.Rename(manifest, aside))
-	if result := h.collect(root); result.Objects == 0 || result.Bytes >= mib || !strings.Contains(result.Unreadable, root.id) {
-		t.Errorf("with a manifest missing, Sweep gave %+v", result)
+	// The manifests of the garbage and of the template's image go, and nothing else.
+	want := slices.DeleteFunc(slices.Sorted(maps.Keys(files(h.config.Store))), func(key string) bool { return strings.HasPrefix(key, ledger.CaptureFolder) })
+	result := h.collect(root)
+	left := slices.DeleteFunc(slices.Sorted(maps.Keys(files(h.config.Store))), func(key string) bool { return strings.HasPrefix(key, ledger.Folder) })
+	if !slices.Equal(left, want) || result.Objects != 2 || !strings.Contains(result.Unreadable, root.id) {
+		t.Errorf("with a manifest missing, Sweep gave %+v and left %v, want %v", result, left, want)
 	}
 	ensure.NoError(t, os.Rename(aside, manifest))
 
 	call(h, hostrpc.BeginCollection, hostrpc.Collection{ID: "first"})
 	call(h, hostrpc.BeginCollection, hostrpc.Collection{ID: "second"})
 	fails(h, hostrpc.Pins, hostrpc.Collection{ID: "first"}, rpc.NotFound, "not under way")
+	call(h, hostrpc.PingStorage, rpc.Empty{})
 	call(h, hostrpc.OpenLedger, "session")
 	fails(h, hostrpc.Sweep, hostrpc.SweepRequest{LedgerStep: hostrpc.LedgerStep{Session: "session", Number: 2}}, rpc.NotFound, "not the next")
 

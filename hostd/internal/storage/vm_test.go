@@ -65,7 +65,7 @@ func (h *host) template() *snapshot {
 	v.work()
 	c := v.seal()
 	call(h, storageapi.Commit, storageapi.CommitRequest{Slot: v.slot, Capture: c.id, Shared: true})
-	h.forget(h.waitDurable(c), image)
+	h.forget(h.waitDurable(c), h.waitDurable(image)) // or the image's manifest would be stored only by chance
 	return c
 }
 

@@ -52,7 +52,7 @@ type candidate struct {
 	Since int64 `json:"since,omitempty"`
 	// Cleared says that no host can have it, so that nothing can ever use it again.
 	Cleared bool `json:"cleared,omitempty"`
-	// Awaits names the hosts that may have had it when they were lost.
+	// Awaits names the hosts that are lost and may have it.
 	Awaits []string `json:"awaits,omitempty"`
 	// Packs and Listed are what a host and an audit have said of its objects.
 	Packs  int      `json:"packs,omitempty"`
@@ -60,16 +60,9 @@ type candidate struct {
 
 	// unusedFrom is the step of the first of this session's sweeps that have all found it unused, or 0.
 	unusedFrom uint64
-	// unclaimed says that an audit has found it since the last sweep, and no host has reported writing it.
+	// unclaimed says that an audit or a manifest has shown it since the last sweep, and no host has reported writing it.
 	unclaimed bool
 	stored    bool
-}
-
-// loss is a lost host that a sweep has been told of.
-type loss struct {
-	At time.Time `json:"at"`
-	// Audited says that an audit has since looked for the uploads that the host never reported.
-	Audited bool `json:"audited,omitempty"`
 }
 
 // ledger is the state of one session.
@@ -81,10 +74,12 @@ type ledger struct {
 	captures   map[string]capture
 	users      map[LayerID]uint32 // how often roots name each layer
 	candidates map[string]*candidate
-	losses     map[string]loss
+	losses     map[string]time.Time // as in the last sweep's Lost
 	auditedAt  time.Time
 	// swept says that this session has had a sweep.
 	swept bool
+	// answered is the Answered of the last sweep that has judged the candidates.
+	answered uint64
 
 	// unread holds the captures whose manifests are yet to be read, and says whether each is a root.
 	unread map[string]bool
@@ -169,9 +164,14 @@ func (l *ledger) learn(id string, m hostrpc.ManifestSummary) {
 	l.changedCaptures[l.put(id, m.Layers, uint32(m.Bytes)).id()] = true
 	if root {
 		l.setRoot(id, true)
-	} else {
-		l.release(id)
+		return
 	}
+	for layer := range l.captures[id].eachLayer() {
+		if l.users[layer] == 0 && l.candidates[layer.name()] == nil { // the report of its upload was lost
+			l.restart(layer.name()).unclaimed = true
+		}
+	}
+	l.release(id)
 }
 
 func (l *ledger) put(id string, layers []byte, bytes uint32) capture {

@@ -54,9 +54,9 @@ type header struct {
 	// Deleted names captures.
 	Deleted []string `json:"deleted,omitempty"`
 	// Last marks the last segment of a save, which alone has the fields below.
-	Last      bool            `json:"last,omitempty"`
-	AuditedAt time.Time       `json:"audited_at,omitzero"`
-	Losses    map[string]loss `json:"losses,omitempty"`
+	Last      bool                 `json:"last,omitempty"`
+	AuditedAt time.Time            `json:"audited_at,omitzero"`
+	Losses    map[string]time.Time `json:"losses,omitempty"`
 }
 
 // load reads the ledger from the store. If a segment is missing or damaged, or is another cluster's, it keeps only the
@@ -75,7 +75,7 @@ func (l *ledger) load(ctx context.Context) (err error) {
 		return err
 	}
 	slices.SortFunc(l.segments, func(a, b Object) int { return strings.Compare(a.Key, b.Key) })
-	whole, previous := true, ""
+	whole, previous, rewrites := true, "", 0
 	for _, o := range l.segments {
 		data, err := l.store.Get(ctx, o.Key, maxSegmentBytes)
 		if err != nil && !errors.Is(err, rpc.Damaged) {
@@ -83,6 +83,12 @@ func (l *ledger) load(ctx context.Context) (err error) {
 		}
 		h, ok := l.apply(data)
 		whole, previous = whole && ok && h.Collector == l.collector && (h.After == "" || h.After == previous), o.Key
+		if h.After == "" {
+			rewrites++
+		}
+	}
+	if rewrites > 1 { // as when a sweeper that was replaced has gone on, whose candidates await none of the later losses
+		l.losses = nil
 	}
 	if !whole {
 		l.candidates, l.losses, l.auditedAt, l.mustRewrite = map[string]*candidate{}, nil, time.Time{}, true

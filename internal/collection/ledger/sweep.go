@@ -23,8 +23,8 @@ type sweep struct {
 	hostrpc.SweepRequest
 	// pinned holds the names of the captures and layers that hosts have, and the layers of those captures.
 	pinned map[string]bool
-	// newLosses are the hosts whose loss no earlier sweep knew, and unaudited those whose uploads no earlier audit can have found.
-	newLosses, unaudited []string
+	// newLosses are the hosts whose loss no earlier sweep knew.
+	newLosses []string
 
 	// manifests and others name the candidates to delete.
 	manifests, others []string
@@ -32,8 +32,10 @@ type sweep struct {
 }
 
 func (s *sweep) run(ctx context.Context) error {
-	if _, err := s.store.Collector(ctx); err != nil {
+	if collector, err := s.store.Collector(ctx); err != nil {
 		return err
+	} else if collector != s.collector {
+		return rpc.Errorf(rpc.NotFound, "the session is from before the cluster was restored")
 	}
 	if err := s.mark(ctx); err != nil {
 		return fmt.Errorf("sweep, which deleted nothing: %w", err)
@@ -42,6 +44,7 @@ func (s *sweep) run(ctx context.Context) error {
 	for name, c := range s.candidates {
 		s.judge(name, c)
 	}
+	s.answered = s.Answered
 	crashpoint.Reach("volumes-sweep-marked")
 	err := s.delete(ctx)
 	// This comes last, when a store that was full has room.
@@ -89,16 +92,12 @@ func (s *sweep) mark(ctx context.Context) error {
 }
 
 func (s *sweep) noteLosses() {
-	losses := map[string]loss{}
+	losses := map[string]time.Time{}
 	for host, at := range s.Lost {
 		known, ok := s.losses[host]
-		if ok = ok && !at.After(known.At); !ok {
-			s.newLosses, known = append(s.newLosses, host), loss{At: at}
+		if !ok || at.After(known) {
+			s.newLosses, known = append(s.newLosses, host), at
 		}
-		if !known.Audited {
-			s.unaudited = append(s.unaudited, host)
-		}
-		known.Audited = s.auditedAt.After(known.At)
 		losses[host] = known
 	}
 	if !maps.Equal(losses, s.losses) {
@@ -159,12 +158,14 @@ func (s *sweep) judge(name string, c *candidate) {
 	}
 }
 
-// awaitLostHosts marks a candidate with the lost hosts that may need it. Such a host may have had anything that was
-// not cleared before its loss, and anything that the next audit finds without a writer.
+// awaitLostHosts marks a candidate with the lost hosts that may need it. Such a host may have anything that it had not
+// answered for before its loss. It may also go on uploading, and so be the writer of anything that no host has claimed.
 func (s *sweep) awaitLostHosts(name string, c *candidate) {
 	hosts := s.newLosses
 	if c.unclaimed {
-		hosts, c.unclaimed = s.unaudited, false
+		hosts, c.unclaimed = slices.Collect(maps.Keys(s.losses)), false
+	} else if c.unusedFrom != 0 && c.unusedFrom <= s.answered && len(s.unreadable) == 0 {
+		return // it only waits for earlier losses, and would be kept for ever in a fleet that always has a lost host
 	}
 	for _, host := range hosts {
 		c.await(host)

@@ -35,7 +35,7 @@ const (
 	auditRetry    = time.Hour
 	// hostTimeout is how long a host may take to answer before it counts as silent.
 	hostTimeout = 30 * time.Second
-	// sweeperTimeout bounds a call in which the sweeper may read or list the whole store.
+	// sweeperTimeout bounds a call in which the sweeper may read or list the whole store, and keeps answering pings.
 	sweeperTimeout = 6 * time.Hour
 	parallelHosts  = 64
 	// updateNames is about how many captures and layers one update names.
@@ -104,11 +104,11 @@ type Collector struct {
 	answered, pinned map[string]uint64
 }
 
-// Pass makes one pass.
+// Pass makes one pass. After ErrFrozen, the next should have another sweeper.
 func (c *Collector) Pass(ctx context.Context, o Options) (Result, error) {
 	resumed := c.sweeper == o.Sweeper
 	result, err := c.pass(ctx, o)
-	if resumed && c.sweeper == "" && ctx.Err() == nil { // as after a restart of the sweeper
+	if resumed && c.sweeper == "" && ctx.Err() == nil && !errors.Is(err, ErrFrozen) { // as after a restart of the sweeper
 		return c.pass(ctx, o)
 	}
 	return result, err
@@ -268,12 +268,13 @@ func (c *Collector) next() hostrpc.LedgerStep {
 	return c.step
 }
 
-// call calls the sweeper, and ends the session if the sweeper no longer has it.
+// call calls the sweeper, and ends the session if the sweeper no longer has it or is frozen.
 func call[Req, Resp any](ctx context.Context, c *Collector, m rpc.Method[Req, Resp], req Req) (Resp, error) {
 	ctx, cancel := context.WithTimeout(ctx, sweeperTimeout)
 	defer cancel()
-	resp, err := m.Call(ctx, c.Cluster.Client(c.sweeper), req)
-	if errors.Is(err, rpc.NotFound) {
+	sweeper := c.Cluster.Client(c.sweeper)
+	resp, err := UnlessFrozen(ctx, sweeper, func(ctx context.Context) (Resp, error) { return m.Call(ctx, sweeper, req) })
+	if errors.Is(err, rpc.NotFound) || errors.Is(err, ErrFrozen) {
 		c.sweeper = ""
 	}
 	return resp, err

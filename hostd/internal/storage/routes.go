@@ -123,6 +123,10 @@ func (s *server) collectionRoutes(mux *http.ServeMux) {
 	query(s, mux, hostrpc.Pins, func(_ context.Context, st *storage, req hostrpc.Collection) (hostrpc.PinList, error) {
 		return st.Pins(req.ID)
 	})
+	command(s, mux, hostrpc.PingStorage, func(_ context.Context, st *storage, _ rpc.Empty) error {
+		st.Held() // waits for the lock that a sweep needs, as when the host's disk hangs under it
+		return nil
+	})
 	query(s, mux, hostrpc.OpenLedger, func(ctx context.Context, st *storage, session string) (hostrpc.OpenLedgerReply, error) {
 		return st.OpenLedger(ctx, session)
 	})

@@ -26,8 +26,6 @@ const (
 	// deletes all the time does not ask them all the time. maxIdle bounds that wait.
 	idleFactor = 20
 	maxIdle    = 20 * time.Second
-	// sweeperTries is how many passes must fail in a row before another host becomes the sweeper.
-	sweeperTries = 3
 	// unansweredDelay is the wait for the next pass, after one that has kept something for a silent host.
 	unansweredDelay = 30 * time.Second
 	// forgetTimeout is how long a requested pass waits for hosts to release what was just deleted.
@@ -130,41 +128,22 @@ func (o *Owner) collect(ctx context.Context, grace time.Duration, audit bool) (r
 		return result, err
 	}
 	defer release()
-	sweeper, err := o.chooseSweeper(ctx)
-	if err != nil {
+	if err := o.chooseSweeper(ctx); err != nil {
 		return result, err
 	}
 	began := time.Now()
 	ofVolumes, volumesErr := o.volumes.Sweep(grace)
 	askingHomes := time.Since(began)
-	o.collector.Cluster = cluster{o}
-	result, err = o.collector.Pass(o.term.Ctx, collection.Options{Sweeper: sweeper, Grace: grace, Audit: audit})
-	if o.failures++; err == nil {
-		o.failures = 0
-	}
+	result, err = o.pass(ctx, collection.Options{Grace: grace, Audit: audit})
 	result.Asking += askingHomes
 	result.SweepResult = result.Plus(ofVolumes)
 	if err != nil && !errors.Is(err, rpc.Conflict) {
-		err = term.HostError("sweep the store", sweeper, err)
+		err = term.HostError("sweep the store", o.sweeper, err)
 	}
 	if result.Unsaved != "" {
 		o.term.Logger.Warn("collection's ledger is out of date in the store", "error", result.Unsaved)
 	}
 	return result, cmp.Or(err, volumesErr)
-}
-
-// chooseSweeper keeps to the last one for as long as it can, since a new one has to read the ledger.
-func (o *Owner) chooseSweeper(ctx context.Context) (string, error) {
-	if o.sweeper != "" && o.failures < sweeperTries && o.term.Fleet.Status(o.sweeper).Ready() {
-		return o.sweeper, nil
-	}
-	hosts, err := o.hostsWithStore(ctx)
-	if err != nil {
-		return "", err
-	}
-	other := slices.IndexFunc(hosts, func(h fleet.Status) bool { return h.ID != o.sweeper })
-	o.sweeper, o.failures = hosts[max(other, 0)].ID, 0
-	return o.sweeper, nil
 }
 
 // incomplete returns an error if a pass has kept, or failed to look for, what might have been deleted.

@@ -30,11 +30,16 @@ func (o *Owner) Confirm(ctx context.Context) error {
 	return o.term.Log.Apply(state.ConfirmRestore{})
 }
 
-// hostsWithStore returns some ready hosts that are known to have the cluster's store.
-func (o *Owner) hostsWithStore(ctx context.Context) ([]fleet.Status, error) {
-	hosts, err := o.term.Fleet.Candidates(ctx, fleet.Need{OrCordoned: true, CaptureFor: func(h fleet.Status) (string, bool) {
+// needStore is for work that any host can do that is known to have the cluster's store.
+func needStore(avoid []string) fleet.Need {
+	return fleet.Need{OrCordoned: true, Avoid: avoid, CaptureFor: func(h fleet.Status) (string, bool) {
 		return "", h.Store.Location != "" || !h.Ready()
-	}})
+	}}
+}
+
+// hostsWithStore returns some ready hosts that suit needStore.
+func (o *Owner) hostsWithStore(ctx context.Context, avoid ...string) ([]fleet.Status, error) {
+	hosts, err := o.term.Fleet.Candidates(ctx, needStore(avoid))
 	if errors.Is(err, fleet.ErrNoMatch) {
 		return nil, rpc.Errorf(rpc.Unavailable, "no ready host says which store it has; restart a storage server, so that it runs this release")
 	}
@@ -49,6 +54,8 @@ type StoreState struct {
 	Full       bool
 	// UnknownVMs and UnknownCaptures count what hosts keep only because the cluster is not confirmed.
 	UnknownVMs, UnknownCaptures int
+	// UncountedHosts may keep more, since they are down or have not listed their VMs to this leader.
+	UncountedHosts int
 }
 
 // State describes the store, by the last reports of the hosts.
@@ -58,19 +65,20 @@ func (o *Owner) State() StoreState {
 	var current, other bool // which collector hosts see in the store; some look later than others
 	for h := range view.Hosts().All() {
 		status := o.term.Fleet.Status(h.ID)
-		if !status.Up() {
-			continue
-		}
-		if o.has(status) {
+		if status.Up() && o.has(status) {
 			st.Full = st.Full || status.Store.Full
 			current = current || status.Store.Collector == st.Collector
 			other = other || status.Store.Collector != st.Collector
 		}
-		if st.RestoredTerm == 0 {
+		if st.RestoredTerm == 0 || h.Standing == state.Removed {
 			continue
 		}
-		st.UnknownVMs += o.vms.CountKept(view, h.ID)
-		st.UnknownCaptures += len(unrecorded(view, hostrpc.Report{Captures: status.Captures}))
+		if kept, known := o.vms.CountKept(view, h.ID); known && status.Up() {
+			st.UnknownVMs += kept
+			st.UnknownCaptures += len(unrecorded(view, hostrpc.Report{Captures: status.Captures}))
+		} else {
+			st.UncountedHosts++
+		}
 	}
 	st.Superseded = other && !current && st.RestoredTerm == 0
 	return st

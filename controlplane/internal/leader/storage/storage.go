@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
 	"github.com/warren-vm/warren/internal/collection"
@@ -18,7 +20,7 @@ import (
 type VMs interface {
 	Locked(id string, f func(state.Sandbox) error) error
 	Settle(state.Sandbox) (state.Sandbox, error)
-	CountKept(view state.View, host string) int
+	CountKept(view state.View, host string) (n int, known bool)
 }
 
 // Work knows the captures that hosts are making, and that Raft does not show yet.
@@ -49,7 +51,11 @@ type shared struct {
 	watch     state.CaptureWatch
 	backups   []string // the IDs of those that the last pass saw
 	sweeper   string
-	failures  int // of the sweeper's last passes
+	failures  int      // of the sweeper's last passes
+	failed    []string // the sweepers that were replaced for their failures
+
+	// holds gives one unit to each HoldCollection, and all to a pass.
+	holds *semaphore.Weighted
 
 	// grace is how long regular passes keep what they have found unreferenced.
 	grace time.Duration
@@ -64,7 +70,7 @@ type shared struct {
 
 // New returns an owner that needs Bind.
 func New(grace time.Duration) Owner {
-	return Owner{shared: &shared{collecting: make(chan struct{}, 1), grace: cmp.Or(grace, DefaultCollectGrace)}}
+	return Owner{shared: &shared{collecting: make(chan struct{}, 1), holds: semaphore.NewWeighted(allHolds), grace: cmp.Or(grace, DefaultCollectGrace)}}
 }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.

@@ -167,6 +167,9 @@ func (a *app) showStore(s client.Store, err error) error {
 	case s.Unconfirmed:
 		deletion = fmt.Sprintf("The cluster was restored from a backup, and deletes nothing until `warren cluster store confirm`.\n"+
 			"Its hosts keep %d VMs and %d captures that the backup does not know.", s.UnknownVMs, s.UnknownCaptures)
+		if s.UncountedHosts > 0 {
+			deletion += fmt.Sprintf("\nThat leaves out %d of the hosts, which have not reported and may keep more; see `warren host list`.", s.UncountedHosts)
+		}
 	case s.Superseded:
 		deletion = "A restored cluster has taken the store over, and this one deletes nothing in it."
 	case s.Full:

@@ -115,6 +115,7 @@ func (n *node) asLeader(w http.ResponseWriter, r *http.Request, h http.Handler) 
 		return
 	}
 	trace.Mark(traced, "confirm")
+	relay.Accept(w, r)
 	r = r.WithContext(traced)
 	r.TLS, r.RemoteAddr = nil, r.Header.Get(headerCallerAddress)
 	h.ServeHTTP(w, r)
@@ -150,6 +151,7 @@ func (t toLeader) repeatable(r *http.Request) bool {
 func (t toLeader) RoundTrip(r *http.Request) (*http.Response, error) {
 	// failure is what the caller hears if no later try succeeds.
 	failure := consensus.ErrNotLeader
+	relay.AskFirst(r)
 	for body, extended := r.Body, false; ; {
 		_, led, err := t.findLeader(r.Context(), t.deadline)
 		if err != nil {

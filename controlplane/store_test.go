@@ -296,8 +296,12 @@ func TestARestoredClusterKeepsTheVMsOfAHostThatComesLate(t *testing.T) {
 	c.awaitState(sb.ID, client.SandboxEnded)
 	c.configure = nil
 	c.restart()
+	if s := must(c.Store(c.ctx)); s.UncountedHosts != 1 {
+		t.Errorf("before the host has reported, the store is %+v", s)
+	}
 	check(t, c.host.Up())
 	c.awaitReady(c.host)
+	eventually(t, "its VM is counted", func() bool { s := must(c.Store(c.ctx)); return s.UncountedHosts == 0 && s.UnknownVMs == 1 })
 	check(t, c.DeleteSandbox(c.ctx, c.create("base").ID))
 	if guests := c.host.Guests(); len(guests) != 1 || guests[0].Sandbox != sb.ID {
 		t.Fatalf("the host runs %+v", guests)

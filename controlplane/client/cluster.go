@@ -64,6 +64,8 @@ type Store struct {
 	// confirmation stops and deletes them.
 	UnknownVMs      int `json:"unknown_vms,omitempty"`
 	UnknownCaptures int `json:"unknown_captures,omitempty"`
+	// UncountedHosts is how many hosts those counts leave out, because they have not reported what they have.
+	UncountedHosts int `json:"uncounted_hosts,omitempty"`
 	// Superseded says that a restored cluster was confirmed in this one's place, so this one never deletes.
 	Superseded bool `json:"superseded,omitempty"`
 }

@@ -32,7 +32,7 @@ func (o *outbox) add(item hostrpc.Activity) {
 }
 
 // tellEnd adds a VM's last item, once. A VM that has told of nothing has used a millisecond of CPU time.
-func (h *Host) tellEnd(v *vm) {
+func (o *outbox) tellEnd(v *vm) {
 	if v == nil || v.toldEnd {
 		return
 	}
@@ -41,14 +41,14 @@ func (h *Host) tellEnd(v *vm) {
 		now := time.Now().UnixMilli()
 		item.Totals, item.CPU = hostrpc.Totals{CPUMillis: 1, PeakMemoryMiB: 1}, []hostrpc.CPUSpan{{From: now, To: now + 1, Millis: 1}}
 	}
-	h.outbox.add(item)
+	o.add(item)
 }
 
 func (h *Host) takeActivity(req hostrpc.ActivityRequest) (hostrpc.ActivityReply, error) {
 	const mostItems = 2000
 	for _, id := range req.Fresh {
 		if v := h.vms[id]; v != nil && v.end != nil {
-			h.tellEnd(v)
+			h.outbox.tellEnd(v)
 		}
 	}
 	o := &h.outbox

@@ -5,25 +5,36 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
-// registerBuilds serves builds. An upload is any text, which is also the digest of all its selections.
-func (h *Host) registerBuilds(mux *http.ServeMux) {
+// builder is the part of a host that builds templates.
+type builder struct {
+	// FailOptionalSteps makes builds report that their optional steps failed.
+	FailOptionalSteps atomic.Bool
+
+	host   *Host
+	builds []hostrpc.BuildRequest // guarded by host.mu
+}
+
+// handle serves builds. An upload is any text, which is also the digest of all its selections.
+func (b *builder) handle(mux *http.ServeMux) {
 	hostrpc.Build.Handle(mux, func(_ context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (hostrpc.BuildResult, error) {
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		return h.build(req, emit)
+		b.host.mu.Lock()
+		defer b.host.mu.Unlock()
+		return b.build(req, emit)
 	})
-	locked(h, mux, hostrpc.ReadDefaults, func(ref hostrpc.CaptureRef) (hostrpc.Defaults, error) {
-		_, err := h.open(ref.Capture)
+	locked(b.host, mux, hostrpc.ReadDefaults, func(ref hostrpc.CaptureRef) (hostrpc.Defaults, error) {
+		_, err := b.host.open(ref.Capture)
 		return hostrpc.Defaults{User: "user"}, err
 	})
-	locked(h, mux, hostrpc.DigestFiles, func(req hostrpc.DigestRequest) (digests []hostrpc.FilesDigest, _ error) {
-		upload, err := h.open(req.Upload)
+	locked(b.host, mux, hostrpc.DigestFiles, func(req hostrpc.DigestRequest) (digests []hostrpc.FilesDigest, _ error) {
+		upload, err := b.host.open(req.Upload)
 		for range req.Selections {
 			digests = append(digests, hostrpc.FilesDigest{Digest: upload.disk})
 		}
@@ -35,25 +46,27 @@ func (h *Host) registerBuilds(mux *http.ServeMux) {
 			rpc.WriteError(w, err)
 			return
 		}
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		h.publish(r.PathValue("capture"), image{disk: string(text)})
+		b.host.mu.Lock()
+		defer b.host.mu.Unlock()
+		b.host.publish(r.PathValue("capture"), image{disk: string(text)})
 	})
 }
 
-func (h *Host) publish(id string, img image) {
-	h.hold(id, img)
-	h.upload(id, img)
+// Builds returns every build that the host ran.
+func (b *builder) Builds() []hostrpc.BuildRequest {
+	b.host.mu.Lock()
+	defer b.host.mu.Unlock()
+	return slices.Clone(b.builds)
 }
 
 // build appends each command, and in brackets each copy's source, to the disk. It fails at a command
 // that begins with "fail". After the command "old-release" it answers as the first release did. The start
 // command becomes the memory. The ready command "needs N MiB" fails in a guest with less.
-func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (result hostrpc.BuildResult, err error) {
-	h.builds, result.StepVersion = append(h.builds, req), hostrpc.StepVersion
+func (b *builder) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (result hostrpc.BuildResult, err error) {
+	b.builds, result.StepVersion = append(b.builds, req), hostrpc.StepVersion
 	img := image{disk: "base"}
 	if req.From != "" {
-		if img, err = h.open(req.From); err != nil {
+		if img, err = b.host.open(req.From); err != nil {
 			return result, err
 		}
 	}
@@ -68,19 +81,19 @@ func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (
 			if img.disk += " " + command; command == "old-release" {
 				result.StepVersion = 0
 			}
-		} else if step.Run != nil && h.FailOptionalSteps.Load() {
+		} else if step.Run != nil && b.FailOptionalSteps.Load() {
 			result.Incomplete = append(result.Incomplete, i)
 		} else if step.Fetch != nil {
 			img.disk = step.Fetch.URL
 		} else if step.Copy != nil && step.Copy.Text == nil {
-			source, err := h.open(step.Copy.Upload + step.Copy.Disk)
+			source, err := b.host.open(step.Copy.Upload + step.Copy.Disk)
 			if err != nil {
 				return result, err
 			}
 			img.disk += " [" + source.disk + "]"
 		}
 		if result.Done++; step.Capture != "" {
-			h.publish(step.Capture, image{disk: img.disk})
+			b.host.publish(step.Capture, image{disk: img.disk})
 		}
 	}
 	var needs int
@@ -92,7 +105,7 @@ func (h *Host) build(req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (
 		result.Init = req.Init
 	}
 	if req.Capture != "" {
-		h.publish(req.Capture, image{class: h.class(), disk: img.disk, memory: req.StartCommand})
+		b.host.publish(req.Capture, image{class: b.host.class(), disk: img.disk, memory: req.StartCommand})
 	}
 	return result, nil
 }

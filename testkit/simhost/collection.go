@@ -52,6 +52,7 @@ func (h *Host) handleCollection(mux *http.ServeMux) {
 		h.pass.id, h.pass.pinned, h.pass.written = "", nil, nil
 		return list, nil
 	})
+	locked(h, mux, hostrpc.PingStorage, func(none rpc.Empty) (rpc.Empty, error) { return none, nil })
 	hostrpc.OpenLedger.Handle(mux, func(ctx context.Context, session string) (hostrpc.OpenLedgerReply, error) {
 		return h.pass.sweeper.Open(ctx, h.objectStore(), session)
 	})

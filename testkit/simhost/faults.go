@@ -1,31 +1,6 @@
 package simhost
 
-import (
-	"slices"
-
-	"github.com/warren-vm/warren/internal/contract/hostrpc"
-)
-
-// Intercept sets the hook of the method with that path. Nil removes it.
-func (h *Host) Intercept(method string, hook Hook) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.hooks[method] = hook
-}
-
-// Calls says how often the method with that path was called.
-func (h *Host) Calls(method string) int {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return h.calls[method]
-}
-
-// Builds returns every build that the host ran.
-func (h *Host) Builds() []hostrpc.BuildRequest {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	return slices.Clone(h.builds)
-}
+import "github.com/warren-vm/warren/internal/contract/hostrpc"
 
 // Guests returns the VMs that run.
 func (h *Host) Guests() []Guest {

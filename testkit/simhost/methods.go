@@ -42,6 +42,11 @@ func (h *Host) hold(capture string, img image) {
 	}
 }
 
+func (h *Host) publish(id string, img image) {
+	h.hold(id, img)
+	h.upload(id, img)
+}
+
 func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 	img, err := h.open(req.Capture)
 	boot := req.Boot || img.diskOnly
@@ -85,13 +90,13 @@ func (h *Host) capture(req hostrpc.CaptureRequest) (none hostrpc.CaptureSize, _ 
 	h.hold(req.Capture, image{class: v.class, disk: v.Disk, memory: v.Memory, diskOnly: req.DiskOnly})
 	if req.Pause {
 		v.end = &hostrpc.End{Cause: hostrpc.Paused, Capture: req.Capture, DiskOnly: req.DiskOnly, Resume: req.Resume, Size: v.size()}
-		h.tellEnd(v)
+		h.outbox.tellEnd(v)
 	}
 	return v.size(), nil
 }
 
 func (h *Host) stop(id hostrpc.VM) (none rpc.Empty, _ error) {
-	h.tellEnd(h.vms[id])
+	h.outbox.tellEnd(h.vms[id])
 	delete(h.vms, id)
 	h.stopped[id] = true
 	return none, nil
@@ -137,22 +142,4 @@ func (h *Host) verify(list hostrpc.CaptureList) (result hostrpc.VerifyResult, _ 
 		}
 	}
 	return result, nil
-}
-
-// metrics has a sample from an hour ago, and one from now in which the guest's memory is in use.
-func (h *Host) metrics(id hostrpc.VM) ([]hostrpc.Sample, error) {
-	v, err := h.running(id)
-	if err != nil {
-		return nil, err
-	}
-	return []hostrpc.Sample{{At: time.Now().Add(-time.Hour)}, {At: time.Now(), MemoryUsedBytes: int64(len(v.Memory))}}, nil
-}
-
-// journal says that the guest has just run its memory as a command, which failed.
-func (h *Host) journal(id hostrpc.VM) ([]hostrpc.Event, error) {
-	v, err := h.running(id)
-	if err != nil {
-		return nil, err
-	}
-	return []hostrpc.Event{{At: time.Now(), PID: 7, Command: v.Memory}, {At: time.Now(), PID: 7, Exit: &hostrpc.Exit{Code: 1}}}, nil
 }

@@ -6,7 +6,6 @@
 package simhost
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -15,7 +14,6 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
-	"net/http/httptest"
 	"slices"
 	"strconv"
 	"sync"
@@ -68,14 +66,10 @@ type Guest struct {
 	Memory string
 }
 
-// Hook runs in place of a method. It calls serve to let the host do the work. Panicking with
-// http.ErrAbortHandler breaks the connection.
-type Hook func(ctx context.Context, serve func()) error
-
 // Host is a simulated hostd. What it holds lasts through Down and Up, as real VMs do.
 type Host struct {
-	// FailOptionalSteps makes builds report that their optional steps failed.
-	FailOptionalSteps atomic.Bool
+	interceptor
+	builder
 
 	cfg      Config
 	identity *pki.Identity
@@ -95,9 +89,6 @@ type Host struct {
 	muted            bool
 	reportErr        error
 	answered, listed int
-	hooks            map[string]Hook
-	calls            map[string]int
-	builds           []hostrpc.BuildRequest
 	pass             pass
 	outbox           outbox
 	// unserved is for the report about volumes.
@@ -132,8 +123,9 @@ func Join(ctx context.Context, cfg Config) (*Host, error) {
 	cfg.Site = cmp.Or(cfg.Site, &Site{ID: identity.Name})
 	h := &Host{
 		cfg: cfg, identity: identity, vms: map[hostrpc.VM]*vm{}, stopped: map[hostrpc.VM]bool{},
-		held: map[string]image{}, hooks: map[string]Hook{}, calls: map[string]int{},
+		held: map[string]image{}, interceptor: interceptor{hooks: map[string]Hook{}, calls: map[string]int{}},
 	}
+	h.builder.host = h
 	return h, h.Up()
 }
 
@@ -222,42 +214,22 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Capture, h.capture)
 	locked(h, mux, hostrpc.Stop, h.stop)
 	locked(h, mux, hostrpc.Inspect, h.inspect)
-	locked(h, mux, hostrpc.Diff, h.diff)
-	locked(h, mux, hostrpc.LatestSamples, h.latestSamples)
-	locked(h, mux, hostrpc.Metrics, h.metrics)
-	locked(h, mux, hostrpc.Journal, h.journal)
+	inspector{h}.handle(mux)
 	locked(h, mux, hostrpc.TakeActivity, h.takeActivity)
-	h.registerBuilds(mux)
+	h.builder.handle(mux)
 	locked(h, mux, hostrpc.Forget, h.forget)
 	locked(h, mux, hostrpc.Verify, h.verify)
 	h.handleCollection(mux)
 	hostrpc.WaitDurable.Handle(mux, h.waitDurable)
 	h.handleStore(mux)
-	h.handleImages(mux)
-	h.handleVolumes(mux)
+	converter{h}.handle(mux)
+	volumeHome{h}.handle(mux)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Header.Get(hostrpc.HeaderSandbox) != "" {
 			h.serveTraffic(w, r)
 			return
 		}
-		h.mu.Lock()
-		h.calls[r.URL.Path]++
-		hook := h.hooks[r.URL.Path]
-		h.mu.Unlock()
-		if hook == nil {
-			mux.ServeHTTP(w, r)
-			return
-		}
-		// Only a server that has read the body notices a caller that goes away.
-		body, _ := io.ReadAll(r.Body)
-		r.Body = io.NopCloser(bytes.NewReader(body))
-		reply := httptest.NewRecorder()
-		if err := hook(r.Context(), func() { mux.ServeHTTP(reply, r) }); err != nil {
-			rpc.WriteError(w, err)
-			return
-		}
-		w.WriteHeader(reply.Code)
-		_, _ = reply.Body.WriteTo(w)
+		h.interceptor.serve(w, r, mux)
 	})
 }
 

@@ -75,46 +75,49 @@ type Echo struct {
 // Site returns the host's site.
 func (h *Host) Site() *Site { return h.cfg.Site }
 
-func (h *Host) putVolume(req hostrpc.PutVolumeRequest) (hostrpc.PutVolumeReply, error) {
-	site, store := &h.cfg.Site.volumes, &h.cfg.Store.volumes
+// volumeHome is the part of a host that serves volumes.
+type volumeHome struct{ host *Host }
+
+func (v volumeHome) put(req hostrpc.PutVolumeRequest) (hostrpc.PutVolumeReply, error) {
+	site, store := &v.host.cfg.Site.volumes, &v.host.cfg.Store.volumes
 	_, stored := store.list()[req.Volume]
 	if _, atSite := site.take(req.Volume); !stored && !atSite && !req.Create {
 		return hostrpc.PutVolumeReply{}, rpc.Errorf(rpc.Damaged, "the files of volume %s are missing", req.Volume)
 	}
-	store.put(req.Volume, Volume{req.MaxBytes, h.ID()})
-	h.unserved = slices.DeleteFunc(h.unserved, func(id string) bool { return id == req.Volume })
+	store.put(req.Volume, Volume{req.MaxBytes, v.host.ID()})
+	v.host.unserved = slices.DeleteFunc(v.host.unserved, func(id string) bool { return id == req.Volume })
 	return hostrpc.PutVolumeReply{Stored: true}, nil
 }
 
-func (h *Host) handleVolumes(mux *http.ServeMux) {
-	store := h.cfg.Store
-	locked(h, mux, hostrpc.PutVolume, h.putVolume)
-	locked(h, mux, hostrpc.ReleaseVolume, func(ref hostrpc.VolumeRef) (rpc.Empty, error) {
-		if store.Volumes()[ref.Volume].Home == h.ID() {
+func (v volumeHome) handle(mux *http.ServeMux) {
+	store := v.host.cfg.Store
+	locked(v.host, mux, hostrpc.PutVolume, v.put)
+	locked(v.host, mux, hostrpc.ReleaseVolume, func(ref hostrpc.VolumeRef) (rpc.Empty, error) {
+		if store.Volumes()[ref.Volume].Home == v.host.ID() {
 			store.SetHome(ref.Volume, "")
 		}
 		return rpc.Empty{}, nil
 	})
-	locked(h, mux, hostrpc.DeleteVolume, func(ref hostrpc.VolumeRef) (result hostrpc.SweepResult, _ error) {
-		h.cfg.Site.volumes.take(ref.Volume)
+	locked(v.host, mux, hostrpc.DeleteVolume, func(ref hostrpc.VolumeRef) (result hostrpc.SweepResult, _ error) {
+		v.host.cfg.Site.volumes.take(ref.Volume)
 		if _, ok := store.volumes.take(ref.Volume); ok {
 			result.Objects = 1
 		}
 		return result, nil
 	})
-	locked(h, mux, hostrpc.SweepVolumes, func(hostrpc.SweepVolumesRequest) (none hostrpc.SweepResult, _ error) { return none, nil })
+	locked(v.host, mux, hostrpc.SweepVolumes, func(hostrpc.SweepVolumesRequest) (none hostrpc.SweepResult, _ error) { return none, nil })
 	for _, path := range []string{hostrpc.VolumeContentPath, hostrpc.VolumeCallPath} {
 		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 			body, _ := io.ReadAll(r.Body)
 			id, _, _ := strings.Cut(strings.TrimPrefix(r.URL.Path, path), "/")
-			if volume, ok := store.Volumes()[id]; ok && volume.Home != h.ID() {
-				h.mu.Lock()
-				defer h.mu.Unlock()
-				h.unserved = append(h.unserved, id)
+			if volume, ok := store.Volumes()[id]; ok && volume.Home != v.host.ID() {
+				v.host.mu.Lock()
+				defer v.host.mu.Unlock()
+				v.host.unserved = append(v.host.unserved, id)
 				rpc.WriteError(w, rpc.Errorf(rpc.Unavailable, "this host is not the volume's home"))
 				return
 			}
-			_ = json.NewEncoder(w).Encode(Echo{h.ID(), r.Method, r.RequestURI, string(body)})
+			_ = json.NewEncoder(w).Encode(Echo{v.host.ID(), r.Method, r.RequestURI, string(body)})
 		})
 	}
 }

@@ -102,7 +102,7 @@ func (a clusterAPI) describeStore(r request) (reply, error) {
 	s := r.leader.Storage.State()
 	return ok(client.Store{
 		ID: s.ID, Locations: s.Locations, Full: s.Full, Superseded: s.Superseded,
-		Unconfirmed: s.RestoredTerm != 0, UnknownVMs: s.UnknownVMs, UnknownCaptures: s.UnknownCaptures,
+		Unconfirmed: s.RestoredTerm != 0, UnknownVMs: s.UnknownVMs, UnknownCaptures: s.UnknownCaptures, UncountedHosts: s.UncountedHosts,
 	}), nil
 }
 

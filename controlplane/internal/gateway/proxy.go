@@ -111,6 +111,7 @@ func (e *exchange) rewrite(p *httputil.ProxyRequest) {
 // RoundTrip sends the request to hostd. It follows a sandbox that a pause or a rollback has just
 // moved to another VM, which is safe because RefusalNoVM promises that no guest saw the request.
 func (e *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
+	relay.AskFirst(r)
 	for range maxReroutes {
 		res, err := e.send(r)
 		if err != nil {

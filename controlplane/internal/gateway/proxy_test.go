@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
+	"github.com/warren-vm/warren/internal/relay"
 )
 
 // maxReplayBytes is the most of a body that can follow a sandbox to its next VM.
@@ -18,6 +19,7 @@ const maxReplayBytes = 1 << 20
 
 // echo returns each piece of the request's body as it arrives.
 func echo(w http.ResponseWriter, r *http.Request) {
+	relay.Accept(w, r)
 	c := http.NewResponseController(w)
 	_ = c.EnableFullDuplex()
 	_ = c.Flush()

@@ -103,7 +103,7 @@ func (l *Leader) bind() {
 	l.Builds.Bind(t, l.loads, &l.work, &l.Images)
 	l.Sandboxes.Bind(t, l.loads, &l.vms, &l.work, &l.Builds, &l.Images, &l.sizes)
 	l.Pools.Bind(t, &l.vms, &l.Sandboxes, &l.Builds)
-	l.Hosts.Bind(t, &l.vms, &l.work, &l.Sandboxes, &l.Records)
+	l.Hosts.Bind(t, &l.vms, &l.work, &l.Sandboxes, &l.Records, &l.Storage)
 	l.Storage.Bind(t, &l.vms, &l.work, &l.Volumes)
 }
 

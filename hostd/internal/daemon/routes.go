@@ -55,6 +55,7 @@ func (d *daemon) routes() http.Handler {
 		return forward(d, hostrpc.BeginCollection)(ctx, req)
 	})
 	hostrpc.Pins.Handle(mux, forward(d, hostrpc.Pins))
+	hostrpc.PingStorage.Handle(mux, forward(d, hostrpc.PingStorage))
 	hostrpc.OpenLedger.Handle(mux, forward(d, hostrpc.OpenLedger))
 	hostrpc.UpdateLedger.Handle(mux, forward(d, hostrpc.UpdateLedger))
 	hostrpc.Audit.Handle(mux, forward(d, hostrpc.Audit))

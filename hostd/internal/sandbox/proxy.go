@@ -48,6 +48,7 @@ func (m *Manager) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer vm.Answered()
+	relay.Accept(w, r)
 
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()

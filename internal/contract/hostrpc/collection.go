@@ -13,6 +13,8 @@ const (
 	// Pins names all that the host has held since BeginCollection. It returns NotFound if the
 	// host has restarted or begun another pass since.
 	Pins rpc.Method[Collection, PinList] = "/host/v1/pins"
+	// PingStorage is answered at once by a storage server that works, however long its other calls take.
+	PingStorage rpc.Method[rpc.Empty, rpc.Empty] = "/host/v1/ping-storage"
 )
 
 // Methods of the sweeper, the one host that keeps the ledger and deletes. All but OpenLedger return NotFound, and do

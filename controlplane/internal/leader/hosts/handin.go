@@ -74,6 +74,11 @@ func (o *Owner) handIn(s state.Stranded, c state.Capture) error {
 	} else if err != nil {
 		return err
 	}
+	release, err := o.storage.HoldCollection()
+	if err != nil {
+		return err
+	}
+	defer release()
 	result, err := term.Call(o.term, s.Host, hostrpc.Verify, hostrpc.CaptureList{Captures: []string{c.ID}})
 	if err != nil {
 		return err

@@ -40,6 +40,11 @@ type Records interface {
 	TakeLast(ctx context.Context, host string) error
 }
 
+// Storage keeps collection from deleting what is being handed in.
+type Storage interface {
+	HoldCollection() (release func(), err error)
+}
+
 // Owner is safe for concurrent use.
 type Owner struct {
 	term      *term.Term
@@ -47,6 +52,7 @@ type Owner struct {
 	work      Work
 	sandboxes Sandboxes
 	records   Records
+	storage   Storage
 	*shared
 }
 
@@ -61,8 +67,8 @@ type shared struct {
 func New() Owner { return Owner{shared: &shared{}} }
 
 // Bind sets the term that this copy of the owner works in, and the owners that it calls.
-func (o *Owner) Bind(t *term.Term, vms VMs, work Work, sandboxes Sandboxes, records Records) {
-	o.term, o.vms, o.work, o.sandboxes, o.records = t, vms, work, sandboxes, records
+func (o *Owner) Bind(t *term.Term, vms VMs, work Work, sandboxes Sandboxes, records Records, storage Storage) {
+	o.term, o.vms, o.work, o.sandboxes, o.records, o.storage = t, vms, work, sandboxes, records, storage
 }
 
 // Duties returns what runs for as long as the term lasts.

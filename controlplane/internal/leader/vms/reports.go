@@ -112,8 +112,8 @@ func (o *Owner) ForgetHost(host string) {
 	delete(o.reports.hosts, host)
 }
 
-// CountKept counts the host's VMs that run, and are KeptUntilConfirmed.
-func (o *Owner) CountKept(view state.View, host string) (n int) {
+// CountKept counts the host's VMs that run, and are KeptUntilConfirmed. That is not known until it has listed them.
+func (o *Owner) CountKept(view state.View, host string) (n int, known bool) {
 	h := o.reports.of(host)
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -122,7 +122,7 @@ func (o *Owner) CountKept(view state.View, host string) (n int) {
 			n++
 		}
 	}
-	return n
+	return n, h.vms != nil
 }
 
 // The methods below need the host's mutex.

@@ -15,6 +15,7 @@ import (
 // are in no backup, and has each home delete what its volumes have left behind.
 func (o *Owner) Sweep(grace time.Duration) (total hostrpc.SweepResult, failures error) {
 	var mu sync.Mutex
+	frozen := &frozenHosts{}
 	add := func(result hostrpc.SweepResult, err error) {
 		mu.Lock()
 		defer mu.Unlock()
@@ -27,7 +28,7 @@ func (o *Owner) Sweep(grace time.Duration) (total hostrpc.SweepResult, failures 
 		} else if grace > 0 && due.After(time.Now()) {
 			add(hostrpc.SweepResult{Due: due}, nil)
 		} else {
-			add(o.free(v.ID))
+			add(o.free(v.ID, frozen))
 		}
 	}
 	var hosts []string
@@ -37,7 +38,7 @@ func (o *Owner) Sweep(grace time.Duration) (total hostrpc.SweepResult, failures 
 		}
 	}
 	add(hostrpc.SweepResult{}, term.EachHost(slices.Compact(hosts), "sweep the volumes", func(host string) error {
-		result, err := term.Call(o.term, host, hostrpc.SweepVolumes, hostrpc.SweepVolumesRequest{Grace: grace})
+		result, err := callInSweep(o.term, frozen, host, hostrpc.SweepVolumes, hostrpc.SweepVolumesRequest{Grace: grace})
 		add(result, nil)
 		return err
 	}))
@@ -49,7 +50,7 @@ func (o *Owner) Sweep(grace time.Duration) (total hostrpc.SweepResult, failures 
 }
 
 // free deletes the files of a volume that was deleted, or whose creation failed.
-func (o *Owner) free(id string) (result hostrpc.SweepResult, _ error) {
+func (o *Owner) free(id string, frozen *frozenHosts) (result hostrpc.SweepResult, _ error) {
 	unlock, err := o.locks.Lock(o.term.Ctx, o.term, id)
 	if err != nil {
 		return result, err
@@ -69,7 +70,7 @@ func (o *Owner) free(id string) (result hostrpc.SweepResult, _ error) {
 	if host == "" {
 		return result, nil // until a host can
 	}
-	if result, err = term.Call(o.term, host, hostrpc.DeleteVolume, hostrpc.VolumeRef{Volume: id}); err != nil {
+	if result, err = callInSweep(o.term, frozen, host, hostrpc.DeleteVolume, hostrpc.VolumeRef{Volume: id}); err != nil {
 		return result, term.HostError("delete a volume's files", host, err)
 	}
 	return result, o.term.Log.Apply(state.ForgetVolume{ID: id})

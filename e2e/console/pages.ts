@@ -51,6 +51,7 @@ test('every page shows its subject', async () => {
     ['template', '/templates/swe-env', 'This is the end of the log.'],
     ['pools', '/pools', 'hourly'],
     ['usage', '/usage?by=metadata', 'eval-41'],
+    ['usage-incomplete', '/usage?since=7d', 'These figures are incomplete'],
     ['hosts', '/hosts', 'rack=r2'],
     ['unknown', '/nowhere', 'The console has no such page'],
   ]) {
@@ -70,6 +71,9 @@ test('the overview is live, and leads from a failure to its sandboxes', async ()
   await paused.getByText('0', { exact: true }).waitFor()
   await page.getByRole('link', { name: 'Workload fault' }).click()
   await see(page, facts.odd)
+  await open(page, '')
+  await page.getByRole('link', { name: 'Out of memory' }).click()
+  await see(page, facts.killed)
 })
 
 test('a search is in the address, has pages, and refuses what it cannot read', async () => {

@@ -109,10 +109,17 @@ func (s *simulated) fill() map[string]any {
 	ensure.Value(s.Pause(ctx, leaves[0].ID, client.PauseRequest{}))
 	ensure.NoError(s.t, s.DeleteSandbox(ctx, forks[0].ID))
 
+	// The record reads what the host has to tell. Only a window of over two days lacks CPU time.
+	longAgo := time.Now().Add(-48 * time.Hour).UnixMilli()
+	s.hosts[restarted.Host].Tell(restarted.ID, hostrpc.Activity{
+		Totals: hostrpc.Totals{OOMKills: 1}, Events: []hostrpc.Event{{At: time.Now(), OutOfMemory: true, Kills: 1}}, Untold: hostrpc.Period{From: longAgo, To: longAgo + 60_000},
+	})
+	ensure.Value(s.Record(ctx, restarted.ID))
+
 	odd := s.create("base", map[string]string{"job": markup, markup: "key"})
 	s.hosts[odd.Host].End(odd.ID, hostrpc.WorkloadFault, "the guest panicked: "+markup)
 	ensure.Eventually(s.t, "the sandbox has ended", func() bool { return ensure.Value(s.Sandbox(ctx, odd.ID)).End != nil })
-	return map[string]any{"root": root.ID, "fork": forks[1].ID, "deleted": forks[0].ID, "paused": leaves[0].ID, "odd": odd.ID}
+	return map[string]any{"root": root.ID, "fork": forks[1].ID, "deleted": forks[0].ID, "paused": leaves[0].ID, "odd": odd.ID, "killed": restarted.ID}
 }
 
 func TestPagesWithSimulatedHosts(t *testing.T) {

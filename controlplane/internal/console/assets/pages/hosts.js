@@ -45,8 +45,8 @@ export function hostsPage(visit) {
           ['Host', (host) => [h('strong', {}, host.hostname), h('small', {}, [host.id, host.class.vmm, ...labelsOf(host)].filter(Boolean).join(' · '))], 'wide'],
           ['State', (host) => [hostStatus(host), h('small', {}, explain(host))]],
           ['Sandboxes', (host) => number(host.sandboxes), 'number'],
-          ['Memory', memoryMeter],
-          ['Disk', (host) => useMeter(host.disk_mb, host.disk_available_mb)],
+          ['Memory used', memoryMeter],
+          ['Disk used', (host) => useMeter(host.disk_mb, host.disk_available_mb)],
           ['', actions, 'number'],
         ])),
       ]

@@ -18,6 +18,7 @@ const maxRows = 5
 
 /** The causes that a record can have lead to a search for it. */
 const causes = [
+  { cause: 'oom', label: 'Out of memory', color: 'pink', recorded: true },
   { cause: 'workload', label: 'Workload fault', color: 'amber', recorded: true },
   { cause: 'platform', label: 'Platform fault', color: 'red', recorded: true },
   { cause: 'start_failed', label: 'Start failed', color: 'violet' },
@@ -102,7 +103,7 @@ function drawHosts({ items }) {
   return [
     table(worstFirst.slice(0, maxRows), (host) => host.id, [
       ['Host', (host) => host.hostname], ['State', hostStatus],
-      ['Sandboxes', (host) => number(host.sandboxes), 'number'], ['Memory', memoryMeter],
+      ['Sandboxes', (host) => number(host.sandboxes), 'number'], ['Memory used', memoryMeter],
     ]),
     items.length > maxRows && h('footer', { class: 'pager' },
       muted(`${number(items.filter((host) => host.ready).length)} of ${count(items.length, 'host')} are ready`),

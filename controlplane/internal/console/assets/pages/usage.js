@@ -49,7 +49,7 @@ export function usagePage(visit) {
       const sum = (of) => items.reduce((total, item) => total + of(item), 0)
       const [all, from] = [sum((item) => item.sandbox_seconds), Number(query.page) || 0]
       return [
-        missing?.map((text) => notice('warn', text)),
+        missing && notice('warn', h('strong', {}, 'These figures are incomplete. '), missing.join(' ')),
         h('div', { class: 'figures' }, measures.map(([name, of, format]) => figure(name, format(sum(of))))),
         h('div', { class: 'card' }, items.length === 0 ? empty('Nothing was used', 'No sandbox ran in this period.') : [
           table(items.slice(from, from + pageSize), (item) => item.key, [

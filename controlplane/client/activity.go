@@ -30,7 +30,7 @@ type ActivityStep struct {
 	// Latencies are those of the calls that succeeded, by operation: "create", "resume", "fork", "pause" or "snapshot".
 	Latencies map[string]Latency `json:"latencies,omitempty"`
 	// Failures are counted by cause. "workload" and "platform" are sandboxes that ended for that cause. "no_room", "quota" and
-	// "start_failed" are starts that were refused or failed. Others may be added.
+	// "start_failed" are starts that were refused or failed. "oom" is kills for lack of memory. Others may be added.
 	Failures map[string]int `json:"failures,omitempty"`
 }
 

@@ -40,7 +40,7 @@ func (c Client) Health(ctx context.Context) error {
 // ReadFile opens a file. An empty user means the default one. The guest decides how many bytes
 // come, so a caller that keeps them must set a limit.
 func (c Client) ReadFile(ctx context.Context, user, path string) (io.ReadCloser, error) {
-	res, err := c.do(ctx, http.MethodGet, filesURL(user, path), http.Header{"Accept-Encoding": {"identity"}}, nil)
+	res, err := c.do(ctx, http.MethodGet, filesURL(user, path), http.Header{"Accept": {"application/octet-stream"}, "Accept-Encoding": {"identity"}}, nil)
 	if err != nil {
 		return nil, err
 	}

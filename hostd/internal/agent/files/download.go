@@ -53,7 +53,7 @@ func (s *Service) send(w http.ResponseWriter, r *http.Request) error {
 	defer file.Close()
 
 	header := w.Header()
-	header.Set("Content-Type", contentType(path))
+	header.Set("Content-Type", contentType(path, r.Header.Get("Accept")))
 	header.Set("Content-Disposition", mime.FormatMediaType("inline", map[string]string{"filename": filepath.Base(path)}))
 	header.Set("X-Content-Type-Options", "nosniff")
 	header.Add("Vary", "Accept-Encoding")
@@ -87,11 +87,16 @@ func generated(path string) bool {
 	return unix.Statfs(path, &fs) == nil && fs.Blocks == 0
 }
 
-func contentType(path string) string {
+// contentType looks nothing up for a client that wants only bytes, since the first lookup reads the image's whole table of types.
+func contentType(path, accepted string) string {
+	const plainBytes = "application/octet-stream"
+	if accepted == plainBytes {
+		return plainBytes
+	}
 	if known := mime.TypeByExtension(filepath.Ext(path)); known != "" {
 		return known
 	}
-	return "application/octet-stream"
+	return plainBytes
 }
 
 // quality returns the weight that an Accept-Encoding header gives to an encoding.

@@ -137,20 +137,35 @@ func (a *Archive) copyGaps(ctx context.Context, peers []Peer) (failure error) {
 	return failure
 }
 
+// copyPiece inserts one peer's piece. Nodes divide their totals at different commands, and a file of them cannot be cut,
+// so totals that end before the range does leave a gap for good. It takes those only once every peer has answered
+// without better ones.
 func copyPiece(ctx context.Context, peers []Peer, want Request, insert func(Piece) error) (copied bool, failure error) {
-	for _, peer := range peers {
-		p, err := peer(ctx, want)
-		if err == nil && p.After < p.Through {
-			if p.After < want.After || p.Through > want.Through {
-				err = errDamaged
-			} else if err = insert(p); err == nil {
-				return true, nil
-			}
-			err = fmt.Errorf("the records of commands %d to %d: %w", p.After, p.Through, err)
+	take := func(p Piece) bool {
+		err := errDamaged
+		if want.After <= p.After && p.Through <= want.Through {
+			err = insert(p)
 		}
-		failure = errors.Join(failure, err)
+		if err != nil {
+			failure = errors.Join(failure, fmt.Errorf("the records of commands %d to %d: %w", p.After, p.Through, err))
+		}
+		return err == nil
 	}
-	return false, failure
+	var nearest Piece
+	for _, peer := range peers {
+		switch p, err := peer(ctx, want); {
+		case err != nil || p.After >= p.Through:
+			failure = errors.Join(failure, err)
+		case want.Totals && p.Through < want.Through:
+			if p.Through > nearest.Through {
+				nearest = p
+			}
+		case take(p):
+			return true, nil
+		}
+	}
+	copied = failure == nil && nearest.Through > 0 && take(nearest)
+	return copied, failure
 }
 
 // insertTotals keeps the totals of a piece of a gap, if they fit.

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"os"
 	"path/filepath"
@@ -180,13 +179,10 @@ func (a *Archive) loadTotals(files []os.DirEntry) error {
 	return nil
 }
 
-// writeTotals returns once the file is on disk.
+// writeTotals returns once the file and its name are on disk, so that what it was made from may be removed.
 func (a *Archive) writeTotals(c coverage, data []byte) (totalsFile, error) {
 	f := totalsFile{c, int64(len(data))}
-	return f, atomicfile.Fill(a.pathOf(f), 0o600, func(w io.Writer) error {
-		_, err := w.Write(data)
-		return err
-	})
+	return f, atomicfile.Write(a.pathOf(f), data, 0o600)
 }
 
 // withTotals returns the list with the file in its place, instead of any that begins where it does.

@@ -150,3 +150,56 @@ func TestUsageSaysWhatWasLostAlsoOnceOnlyTotalsAreLeft(t *testing.T) {
 		t.Errorf("without the owner of some CPU time, usage lacks %q", lacks)
 	}
 }
+
+func TestTotalsAreCopiedWholeFromPeersThatDivideThemDifferently(t *testing.T) {
+	at := time.Now().Truncate(time.Hour).Add(-time.Hour)
+	var lives []life
+	for i := range 12 {
+		lives = append(lives, newLife("a", at, at.Add(time.Duration(i+1)*time.Minute), nil))
+	}
+	// peer has a segment for each few sandboxes. It keeps a file of totals in place of each of the first ones.
+	peer := func(few, dropped int) *node {
+		n := openNode(t, Config{})
+		for i, l := range lives {
+			n.apply(l.End.At, l.end())
+			if n.apply(l.End.At, l.lastItem()); (i+1)%few == 0 {
+				n.flush()
+				n.roll()
+			}
+		}
+		for range dropped {
+			ensure.NoError(t, n.tidy())
+			r := n.Read()
+			r.totals = nil // so that the new file joins no earlier one
+			ensure.NoError(t, n.dropOldest(r, true))
+		}
+		return n
+	}
+	// The records of b begin in the middle of a's second file.
+	a, b := peer(4, 2), peer(3, 2)
+	newNode := func() *node {
+		late := openNode(t, Config{})
+		late.Skip(a.index, late.view)
+		late.index = a.index
+		late.apply(time.Now(), state.Changes{})
+		<-late.gapOpened
+		return late
+	}
+	late := newNode()
+	ensure.NoError(t, late.copyGaps(t.Context(), []Peer{a.Export, b.Export}))
+	late.wantUsage(lives, UsageQuery{Since: at, Until: time.Now()})
+
+	late = newNode()
+	noTotals := func(ctx context.Context, want Request) (Piece, error) {
+		if want.Totals {
+			return Piece{}, rpc.Unavailable
+		}
+		return b.Export(ctx, want)
+	}
+	if ensure.Error(t, late.copyGaps(t.Context(), []Peer{a.Export, noTotals}), rpc.Unavailable, ""); len(late.totals) > 0 {
+		t.Errorf("it took %+v while a peer might have better ones", late.totals)
+	}
+	if ensure.NoError(t, late.copyGaps(t.Context(), []Peer{a.Export})); len(late.totals) != 1 {
+		t.Errorf("from the only peer that is left, it took %+v", late.totals)
+	}
+}

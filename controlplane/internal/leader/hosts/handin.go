@@ -1,13 +1,16 @@
 package hosts
 
 import (
+	"context"
 	"errors"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/leader/vms"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
@@ -74,12 +77,19 @@ func (o *Owner) handIn(s state.Stranded, c state.Capture) error {
 	} else if err != nil {
 		return err
 	}
+	// Only a storage server that knows pings can be told from a frozen one. The first release's may take its time.
+	verify := callUnlessFrozen[hostrpc.CaptureList, hostrpc.VerifyResult]
+	if _, err := callUnlessFrozen(o.term, s.Host, hostrpc.PingStorage, rpc.Empty{}); errors.Is(err, collection.ErrFrozen) {
+		return err
+	} else if err != nil {
+		verify = term.Call
+	}
 	release, err := o.storage.HoldCollection()
 	if err != nil {
 		return err
 	}
 	defer release()
-	result, err := term.Call(o.term, s.Host, hostrpc.Verify, hostrpc.CaptureList{Captures: []string{c.ID}})
+	result, err := verify(o.term, s.Host, hostrpc.Verify, hostrpc.CaptureList{Captures: []string{c.ID}})
 	if err != nil {
 		return err
 	} else if len(result.Problems) > 0 {
@@ -92,6 +102,15 @@ func (o *Owner) handIn(s state.Stranded, c state.Capture) error {
 	}
 	o.term.Logger.Warn("a host that has returned handed in a sandbox's state", "host", s.Host, "sandbox", done.Sandbox, "snapshot", done.Snapshot)
 	return nil
+}
+
+// callUnlessFrozen is term.Call, but gives up on a host whose storage server is frozen.
+func callUnlessFrozen[Req, Resp any](t *term.Term, host string, m rpc.Method[Req, Resp], req Req) (Resp, error) {
+	ctx, cancel := context.WithTimeout(t.Ctx, term.CallTimeout)
+	defer cancel()
+	return collection.UnlessFrozen(ctx, t.Fleet.Client(host), func(ctx context.Context) (Resp, error) {
+		return fleet.Repeat(ctx, t.Fleet, host, m, req)
+	})
 }
 
 // expireKept is the duty that lets go of what was kept of failed sandboxes and deleted pools.

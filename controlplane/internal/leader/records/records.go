@@ -29,6 +29,8 @@ const (
 	parallelCalls = 64
 	// flushed bounds the VMs of the whole cluster whose latest CPU time a query of usage asks for.
 	flushed = 5000
+	// maxToldLag bounds how far an idle host's state.Host.ToldUntil is behind. A later leader knows only that one.
+	maxToldLag = time.Hour
 	// minSkew is the least difference between a host's clock and the leader's that is corrected.
 	minSkew = 100 * time.Millisecond
 )
@@ -37,7 +39,7 @@ const (
 type Owner struct {
 	term    *term.Term
 	archive *archive.Archive
-	// toldUntil holds each host's state.Host.ToldUntil as of its last reply, which is not committed if it has no items.
+	// toldUntil holds each host's state.Host.ToldUntil as of its last reply, which is not always committed.
 	toldUntil *sync.Map
 }
 
@@ -164,7 +166,7 @@ func (o *Owner) take(ctx context.Context, host string, req hostrpc.ActivityReque
 		if !reply.More {
 			toldUntil = asked.Add(-hostrpc.CPUInterval).UTC()
 		}
-		if err == nil && (len(reply.Items) > 0 || h.ToldAll != (reply.Idle && h.Standing != state.InService)) {
+		if err == nil && worthCommitting(h, reply, toldUntil) {
 			c := o.command(host, reply, skewOf(asked, reply.Now, time.Now()))
 			c.ToldUntil, c.Idle = toldUntil, reply.Idle
 			err = o.term.Log.Apply(c)
@@ -177,6 +179,11 @@ func (o *Owner) take(ctx context.Context, host string, req hostrpc.ActivityReque
 		}
 		req = hostrpc.ActivityRequest{}
 	}
+}
+
+// worthCommitting reports whether a reply has items, or leaves the host's record out of date.
+func worthCommitting(h state.Host, reply hostrpc.ActivityReply, toldUntil time.Time) bool {
+	return len(reply.Items) > 0 || h.ToldAll != (reply.Idle && h.Standing != state.InService) || toldUntil.Sub(h.ToldUntil) > maxToldLag
 }
 
 // skewOf returns what must be added to a host's clock, which showed told between two times on the leader's.

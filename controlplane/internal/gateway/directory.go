@@ -64,6 +64,8 @@ type Route struct {
 	// Unconfirmed says that the route is from a copy of the state that may lag, and that a leader could
 	// confirm it. See hostrpc.HeaderUnconfirmed.
 	Unconfirmed bool
+	// AskFirst says that the host is known to call relay.Accept. The first release's hostd would pass the question on to the guest.
+	AskFirst bool
 	// Over, unless it is nil, reports without waiting whether the sandbox is known to have left the run.
 	Over func() bool
 }

@@ -35,6 +35,8 @@ type fixture struct {
 	reroute func(RouteOptions) (epoch uint64, err error)
 	// stopped is what WhyStopped says.
 	stopped string
+	// firstRelease is an epoch whose host does not call relay.Accept.
+	firstRelease uint64
 }
 
 func start(t *testing.T, hostd http.HandlerFunc) *fixture {
@@ -67,6 +69,7 @@ func (f *fixture) Route(_ context.Context, _ string, opts RouteOptions) (route R
 	if f.reroute != nil {
 		route.Epoch, err = f.reroute(opts)
 	}
+	route.AskFirst = route.Epoch != f.firstRelease
 	return route, err
 }
 

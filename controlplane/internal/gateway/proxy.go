@@ -111,7 +111,6 @@ func (e *exchange) rewrite(p *httputil.ProxyRequest) {
 // RoundTrip sends the request to hostd. It follows a sandbox that a pause or a rollback has just
 // moved to another VM, which is safe because RefusalNoVM promises that no guest saw the request.
 func (e *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
-	relay.AskFirst(r)
 	for range maxReroutes {
 		res, err := e.send(r)
 		if err != nil {
@@ -148,6 +147,9 @@ func (e *exchange) send(r *http.Request) (res *http.Response, err error) {
 	r.Header.Set(hostrpc.HeaderEpoch, strconv.FormatUint(e.route.Epoch, 10))
 	if e.route.Unconfirmed {
 		r.Header.Set(hostrpc.HeaderUnconfirmed, "1")
+	}
+	if e.route.AskFirst {
+		relay.AskFirst(r)
 	}
 	if err := e.body.Attach(r); err != nil {
 		return nil, err

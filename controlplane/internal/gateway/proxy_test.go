@@ -183,6 +183,25 @@ func TestBodyTooLongToReplayIsRefusedRatherThanCut(t *testing.T) {
 	}
 }
 
+func TestAHostOfTheFirstReleaseIsNotAskedBeforeALongBody(t *testing.T) {
+	f := start(t, func(w http.ResponseWriter, r *http.Request) {
+		switch {
+		case r.Header.Get(hostrpc.HeaderEpoch) == "1":
+			moved(0)(w, r)
+		case r.Header.Get("Expect") != "":
+			w.WriteHeader(http.StatusExpectationFailed)
+		default:
+			echo(w, r)
+		}
+	})
+	f.firstRelease = 2
+	f.routeWith(nextEpoch)
+	body := strings.Repeat("x", 2*maxReplayBytes)
+	if res := f.do("POST /files", strings.NewReader(body), to("open", "80")...); text(t, res) != body {
+		t.Errorf("the body did not arrive, and the status is %d", res.StatusCode)
+	}
+}
+
 func TestReroutingIsBounded(t *testing.T) {
 	f := start(t, func(w http.ResponseWriter, _ *http.Request) { hostRefuses(w, hostrpc.RefusalNoVM) })
 	f.routeWith(nextEpoch)

@@ -100,7 +100,11 @@ func (d directory) Route(ctx context.Context, id string, opts gateway.RouteOptio
 	case at.Phase == state.Running:
 		// The transport knows the host's address, which can change under a request.
 		run := toRun{d.hosts, at.Host, hostrpc.VM{Sandbox: id, Epoch: at.Epoch}}
-		return gateway.Route{Address: at.Host, Transport: run, Epoch: at.Epoch, Since: at.Since, Unconfirmed: unconfirmed, Over: run.over}, nil
+		// The first release's hostd tells of no activity, and any later one does within seconds.
+		host, _ := d.store.View().Hosts().Get(at.Host)
+		return gateway.Route{
+			Address: at.Host, Transport: run, Epoch: at.Epoch, Since: at.Since, Unconfirmed: unconfirmed, AskFirst: !host.ToldUntil.IsZero(), Over: run.over,
+		}, nil
 	case at.Phase == state.Paused:
 		return gateway.Route{}, &gateway.NotRunningError{Reason: "it is paused"}
 	default:

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/warren-vm/warren/controlplane/client"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/testkit/simhost"
 	"github.com/warren-vm/warren/testkit/testsize"
@@ -19,6 +20,7 @@ func TestALongUploadThroughAFollowerOutlivesItsHostsRefusal(t *testing.T) {
 	n := startNodes(t, 3)
 	sb, follower, data := n.create("base"), n.via(n.followers()[0]), strings.Repeat("x", 3<<20)
 	follower.guest(sb)
+	must(follower.Usage(n.ctx, client.UsageQuery{})) // so that the host has told of its activity
 	follower.ctx = httptrace.WithClientTrace(follower.ctx, &httptrace.ClientTrace{Got1xxResponse: func(code int, _ textproto.MIMEHeader) error {
 		t.Errorf("the client got a %d that it had not asked for", code)
 		return nil

@@ -13,7 +13,7 @@ import (
 const AcceptTimeout = 10 * time.Minute
 
 // AskFirst has a body that may be too long to send again wait until the server has called Accept, or reads it. After a
-// refusal none of it has then been used up. Call it once for a proxy's outgoing request, in its RoundTrip.
+// refusal none of it has then been used up. Call it for a proxy's outgoing request, in its RoundTrip.
 func AskFirst(out *http.Request) {
 	if out.ContentLength >= 0 && out.ContentLength <= maxReplayBytes {
 		return

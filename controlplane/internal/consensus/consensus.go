@@ -31,7 +31,6 @@ const (
 	logFile          = "log.db"
 	termKey          = "CurrentTerm"
 	keptSnapshots    = 2
-	cachedEntries    = 1024
 	nodeIDKey        = "WarrenNodeID"
 
 	// pooledConnections is how many idle connections the transport keeps to each member.
@@ -139,10 +138,7 @@ func (n *Node) start(dir, joinedAs string, config *raft.Config) error {
 			return err
 		}
 	}
-	cache, err := raft.NewLogCache(cachedEntries, trimmedInBatches{n.log})
-	if err != nil {
-		return err
-	}
+	cache := &cachedLog{LogStore: trimmedInBatches{n.log}}
 	if n.raft, err = raft.NewRaft(config, n.fsm, cache, n.log, snapshots, n.transport); err != nil {
 		return errors.Join(err, n.fsm.failure())
 	}

@@ -159,5 +159,7 @@ func (n *node) renewHost(ctx context.Context, req pki.RenewRequest) (pki.JoinRep
 	if err != nil {
 		return pki.JoinReply{}, err
 	}
-	return a.Renew(pki.Host, callerOf(ctx), req)
+	host := callerOf(ctx)
+	_, recorded := n.store.View().Hosts().Get(host)
+	return a.RenewHost(host, recorded, certificateOf(ctx), req)
 }

@@ -1,7 +1,9 @@
 package controlplane
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -53,6 +55,10 @@ func restoreKey(dataDir string, store *state.Store, opts RestoreOptions) error {
 	}
 	if i >= 0 {
 		return ring.Add(given[i])
+	}
+	// The token may name the endorser of the old key. The node writes another when it starts.
+	if err := os.Remove(filepath.Join(dataDir, tokenFile)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
 	// The backup is older than the key. Hosts may obey only nodes that have it.
 	if len(given) > 0 {

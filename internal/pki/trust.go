@@ -127,8 +127,16 @@ func (id *Identity) loadTrust(dir string) error {
 	return nil
 }
 
-// checkTrust refuses a certificate of the authority's that does not count.
-func (id *Identity) checkTrust(cert *x509.Certificate) error {
+// FoundEndorsed reports whether CheckTrust has seen that the member has the endorsement that Require asks for.
+func (id *Identity) FoundEndorsed(cert *x509.Certificate) (found bool) {
+	if t := id.trust.Load(); t != nil {
+		_, found = t.endorsed.Load(string(claimIn(cert)))
+	}
+	return found
+}
+
+// CheckTrust refuses a certificate of the authority's that does not count.
+func (id *Identity) CheckTrust(cert *x509.Certificate) error {
 	t := id.trust.Load()
 	if t == nil {
 		return nil

@@ -86,6 +86,7 @@ func (n *node) atLeader(w http.ResponseWriter, r *http.Request, caller string, h
 			p.Out.URL.RawQuery = p.In.URL.RawQuery
 			p.Out.Header.Del("Expect") // this server answers it when the body is first read
 			p.Out.Header.Set(headerCallerAddress, r.RemoteAddr)
+			passCertificate(p.Out)
 			if r.TLS != nil || r.Header.Get("X-Forwarded-Proto") == "https" {
 				p.Out.Header.Set("X-Forwarded-Proto", "https")
 			}

@@ -63,7 +63,7 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 				rpc.WriteError(w, rpc.Errorf(rpc.Denied, "host %s was removed from the cluster", caller))
 				return
 			}
-			n.asLeader(w, withCaller(r, caller), hosts)
+			n.asLeader(w, withCaller(r, caller), n.judgeHost(hosts))
 		}
 	}
 	serve := func(w http.ResponseWriter, r *http.Request) error {
@@ -84,15 +84,15 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 			r.Body = http.MaxBytesReader(w, r.Body, maxJoinBytes)
 			return n.atLeader(w, r, callerStranger, strangers)
 		}
-		host, err := n.identity.Admit(r.TLS, pki.Host)
+		r, host, known, err := n.admitHost(r)
 		if err != nil {
 			return err
 		}
-		if mounts.Knows(r) {
+		if known && mounts.Knows(r) {
 			mounts.ServeHTTP(w, r)
 			return nil
 		}
-		return n.atLeader(w, withCaller(r, host), host, hosts)
+		return n.atLeader(w, withCaller(r, host), host, n.judgeHost(hosts))
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if err := serve(w, r); err != nil {

@@ -174,7 +174,7 @@ func (id *Identity) Admit(cs *tls.ConnectionState, role Role) (string, error) {
 	if id.Removed != nil && id.Removed(name) {
 		return "", rpc.Errorf(rpc.Denied, "%s %s was removed from the cluster", role, name)
 	}
-	if err := id.checkTrust(cs.VerifiedChains[0][0]); err != nil {
+	if err := id.CheckTrust(cs.VerifiedChains[0][0]); err != nil {
 		return "", err
 	}
 	return name, nil

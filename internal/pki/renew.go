@@ -2,7 +2,9 @@ package pki
 
 import (
 	"context"
+	"crypto/x509"
 	"fmt"
+	"net/url"
 	"time"
 
 	"github.com/warren-vm/warren/internal/contract/rpc"
@@ -17,13 +19,27 @@ type RenewRequest struct {
 	Request []byte `json:"request"`
 }
 
-// Renew signs a new certificate for a member that has proved its name.
-func (a *Authority) Renew(role Role, name string, req RenewRequest) (JoinReply, error) {
+// RenewHost signs a new certificate for a host that has proved its name. There are times when the authority's key is
+// enough for that, so it endorses only a host that the cluster has recorded, for the key that the name was made from.
+// Any other keeps the endorsement of held, its present certificate, which may be nil.
+func (a *Authority) RenewHost(name string, recorded bool, held *x509.Certificate, req RenewRequest) (JoinReply, error) {
 	key, err := keyOf(req.Request)
 	if err != nil {
 		return JoinReply{}, err
 	}
-	cert, err := a.sign(role, name, key, nil)
+	info, err := x509.MarshalPKIXPublicKey(key)
+	if err != nil {
+		return JoinReply{}, rpc.Errorf(rpc.Invalid, "bad certificate request: %v", err)
+	}
+	signer := *a
+	if !recorded || name != nameOf(Host, info) {
+		signer.Endorser = nil
+	}
+	var endorsement []*url.URL
+	if held != nil {
+		endorsement = held.URIs // it counts only for the name and the key that it was made for
+	}
+	cert, err := signer.sign(Host, name, key, endorsement)
 	return JoinReply{Authority: a.cert.Raw, Certificate: cert}, err
 }
 

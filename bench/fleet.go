@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"runtime"
 	"time"
 
 	"github.com/warren-vm/warren/controlplane/client"
@@ -124,6 +125,8 @@ func measureFleet(ctx context.Context, r *run) (err error) {
 func (f *fleet) runStep(ctx context.Context, name string, do func(context.Context) error) error {
 	limited, cancel := context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
+	// This process has the simulated store and hosts, and takes seconds to collect its garbage.
+	runtime.GC()
 	began := time.Now()
 	f.say("%s", name)
 	err := do(limited)

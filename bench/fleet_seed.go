@@ -245,12 +245,8 @@ func (f *fleet) seed(ctx context.Context, want holdings) error {
 	if err := installSnapshot(draft, nodes.all); err != nil {
 		return err
 	}
-	for i := s.held.Running; i < want.Running; i++ {
-		start := s.start
-		start.VM = s.vm(i)
-		if err := f.hostOf(i).Seed(start); err != nil {
-			return err
-		}
+	if err := f.seedVMs(s.held.Running, want.Running); err != nil {
+		return err
 	}
 	s.held = want
 	began := time.Now()
@@ -260,6 +256,20 @@ func (f *fleet) seed(ctx context.Context, want holdings) error {
 	f.report.add("seeded_snapshot", unitMiB, float64(size)/(1<<20))
 	f.report.addTime("seeded_start", time.Since(began))
 	return f.awaitTakeover(ctx)
+}
+
+// seedVMs starts the VMs of the running copies in that range. It goes host by host, so that each host's lie together in memory.
+func (f *fleet) seedVMs(from, to int) error {
+	for first := from; first < from+f.Hosts; first++ {
+		for i := first; i < to; i += f.Hosts {
+			start := f.seeds.start
+			start.VM = f.seeds.vm(i)
+			if err := f.hostOf(i).Seed(start); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 // restartNodes starts all the nodes again at their cluster addresses. Collection will not keep garbage

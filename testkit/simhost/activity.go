@@ -33,7 +33,7 @@ func (o *outbox) add(item hostrpc.Activity) {
 
 // tellEnd adds a VM's last item, once. A VM that has told of nothing has used a millisecond of CPU time.
 func (o *outbox) tellEnd(v *vm) {
-	if v == nil || v.toldEnd {
+	if v.toldEnd {
 		return
 	}
 	item := hostrpc.Activity{VM: v.VM, Totals: v.totals, Final: true}

@@ -60,6 +60,7 @@ func (h *Host) Wipe() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	clear(h.vms)
+	h.order = nil
 	clear(h.held)
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 // send reports what has changed, and takes in the renewals.
-func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report) {
+func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report, vms []*vm) {
 	h.mu.Lock()
 	muted := h.muted
 	h.mu.Unlock()
@@ -34,8 +34,12 @@ func (h *Host) send(ctx context.Context, client rpc.Client, r hostrpc.Report) {
 	if h.reportErr, h.listed = err, h.listed+len(r.VMs); err == nil {
 		h.answered++
 	}
-	for _, id := range reply.Renewed {
-		if v := h.vms[id]; v != nil && sent.Add(v.Lease-reply.Age).After(v.expiry) {
+	// Renewals come in the order of the report.
+	for _, v := range vms {
+		if len(reply.Renewed) == 0 || reply.Renewed[0] != v.VM {
+			continue
+		}
+		if reply.Renewed = reply.Renewed[1:]; sent.Add(v.Lease - reply.Age).After(v.expiry) {
 			v.expiry = sent.Add(v.Lease - reply.Age)
 		}
 	}

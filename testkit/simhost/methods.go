@@ -64,7 +64,11 @@ func (h *Host) start(req hostrpc.StartRequest) (none rpc.Empty, _ error) {
 	case h.refusesLoad != nil && h.refusesLoad(req.Capture):
 		return none, rpc.Errorf(rpc.Unloadable, "the VMM cannot load capture %s", req.Capture)
 	}
+	if old := h.vms[req.VM]; old != nil {
+		old.stopped = true
+	}
 	h.vms[req.VM] = &vm{Guest: Guest{req, img.disk, img.memory}, class: img.class, lastUsed: time.Now(), expiry: time.Now().Add(req.Lease)}
+	h.order = append(h.order, h.vms[req.VM])
 	return none, nil
 }
 
@@ -96,7 +100,10 @@ func (h *Host) capture(req hostrpc.CaptureRequest) (none hostrpc.CaptureSize, _ 
 }
 
 func (h *Host) stop(id hostrpc.VM) (none rpc.Empty, _ error) {
-	h.outbox.tellEnd(h.vms[id])
+	if v := h.vms[id]; v != nil {
+		h.outbox.tellEnd(v)
+		v.stopped = true
+	}
 	delete(h.vms, id)
 	h.stopped[id] = true
 	return none, nil
@@ -104,7 +111,7 @@ func (h *Host) stop(id hostrpc.VM) (none rpc.Empty, _ error) {
 
 func (h *Host) inspect(id hostrpc.VM) (hostrpc.VMStatus, error) {
 	if v := h.vms[id]; v != nil {
-		return v.status(id), nil
+		return v.status(time.Now()), nil
 	}
 	return hostrpc.VMStatus{}, rpc.Errorf(rpc.NotFound, "no such VM")
 }

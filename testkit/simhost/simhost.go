@@ -76,8 +76,11 @@ type Host struct {
 	down     func()
 	reporter atomic.Pointer[hostrpc.Reporter]
 
-	mu      sync.Mutex
-	vms     map[hostrpc.VM]*vm
+	mu  sync.Mutex
+	vms map[hostrpc.VM]*vm
+	// order has the VMs as they were started, and those that were stopped since the last report. Going by it keeps the
+	// reports of hundreds of hosts from taking the processors that a benchmark measures.
+	order   []*vm
 	stopped map[hostrpc.VM]bool
 	held    map[string]image
 	// stalled keeps captures from reaching the store.
@@ -101,10 +104,10 @@ type vm struct {
 	end      *hostrpc.End
 	lastUsed time.Time
 	// expiry is the end of the lease, if the VM has one.
-	expiry time.Time
-	closed bool
-	class  hostrpc.Class
-	evict  hostrpc.Eviction
+	expiry          time.Time
+	closed, stopped bool
+	class           hostrpc.Class
+	evict           hostrpc.Eviction
 	// digest is that of the settings, or 0 if it has not been worked out since they changed.
 	digest uint64
 	// totals and toldEnd are for its items of activity.
@@ -163,6 +166,7 @@ func (h *Host) class() hostrpc.Class {
 func (h *Host) reportUntil(ctx context.Context, address string) {
 	transport := &http.Transport{TLSClientConfig: h.identity.ClientTLS()}
 	defer transport.CloseIdleConnections()
+	var statuses []hostrpc.VMStatus
 	for first := true; ; first = false {
 		if !first && !await.Sleep(ctx, h.cfg.ReportInterval-reportInterval) {
 			return
@@ -174,10 +178,13 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		}
 		r.Store = h.storeStatus()
 		r.Volumes = &hostrpc.VolumeReport{Unserved: slices.Clone(h.unserved)}
-		r.VMs = make([]hostrpc.VMStatus, 0, len(h.vms))
-		for id, v := range h.vms {
-			r.VMs = append(r.VMs, v.status(id))
+		h.order = slices.DeleteFunc(h.order, func(v *vm) bool { return v.stopped })
+		vms, now := slices.Clone(h.order), time.Now()
+		r.VMs = statuses[:0]
+		for _, v := range vms {
+			r.VMs = append(r.VMs, v.status(now))
 		}
+		statuses = r.VMs
 		r.MemoryAvailableMiB = r.MemoryMiB - r.LiveVMs()*h.cfg.UsedMiB
 		for id := range h.held {
 			r.Captures = append(r.Captures, hostrpc.CaptureStatus{ID: id, Durable: h.cfg.Store.Has(id)})
@@ -187,15 +194,15 @@ func (h *Host) reportUntil(ctx context.Context, address string) {
 		if !await.Sleep(ctx, reportInterval) {
 			return
 		}
-		h.send(ctx, rpc.Client{HTTP: &http.Client{Transport: transport}, Base: "https://" + h.cfg.Server()}, r)
+		h.send(ctx, rpc.Client{HTTP: &http.Client{Transport: transport}, Base: "https://" + h.cfg.Server()}, r, vms)
 	}
 }
 
-func (v *vm) status(id hostrpc.VM) hostrpc.VMStatus {
+func (v *vm) status(now time.Time) hostrpc.VMStatus {
 	if v.digest == 0 {
 		v.digest = v.Digest()
 	}
-	return hostrpc.VMStatus{VM: id, IdleFor: time.Since(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed, Evict: v.evict, Digest: v.digest}
+	return hostrpc.VMStatus{VM: v.VM, IdleFor: now.Sub(v.lastUsed), End: v.end, Lease: v.Lease, Closed: v.closed, Evict: v.evict, Digest: v.digest}
 }
 
 // locked serves a method under the host's mutex.

@@ -36,6 +36,8 @@ type Reporter struct {
 	idleLimits    []time.Duration
 	// listed holds each VM as it was last listed. One that is gone stays until the leader knows that.
 	listed map[VM]*listing
+	// head only points to the first listing of the last report.
+	head listing
 
 	mu sync.Mutex
 	// confirmed is when the last report that the leader took was made. unwanted is from the reply.
@@ -49,6 +51,8 @@ type listing struct {
 	gone   bool
 	// changed and seen are the numbers of the last reports in which the VM changed, and existed.
 	changed, seen uint64
+	// next is the listing that followed this one in the last report.
+	next *listing
 }
 
 // Changes turns a report of all that the host has into the one to send. Call answer with the reply, if
@@ -60,12 +64,9 @@ func (r *Reporter) Changes(report Report) (_ Report, answer func(*ReportReply) (
 	r.number++
 	made, all := time.Now(), report.VMs
 	report.Session, report.Number, report.Since, report.VMs = r.session, r.number, r.taken, nil
+	l := &r.head
 	for _, vm := range all {
-		l := r.listed[vm.VM]
-		if l == nil {
-			l = &listing{gone: true}
-			r.listed[vm.VM] = l
-		}
+		l = r.listingAfter(l, vm.VM)
 		if l.seen = r.number; l.gone || !vm.Same(l.status, r.idleLimits) {
 			l.changed = r.number
 		}
@@ -77,7 +78,7 @@ func (r *Reporter) Changes(report Report) (_ Report, answer func(*ReportReply) (
 			report.Unlisted++
 		}
 	}
-	if len(r.listed) > len(all) {
+	if l.next = nil; len(r.listed) > len(all) {
 		report.Gone = r.gone()
 	}
 	return report, func(reply *ReportReply) bool {
@@ -92,6 +93,18 @@ func (r *Reporter) Changes(report Report) (_ Report, answer func(*ReportReply) (
 		r.answered.Raise()
 		return false
 	}
+}
+
+// listingAfter returns a VM's listing, and makes one if it is new. VMs that keep their order need no lookup.
+func (r *Reporter) listingAfter(previous *listing, id VM) *listing {
+	if l := previous.next; l != nil && l.seen == r.number-1 && l.status.VM == id {
+		return l
+	}
+	if r.listed[id] == nil {
+		r.listed[id] = &listing{gone: true}
+	}
+	previous.next = r.listed[id]
+	return previous.next
 }
 
 // gone returns the VMs that the host no longer has, and that the leader may still know.

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"maps"
@@ -12,6 +13,9 @@ import (
 // checkNulls refuses a null in a list or a map, which decoding has turned into an empty string. The
 // data has been decoded into a value of the type t.
 func checkNulls(data []byte, t reflect.Type, path string) error {
+	if !bytes.Contains(data, []byte("null")) {
+		return nil
+	}
 	var value any
 	if err := json.Unmarshal(data, &value); err != nil {
 		return invalidf("bad request body: %.200v", err)

@@ -253,18 +253,26 @@ type DeleteSandbox struct {
 
 // CheckDelete says whether DeleteSandbox would succeed.
 func (v View) CheckDelete(team, id string) error {
-	if sb, _ := v.SandboxByID(id); sb.Team == team && (sb.End.Cause == WorkloadFault || sb.End.Cause == PlatformFault) && !sb.End.Acknowledged {
-		return nil
-	}
-	_, err := v.Sandbox(team, id)
+	_, err := v.deletable(team, id)
 	return err
 }
 
+func (v View) deletable(team, id string) (Sandbox, error) {
+	sb, err := v.Sandbox(team, id)
+	if err == nil {
+		return sb, nil
+	}
+	if sb, _ = v.SandboxByID(id); sb.Team == team && (sb.End.Cause == WorkloadFault || sb.End.Cause == PlatformFault) && !sb.End.Acknowledged {
+		return sb, nil
+	}
+	return Sandbox{}, err
+}
+
 func (c DeleteSandbox) apply(tx *tx) error {
-	if err := tx.view().CheckDelete(c.Team, c.ID); err != nil {
+	sb, err := tx.view().deletable(c.Team, c.ID)
+	if err != nil {
 		return err
 	}
-	sb, _ := tx.view().SandboxByID(c.ID)
 	if sb.Phase == Ended {
 		sb.End.Acknowledged = true
 		tx.putSandbox(sb)

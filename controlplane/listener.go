@@ -1,7 +1,9 @@
 package controlplane
 
 import (
+	"bytes"
 	"context"
+	"io"
 	"net"
 	"net/http"
 	"strings"
@@ -9,6 +11,7 @@ import (
 	"github.com/warren-vm/warren/controlplane/internal/consensus"
 	"github.com/warren-vm/warren/controlplane/internal/leader"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 	"github.com/warren-vm/warren/internal/pki"
@@ -37,7 +40,9 @@ func (n *node) clusterHandler(api http.Handler) http.Handler {
 
 	pki.Renew.Handle(hosts, n.renewHost)
 	hostrpc.ListNodes.Handle(hosts, n.listNodes)
-	hostrpc.SendReport.Handle(hosts, withLeader(n, n.report))
+	reports := http.NewServeMux()
+	hostrpc.SendReport.Handle(reports, withLeader(n, n.report))
+	hosts.Handle(string(hostrpc.SendReport), pacedIfLong(reports))
 	hostrpc.ReadLogin.Handle(hosts, withLeader(n, readLogin))
 	hostrpc.WatchSecrets.Handle(hosts, withLeader(n, watchSecrets))
 	hostrpc.SignProxy.Handle(hosts, withLeader(n, signProxy))
@@ -128,4 +133,21 @@ func (n *node) report(ctx context.Context, l *leader.Leader, r hostrpc.Report) (
 
 func readLogin(ctx context.Context, l *leader.Leader, ref hostrpc.LoginRef) (hostrpc.RegistryLogin, error) {
 	return l.ReadLogin(callerOf(ctx), ref)
+}
+
+// pacedIfLong is for reports. Every host sends a new leader all its VMs at once, which takes seconds to read.
+func pacedIfLong(h http.Handler) http.Handler {
+	const longBytes = 8 << 10
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.ContentLength > longBytes {
+			body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, rpc.MaxMessageBytes))
+			if err != nil {
+				rpc.WriteError(w, rpc.Errorf(rpc.Invalid, "read the report: %v", err))
+				return
+			}
+			r.Body = io.NopCloser(bytes.NewReader(body))
+			await.Pace()
+		}
+		h.ServeHTTP(w, r)
+	})
 }

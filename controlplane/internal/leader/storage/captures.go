@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"slices"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
@@ -39,11 +40,29 @@ func (o *Owner) Reconcile(view state.View, host string, r hostrpc.Report) {
 	if r.Fault != "" {
 		return
 	}
-	for c := range view.CapturesHeldBy(host) {
-		if !held[c.ID] {
-			o.term.Jobs.Start("look for "+c.ID, func() error { return o.probeCapture(c) })
+	for _, c := range o.missingTwice(host, view.CapturesHeldBy(host), held) {
+		o.term.Jobs.Start("look for "+c.ID, func() error { return o.probeCapture(c) })
+	}
+}
+
+// missingTwice returns the host's captures that neither this report nor its last has listed. One report
+// alone may just be older than a capture, as it is for thousands when the leader is busy.
+func (o *Owner) missingTwice(host string, recorded iter.Seq[state.Capture], listed map[string]bool) (twice []state.Capture) {
+	last, _ := o.missing.LoadAndDelete(host)
+	before, _ := last.(map[string]bool)
+	missing := map[string]bool{}
+	for c := range recorded {
+		if listed[c.ID] {
+			continue
+		}
+		if missing[c.ID] = true; before[c.ID] {
+			twice = append(twice, c)
 		}
 	}
+	if len(missing) > 0 {
+		o.missing.Store(host, missing)
+	}
+	return twice
 }
 
 // unrecorded lists the captures that the host keeps something for, and Raft has no record of.

@@ -66,6 +66,8 @@ type shared struct {
 	adopting sync.Mutex
 	// findings holds a finding for each host whose store was examined and not accepted.
 	findings sync.Map
+	// missing holds, for each host, the set of its captures that its last report did not list.
+	missing sync.Map
 }
 
 // New returns an owner that needs Bind.

@@ -29,6 +29,8 @@ type Jobs struct {
 	mu       sync.Mutex
 	running  map[string]*Job
 	failures map[string]failure
+	// groups counts the jobs of each group that are at work.
+	groups map[string]int
 	// swept is when old failures were last deleted.
 	swept  time.Time
 	change await.Signal
@@ -49,7 +51,7 @@ type failure struct {
 func (f failure) old() bool { return time.Since(f.at) > failureKeptFor }
 
 func newJobs(ctx context.Context, logger *slog.Logger) *Jobs {
-	return &Jobs{ctx: ctx, logger: logger, running: map[string]*Job{}, failures: map[string]failure{}}
+	return &Jobs{ctx: ctx, logger: logger, running: map[string]*Job{}, failures: map[string]failure{}, groups: map[string]int{}}
 }
 
 // Start runs work in the background, unless the name is taken. It returns the job that has the name.
@@ -59,6 +61,36 @@ func (js *Jobs) Start(name string, work func() error) *Job {
 	if j, ok := js.running[name]; ok {
 		return j
 	}
+	return js.start(name, work)
+}
+
+// StartInGroup is Start, except that it does nothing while limit jobs of the group are at work. It then
+// reports that the group is full. It is for callers that will ask again, and keeps a long line from taking a
+// goroutine for each place.
+func (js *Jobs) StartInGroup(group string, limit int, name string, work func() error) (full bool) {
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	if full = js.groups[group] >= limit; full || js.running[name] != nil {
+		return full
+	}
+	js.groups[group]++
+	js.start(name, func() error {
+		defer js.leave(group)
+		return work()
+	})
+	return false
+}
+
+func (js *Jobs) leave(group string) {
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	if js.groups[group]--; js.groups[group] == 0 {
+		delete(js.groups, group)
+	}
+}
+
+// start needs js.mu, and a name that is free.
+func (js *Jobs) start(name string, work func() error) *Job {
 	j := &Job{Done: make(chan struct{})}
 	if js.ctx.Err() != nil {
 		j.Err = ErrSteppedDown

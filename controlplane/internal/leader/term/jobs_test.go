@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
+	"sync"
 	"testing"
 	"time"
 )
@@ -26,5 +28,31 @@ func TestAFailureSeldomLooksAtTheOthers(t *testing.T) {
 	js.swept = longAgo
 	if js.backOff("again", err); len(js.failures) != 2 {
 		t.Errorf("a sweep left %v", js.failures)
+	}
+}
+
+func TestAFullGroupStartsNoJobAndHoldsUpNoOther(t *testing.T) {
+	js, finish := newJobs(t.Context(), slog.New(slog.DiscardHandler)), make(chan struct{})
+	var ran []string
+	var mu sync.Mutex
+	start := func(group, name string) {
+		js.StartInGroup(group, 2, name, func() error {
+			<-finish
+			mu.Lock()
+			defer mu.Unlock()
+			ran = append(ran, name)
+			return nil
+		})
+	}
+	for _, name := range []string{"a", "a", "b", "refused"} {
+		start("one", name)
+	}
+	start("other", "c")
+	close(finish)
+	js.Wait()
+	start("one", "d")
+	js.Wait()
+	if slices.Sort(ran); !slices.Equal(ran, []string{"a", "b", "c", "d"}) || len(js.groups) > 0 {
+		t.Errorf("the jobs %v ran, and the groups %v are left", ran, js.groups)
 	}
 }

@@ -32,6 +32,7 @@ func (o *Owner) Reconcile(host string, r hostrpc.Report) (reply hostrpc.ReportRe
 	}
 	view := o.catchUp(h)
 	for id := range h.unsettled {
+		delete(h.idle, id)
 		switch sb, _ := view.SandboxByID(id.Sandbox); {
 		case Wants(sb, host, id):
 			if o.compare(view, h, sb) {
@@ -40,16 +41,23 @@ func (o *Owner) Reconcile(host string, r hostrpc.Report) (reply hostrpc.ReportRe
 		case h.vms[id] == nil:
 			delete(h.unsettled, id)
 		default:
-			reply.Unwanted = append(reply.Unwanted, id)
+			if reply.Unwanted = append(reply.Unwanted, id); sb.VM() == id && (lately(sb.PausedAt) || lately(sb.End.At)) {
+				continue // its Stop is under way
+			}
 			o.InBackground(fmt.Sprintf("check epoch %d of", id.Epoch), id.Sandbox, func(sb state.Sandbox) error { return o.stopStray(sb, host, id) })
 		}
 	}
+	o.pauseIdle(view, h)
 	if r.Number == 0 {
 		return hostrpc.ReportReply{Renewed: reply.Renewals(r.VMs), Age: reply.Age}, nil
 	}
 	reply.Taken, reply.IdleLimits = r.Number, h.listIdleLimits()
 	return reply, nil
 }
+
+// lately reports whether a change is so recent that a report which lacks it is most likely just older. A
+// call to the host for each such change would make a busy leader busier.
+func lately(at time.Time) bool { return time.Since(at).Abs() < hostrpc.ReportInterval }
 
 // takeFirst takes a locked host's first list of the term. The reply needs only to know which VMs are not
 // wanted. The others are compared in the background, one host at a time.
@@ -80,9 +88,12 @@ func (o *Owner) takeFirst(host string, h *hostVMs, r hostrpc.Report) {
 }
 
 // compare reports whether a sandbox's VM is as its record says, and may stay so. If not, it starts the job
-// that sees to that. The host is locked.
+// that sees to that. It also notes a VM that is idle. The host is locked.
 func (o *Owner) compare(view state.View, h *hostVMs, sb state.Sandbox) (settled bool) {
 	vm := h.vms[sb.VM()]
+	if vm == nil && lately(sb.RunningSince) {
+		return false // the report is older than the start
+	}
 	if vm == nil || vm.End != nil || vm.Closed {
 		o.InBackground("settle", sb.ID, func(sb state.Sandbox) error {
 			_, err := o.Settle(sb)
@@ -108,14 +119,28 @@ func (o *Owner) compare(view state.View, h *hostVMs, sb state.Sandbox) (settled 
 		o.InBackground("change the lease of", sb.ID, o.updateLease)
 	case vm.Lease != sb.Lease || o.needsResync(view, sb):
 		o.InBackground("update", sb.ID, o.resync)
-	case idleLimit == 0 || vm.IdleFor < idleLimit:
-		return !o.isUnsynced(sb.ID)
+	default:
+		settled = !o.isUnsynced(sb.ID)
 	}
 	// Also while updates keep failing.
-	if isIdle(view, sb, vm.VMStatus) {
-		o.CaptureInBackground("pause idle", sb, o.pauseIfIdle)
+	if idleLimit == 0 || vm.IdleFor < idleLimit {
+		return settled
+	} else if !isIdle(view, sb, vm.VMStatus) {
+		return false // it will be, once it has run for that long
 	}
-	return false
+	h.idle[sb.VM()] = sb.Team
+	return settled
+}
+
+// pauseIdle puts a locked host's idle VMs in its line for captures. It reads no record of a team whose line is full.
+func (o *Owner) pauseIdle(view state.View, h *hostVMs) {
+	full := map[string]bool{}
+	for id, team := range h.idle {
+		if !full[team] {
+			sb, _ := view.SandboxByID(id.Sandbox)
+			full[team] = o.CaptureInBackground("pause idle", sb, o.pauseIfIdle)
+		}
+	}
 }
 
 // ShutOut returns once a node that lags can no longer reach the VM of a sandbox that was just deleted.

@@ -35,7 +35,9 @@ type hostVMs struct {
 	// unsettled holds the VMs to compare at each report, until they agree with their records. It has all
 	// that are reported and not wanted.
 	unsettled map[hostrpc.VM]bool
-	leased    int
+	// idle has the team of each VM that is to be paused for idleness, until the VM or its record changes.
+	idle   map[hostrpc.VM]string
+	leased int
 	// idleLimits counts the VMs that have each idleLimit but 0.
 	idleLimits map[time.Duration]int
 }
@@ -52,7 +54,7 @@ func (rs *reports) of(host string) *hostVMs {
 	rs.mu.Lock()
 	defer rs.mu.Unlock()
 	if rs.hosts[host] == nil {
-		rs.hosts[host] = &hostVMs{unsettled: map[hostrpc.VM]bool{}, idleLimits: map[time.Duration]int{}}
+		rs.hosts[host] = &hostVMs{unsettled: map[hostrpc.VM]bool{}, idle: map[hostrpc.VM]string{}, idleLimits: map[time.Duration]int{}}
 	}
 	return rs.hosts[host]
 }

@@ -10,12 +10,17 @@ import (
 
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/state"
+	"github.com/warren-vm/warren/internal/await"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
 )
 
 // BackgroundCaptures is how many captures that no request waits for a host with that many CPUs is given
 // at once. docs/cluster/limits.md lists it.
 func BackgroundCaptures(cpus int) int { return max(8, cpus/4) }
+
+// waitingPerPermit bounds the captures of one kind and team that stand in a host's line. It is enough to
+// keep the host busy until its next report, when the line is filled again.
+const waitingPerPermit = 4
 
 // Owner is safe for concurrent use.
 type Owner struct {
@@ -72,14 +77,18 @@ func (o *Owner) Locked(id string, f func(state.Sandbox) error) error {
 
 // InBackground calls Locked in a job, unless a job of that name runs for the sandbox.
 func (o *Owner) InBackground(job, id string, f func(state.Sandbox) error) {
-	o.term.Jobs.Start(job+" "+id, func() error { return o.Locked(id, f) })
+	o.term.Jobs.Start(job+" "+id, func() error {
+		await.Pace()
+		return o.Locked(id, f)
+	})
 }
 
 // CaptureInBackground is InBackground for a job that captures, of which each host runs only a few at
-// once. It does not call f if the sandbox has gone to another host meanwhile.
-func (o *Owner) CaptureInBackground(job string, sb state.Sandbox, f func(state.Sandbox) error) {
+// once. It does not call f if the host's line is full, or the sandbox has gone to another host meanwhile.
+func (o *Owner) CaptureInBackground(job string, sb state.Sandbox, f func(state.Sandbox) error) (lineFull bool) {
 	id, host, team := sb.ID, sb.Host, sb.Team
-	o.term.Jobs.Start(job+" "+id+" on "+host, func() error {
+	limit := waitingPerPermit * BackgroundCaptures(o.term.Fleet.Status(host).CPUs)
+	return o.term.Jobs.StartInGroup(job+" on "+host+" for "+team, limit, job+" "+id+" on "+host, func() error {
 		release, err := o.AcquireCapturePermit(host, team)
 		if err != nil {
 			return err
@@ -96,6 +105,7 @@ func (o *Owner) CaptureInBackground(job string, sb state.Sandbox, f func(state.S
 
 // AcquireCapturePermit waits for the turn of a capture that no request waits for.
 func (o *Owner) AcquireCapturePermit(host, team string) (release func(), err error) {
+	defer await.Pace()
 	return o.captures.Acquire(o.term, host, team)
 }
 

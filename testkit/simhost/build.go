@@ -22,8 +22,8 @@ type builder struct {
 	builds []hostrpc.BuildRequest // guarded by host.mu
 }
 
-// handle serves builds. An upload is any text, which is also the digest of all its selections.
-func (b *builder) handle(mux *http.ServeMux) {
+// handleBuilds serves builds. An upload is any text, which is also the digest of all its selections.
+func (b *builder) handleBuilds(mux *http.ServeMux) {
 	hostrpc.Build.Handle(mux, func(_ context.Context, req hostrpc.BuildRequest, emit func(hostrpc.BuildOutput)) (hostrpc.BuildResult, error) {
 		b.host.mu.Lock()
 		defer b.host.mu.Unlock()

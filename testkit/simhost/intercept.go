@@ -36,7 +36,7 @@ func (i *interceptor) Calls(method string) int {
 	return i.calls[method]
 }
 
-func (i *interceptor) serve(w http.ResponseWriter, r *http.Request, methods http.Handler) {
+func (i *interceptor) intercept(w http.ResponseWriter, r *http.Request, methods http.Handler) {
 	i.mu.Lock()
 	i.calls[r.URL.Path]++
 	hook := i.hooks[r.URL.Path]

@@ -128,7 +128,7 @@ func Join(ctx context.Context, cfg Config) (*Host, error) {
 		cfg: cfg, identity: identity, vms: map[hostrpc.VM]*vm{}, stopped: map[hostrpc.VM]bool{},
 		held: map[string]image{}, interceptor: interceptor{hooks: map[string]Hook{}, calls: map[string]int{}},
 	}
-	h.builder.host = h
+	h.builder = builder{host: h}
 	return h, h.Up()
 }
 
@@ -223,7 +223,7 @@ func (h *Host) handler() http.Handler {
 	locked(h, mux, hostrpc.Inspect, h.inspect)
 	inspector{h}.handle(mux)
 	locked(h, mux, hostrpc.TakeActivity, h.takeActivity)
-	h.builder.handle(mux)
+	h.handleBuilds(mux)
 	locked(h, mux, hostrpc.Forget, h.forget)
 	locked(h, mux, hostrpc.Verify, h.verify)
 	h.handleCollection(mux)
@@ -236,7 +236,7 @@ func (h *Host) handler() http.Handler {
 			h.serveTraffic(w, r)
 			return
 		}
-		h.interceptor.serve(w, r, mux)
+		h.intercept(w, r, mux)
 	})
 }
 

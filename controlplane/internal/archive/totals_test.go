@@ -44,7 +44,7 @@ func (n *node) usageLacks(q UsageQuery) string {
 func TestUsageOutlivesTheRecordsAndIsCopiedToANewNode(t *testing.T) {
 	n := openNode(t, Config{MaxBytes: 256 << 10})
 	lives := n.fillHours(8)
-	hoursAgo := func(hours time.Duration) time.Time { return time.Now().Truncate(time.Hour).Add(-hours * time.Hour) }
+	hoursAgo := func(hours int) time.Time { return time.Now().Truncate(time.Hour).Add(-time.Duration(hours) * time.Hour) }
 	wantTotals := func(n *node) {
 		t.Helper()
 		if _, found := n.Read().FindSandbox(lives[len(lives)/2].ID); found || len(n.Read().Missing(time.Time{})) != 1 || n.bytesOnDisk() > n.cfg.MaxBytes {
@@ -123,10 +123,11 @@ func TestUsageSaysWhatWasLostAlsoOnceOnlyTotalsAreLeft(t *testing.T) {
 	check := func(stage string) {
 		for _, tc := range []struct {
 			team string
-			hour time.Duration
+			hour int
 			lost bool
 		}{{"a", 0, true}, {"", 0, true}, {"b", 0, false}, {"a", 1, false}, {"b", 2, true}, {"", 3, false}} {
-			lacks := n.usageLacks(UsageQuery{Team: tc.team, Since: at.Add(tc.hour * time.Hour), Until: at.Add((tc.hour + 1) * time.Hour)})
+			since := at.Add(time.Duration(tc.hour) * time.Hour)
+			lacks := n.usageLacks(UsageQuery{Team: tc.team, Since: since, Until: since.Add(time.Hour)})
 			if strings.Contains(lacks, "may be lost") != tc.lost {
 				t.Errorf("from %s, %+v lacks %q", stage, tc, lacks)
 			}

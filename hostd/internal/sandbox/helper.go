@@ -10,7 +10,7 @@ import (
 // StartHelper starts a VM that is no sandbox, and that the caller destroys. Its memory is admitted and counted as a new
 // sandbox's is, so the error is rpc.Busy if the host has no room.
 func (m *Manager) StartHelper(ctx context.Context, spec microvm.Spec) (*microvm.VM, error) {
-	started, err := m.admitMemory(ctx, newInstance(spec.Guest.VM, nil), hostrpc.StartRequest{}, spec.Source.Meta.Machine)
+	started, err := m.admitMemory(ctx, newInstance(spec.Guest.VM, nil), hostrpc.StartRequest{}, spec.Meta.Machine)
 	if err != nil {
 		return nil, err
 	}

@@ -134,8 +134,10 @@ func (c recordConn) Read(p []byte) (int, error) {
 		return n, err
 	}
 	s.noWait, s.ready = true, s.wakeups.arrived()
-	for more := 0; err == nil && n < len(p); n += more {
+	for err == nil && n < len(p) {
+		var more int
 		more, err = c.Conn.Read(p[n:])
+		n += more
 	}
 	if s.noWait = false; errors.Is(err, os.ErrDeadlineExceeded) {
 		err = nil

@@ -39,7 +39,7 @@ var queryParameters = map[string]schema{
 	"next_token": {Type: "string", Description: "From the previous page."},
 	"state":      {Type: "string", Description: "Any of running, paused and ended, with commas between. The first two by default, and for records all."},
 	"template":   {Type: "string", Description: "A template's ID or name."},
-	"metadata":   {Type: "string", Description: "Pairs that a sandbox must all have, as a form such as job=7&owner=ann."},
+	"metadata":   {Type: "string", Description: "Pairs that a sandbox must all have, as a form such as job=7&owner=evals."},
 	"older_than": {Type: "integer", Description: "Selects what was created at least this many seconds ago."},
 	"all_teams":  {Type: "boolean", Description: "Lists every team's, for an admin of the default team."},
 	"cause":      {Type: "string", Description: "One of deleted, timeout, workload and platform, or oom for a kill for lack of memory."},

@@ -78,7 +78,7 @@ test('the overview is live, and leads from a failure to its sandboxes', async ()
 
 test('a search is in the address, has pages, and refuses what it cannot read', async () => {
   await open(page, '/sandboxes')
-  await search('job=eval-41 owner="Ann Lee"')
+  await search('job=eval-41 owner="eval team"')
   assert.equal(await rows.count(), 50)
   await page.getByRole('link', { name: 'Next page' }).click()
   await see(page, '10 sandboxes on this page')
@@ -86,8 +86,8 @@ test('a search is in the address, has pages, and refuses what it cannot read', a
   await see(page, '10 sandboxes on this page')
 
   const address = page.url()
-  await search('owner=Ann Lee')
-  assert.match(await page.getByRole('searchbox').evaluate((box: HTMLInputElement) => box.validationMessage), /“Lee” is not KEY=VALUE/)
+  await search('owner=eval team')
+  assert.match(await page.getByRole('searchbox').evaluate((box: HTMLInputElement) => box.validationMessage), /“team” is not KEY=VALUE/)
   assert.equal(page.url(), address)
   await search(facts.deleted)
   await page.getByRole('heading', { name: facts.deleted }).waitFor()

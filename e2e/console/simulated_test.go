@@ -96,7 +96,7 @@ func (s *simulated) fill() map[string]any {
 	policy := ensure.Value(s.CreateSnapshotPolicy(ctx, client.SnapshotPolicySpec{Name: "hourly", Interval: "1h", KeepLast: 3}))
 	ensure.Value(s.CreatePool(ctx, client.PoolSpec{Name: "swe", TemplateID: swe.ID, Warm: 4, SnapshotPolicyID: policy.ID}))
 	for i := range 60 {
-		s.create("base", map[string]string{"job": "eval-41", "task": strconv.Itoa(i), "owner": "Ann Lee"})
+		s.create("base", map[string]string{"job": "eval-41", "task": strconv.Itoa(i), "owner": "eval team"})
 	}
 
 	root := s.create("swe-env", map[string]string{"job": "rollout-7", "task": "parser-112"})

@@ -94,7 +94,7 @@ func (f *sandboxFilter) setPhases(values []string, allowed ...state.Phase) error
 	return nil
 }
 
-// parseMetadata reads a filter, which is a form such as "job=7&owner=ann". E2B's clients escape each
+// parseMetadata reads a filter, which is a form such as "job=7&owner=evals". E2B's clients escape each
 // key and value once more before they put it in the form.
 func parseMetadata(text string, escapedTwice bool) (map[string]string, error) {
 	if text == "" {

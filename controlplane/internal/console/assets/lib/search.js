@@ -1,4 +1,4 @@
-// The text of a search by metadata: pairs such as job=7 owner="Ann Lee", with JSON's quotes where they are needed.
+// The text of a search by metadata: pairs such as job=7 owner="eval team", with JSON's quotes where they are needed.
 
 const word = String.raw`"(?:[^"\\]|\\.)*"`
 const pair = new RegExp(String.raw`^\s*(${word}|[^\s="]+)=(${word}|(?:[^\s"]\S*)?)(?=\s|$)`)

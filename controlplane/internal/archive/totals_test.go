@@ -44,7 +44,9 @@ func (n *node) usageLacks(q UsageQuery) string {
 func TestUsageOutlivesTheRecordsAndIsCopiedToANewNode(t *testing.T) {
 	n := openNode(t, Config{MaxBytes: 256 << 10})
 	lives := n.fillHours(8)
-	hoursAgo := func(hours int) time.Time { return time.Now().Truncate(time.Hour).Add(-time.Duration(hours) * time.Hour) }
+	hoursAgo := func(hours int) time.Time {
+		return time.Now().Truncate(time.Hour).Add(-time.Duration(hours) * time.Hour)
+	}
 	wantTotals := func(n *node) {
 		t.Helper()
 		if _, found := n.Read().FindSandbox(lives[len(lives)/2].ID); found || len(n.Read().Missing(time.Time{})) != 1 || n.bytesOnDisk() > n.cfg.MaxBytes {

@@ -3,6 +3,8 @@ package store
 import (
 	"context"
 	"crypto/rand"
+	"errors"
+	"net/http"
 
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/smithy-go/middleware"
@@ -38,6 +40,13 @@ func (c condition) apply(o *s3.Options) {
 	})
 }
 
+// refused reports whether the error says that the object exists. The status 412 is enough, since a server that drops
+// the connection after it can cut off the body that has the code.
+func (c condition) refused(err error) bool {
+	reply, ok := errors.AsType[*smithyhttp.ResponseError](err)
+	return errorCode(err) == c.refusal || ok && reply.HTTPStatusCode() == http.StatusPreconditionFailed
+}
+
 func (b *bucket) create(ctx context.Context, key string, data []byte) error {
 	// Only the owner record decides between clusters. A store that has one stays usable whatever its server does.
 	if key == OwnerKey {
@@ -47,10 +56,10 @@ func (b *bucket) create(ctx context.Context, key string, data []byte) error {
 	}
 	c := b.currentRoute().condition
 	err := b.write(ctx, key, data, c.apply)
-	switch errorCode(err) {
-	case c.refusal:
+	switch {
+	case c.refused(err):
 		return nil
-	case notImplemented:
+	case errorCode(err) == notImplemented:
 		return b.put(ctx, key, data)
 	}
 	return err
@@ -73,7 +82,7 @@ func (b *bucket) checkCondition(ctx context.Context) error {
 		return rpc.Errorf(rpc.Conflict, "the server ignores %q and replaces the object, so two clusters could both claim the store; "+
 			"use a server that has conditional writes, and on Aliyun or Tencent a bucket that never had versioning", c.header+": "+c.value)
 	}
-	if code := errorCode(err); code == c.refusal || code == notImplemented {
+	if c.refused(err) || errorCode(err) == notImplemented {
 		return nil
 	}
 	return err

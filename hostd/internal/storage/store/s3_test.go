@@ -70,6 +70,23 @@ func TestAServerThatAdmitsToHavingNoConditionsIsUsed(t *testing.T) {
 	ensure.NoError(t, f.open(t, "").Claim(t.Context(), "cluster"))
 }
 
+func TestARefusalThatIsCutOffStillCounts(t *testing.T) {
+	f := plain()
+	f.front = func(w http.ResponseWriter, r *http.Request) bool {
+		if _, exists := f.objects[strings.TrimPrefix(r.URL.Path, "/bucket/")]; !exists || r.Header.Get("If-None-Match") == "" {
+			return false
+		}
+		w.Header().Set("Content-Length", "100")
+		w.WriteHeader(http.StatusPreconditionFailed)
+		_, _ = w.Write([]byte("<Error><Co"))
+		return true
+	}
+	ctx, s := t.Context(), f.open(t, "")
+	ensure.NoError(t, s.Claim(ctx, "first"))
+	ensure.NoError(t, s.writeRecord(ctx, OwnerKey, owner{Version: ownerVersion, Cluster: "second"}, s.backend.create))
+	ensure.NoError(t, s.CheckOwner(ctx, "first"))
+}
+
 func TestAServerThatNeverAcceptsAnAddressIsNotAskedForever(t *testing.T) {
 	f := plain()
 	f.front = func(w http.ResponseWriter, _ *http.Request) bool {

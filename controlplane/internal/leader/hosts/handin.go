@@ -1,11 +1,9 @@
 package hosts
 
 import (
-	"context"
 	"errors"
 	"time"
 
-	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/ids"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/controlplane/internal/leader/vms"
@@ -78,8 +76,8 @@ func (o *Owner) handIn(s state.Stranded, c state.Capture) error {
 		return err
 	}
 	// Only a storage server that knows pings can be told from a frozen one. The first release's may take its time.
-	verify := callUnlessFrozen[hostrpc.CaptureList, hostrpc.VerifyResult]
-	if _, err := callUnlessFrozen(o.term, s.Host, hostrpc.PingStorage, rpc.Empty{}); errors.Is(err, collection.ErrFrozen) {
+	verify := term.CallUnlessFrozen[hostrpc.CaptureList, hostrpc.VerifyResult]
+	if _, err := term.CallUnlessFrozen(o.term, s.Host, hostrpc.PingStorage, rpc.Empty{}); errors.Is(err, collection.ErrFrozen) {
 		return err
 	} else if err != nil {
 		verify = term.Call
@@ -102,15 +100,6 @@ func (o *Owner) handIn(s state.Stranded, c state.Capture) error {
 	}
 	o.term.Logger.Warn("a host that has returned handed in a sandbox's state", "host", s.Host, "sandbox", done.Sandbox, "snapshot", done.Snapshot)
 	return nil
-}
-
-// callUnlessFrozen is term.Call, but gives up on a host whose storage server is frozen.
-func callUnlessFrozen[Req, Resp any](t *term.Term, host string, m rpc.Method[Req, Resp], req Req) (Resp, error) {
-	ctx, cancel := context.WithTimeout(t.Ctx, term.CallTimeout)
-	defer cancel()
-	return collection.UnlessFrozen(ctx, t.Fleet.Client(host), func(ctx context.Context) (Resp, error) {
-		return fleet.Repeat(ctx, t.Fleet, host, m, req)
-	})
 }
 
 // expireKept is the duty that lets go of what was kept of failed sandboxes and deleted pools.

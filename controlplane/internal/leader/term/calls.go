@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/warren-vm/warren/controlplane/internal/fleet"
+	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/rpc"
 )
 
@@ -27,6 +28,15 @@ func Call[Req, Resp any](t *Term, host string, m rpc.Method[Req, Resp], req Req)
 	ctx, cancel := context.WithTimeout(t.Ctx, CallTimeout)
 	defer cancel()
 	return fleet.Repeat(ctx, t.Fleet, host, m, req)
+}
+
+// CallUnlessFrozen is Call, but gives up with collection.ErrFrozen on a host whose storage server is frozen.
+func CallUnlessFrozen[Req, Resp any](t *Term, host string, m rpc.Method[Req, Resp], req Req) (Resp, error) {
+	ctx, cancel := context.WithTimeout(t.Ctx, CallTimeout)
+	defer cancel()
+	return collection.UnlessFrozen(ctx, t.Fleet.Client(host), func(ctx context.Context) (Resp, error) {
+		return fleet.Repeat(ctx, t.Fleet, host, m, req)
+	})
 }
 
 // CallOnce invokes a method that is not safe to repeat.

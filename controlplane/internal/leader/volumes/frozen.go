@@ -1,11 +1,9 @@
 package volumes
 
 import (
-	"context"
 	"errors"
 	"sync"
 
-	"github.com/warren-vm/warren/controlplane/internal/fleet"
 	"github.com/warren-vm/warren/controlplane/internal/leader/term"
 	"github.com/warren-vm/warren/internal/collection"
 	"github.com/warren-vm/warren/internal/contract/hostrpc"
@@ -20,11 +18,7 @@ func callInSweep[Req any](t *term.Term, frozen *frozenHosts, host string, m rpc.
 	if _, found := frozen.Load(host); found {
 		return hostrpc.SweepResult{}, collection.ErrFrozen
 	}
-	ctx, cancel := context.WithTimeout(t.Ctx, term.CallTimeout)
-	defer cancel()
-	result, err := collection.UnlessFrozen(ctx, t.Fleet.Client(host), func(ctx context.Context) (hostrpc.SweepResult, error) {
-		return fleet.Repeat(ctx, t.Fleet, host, m, req)
-	})
+	result, err := term.CallUnlessFrozen(t, host, m, req)
 	if errors.Is(err, collection.ErrFrozen) {
 		frozen.Store(host, true)
 	}
